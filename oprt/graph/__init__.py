@@ -1,0 +1,1 @@
+"""The IR, the two kinds of op, their registry, and tracing."""

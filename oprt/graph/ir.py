@@ -1,0 +1,214 @@
+"""Values, nodes and graphs: the one representation of all work."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from oprt.dtypes import DType, promote
+from oprt.errors import ArgumentTypeError, ArgumentValueError
+from oprt.graph.operators import Operators
+from oprt.layout import Shape
+
+if TYPE_CHECKING:
+    from oprt.graph.op import Op
+
+Parameters = Sequence[bool | int | float]
+SCALAR_DTYPES = {bool: DType.bool_, int: DType.int64, float: DType.float64}
+
+
+class Value(Operators):
+    """An array inside a formula or a traced function: a shape and a dtype, but no contents."""
+
+    __slots__ = ("dtype", "key", "shape")
+    shape: Shape
+    weak = False
+    _serial = itertools.count()
+
+    def __init__(self, shape: Shape, dtype: DType) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.key: Hashable = next(self._serial)  # Equal keys mean equal contents.
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+    def _has_no_contents(self, *_: Any, **__: Any) -> NoReturn:
+        raise ArgumentTypeError(
+            f"Python asked for the contents of {self!r} while it is being traced, and they are "
+            "not known until the call. Use ops.where instead of `if`, and oprt.ops instead of "
+            "math or numpy."
+        )
+
+    __bool__ = __float__ = __int__ = __index__ = __array__ = _has_no_contents
+
+
+class Scalar(Value):
+    """A number that the host works out from the call's parameters, and passes at launch.
+
+    Scalars belong to no graph, and arithmetic on them alone records no node. A `literal` one is
+    known while tracing, and is written into generated source. A `weak` one comes from a Python
+    number, and adopts the dtype of the array that it meets.
+    """
+
+    __slots__ = ("evaluate", "literal", "weak")
+
+    def __init__(
+        self,
+        dtype: DType,
+        evaluate: Callable[[Parameters], Any],
+        *,
+        weak: bool,
+        literal: bool = False,
+        key: Hashable = None,
+    ) -> None:
+        super().__init__((), dtype)
+        self.evaluate, self.weak, self.literal = evaluate, weak, literal
+        if literal:
+            with np.errstate(all="ignore"):
+                number = evaluate(())
+            self.evaluate, self.key = (lambda _: number), (dtype, weak, repr(number))
+        elif key is not None:
+            self.key = key
+
+    @classmethod
+    def of(cls, number: bool | int | float, *, literal: bool = True) -> Scalar:
+        dtype = SCALAR_DTYPES[type(number)]
+        return cls(dtype, lambda _: held_in(dtype, number), weak=True, literal=literal)
+
+    @classmethod
+    def parameter(cls, index: int, kind: type) -> Scalar:
+        dtype = SCALAR_DTYPES[kind]
+        return cls(dtype, lambda parameters: held_in(dtype, parameters[index]), weak=True)
+
+    def __repr__(self) -> str:
+        return repr(self.evaluate(()).item()) if self.literal else f"<{self.dtype} scalar>"
+
+
+def held_in(dtype: DType, number: Any) -> Any:
+    """`number` as a NumPy scalar. An integer that does not fit is an error, never wrapped."""
+    try:
+        return dtype.numpy.type(number if dtype.is_floating else int(number))
+    except OverflowError:
+        raise ArgumentValueError(f"{number} does not fit in {dtype}.") from None
+
+
+def common_dtype(*values: Value) -> DType:
+    return promote((v.dtype for v in values if not v.weak), (v.dtype for v in values if v.weak))
+
+
+class Check(NamedTuple):
+    """A condition on the call's parameters. `message` has one {} for each of `shown`."""
+
+    condition: Scalar
+    message: str
+    shown: tuple[Scalar, ...]
+
+    def enforce(self, parameters: Parameters) -> None:
+        if not self.condition.evaluate(parameters):
+            numbers = [scalar.evaluate(parameters) for scalar in self.shown]
+            raise ArgumentValueError(self.message.format(*numbers))
+
+
+class Binding(NamedTuple):
+    """A call's tensors and float attributes, the parameter that each fills, and the rest."""
+
+    operands: tuple[Any, ...]
+    names: tuple[str, ...]
+    attributes: dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Origin:
+    """The call that a node stems from: the op's name, and the backend that it asked for."""
+
+    name: str
+    backend: str | None = None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    """One use of an op.
+
+    `inputs` holds the tensors and then the float attributes, and `names` the parameter that each
+    fills. `attributes` holds the others. A composite's `body` is its formula, traced.
+    """
+
+    op: Op
+    inputs: tuple[Value, ...]
+    names: tuple[str, ...]
+    attributes: Mapping[str, Any]
+    outputs: tuple[Value, ...]
+    body: Graph | None = None
+    pointwise: bool = False
+    origin: Origin = Origin("")
+
+    @property
+    def builtin(self) -> str | None:
+        """The op's name, or None for a user's op, which may have a built-in's name."""
+        return self.op.name if self.op.builtin else None
+
+    @property
+    def arrays(self) -> list[Value]:
+        """The inputs that live in memory."""
+        return [value for value in self.inputs if not isinstance(value, Scalar)]
+
+    def argument(self, name: str) -> Any:
+        """The value of one input or attribute, or None if it was left out."""
+        if name in self.names:
+            return self.inputs[self.names.index(name)]
+        return self.attributes.get(name)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes in an order in which they can run. Immutable."""
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+    checks: tuple[Check, ...] = field(default=(), repr=False)
+
+    def needed_for(self, wanted: Iterable[Value], given: Collection[Value] = ()) -> list[Node]:
+        """The nodes that compute `wanted`, when the `given` values are at hand."""
+        known = set(given)
+        live = set(wanted) - known
+        needed = []
+        for node in reversed(self.nodes):
+            if not live.isdisjoint(node.outputs):
+                needed.append(node)
+                live.update(value for value in node.inputs if value not in known)
+        return needed[::-1]
+
+    def pruned(self) -> Graph:
+        return Graph(self.inputs, tuple(self.needed_for(self.outputs)), self.outputs, self.checks)
+
+    def free_values(self) -> list[Value]:
+        """The arrays that the graph uses but neither receives nor computes."""
+        used = [value for node in self.nodes for value in node.inputs] + list(self.outputs)
+        known = {*self.inputs, *(value for node in self.nodes for value in node.outputs)}
+        return [v for v in dict.fromkeys(used) if v not in known and not isinstance(v, Scalar)]
+
+    def __str__(self) -> str:
+        names: dict[Hashable, str] = {}
+
+        def name(value: Value) -> str:
+            if isinstance(value, Scalar) and value.literal:
+                return repr(value)
+            prefix = "s" if isinstance(value, Scalar) else "v"
+            return names.setdefault(value.key, f"{prefix}{len(names)}")
+
+        def declared(values: Iterable[Value]) -> str:
+            return ", ".join(f"{name(value)}: {value!r}" for value in values)
+
+        lines = [f"graph({declared(self.inputs)}):"]
+        for node in self.nodes:
+            settings = [f"{key}={value!r}" for key, value in node.attributes.items()]
+            arguments = ", ".join([*map(name, node.inputs), *settings])
+            lines.append(f"  {declared(node.outputs)} = {node.op.name}({arguments})")
+        lines.append(f"  return {', '.join(map(name, self.outputs))}")
+        return "\n".join(lines)

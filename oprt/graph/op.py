@@ -1,0 +1,166 @@
+"""The two kinds of op: primitives, which backends know, and composites, which are formulas."""
+
+from __future__ import annotations
+
+import abc
+import inspect
+import textwrap
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from oprt.dtypes import DType
+from oprt.errors import ArgumentTypeError, OprtError
+from oprt.graph import registry, tracing
+from oprt.graph.ir import Binding, Graph, Node, Origin, Scalar, Value
+from oprt.graph.schema import Schema
+from oprt.graph.tracing import Values, as_value, current_trace, this_thread
+from oprt.layout import Shape, broadcasts_to, checked_shape
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+
+class Op(abc.ABC):
+    """A named operation. Calling it runs it or, inside a formula, records it."""
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        *,
+        builtin: bool = True,
+        schema: Schema | None = None,
+        doc: str | None = None,
+    ) -> None:
+        self.name = name
+        self.schema = schema or Schema.of(function)
+        self.doc = self.__doc__ = doc or inspect.getdoc(function) or ""
+        self.builtin = builtin
+        self.function = function
+        self.gradient_rule: Callable[..., Any] | None = None
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}{self.schema}>"
+
+    def __call__(
+        self,
+        /,
+        *inputs: Any,
+        backend: str | None = None,
+        device: Any = None,
+        out: Any = None,
+        **attributes: Any,
+    ) -> Any:
+        if this_thread.trace is None:
+            return tracing.evaluator.run(self, inputs, attributes, backend, device, out)
+        try:
+            if device is not None or out is not None:
+                raise ArgumentTypeError("device= and out= cannot be used while tracing.")
+            binding = self.schema.bind(inputs, attributes)
+            with this_thread.trace.within(Origin(self.name, backend)):
+                values = tuple(map(as_value, binding.operands))
+                outputs = self._record(binding._replace(operands=values))
+        except OprtError as error:
+            error.within(self.name)
+            raise
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def reapply(self, node: Node, binding: Binding) -> Values:
+        """Record `node` again, on inputs of other shapes."""
+        return self._record(binding)
+
+    @abc.abstractmethod
+    def _record(self, binding: Binding) -> Values: ...
+
+    def _call_function(self, binding: Binding) -> Any:
+        positional, keywords = self.schema.arguments(binding)
+        return self.function(*positional, **keywords)
+
+    @property
+    def formula(self) -> str | None:
+        """The Python source of a composite op, where Python has kept it."""
+        return None
+
+    def define_gradient(self, rule: Rule) -> Rule:
+        """Use `rule(*inputs, dy, **attributes)` in place of the derived gradient.
+
+        It gets one `dy` for each output, and returns one gradient, or None, for each input.
+        """
+        self.gradient_rule = rule
+        registry.announce_change()
+        return rule
+
+
+class Inferred(NamedTuple):
+    """A primitive's result, and its attributes in the one spelling that backends see."""
+
+    shape: Shape
+    dtype: DType
+    attributes: Mapping[str, Any] = {}
+
+
+class Primitive(Op):
+    """An op that backends implement. Its function is its shape rule.
+
+    The rule returns an `Inferred`, or a value where the op would change nothing.
+    """
+
+    def _record(self, binding: Binding) -> Values:
+        result = self._call_function(binding)
+        if isinstance(result, Value):
+            return (result,)
+        output = Value(checked_shape(result.shape), result.dtype)
+        binding = binding._replace(attributes=binding.attributes | dict(result.attributes))
+        return current_trace().record(self, binding, [output])
+
+
+class Composite(Op):
+    """An op whose function is a formula over other ops."""
+
+    @property
+    def formula(self) -> str | None:
+        try:
+            source = textwrap.dedent(inspect.getsource(self.function))
+        except (OSError, TypeError):
+            return None
+        return source[max(source.find("def "), 0) :]
+
+    def _record(self, binding: Binding) -> Values:
+        def formula(*inputs: Value) -> Values:
+            return as_outputs(self._call_function(binding._replace(operands=inputs)))
+
+        return self._record_body(formula, binding)
+
+    def reapply(self, node: Node, binding: Binding) -> Values:
+        # From the traced body: the formula may have read its inputs' shapes, or may not be pure.
+        body = node.body
+        assert body
+        return self._record_body(lambda *new: tracing.inline(body, new), binding)
+
+    def _record_body(self, formula: Callable[..., Values], binding: Binding) -> Values:
+        inputs = binding.operands
+        body = tracing.trace(formula, tracing.stand_ins(inputs))
+        tracing.require_closed(body)
+        current_trace().add_checks(
+            check._replace(message=f"{self.name}: {check.message}") for check in body.checks
+        )
+        body = Graph(body.inputs, body.nodes, body.outputs)
+        if all(isinstance(value, Scalar) for value in inputs):
+            return tracing.inline(body, inputs)
+        return current_trace().record(self, binding, body.outputs, body, _is_pointwise(body))
+
+
+def as_outputs(result: Any) -> Values:
+    results = result if isinstance(result, tuple | list) else [result]
+    if not results or any(each is None for each in results):
+        raise ArgumentTypeError(f"a formula returns an array or a tuple of them, got {result!r}.")
+    return tuple(map(as_value, results))
+
+
+def _is_pointwise(body: Graph) -> bool:
+    """Whether one loop over the inputs' broadcast shape computes every output."""
+    shape = body.outputs[0].shape
+    return (
+        all(node.pointwise and not node.origin.backend for node in body.nodes)
+        and all(value.shape == shape for value in body.outputs)
+        and all(broadcasts_to(value.shape, shape) for value in body.inputs)
+    )

@@ -1,0 +1,90 @@
+"""Python's operators, shared by traced values and tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from oprt.errors import ArgumentTypeError
+from oprt.graph.registry import builtins
+from oprt.layout import Shape
+
+
+def _unary(name: str) -> Callable[[Any], Any]:
+    return lambda self: builtins[name](self)
+
+
+def _binary(name: str) -> Callable[[Any, Any], Any]:
+    return lambda self, other: builtins[name](self, other)
+
+
+def _reflected(name: str) -> Callable[[Any, Any], Any]:
+    return lambda self, other: builtins[name](other, self)
+
+
+def _equality(name: str) -> Callable[[Any, Any], Any]:
+    def compare(self: Any, other: Any) -> Any:
+        unrelated = other is None or isinstance(other, str)
+        return NotImplemented if unrelated else builtins[name](self, other)
+
+    return compare
+
+
+class Operators:
+    """Each operator calls the built-in op of the same meaning."""
+
+    __slots__ = ()
+    __array_ufunc__ = None  # Makes `numpy_array + self` come here.
+
+    if TYPE_CHECKING:
+
+        @property
+        def shape(self) -> Shape: ...
+
+    __neg__, __abs__, __invert__ = _unary("Neg"), _unary("Abs"), _unary("Not")
+    __add__, __radd__ = _binary("Add"), _reflected("Add")
+    __sub__, __rsub__ = _binary("Sub"), _reflected("Sub")
+    __mul__, __rmul__ = _binary("Mul"), _reflected("Mul")
+    __truediv__, __rtruediv__ = _binary("Div"), _reflected("Div")
+    __pow__, __rpow__ = _binary("Pow"), _reflected("Pow")
+    __matmul__, __rmatmul__ = _binary("MatMul"), _reflected("MatMul")
+    __and__, __rand__ = _binary("And"), _reflected("And")
+    __or__, __ror__ = _binary("Or"), _reflected("Or")
+    __xor__, __rxor__ = _binary("Xor"), _reflected("Xor")
+    __lt__, __le__ = _binary("Less"), _binary("LessOrEqual")
+    __gt__, __ge__ = _binary("Greater"), _binary("GreaterOrEqual")
+    __eq__, __ne__ = _equality("Equal"), _equality("NotEqual")
+    __hash__ = object.__hash__
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def T(self) -> Any:  # noqa: N802
+        return self.transpose()
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise ArgumentTypeError("an array of shape () has no length.")
+        return self.shape[0]
+
+    def astype(self, dtype: Any) -> Any:
+        return builtins["Cast"](self, dtype=dtype)
+
+    def reshape(self, *shape: Any) -> Any:
+        return self._reshaped(shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Any:
+        return self._transposed(axes[0] if len(axes) == 1 else axes or None)
+
+    def _reshaped(self, shape: Any) -> Any:
+        return builtins["Reshape"](self, shape=shape)
+
+    def _transposed(self, axes: Any) -> Any:
+        return builtins["Transpose"](self, axes=axes)

@@ -1,0 +1,44 @@
+"""Ops by name."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from oprt.errors import UnknownNameError, hint
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from oprt.graph.op import Op
+
+visible: dict[str, Op] = {}
+builtins: dict[str, Op] = {}  # Never shadowed, so a user's op cannot change a built-in formula.
+on_change: list[Callable[[], None]] = []
+
+
+def register(op: Op, *aliases: str) -> None:
+    for name in (op.name, *aliases):
+        visible[name] = op
+        if op.builtin:
+            builtins[name] = op
+    announce_change()
+
+
+def announce_change() -> None:
+    """Tell every cache that plans made so far may be stale."""
+    for listener in on_change:
+        listener()
+
+
+def get_op(name: str) -> Op:
+    """The op with this name. It has a `.schema`, a `.formula` and a `.doc`, and can be called."""
+    try:
+        return visible[name]
+    except (KeyError, TypeError):
+        way_out = hint(name, visible, otherwise="oprt.list_ops() names them all.")
+        raise UnknownNameError(f"Unknown op {name!r}. {way_out}") from None
+
+
+def list_ops() -> list[str]:
+    """The names of all ops, sorted."""
+    return sorted(visible)

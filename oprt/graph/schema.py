@@ -1,0 +1,177 @@
+"""An op's parameters, read from a function's signature, and the binding of a call to them."""
+
+from __future__ import annotations
+
+import inspect
+import numbers
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, get_args, get_origin
+
+import numpy as np
+
+from oprt.errors import ArgumentTypeError, ArgumentValueError, hint
+from oprt.graph.ir import Binding
+from oprt.graph.tracing import frozen
+
+RESERVED = ("backend", "device", "out")
+REQUIRED = inspect.Parameter.empty
+
+
+class Input(NamedTuple):
+    name: str
+    default: Any = REQUIRED
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """A keyword-only parameter. A float one is passed at launch; any other shapes the graph."""
+
+    name: str
+    default: Any = REQUIRED
+    kind: type | None = None
+    choices: tuple[Any, ...] = ()
+
+    @classmethod
+    def of(cls, parameter: inspect.Parameter) -> Attribute:
+        name, default, annotation = parameter.name, parameter.default, parameter.annotation
+        if get_origin(annotation) is Literal:
+            return cls(name, default, choices=get_args(annotation))
+        if annotation is REQUIRED:
+            annotation = type(default)
+        # As text, so that postponed annotations need not be evaluated.
+        text = annotation.__name__ if isinstance(annotation, type) else str(annotation)
+        words = set(re.findall(r"\w+", text)) - {"typing", "Optional", "None"}
+        if words and words <= {"float", "float64", "Value", "oprt", "graph", "ir"}:
+            return cls(name, default, float)
+        kinds = (kind for kind in (bool, int, str) if words == {kind.__name__})
+        return cls(name, default, next(kinds, None))
+
+    def checked(self, value: Any) -> Any:
+        """`value` in its plain form. A float attribute may also be an array."""
+        if value is None and self.default is None:
+            return None
+        if isinstance(value, np.generic):
+            value = value.item()
+        if self.choices and not (isinstance(value, str | int) and value in self.choices):
+            options = " or ".join(map(repr, self.choices))
+            raise ArgumentValueError(f"{self.name} must be {options}, got {value!r}.")
+        if self.kind is float and hasattr(value, "shape"):
+            return value
+        if self.kind is float and isinstance(value, numbers.Real):
+            return float(value)
+        if self.kind and not isinstance(value, self.kind):
+            needed = "a number" if self.kind is float else f"of type {self.kind.__name__}"
+            raise ArgumentTypeError(f"{self.name} must be {needed}, got {value!r}.")
+        value = value.tolist() if isinstance(value, np.ndarray) else value
+        try:
+            hash(frozen(value))
+        except TypeError:
+            raise ArgumentTypeError(f"{self.name} must be hashable, got {value!r}.") from None
+        return value
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Positional parameters are tensors, and keyword-only ones are attributes.
+
+    The last input of a `variadic` op repeats. Where NumPy takes attributes by position, as in
+    `reshape(x, shape)`, the op does too: that is `by_position`.
+    """
+
+    inputs: tuple[Input, ...]
+    attributes: Mapping[str, Attribute]
+    variadic: bool = False
+    by_position: bool = False
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], *, by_position: bool = False) -> Schema:
+        inputs, attributes, variadic = [], {}, False
+        for name, parameter in inspect.signature(function).parameters.items():
+            if name in RESERVED:
+                raise ArgumentValueError(f"run_op uses the name {name!r}. Choose another.")
+            if parameter.kind is parameter.VAR_KEYWORD:
+                raise ArgumentTypeError(f"name each attribute instead of taking **{name}.")
+            if parameter.kind is parameter.KEYWORD_ONLY:
+                attributes[name] = Attribute.of(parameter)
+            else:
+                inputs.append(Input(name, parameter.default))
+                variadic = parameter.kind is parameter.VAR_POSITIONAL
+        return cls(tuple(inputs), attributes, variadic, by_position)
+
+    def __str__(self) -> str:
+        def shown(parameter: Input | Attribute) -> str:
+            default = "" if parameter.default is REQUIRED else f"={parameter.default!r}"
+            return parameter.name + default
+
+        parts = list(map(shown, self.inputs))
+        if self.variadic:
+            parts[-1] = f"*{parts[-1]}"
+        elif self.attributes and not self.by_position:
+            parts.append("*")
+        return f"({', '.join([*parts, *map(shown, self.attributes.values())])})"
+
+    def attributes_by_name(
+        self, positional: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Move the attributes that were given by position in with the keywords."""
+        count = len(self.inputs)
+        if not (self.by_position and count < len(positional) <= count + len(self.attributes)):
+            return positional, keywords
+        named = dict(zip(self.attributes, positional[count:], strict=False))
+        return positional[:count], _joined(named, keywords)
+
+    def require_known(self, name: str) -> None:
+        known = [*(each.name for each in self.inputs), *self.attributes]
+        if name not in known:
+            way_out = hint(name, known, otherwise=f"Its parameters are {self}.")
+            raise ArgumentTypeError(f"has no attribute {name!r}. {way_out}")
+
+    def bind(self, positional: tuple[Any, ...], keywords: dict[str, Any]) -> Binding:
+        """Match a call's arguments to the parameters, with defaults filled in."""
+        positional, keywords = self.attributes_by_name(positional, keywords)
+        names = [each.name for each in self.inputs]
+        if len(positional) > len(names) and not self.variadic:
+            raise ArgumentTypeError(
+                f"takes {len(names)} input{'s' * (len(names) != 1)}, got {len(positional)}. "
+                f"Its parameters are {self}."
+            )
+        for name in keywords:
+            self.require_known(name)
+        given = _joined(dict(zip(names, positional, strict=False)), keywords)
+
+        operands: list[tuple[str, Any]] = []
+        for name, default in self.inputs:
+            value = given.get(name, default)
+            if value is REQUIRED or (value is None and default is not None):
+                raise ArgumentTypeError(f"input {name} is missing. Its parameters are {self}.")
+            if value is not None:
+                operands.append((name, value))
+        if self.variadic:
+            operands += [(names[-1], value) for value in positional[len(names) :]]
+        static = {}
+        for name, attribute in self.attributes.items():
+            if (value := given.get(name, attribute.default)) is REQUIRED:
+                raise ArgumentTypeError(f"attribute {name} is missing. Its parameters are {self}.")
+            value = attribute.checked(value)
+            if attribute.kind is float and value is not None:
+                operands.append((name, value))
+            else:
+                static[name] = value
+        return Binding(tuple(v for _, v in operands), tuple(n for n, _ in operands), static)
+
+    def arguments(self, binding: Binding) -> tuple[list[Any], dict[str, Any]]:
+        """The inverse of `bind`: positional and keyword arguments for the op's function."""
+        named = list(zip(binding.names, binding.operands, strict=True))
+        positional = []
+        for each in self.inputs:
+            positional += [value for name, value in named if name == each.name] or [None]
+        floats = {name: value for name, value in named if name in self.attributes}
+        return positional, binding.attributes | floats
+
+
+def _joined(by_position: dict[str, Any], by_name: dict[str, Any]) -> dict[str, Any]:
+    if twice := by_position.keys() & by_name.keys():
+        raise ArgumentTypeError(f"got {min(twice)} twice.")
+    return by_position | by_name
