@@ -1,0 +1,261 @@
+"""The activations, each one formula, and their gradient ops."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+from oprt.dtypes import DType
+from oprt.graph.ir import Value
+from oprt.graph.op import Composite
+from oprt.graph.tracing import require
+from oprt.ops.define import Function, builtin, derive_gradient
+from oprt.ops.pointwise import (
+    erfc,
+    exp,
+    expm1,
+    floating_dtype,
+    log1p,
+    maximum,
+    minimum,
+    pass_nan,
+    reciprocal,
+    where,
+)
+
+FAST_GELU_SCALE = 1.702
+SATURATED = 800.0  # exp(-800) is zero in every dtype.
+
+
+def _on_floats(formula: Function) -> Function:
+    @functools.wraps(formula)
+    def converted(*inputs: Value, **attributes: Any) -> Any:
+        dtype = floating_dtype(*inputs)
+        return formula(*(x if x.weak else x.astype(dtype) for x in inputs), **attributes)
+
+    return converted
+
+
+def _activation(
+    name: str, *aliases: str, by_position: bool = False
+) -> Callable[[Function], Composite]:
+    declare = builtin(Composite, name, *aliases, by_position=by_position)
+    return lambda formula: declare(_on_floats(formula))
+
+
+def _gated(x: Value, gate: Value) -> Any:
+    """x * gate, where a shut gate beats an infinite x.
+
+    Clip the gate's argument where it is fully open, so that an infinite x leaves its slope finite.
+    """
+    return where(gate == 0, 0, x) * gate
+
+
+@_activation("Clip", by_position=True)
+def clip(x: Value, *, min: float | None = None, max: float | None = None) -> Any:
+    """x, limited to [min, max]. The slope at a limit is 0."""
+    x = x if min is None else maximum(x, min)
+    return x if max is None else minimum(x, max)
+
+
+@clip.define_gradient
+def _(x: Value, dy: Value, *, min: float | None, max: float | None) -> Any:
+    dx = pass_nan(x, dy)
+    dx = dx if min is None else where(x <= min, 0, dx)
+    return dx if max is None else where(x >= max, 0, dx)
+
+
+@_activation("Relu")
+def relu(x: Value) -> Any:
+    """max(x, 0)."""
+    return clip(x, min=0)
+
+
+@_activation("LeakyRelu")
+def leaky_relu(x: Value, *, alpha: float = 0.01) -> Any:
+    """x where x >= 0, else alpha * x."""
+    # The clip carries a NaN into the slope.
+    return where(x >= 0, x, alpha * clip(x, max=0))
+
+
+@_activation("Elu")
+def elu(x: Value, *, alpha: float = 1.0) -> Any:
+    """x where x >= 0, else alpha * (exp(x) - 1)."""
+    # Clipped so that the branch not taken cannot overflow into a gradient.
+    return where(x >= 0, x, alpha * expm1(clip(x, max=0)))
+
+
+@_activation("Selu")
+def selu(x: Value, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Any:
+    """gamma * Elu(x, alpha)."""
+    return gamma * elu(x, alpha=alpha)
+
+
+@_activation("Celu")
+def celu(x: Value, *, alpha: float = 1.0) -> Any:
+    """x where x >= 0, else alpha * (exp(x / alpha) - 1)."""
+    require(alpha != 0, "alpha must not be 0.")
+    return where(x >= 0, x, alpha * expm1(clip(x, max=0) * (1 / alpha)))
+
+
+@_activation("Sigmoid")
+def sigmoid(x: Value) -> Any:
+    """1 / (1 + exp(-x))."""
+    decay = exp(-abs(x))
+    return where(x >= 0, 1, decay) * reciprocal(1 + decay)
+
+
+@sigmoid.define_gradient
+def _sigmoid_gradient(x: Value, dy: Value) -> Any:
+    decay = exp(-abs(x))
+    return dy * (decay * reciprocal(1 + decay) ** 2)
+
+
+@_activation("HardSigmoid")
+def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Any:
+    """alpha * x + beta, limited to [0, 1]."""
+    return clip(alpha * x + beta, min=0, max=1)
+
+
+@_activation("Softplus")
+def softplus(x: Value) -> Any:
+    """log(1 + exp(x))."""
+    return relu(x) + log1p(exp(-abs(x)))
+
+
+@softplus.define_gradient
+def _(x: Value, dy: Value) -> Any:
+    return dy * sigmoid(x)
+
+
+@_activation("Softsign")
+def softsign(x: Value) -> Any:
+    """x / (1 + |x|)."""
+    x = clip(x, min=-1e18, max=1e18)
+    return x / (1 + abs(x))
+
+
+@softsign.define_gradient
+def _(x: Value, dy: Value) -> Any:
+    return dy * reciprocal(1 + abs(x)) ** 2
+
+
+@_activation("Swish")
+def swish(x: Value, *, beta: float = 1.0) -> Any:
+    """x * sigmoid(beta * x). With beta = 1 it is also called SiLU."""
+    return _gated(x, sigmoid(clip(beta * x, max=SATURATED)))
+
+
+@_activation("HardSwish")
+def hard_swish(x: Value) -> Any:
+    """x * Clip(x / 6 + 1 / 2, 0, 1)."""
+    return _gated(x, (clip(x, min=-3, max=3) + 3) * (1 / 6))
+
+
+@_activation("Gelu")
+def gelu(x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Any:
+    """x * Phi(x), with the normal distribution's Phi, or its approximation by tanh."""
+    near = clip(x, min=-40, max=40)
+    if approximate == "none":
+        return _gated(x, 0.5 * erfc(near * -math.sqrt(0.5)))
+    # (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel in the tail.
+    scale = 2 * math.sqrt(2 / math.pi)
+    return _gated(x, sigmoid(near * (scale + scale * 0.044715 * (near * near))))
+
+
+@_activation("FastGelu", "FastGeLU")
+def fast_gelu(x: Value) -> Any:
+    """x * sigmoid(1.702 * x). ONNX Runtime calls this QuickGelu."""
+    return swish(x, beta=FAST_GELU_SCALE)
+
+
+def _tanh_of_softplus(x: Value) -> Any:
+    grown = exp(x)
+    numerator = grown * (grown + 2)
+    return numerator / (numerator + 2)
+
+
+_mish_gate = Composite("MishGate", _tanh_of_softplus)
+
+
+@_mish_gate.define_gradient
+def _(x: Value, dy: Value) -> Any:
+    # The quotient rule would cancel as the gate opens.
+    grown = exp(x)
+    return dy * (4 * grown * (grown + 1) * reciprocal(grown * (grown + 2) + 2) ** 2)
+
+
+@_activation("PSmish")
+def psmish(
+    x: Value,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    precision: Literal["default", "high"] = "default",
+) -> Any:
+    """alpha * x * tanh(log(1 + exp(beta * x))). `precision="high"` computes it in float64."""
+    if precision == "high":
+        return psmish(x.astype(DType.float64), alpha=alpha, beta=beta).astype(x.dtype)
+    # At 21 the gate is 1 even in float64, and its terms still fit float32.
+    return alpha * _gated(x, _mish_gate(clip(beta * x, max=21)))
+
+
+@_activation("Mish")
+def mish(x: Value) -> Any:
+    """x * tanh(log(1 + exp(x)))."""
+    return psmish(x)
+
+
+clip_gradient = derive_gradient(clip)
+leaky_relu_gradient = derive_gradient(leaky_relu)
+selu_gradient = derive_gradient(selu)
+celu_gradient = derive_gradient(celu)
+hard_sigmoid_gradient = derive_gradient(hard_sigmoid)
+softplus_gradient = derive_gradient(softplus)
+softsign_gradient = derive_gradient(softsign)
+swish_gradient = derive_gradient(swish)
+hard_swish_gradient = derive_gradient(hard_swish)
+gelu_gradient = derive_gradient(gelu)
+fast_gelu_gradient = derive_gradient(fast_gelu)
+psmish_gradient = derive_gradient(psmish)
+mish_gradient = derive_gradient(mish)
+
+
+# These four take the output y, as in Caffe2 and cuDNN.
+@_activation("EluGradient")
+def elu_gradient(y: Value, dy: Value, *, alpha: float = 1.0) -> Any:
+    """Elu's gradient from its output y. It needs alpha > 0."""
+    message = "y cannot tell the branch unless alpha > 0, got {}. Use oprt.grad, which reads x."
+    require(alpha > 0, message, alpha)
+    return where(y >= 0, dy, dy * (y + alpha))
+
+
+@_activation("ReluGradient")
+def relu_gradient(y: Value, dy: Value) -> Any:
+    """Relu's gradient from its output y."""
+    return where(y <= 0, 0, pass_nan(y, dy))
+
+
+@_activation("SigmoidGradient")
+def sigmoid_gradient(y: Value, dy: Value) -> Any:
+    """Sigmoid's gradient from its output y."""
+    return dy * (y * (1 - y))
+
+
+@_activation("TanhGradient")
+def tanh_gradient(y: Value, dy: Value) -> Any:
+    """Tanh's gradient from its output y."""
+    return dy * ((1 - y) * (1 + y))
+
+
+@_activation("FastGeLUGrad")
+def fast_gelu_grad(dy: Value, x: Value, *, legacy: bool = False) -> Any:
+    """FastGelu's gradient, with dy first.
+
+    `legacy=True` gives the formula of one MindSpore test, which for x < 0 is not the derivative.
+    """
+    if not legacy:
+        return fast_gelu_gradient(x, dy)
+    # (e + z e + exp(z - |z|)) / (1 + e)**2 with e = exp(-z), in terms that cannot overflow.
+    z = clip(FAST_GELU_SCALE * x, min=-SATURATED, max=SATURATED)
+    return dy * (_sigmoid_gradient(z, 1 + z) + exp(z - abs(z)) * sigmoid(z) ** 2)

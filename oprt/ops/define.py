@@ -1,0 +1,58 @@
+"""Declaring ops: `define_op` for users, and its counterparts for the built-in ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
+from oprt.graph.op import Composite, Op
+from oprt.graph.registry import register
+from oprt.graph.schema import Schema
+from oprt.transforms.autodiff import DerivedGradient
+
+Kind = TypeVar("Kind", bound=Op)
+Function = Callable[..., Any]
+
+
+def define_op(name: str) -> Callable[[Function], Composite]:
+    """Make a formula over `oprt.ops` into the op `name`, and derive `<name>Gradient` from it.
+
+    Positional parameters are tensors, and keyword-only ones are attributes. Using a name again
+    replaces the earlier op.
+    """
+    if not isinstance(name, str):
+        raise ArgumentTypeError(f'define_op takes a name, as in @define_op("Serf"), got {name!r}.')
+    if not name.isidentifier():
+        raise ArgumentValueError(f"an op's name must be a Python identifier, got {name!r}.")
+
+    def declare(formula: Function) -> Composite:
+        try:
+            op = Composite(name, formula, builtin=False)
+            if op.schema.variadic or not op.schema.inputs:
+                raise ArgumentTypeError("a formula needs named positional inputs, at least one.")
+        except OprtError as error:
+            error.within(name)
+            raise
+        register(op)
+        derive_gradient(op)
+        return op
+
+    return declare
+
+
+def derive_gradient(op: Op) -> Op:
+    gradient = DerivedGradient(op, f"{op.name}Gradient")
+    register(gradient)
+    return gradient
+
+
+def builtin(
+    kind: type[Kind], name: str, *aliases: str, by_position: bool = False
+) -> Callable[[Function], Kind]:
+    def declare(function: Function) -> Kind:
+        op = kind(name, function, schema=Schema.of(function, by_position=by_position))
+        register(op, *aliases)
+        return op
+
+    return declare

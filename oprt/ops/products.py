@@ -1,0 +1,80 @@
+"""The matrix product."""
+
+import math
+from typing import Any
+
+from oprt.dtypes import as_dtype
+from oprt.errors import ArgumentTypeError, ArgumentValueError
+from oprt.graph.ir import Value, common_dtype
+from oprt.graph.op import Inferred, Primitive
+from oprt.graph.tracing import current_trace
+from oprt.layout import broadcast_shapes
+from oprt.ops.define import builtin
+from oprt.ops.reductions import reduce_sum
+
+
+@builtin(Primitive, "MatMul")
+def matmul(a: Value, b: Value, *, dtype: Any = None) -> Inferred | Any:
+    """a @ b, with NumPy's rules for vectors and batches.
+
+    `dtype="float32"` keeps the float32 sums of 16-bit inputs instead of rounding them.
+    """
+    if not a.ndim or not b.ndim:
+        raise ArgumentValueError(f"needs vectors or matrices, got {a.shape} and {b.shape}.")
+    require_inner_sizes("a", a, a.shape[-1], "b", b, b.shape[max(b.ndim - 2, 0)])
+    if b.ndim == 1:
+        product = matmul(a, b.reshape(len(b), 1), dtype=dtype)
+        return product.reshape(product.shape[:-1])
+    if a.ndim == 1:
+        product = matmul(a.reshape(1, len(a)), b, dtype=dtype)
+        return product.reshape(product.shape[:-2] + product.shape[-1:])
+    shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    common = common_dtype(a, b)
+    result = common if dtype is None else as_dtype(dtype)
+    if result not in (common, common.computed_in):
+        raise ArgumentTypeError(f"cannot give {result} from {common} inputs. Cast them first.")
+    if not common.is_floating:  # No library multiplies integers.
+        terms = a.reshape(*a.shape, 1) * b.reshape(*b.shape[:-2], 1, *b.shape[-2:])
+        return reduce_sum(terms, -2).astype(result)
+    if a.dtype is not b.dtype:
+        return matmul(a.astype(common), b.astype(common), dtype=dtype)
+    return Inferred(shape, result, {"dtype": None if result is common else result})
+
+
+@matmul.define_gradient
+def _(a: Value, b: Value, dy: Value, *, dtype: Any) -> tuple[Value, Value]:
+    dy = dy.astype(a.dtype)
+    da = _product_like(a, dy, swapped(b))
+    if b.ndim == 2:  # One long product, not a batch of them and then a sum.
+        a, dy = as_matrix(a, -1), as_matrix(dy, -1)
+    return da, _product_like(b, swapped(a), dy)
+
+
+def _product_like(operand: Value, a: Value, b: Value) -> Any:
+    """a @ b, stored transposed if `operand` is, so that a weight and its gradient lie alike."""
+    producer = current_trace().producers.get(operand)
+    if (
+        producer
+        and producer.builtin == "Transpose"
+        and producer.attributes["axes"][-1] == operand.ndim - 2
+    ):
+        return swapped(swapped(b) @ swapped(a))
+    return a @ b
+
+
+def swapped(x: Value) -> Any:
+    return x.transpose(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
+
+
+def as_matrix(x: Value, axis: int) -> Any:
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+def require_inner_sizes(
+    left: str, a: Value, columns: int, right: str, b: Value, rows: int, way_out: str = ""
+) -> None:
+    if columns != rows:
+        raise ArgumentValueError(
+            f"cannot multiply {left} {a.shape} by {right} {b.shape}: "
+            f"inner sizes {columns} and {rows} differ. {way_out}".rstrip()
+        )

@@ -1,0 +1,1 @@
+"""Graph-to-graph transforms. They walk graphs, and leave all maths to the ops' own rules."""

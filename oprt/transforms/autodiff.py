@@ -1,0 +1,168 @@
+"""Reverse-mode differentiation of a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from oprt.dtypes import DType
+from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
+from oprt.graph import tracing
+from oprt.graph.ir import Binding, Graph, Node, Scalar, Value, common_dtype
+from oprt.graph.op import Composite, Op, as_outputs
+from oprt.graph.registry import builtins
+from oprt.graph.schema import REQUIRED, Input
+from oprt.graph.tracing import Environment, Values, as_value
+from oprt.layout import broadcast_shapes, broadcasts_to, padded
+
+Cotangents = Sequence[Value | None]  # None stands for zeros.
+
+
+def backward(
+    graph: Graph, forward: Environment, cotangents: Cotangents, wanted: Sequence[Value]
+) -> list[Value | None]:
+    """Record the gradients of the `wanted` inputs, given a replay of the graph."""
+    active = {value for value in wanted if _is_differentiable(value)}
+    for node in graph.nodes:
+        if not active.isdisjoint(node.inputs):
+            active.update(filter(_is_differentiable, node.outputs))
+
+    totals: dict[Value, Value] = {}
+
+    def accumulate(values: Values, contributions: Cotangents) -> None:
+        for value, contribution in zip(values, contributions, strict=True):
+            if contribution is not None and value in active:
+                contribution = _fitted(contribution, value)
+                totals[value] = totals[value] + contribution if value in totals else contribution
+
+    accumulate(graph.outputs, cotangents)
+    for node in reversed(graph.nodes):
+        if any(value in totals for value in node.outputs):
+            incoming = [totals.pop(value, None) for value in node.outputs]
+            needed = [value in active for value in node.inputs]
+            accumulate(node.inputs, _through(node, forward.of(node.inputs), incoming, needed))
+    return [totals.get(value) for value in wanted]
+
+
+def _is_differentiable(value: Value) -> bool:
+    return value.dtype.is_floating and not isinstance(value, Scalar)
+
+
+def _through(node: Node, inputs: Values, cotangents: Cotangents, needed: list[bool]) -> Cotangents:
+    """One node's contributions to its inputs' gradients."""
+    by_hand = _by_rule(node, inputs, cotangents) if node.op.gradient_rule else {}
+    # A hand-written rule covers the tensors. An attribute that is learned uses the formula.
+    rest = [index for index, need in enumerate(needed) if need and index not in by_hand]
+    derived: dict[int, Value | None] = {}
+    if rest:
+        if node.body is None:
+            raise ArgumentTypeError(f"{node.op.name} has no gradient. Use define_gradient.")
+        wanted = [node.body.inputs[index] for index in rest]
+        gradients = backward(node.body, tracing.replay(node.body, inputs), cotangents, wanted)
+        derived = dict(zip(rest, gradients, strict=True))
+    return [by_hand.get(index, derived.get(index)) for index in range(len(inputs))]
+
+
+def _by_rule(node: Node, inputs: Values, cotangents: Cotangents) -> dict[int, Value | None]:
+    op = node.op
+    assert op.gradient_rule
+    positional, keywords = op.schema.arguments(Binding(inputs, node.names, dict(node.attributes)))
+    dense = map(or_zeros, cotangents, node.outputs)
+    try:
+        result = op.gradient_rule(*positional, *dense, **keywords)
+        gradients = result if isinstance(result, tuple | list) else [result]
+        if len(gradients) != len(positional):
+            raise ArgumentTypeError(
+                f"returned {len(gradients)} gradients for {len(positional)} inputs."
+            )
+        return {
+            index: None if gradient is None else _broadcast_against(as_value(gradient), value)
+            for index, (value, gradient) in enumerate(
+                pair for pair in zip(positional, gradients, strict=True) if pair[0] is not None
+            )
+        }
+    except OprtError as error:
+        error.within(f"the gradient rule of {op.name}")
+        raise
+
+
+def _broadcast_against(gradient: Value, value: Value) -> Value:
+    shape = broadcast_shapes(gradient.shape, value.shape)
+    expanded: Value = builtins["Expand"](gradient, shape=shape)
+    return expanded
+
+
+def _fitted(gradient: Value, value: Value) -> Value:
+    """Undo broadcasting and promotion: sum over the axes that `value` lacks, and cast."""
+    own = padded(value.shape, gradient.ndim)
+    if axes := tuple(axis for axis, size in enumerate(gradient.shape) if size != own[axis]):
+        gradient = builtins["ReduceSum"](gradient, axis=axes, keepdims=True)
+    fitted: Value = gradient.astype(value.dtype).reshape(value.shape)
+    return fitted
+
+
+def filled_like(value: Value, number: float) -> Value:
+    filled: Value = builtins["Expand"](Scalar.of(number).astype(value.dtype), shape=value.shape)
+    return filled
+
+
+def or_zeros(gradient: Value | None, value: Value) -> Value:
+    return filled_like(value, 0) if gradient is None else gradient
+
+
+def as_cotangents(given: Sequence[Value], outputs: Values) -> list[Value]:
+    """Check a caller's cotangents, which may be broadcast, against the outputs."""
+    if len(given) != len(outputs):
+        raise ArgumentTypeError(f"needs {len(outputs)} dy, one for each output, got {len(given)}.")
+    cotangents = []
+    for dy, output in zip(given, outputs, strict=True):
+        if not broadcasts_to(dy.shape, output.shape):
+            raise ArgumentValueError(
+                f"dy has shape {dy.shape}, but the output has shape {output.shape}."
+            )
+        cotangents.append(_broadcast_against(dy.astype(output.dtype), output))
+    return cotangents
+
+
+def pull_back(function: Callable[..., Any], inputs: Values, *dy: Value) -> Values:
+    """Record the gradient of `function` for each floating input."""
+    if not any(value.dtype.is_floating for value in inputs):
+        inputs = tuple(value.astype(DType.float32) for value in inputs)
+    dtype = common_dtype(*inputs)
+    inputs = tuple(value.astype(dtype) if value.weak else value for value in inputs)
+    graph = tracing.trace(
+        lambda *values: as_outputs(function(*values)),
+        tuple(Value(value.shape, value.dtype) for value in inputs),
+    )
+    wanted = [value for value in graph.inputs if value.dtype.is_floating]
+    cotangents = as_cotangents(dy, graph.outputs)
+    gradients = backward(graph, tracing.replay(graph, inputs), cotangents, wanted)
+    return tuple(map(or_zeros, gradients, wanted))
+
+
+class DerivedGradient(Composite):
+    """The op `(*inputs, dy)` that gives the gradient for each of another op's floating inputs."""
+
+    def __init__(self, op: Op, name: str) -> None:
+        self.forward = op
+        inputs = [
+            Input(n, None if default is None else REQUIRED) for n, default in op.schema.inputs
+        ]
+        schema = replace(op.schema, inputs=(*inputs, Input("dy")), variadic=True, by_position=False)
+        doc = f"The gradient of {op.name}, derived from its formula."
+        super().__init__(name, self._gradients, builtin=op.builtin, schema=schema, doc=doc)
+
+    @property
+    def formula(self) -> None:
+        return None
+
+    def _gradients(self, /, *arguments: Any, **attributes: Any) -> Values:
+        count = len(self.forward.schema.inputs)
+        given = {at: value for at, value in enumerate(arguments[:count]) if value is not None}
+
+        def forward(*values: Value) -> Any:
+            by_place = dict(zip(given, values, strict=True))
+            return self.forward(*map(by_place.get, range(count)), **attributes)
+
+        return pull_back(forward, tuple(given.values()), *arguments[count:])
