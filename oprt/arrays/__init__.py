@@ -1,0 +1,1 @@
+"""`Tensor`, and one small adapter for each array library."""

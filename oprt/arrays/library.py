@@ -1,0 +1,90 @@
+"""What oprt needs from an array library."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
+
+from oprt.arrays import tensor
+from oprt.arrays.devices import current_stream
+from oprt.arrays.tensor import Tensor
+from oprt.dtypes import DType
+from oprt.errors import ArgumentValueError
+from oprt.layout import Strides, alignment_of, checked_shape, dense_strides
+from oprt.specs import ArraySpec
+
+if TYPE_CHECKING:
+    from oprt.cuda.device import Stream
+
+Allocator = Callable[[], tuple[Any, int]]
+
+
+class Library(abc.ABC):
+    """Any library's arrays can be seen as tensors, and results handed back in its own kind."""
+
+    @abc.abstractmethod
+    def view(self, array: Any) -> Tensor:
+        """The array's memory, with no copy. Raises for an array that oprt cannot use."""
+
+    def hand_back(self, result: Tensor) -> Any:
+        return result
+
+    def finish_write(self, array: Any, view: Tensor) -> None:
+        """Called when `array` has been written through `view`, as `out=`."""
+        self.note_write(array)
+
+    def note_write(self, array: Any) -> None:  # noqa: B027
+        """Tell the library that `array` has changed."""
+
+
+class NativeLibrary(Library):
+    """A library that shows its stream and allocator, so that its arrays are used as they are."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def describe(array: Any) -> tuple[Hashable, int]:
+        """A key for all that `view` reads, and the address. This runs at every call."""
+
+    @abc.abstractmethod
+    def current_stream(self, device: str) -> Stream | None: ...
+
+    @abc.abstractmethod
+    def allocator(self, spec: ArraySpec, stream: Stream | None) -> Allocator:
+        """A function that gives a new array like `spec`, and its address."""
+
+
+class TensorLibrary(NativeLibrary):
+    @staticmethod
+    def describe(array: Tensor) -> tuple[Hashable, int]:
+        return (array._spec, array._stream), array._address
+
+    def view(self, array: Tensor) -> Tensor:
+        return array
+
+    def current_stream(self, device: str) -> Stream | None:
+        return current_stream(device)
+
+    def allocator(self, spec: ArraySpec, stream: Stream | None) -> Allocator:
+        return tensor.allocator(spec, stream)
+
+
+def foreign_spec(
+    address: int,
+    sizes: Any,
+    dtype: DType,
+    byte_strides: Strides | None,
+    device: str,
+    *,
+    writable: bool = True,
+) -> ArraySpec:
+    """Check and describe another library's memory. No strides means row-major."""
+    shape = checked_shape(sizes)
+    if byte_strides is None:
+        byte_strides = tuple(stride * dtype.itemsize for stride in dense_strides(shape))
+    if alignment_of(address, *byte_strides) < dtype.itemsize:
+        raise ArgumentValueError(f"the array's {dtype} elements are not aligned. Pass a copy.")
+    # CuPy exports a negative stride as a huge positive one, which wraps to the same address.
+    signed = [(stride + 2**63) % 2**64 - 2**63 for stride in byte_strides]
+    strides = tuple(stride // dtype.itemsize for stride in signed)
+    return ArraySpec(shape, dtype, strides, device, alignment_of(address), writable)

@@ -1,0 +1,218 @@
+"""oprt's own array."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from oprt import layout
+from oprt.arrays import dlpack
+from oprt.arrays.devices import CPU, current_stream, on_device_of
+from oprt.dtypes import DType
+from oprt.errors import ArgumentValueError
+from oprt.graph import tracing
+from oprt.graph.operators import Operators
+from oprt.graph.registry import builtins
+from oprt.layout import Shape, Strides
+from oprt.specs import ArraySpec, numpy_view
+
+if TYPE_CHECKING:
+    from oprt.cuda.device import Stream
+
+
+class Tensor(Operators):
+    """An array on the CPU or a GPU. Make one with `asarray`, `empty` or `zeros`.
+
+    Indexing, `transpose` and, where it can, `reshape` give views, as in NumPy.
+    """
+
+    # All work on the memory is ordered on `_stream`, which is also where it is freed.
+    __slots__ = ("__weakref__", "_address", "_owner", "_spec", "_stream")
+
+    def __init__(self, address: int, spec: ArraySpec, owner: object, stream: Stream | None) -> None:
+        self._address = address
+        self._spec = spec
+        self._owner = owner
+        self._stream = stream
+
+    @property
+    def shape(self) -> Shape:
+        return self._spec.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._spec.dtype.numpy
+
+    @property
+    def device(self) -> str:
+        return self._spec.device
+
+    def numpy(self) -> np.ndarray[Any, Any]:
+        """The contents: a view on the CPU, and from a GPU a copy, once queued work has ended."""
+        host = moved(self, CPU, None)
+        spec = host._spec
+        array = numpy_view(host._address, spec.shape, spec.dtype, spec.strides, host._owner)
+        array.flags.writeable = spec.writable
+        return array
+
+    def item(self) -> Any:
+        if self.size != 1:
+            raise ArgumentValueError(f"a tensor of shape {self.shape} is not one number.")
+        return self.numpy().item()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        if copy is False and self.device != CPU:
+            raise ArgumentValueError(
+                f"a tensor on {self.device} cannot reach NumPy without a copy."
+            )
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __repr__(self) -> str:
+        contents = np.array2string(self.numpy(), separator=", ", prefix="Tensor(")
+        return f"Tensor({contents}, dtype={self._spec.dtype}, device={self.device!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_numpy_on, (np.array(self.numpy()), self.device)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: Any) -> Tensor:
+        ranges, shape = layout.parse_index(self.shape, index)
+        strides, offset = layout.sliced(self._spec.strides, ranges)
+        return self._view(tuple(map(len, ranges)), strides, offset)._reshaped(shape)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        target = self[index]
+        value = builtins["Cast"](value, dtype=self._spec.dtype, device=self.device)
+        builtins["Expand"](value, shape=target.shape, out=target)
+
+    def _transposed(self, axes: Any) -> Tensor:
+        axes = layout.checked_permutation(axes, self.ndim)
+        shape, _, strides, *_ = self._spec
+        return self._view(tuple(shape[a] for a in axes), tuple(strides[a] for a in axes))
+
+    def _reshaped(self, shape: Any) -> Tensor:
+        shape = layout.resolved_shape(self.shape, shape)
+        strides = layout.reshaped_strides(self.shape, self._spec.strides, shape)
+        return _run("Reshape", self, shape=shape) if strides is None else self._view(shape, strides)
+
+    def _view(self, shape: Shape, strides: Strides, offset: int = 0) -> Tensor:
+        address = self._address + offset * self._spec.dtype.itemsize
+        alignment = layout.alignment_of(address)
+        spec = self._spec._replace(shape=shape, strides=strides, alignment=alignment)
+        return Tensor(address, spec, self._owner, self._stream)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (dlpack.CUDA, self._stream.gpu.index) if self._stream else (dlpack.CPU, 0)
+
+    def __dlpack__(
+        self, *, stream: int | None = None, copy: bool | None = None, **request: Any
+    ) -> Any:
+        # Many consumers abort on a negative stride instead of raising.
+        backwards = any(stride < 0 for stride in self._spec.strides)
+        if backwards and copy is False:
+            raise BufferError("a reversed view cannot be exported without a copy.")
+        source = copied(self) if copy or backwards else self
+        if source._stream and stream != dlpack.NO_SYNCHRONISATION:
+            source._stream.gpu.stream(stream or 0).wait(source._stream)
+        return dlpack.export(source._address, source._spec, source, **request)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        shape, dtype, strides, *_ = self._spec
+        if not self._stream or dtype is DType.bfloat16:
+            raise AttributeError("only GPU tensors, and no bfloat16 ones, have this interface.")
+        return {
+            "version": 3,
+            "data": (self._address if self.size else 0, not self._spec.writable),
+            "shape": shape,
+            "typestr": dtype.numpy.str,
+            "strides": tuple(stride * dtype.itemsize for stride in strides),
+            "stream": self._stream.handle,
+        }
+
+
+def _run(name: str, tensor: Tensor, **attributes: Any) -> Tensor:
+    """Run an op at once, even under a trace."""
+    result: Tensor = tracing.evaluator.run(builtins[name], (tensor,), attributes, None, None, None)
+    return result
+
+
+def copied(tensor: Tensor) -> Tensor:
+    return _run("Identity", tensor)
+
+
+def allocator(spec: ArraySpec, stream: Stream | None) -> Callable[[], tuple[Tensor, int]]:
+    """A function that makes dense tensors like `spec`. Their GPU must be current."""
+    size = max(math.prod(spec.shape), 1) * spec.dtype.itemsize
+
+    def on_host() -> tuple[Tensor, int]:
+        memory = np.empty(size, np.uint8)
+        address = memory.ctypes.data
+        return Tensor(address, spec, memory, None), address
+
+    if stream is None:
+        return on_host
+    pool, on = stream.gpu.pool, stream
+
+    def on_gpu() -> tuple[Tensor, int]:
+        buffer = pool.allocate(size, on)
+        address = int(buffer.handle)
+        return Tensor(address, spec, buffer, on), address
+
+    return on_gpu
+
+
+def allocate(spec: ArraySpec, stream: Stream | None) -> Tensor:
+    with on_device_of(stream):
+        return allocator(spec, stream)()[0]
+
+
+def from_numpy(array: np.ndarray[Any, Any], dtype: DType) -> Tensor:
+    """A view of an aligned array in this machine's byte order."""
+    address = array.ctypes.data
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    alignment = layout.alignment_of(address)
+    spec = ArraySpec(array.shape, dtype, strides, CPU, alignment, array.flags.writeable)
+    return Tensor(address, spec, array, None)
+
+
+def from_numpy_on(array: np.ndarray[Any, Any], device: str) -> Tensor:
+    return moved(from_numpy(array, DType(array.dtype.name)), device, current_stream(device))
+
+
+def moved(tensor: Tensor, device: str, stream: Stream | None) -> Tensor:
+    """`tensor` itself if it is on `device`, or else a copy there, ordered on `stream`."""
+    if tensor.device == device:
+        return tensor
+    from oprt.cuda import transfer
+
+    if tensor._stream and stream:
+        tensor = moved(tensor, CPU, None)
+    if not layout.is_dense(tensor.shape, tensor._spec.strides):
+        on_host = tensor._stream is None
+        tensor = (
+            from_numpy(tensor.numpy().copy("K"), tensor._spec.dtype) if on_host else copied(tensor)
+        )
+    shape, dtype, strides, *_ = tensor._spec
+    target = allocate(ArraySpec(shape, dtype, strides, device), stream)
+    size = tensor.size * dtype.itemsize
+    if stream:
+        transfer.upload(target._address, tensor._address, size, stream)
+    else:
+        assert tensor._stream
+        transfer.download(target._address, tensor._address, size, tensor._stream)
+    return target

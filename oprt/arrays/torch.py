@@ -1,0 +1,76 @@
+"""PyTorch tensors. This module is loaded only once one has been seen."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from oprt import cuda
+from oprt.arrays.devices import CPU, device_name
+from oprt.arrays.library import Allocator, NativeLibrary, foreign_spec
+from oprt.arrays.tensor import Tensor
+from oprt.dtypes import as_dtype
+from oprt.errors import ArgumentTypeError, ArgumentValueError
+from oprt.specs import ArraySpec
+
+if TYPE_CHECKING:
+    from oprt.cuda.device import Stream
+
+
+class TorchLibrary(NativeLibrary):
+    @staticmethod
+    def describe(array: Any) -> tuple[Hashable, int]:
+        address, device = array.data_ptr(), array.device
+        key = (
+            array.shape,
+            array.stride(),
+            array.dtype,
+            device,
+            address & 15 if address else None,
+            array.requires_grad and torch.is_grad_enabled(),
+            array.is_neg(),
+            # The public current_stream() builds an object, which takes twenty times as long.
+            array.is_cuda and torch._C._cuda_getCurrentRawStream(device.index),
+        )
+        return key, address
+
+    def view(self, array: Any) -> Tensor:
+        if array.requires_grad and torch.is_grad_enabled():
+            raise ArgumentValueError(
+                "a torch tensor needs gradients, and the result would be cut off from autograd. "
+                "Pass x.detach(), or call under torch.no_grad()."
+            )
+        if array.is_neg():
+            raise ArgumentValueError("a torch tensor is lazily negated. Pass x.resolve_neg().")
+        device, dtype = device_name(array.device), as_dtype(array.dtype)
+        try:
+            address, strides = array.data_ptr(), array.stride()
+        except RuntimeError:
+            address = 0
+        if array.layout is not torch.strided or (not address and array.numel()):
+            raise ArgumentTypeError("only dense torch tensors with their own storage can be used.")
+        byte_strides = tuple(stride * dtype.itemsize for stride in strides)
+        spec = foreign_spec(address, array.shape, dtype, byte_strides, device)
+        return Tensor(address, spec, array, self.current_stream(device))
+
+    def current_stream(self, device: str) -> Stream | None:
+        if device == CPU:
+            return None
+        return cuda.gpu(device).stream(torch.cuda.current_stream(device).cuda_stream)
+
+    def allocator(self, spec: ArraySpec, stream: Stream | None) -> Allocator:
+        shape, strides, empty = spec.shape, spec.strides, torch.empty_strided
+        dtype, device = getattr(torch, spec.dtype), torch.device(spec.device)
+
+        def allocate() -> tuple[Any, int]:
+            array = empty(shape, strides, dtype=dtype, device=device)
+            return array, array.data_ptr()
+
+        return allocate
+
+    def note_write(self, array: Any) -> None:
+        # So that autograd notices if it had saved the old contents.
+        if not array.is_inference():
+            torch.autograd.graph.increment_version(array)

@@ -1,0 +1,87 @@
+"""The only package that imports cuda-python. Importing this module loads none of it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import threading
+import warnings
+from typing import TYPE_CHECKING
+
+from oprt.errors import DeviceError
+
+if TYPE_CHECKING:
+    from oprt.cuda.device import Gpu
+
+FORKED = (
+    "CUDA was started before this process was forked, and a child cannot use it. Start workers "
+    'with multiprocessing.get_context("spawn").'
+)
+_NOT_INITIALIZED = 3  # What cuInit returns in such a child.
+
+started: dict[str, Gpu] = {}
+_lock = threading.Lock()
+
+
+@functools.cache
+def _count_gpus() -> tuple[int, str]:
+    """How many GPUs can be used and, if none, why."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0, "no NVIDIA driver is installed"
+    count, version = ctypes.c_int(), ctypes.c_int()
+    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    if status == _NOT_INITIALIZED:
+        raise DeviceError(FORKED)
+    if status or not count.value:
+        return 0, f"the NVIDIA driver found no GPU (status {status})"
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    if obstacle := _obstacle_in_packages(version.value // 1000):
+        warnings.warn(f"oprt runs on the CPU although there is a GPU: {obstacle}.", stacklevel=2)
+        return 0, obstacle
+    return count.value, ""
+
+
+def _obstacle_in_packages(driver_major: int) -> str:
+    fix = f"Install oprt with the extra cu{13 if driver_major >= 13 else 12}"
+    try:
+        from oprt.cuda import libraries
+
+        libraries.load_nvrtc()
+    except (ImportError, DeviceError) as error:
+        return f"its CUDA packages do not load ({error}). {fix}"
+    if driver_major < libraries.CUDA_MAJOR:
+        return f"the driver is too old for the CUDA {libraries.CUDA_MAJOR} packages. {fix}"
+    return ""
+
+
+def is_available() -> bool:
+    return _count_gpus()[0] > 0
+
+
+def gpu(name: str) -> Gpu:
+    """The GPU `name`, such as "cuda:0". The first use starts it."""
+    if name not in started:
+        count, obstacle = _count_gpus()
+        index = int(name.removeprefix("cuda:"))
+        if index >= count:
+            reason = obstacle or f"the last GPU is cuda:{count - 1}"
+            raise DeviceError(f"cannot use {name}: {reason}.")
+        from oprt.cuda.device import Gpu
+
+        with _lock:
+            if name not in started:
+                started[name] = Gpu(index)
+    return started[name]
+
+
+def _forget_parent() -> None:
+    _count_gpus.cache_clear()
+    _inherited.extend(started.values())
+    started.clear()
+
+
+_inherited: list[Gpu] = []  # Kept, because releasing them would call CUDA.
+os.register_at_fork(after_in_child=_forget_parent)

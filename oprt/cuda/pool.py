@@ -1,0 +1,74 @@
+"""oprt's own stream-ordered memory pool on one GPU. The GPU must be current."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from cuda import core
+from cuda.bindings import driver
+
+from oprt.cuda.status import checked
+from oprt.errors import OutOfMemoryError
+
+if TYPE_CHECKING:
+    from oprt.cuda.device import Stream
+
+_UNLIMITED = 2**64 - 1
+
+
+class Pool:
+    def __init__(self, device: Any) -> None:
+        self._name = f"cuda:{device.device_id}"
+        # Passing options makes a new pool, so the process's default one keeps its settings.
+        self._resource = core.DeviceMemoryResource(device, core.DeviceMemoryResourceOptions())
+        self._limit: int | None = None
+        self.set_limit(None)
+
+    def set_limit(self, limit: int | None) -> None:
+        self._limit = limit
+        # By default a pool hands freed memory back at each synchronisation, which is slow.
+        threshold = driver.cuuint64_t(_UNLIMITED if limit is None else limit)
+        attribute = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        checked(driver.cuMemPoolSetAttribute(self._resource.handle, attribute, threshold))
+
+    def allocate(self, size: int, stream: Stream) -> Any:
+        """A buffer, with its address as `.handle`, that is freed in the order of `stream`."""
+        for last_try in (False, True):
+            if last_try:
+                self.trim()
+            try:
+                if self._limit is None or self._fits(size):
+                    return self._resource.allocate(size, stream=stream.core)
+            except Exception as error:
+                # cuda.core has one private class for all driver errors: only the text differs.
+                if "CUDA_ERROR_OUT_OF_MEMORY" not in str(error):
+                    raise
+        held = self._resource.attributes.used_mem_current
+        room = "the device is full" if self._fits(size) else f"the limit is {self._limit:,} bytes"
+        raise OutOfMemoryError(
+            f"cannot allocate {size:,} bytes on {self._name}: oprt holds {held:,}, and {room}."
+        )
+
+    def _fits(self, size: int) -> bool:
+        used = self._resource.attributes.used_mem_current
+        return self._limit is None or bool(used + size <= self._limit)
+
+    def trim(self) -> None:
+        """Wait for queued frees, and give all unused memory back to the driver."""
+        checked(driver.cuCtxSynchronize())
+        checked(driver.cuMemPoolTrimTo(self._resource.handle, 0))
+
+    def stats(self) -> dict[str, int | None]:
+        counters = self._resource.attributes
+        return {
+            "allocated": counters.used_mem_current,
+            "peak_allocated": counters.used_mem_high,
+            "reserved": counters.reserved_mem_current,
+            "limit": self._limit,
+        }
+
+    def reset_peak(self) -> None:
+        attribute = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_HIGH
+        checked(
+            driver.cuMemPoolSetAttribute(self._resource.handle, attribute, driver.cuuint64_t(0))
+        )
