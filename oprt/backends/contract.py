@@ -1,0 +1,69 @@
+"""What the planner offers a backend, and what it gets back."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from oprt.dtypes import DType
+from oprt.graph.ir import Graph, Scalar, Value
+from oprt.layout import Layout
+from oprt.specs import DeviceInfo
+
+
+@dataclass(frozen=True)
+class Region:
+    """Work for one kernel: a graph, and the layout of each of its inputs and outputs.
+
+    No input or output is empty. An output of a pointwise region may be exactly one of its inputs.
+    """
+
+    graph: Graph
+    layouts: Mapping[Value, Layout]
+    allow_tf32: bool = False
+
+
+class Kernel(abc.ABC):
+    """A region, ready to run. Several threads may launch one kernel at once."""
+
+    scalars: Sequence[Scalar] = ()  # The host numbers that `check` and `launch` are given.
+    workspace_bytes: int = 0  # Read after `load`.
+    source: str | None = None  # Shown by `explain`.
+
+    def load(self, device: str) -> None:  # noqa: B027
+        """Do the set-up that needs the device, which is current. May raise `Unsupported`."""
+
+    def check(self, scalars: Sequence[Any]) -> None:  # noqa: B027
+        """Raise `Unsupported` if the kernel cannot run with these values of its scalars."""
+
+    @abc.abstractmethod
+    def launch(
+        self,
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        scalars: Sequence[Any],
+        workspace: int,
+        stream: Any,
+    ) -> None:
+        """Run on these addresses. On a GPU, queue on `stream`, and never allocate or wait."""
+
+
+class Slack(NamedTuple):
+    """How far a vendor library falls short of oprt's accuracy rule for one op."""
+
+    absolute: float = 0.0  # An error to allow besides the rule's, at |x| <= 1; it grows with |x|.
+    finite_only: bool = False  # Whether NaN and infinite inputs may give anything.
+
+
+class Backend(abc.ABC):
+    name: str
+    device_type: str  # "cuda" or "cpu".
+
+    @abc.abstractmethod
+    def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
+        """A kernel for the whole region, or raise `Unsupported(reason)`. Needs no device."""
+
+    def slack(self, op: str, dtype: DType) -> Slack:
+        return Slack()

@@ -1,0 +1,21 @@
+"""Matrix products with cuBLASLt's epilogues."""
+
+from oprt.backends.contract import Backend, Kernel, Region, Slack
+from oprt.backends.cublaslt.epilogue import read_product
+from oprt.backends.cublaslt.geometry import read_geometry
+from oprt.backends.cublaslt.kernel import MatmulKernel
+from oprt.dtypes import DType
+from oprt.specs import DeviceInfo
+
+
+class CublasLtBackend(Backend):
+    name = "cublaslt"
+    device_type = "cuda"
+
+    def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
+        product = read_product(region)
+        return MatmulKernel(region, product, read_geometry(region, product))
+
+    def slack(self, op: str, dtype: DType) -> Slack:
+        # Its GELU goes through the hardware's tanh, and 1 + tanh cancels in the negative tail.
+        return Slack(absolute=2e-5, finite_only=True) if op in ("Gelu", "GeluGradient") else Slack()

@@ -1,0 +1,89 @@
+"""Reading a region as one product and one of cuBLASLt's epilogues."""
+
+from dataclasses import dataclass
+
+from oprt.backends.contract import Region
+from oprt.backends.cublaslt.binding import Epilogue
+from oprt.dtypes import DType
+from oprt.errors import Unsupported
+from oprt.graph.ir import Node, Scalar, Value
+
+
+@dataclass
+class Product:
+    """result = epilogue(a @ b + addend)."""
+
+    a: Value
+    b: Value
+    result: Value
+    epilogue: Epilogue = Epilogue.DEFAULT
+    addend: Value | None = None
+    vector: Value | None = None  # The bias, or for BGRAD the sum that is written.
+    aux: Value | None = None  # GELU's input: written going forward, and read going back.
+
+
+def read_product(region: Region) -> Product:
+    first, *tail = region.graph.nodes
+    if first.builtin != "MatMul":
+        raise Unsupported("it runs only matrix products")
+    product = Product(first.inputs[0], first.inputs[1], first.outputs[0])
+    outputs = set(region.graph.outputs)
+    parts: list[str] = []
+    for node in tail:
+        if node.builtin == "ReduceSum" and len(tail) == 1:
+            # The product is issued transposed, so our b is cuBLASLt's A.
+            parts.append("BGRADA" if node.inputs[0] is product.b else "BGRADB")
+            product.vector = node.outputs[0]
+            continue
+        others = [value for value in node.inputs if value is not product.result]
+        follows = len(others) == len(node.inputs) - 1 and set(parts) <= {"BIAS"}
+        if not follows or any(
+            v.dtype is not product.result.dtype for v in (*node.arrays, *node.outputs)
+        ):
+            raise Unsupported(f"it has no epilogue for {node.op.name} here")
+        if not set(others).isdisjoint(
+            value for each in region.graph.nodes for value in each.outputs
+        ):
+            raise Unsupported("an epilogue cannot use an earlier result twice")
+        parts = _extend(product, node, others, parts, keeps_input=product.result in outputs)
+        product.result = node.outputs[0]
+    product.epilogue = Epilogue["_".join(parts) or "DEFAULT"]
+    if (
+        not outputs <= {product.result, product.vector, product.aux}
+        or product.result not in outputs
+    ):
+        raise Unsupported("it cannot write these intermediate results")
+    return product
+
+
+def _extend(
+    product: Product, node: Node, others: list[Value], parts: list[str], *, keeps_input: bool
+) -> list[str]:
+    """Take `node` into the epilogue, whose name is made of `parts`."""
+    shape = product.result.shape
+    if node.builtin == "Add" and not isinstance(others[0], Scalar):
+        if others[0].shape[-1:] == shape[-1:] == (others[0].size,) and not parts:
+            product.vector = others[0]
+            return ["BIAS"]
+        if others[0].shape == shape and product.addend is None:
+            product.addend = others[0]
+            return parts
+    if node.builtin == "Relu":
+        return ["RELU", *parts]
+    if node.builtin in ("Gelu", "GeluGradient"):
+        if node.attributes["approximate"] != "tanh":
+            raise Unsupported("its GELU is the tanh form, and this is the erf form")
+        if product.result.dtype is DType.float64:
+            raise Unsupported("its GELU is not exact enough for float64")
+        if node.builtin == "Gelu":
+            product.aux = product.result if keeps_input else None
+            return ["GELU", *["AUX"] * keeps_input, *parts]
+        if (
+            not parts
+            and product.addend is None
+            and others[0] is node.inputs[0]
+            and others[0].shape == shape
+        ):
+            product.aux = others[0]
+            return ["DGELU"]
+    raise Unsupported(f"it has no epilogue for {node.op.name}")

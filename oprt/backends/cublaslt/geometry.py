@@ -1,0 +1,106 @@
+"""Strided arrays as cuBLASLt's column-major matrices.
+
+Epilogues need a column-major result. A row-major a @ b is therefore issued as b.T @ a.T.
+"""
+
+import itertools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from oprt.backends.contract import Region
+from oprt.backends.cublaslt.epilogue import Product
+from oprt.errors import Unsupported
+from oprt.graph.ir import Value
+from oprt.layout import Axis, alignment_of, broadcast_strides, collapse
+
+MAX_SIZE = 2**31 - 1
+
+
+class Matrix(NamedTuple):
+    """As it is stored, column by column. `transposed` says whether the product must flip it."""
+
+    rows: int
+    columns: int
+    leading: int
+    transposed: bool
+    batch_stride: int
+    alignment: int
+
+
+@dataclass(frozen=True)
+class Geometry:
+    matrices: dict[str, Matrix]  # For "a", "b", "result", and "addend" and "aux" if present.
+    batch: int
+    # A call takes one batch stride. Any other batch axes are a loop over these byte offsets.
+    offsets: list[dict[str, int]]
+
+
+def read_geometry(region: Region, product: Product) -> Geometry:
+    roles = ("a", "b", "result", "addend", "aux")
+    values: dict[str, Value] = {
+        r: getattr(product, r) for r in roles if getattr(product, r) is not None
+    }
+    shape = product.result.shape
+    *batch_axes, row_axis, _ = range(len(shape))
+    strides = {
+        r: broadcast_strides(v.shape, region.layouts[v].strides, len(shape))
+        for r, v in values.items()
+    }
+    (k, n) = product.b.shape[-2:]
+
+    # Batch axes that b lacks are more rows of one product, where the strides allow.
+    along_rows = [(*each[:-2], 0, 0) if role == "b" else each for role, each in strides.items()]
+    batches = collapse(shape, along_rows, [*batch_axes, row_axis])
+    has_rows = (
+        bool(batches)
+        and batches[-1].strides[1] == 0
+        and (shape[-2] > 1 or batches[-1].strides[0] != 0)
+    )
+    rows = batches.pop() if has_rows else Axis(1, (0,) * len(values))
+    batches.sort(key=lambda axis: axis.size)
+    batch = batches.pop() if batches else Axis(1, (0,) * len(values))
+    if max(rows.size, k, n, batch.size) > MAX_SIZE:
+        raise Unsupported("it takes no size past 2**31 - 1")
+    if product.aux is not None and batch.size > 1:
+        raise Unsupported("it keeps GELU's input only for a single product")
+
+    matrices, awkward = {}, []
+    for at, (role, value) in enumerate(values.items()):
+        height, row_stride = (
+            (k, strides[role][-2]) if role == "b" else (rows.size, rows.strides[at])
+        )
+        stored = _as_stored(height, k if role == "a" else n, row_stride, strides[role][-1])
+        steps = [axis.strides[at] for axis in (batch, *batches)]
+        if stored is None or min(steps) < 0 or (stored[-1] and role not in ("a", "b")):
+            awkward.append(value)
+            continue
+        alignment = alignment_of(
+            region.layouts[value].alignment, *(s * value.dtype.itemsize for s in steps)
+        )
+        matrices[role] = Matrix(*stored, batch.strides[at], alignment)
+    vector = product.vector
+    if vector is not None and vector.size > 1 and region.layouts[vector].strides[-1] != 1:
+        awkward.append(vector)
+    if awkward:
+        raise Unsupported("it needs matrices with one contiguous axis", unless_dense=awkward)
+
+    offsets = [
+        {
+            role: value.dtype.itemsize
+            * sum(i * axis.strides[at] for i, axis in zip(point, batches, strict=True))
+            for at, (role, value) in enumerate(values.items())
+        }
+        for point in itertools.product(*(range(axis.size) for axis in batches))
+    ]
+    return Geometry(matrices, batch.size, offsets)
+
+
+def _as_stored(
+    height: int, width: int, down: int, across: int
+) -> tuple[int, int, int, bool] | None:
+    """Rows, columns and leading dimension in memory, and whether it is column-major to us."""
+    if (across == 1 or width == 1) and (width <= down <= MAX_SIZE or height == 1):
+        return width, height, down if height > 1 else width, False
+    if (down == 1 or height == 1) and (height <= across <= MAX_SIZE or width == 1):
+        return height, width, across if width > 1 else height, True
+    return None

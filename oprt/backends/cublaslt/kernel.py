@@ -1,0 +1,135 @@
+"""A prepared cuBLASLt call."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from oprt.backends.contract import Kernel, Region
+from oprt.backends.cublaslt.binding import (
+    Compute,
+    DataType,
+    HeuristicResult,
+    MatmulDesc,
+    MatmulPreference,
+    MatrixLayout,
+    Operation,
+    ReductionScheme,
+    create,
+    cublaslt,
+    set_attribute,
+)
+from oprt.backends.cublaslt.epilogue import Product
+from oprt.backends.cublaslt.geometry import Geometry
+from oprt.dtypes import DType
+from oprt.errors import Unsupported
+
+WORKSPACE_LIMIT = 32 << 20  # What NVIDIA advises for Hopper. A plan takes only what it needs.
+DATA_TYPES = {
+    DType.float16: DataType.R_16F,
+    DType.bfloat16: DataType.R_16BF,
+    DType.float32: DataType.R_32F,
+    DType.float64: DataType.R_64F,
+}
+
+
+@functools.cache
+def _handle(device: str) -> ctypes.c_void_p:
+    return cublaslt.create("Create", "Destroy")
+
+
+class MatmulKernel(Kernel):
+    def __init__(self, region: Region, product: Product, geometry: Geometry) -> None:
+        self.product, self.geometry, self._region = product, geometry, region
+        places = {value: at for at, value in enumerate(region.graph.inputs + region.graph.outputs)}
+        self._places = {role: places[getattr(product, role)] for role in geometry.matrices}
+        self._pointers = {
+            attribute: (places[value], region.layouts[value].alignment)
+            for attribute, value in [
+                (MatmulDesc.BIAS_POINTER, product.vector),
+                (MatmulDesc.EPILOGUE_AUX_POINTER, product.aux),
+            ]
+            if value is not None
+        }
+        number = ctypes.c_double if product.a.dtype is DType.float64 else ctypes.c_float
+        self._alpha, self._beta = number(1), number(product.addend is not None)
+        self._lock = threading.Lock()  # The descriptor holds addresses, and ctypes drops the GIL.
+        self.source = f"cublasLtMatmul, epilogue {product.epilogue.name}"
+
+    def describe(self) -> None:
+        """Make the descriptors, which needs no device."""
+        product, matrices = self.product, self.geometry.matrices
+        compute = Compute.COMPUTE_64F if product.a.dtype is DType.float64 else Compute.COMPUTE_32F
+        if product.a.dtype is DType.float32 and self._region.allow_tf32:
+            compute = Compute.COMPUTE_32F_FAST_TF32
+        self.descriptor = create(MatmulDesc, compute, DATA_TYPES[product.a.dtype.computed_in])
+        for attribute, role in ((MatmulDesc.TRANSA, "b"), (MatmulDesc.TRANSB, "a")):
+            set_attribute(self.descriptor, attribute, Operation(matrices[role].transposed))
+        set_attribute(self.descriptor, MatmulDesc.EPILOGUE, product.epilogue)
+        if "aux" in matrices:
+            set_attribute(self.descriptor, MatmulDesc.EPILOGUE_AUX_LD, matrices["aux"].leading)
+        # The heuristic reads only the alignment of these addresses.
+        for attribute, (_, alignment) in self._pointers.items():
+            set_attribute(self.descriptor, attribute, 256 + alignment)
+        self._roles = ("b", "a", "addend" if "addend" in matrices else "result", "result")
+        self.layouts = [self._layout(role) for role in self._roles]
+
+    def _layout(self, role: str) -> ctypes.c_void_p:
+        matrix, dtype = self.geometry.matrices[role], getattr(self.product, role).dtype
+        layout = create(
+            MatrixLayout, DATA_TYPES[dtype], matrix.rows, matrix.columns, matrix.leading
+        )
+        if self.geometry.batch > 1:
+            set_attribute(layout, MatrixLayout.BATCH_COUNT, self.geometry.batch)
+            set_attribute(layout, MatrixLayout.STRIDED_BATCH_OFFSET, matrix.batch_stride)
+        return layout
+
+    def _preference(self) -> ctypes.c_void_p:
+        preference = create(MatmulPreference)
+        set_attribute(preference, MatmulPreference.MAX_WORKSPACE_BYTES, WORKSPACE_LIMIT)
+        # The other schemes add partial sums in the output's 16 bits.
+        set_attribute(
+            preference, MatmulPreference.REDUCTION_SCHEME_MASK, ReductionScheme.COMPUTE_TYPE
+        )
+        extras = [alignment for _, alignment in self._pointers.values()]
+        for letter, role in zip("ABCD", self._roles, strict=True):
+            alignment = min(
+                [self.geometry.matrices[role].alignment, *(extras if letter in "CD" else [])]
+            )
+            set_attribute(preference, MatmulPreference[f"MIN_ALIGNMENT_{letter}_BYTES"], alignment)
+        return preference
+
+    def load(self, device: str) -> None:
+        self.describe()
+        self._handle, self._choice, found = _handle(device), HeuristicResult(), ctypes.c_int()
+        cublaslt.MatmulAlgoGetHeuristic(
+            self._handle, self.descriptor, *self.layouts, self._preference(), 1,
+            ctypes.byref(self._choice), ctypes.byref(found),
+        )  # fmt: skip
+        if not found.value:
+            raise Unsupported(
+                f"it has no algorithm with epilogue {self.product.epilogue.name} for these operands"
+            )
+        self.workspace_bytes = self._choice.workspaceSize
+
+    def launch(
+        self,
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        scalars: Sequence[Any],
+        workspace: int,
+        stream: Any,
+    ) -> None:
+        addresses, layouts = [*inputs, *outputs], self.layouts
+        alpha, beta, algorithm = map(ctypes.addressof, (self._alpha, self._beta, self._choice))
+        with self._lock:
+            for attribute, (place, _) in self._pointers.items():
+                set_attribute(self.descriptor, attribute, addresses[place])
+            for offsets in self.geometry.offsets:
+                a, b, c, d = [addresses[self._places[role]] + offsets[role] for role in self._roles]
+                cublaslt.Matmul(
+                    self._handle, self.descriptor,
+                    alpha, a, layouts[0], b, layouts[1], beta, c, layouts[2], d, layouts[3],
+                    algorithm, workspace, self.workspace_bytes, stream.handle,
+                )  # fmt: skip

@@ -1,0 +1,24 @@
+"""cuDNN's activations. They are slower and less exact than the generated kernels."""
+
+from oprt.backends.contract import Backend, Kernel, Region, Slack
+from oprt.backends.cudnn.activation import MODES, ActivationKernel
+from oprt.dtypes import DType
+from oprt.errors import Unsupported
+from oprt.specs import DeviceInfo
+
+
+class CudnnBackend(Backend):
+    name = "cudnn"
+    device_type = "cuda"
+
+    def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
+        node, *others = region.graph.nodes
+        if others:
+            raise Unsupported("cuDNN runs one activation at a time")
+        mode = MODES.get((node.builtin or "").removesuffix("Gradient"))
+        if mode is None:
+            raise Unsupported("cuDNN has no such activation")
+        return ActivationKernel(region, node, mode)
+
+    def slack(self, op: str, dtype: DType) -> Slack:
+        return Slack()

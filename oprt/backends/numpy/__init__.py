@@ -1,0 +1,17 @@
+"""The CPU backend: every op, through NumPy."""
+
+from oprt.backends.contract import Backend, Kernel, Region
+from oprt.backends.nest import LoopNest
+from oprt.backends.numpy.loops import LoopKernel
+from oprt.backends.numpy.matmul import MatMulKernel
+from oprt.specs import DeviceInfo
+
+
+class NumpyBackend(Backend):
+    name = "numpy"
+    device_type = "cpu"
+
+    def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
+        if region.graph.nodes[0].builtin == "MatMul":
+            return MatMulKernel(region)
+        return LoopKernel(LoopNest.of(region))

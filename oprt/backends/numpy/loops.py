@@ -1,0 +1,120 @@
+"""Pointwise ops and reductions, a block at a time, so that temporaries stay in the cache."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from oprt.backends.nest import LoopNest
+from oprt.backends.numpy.arrays import Array, ArrayKernel
+from oprt.dtypes import DType
+from oprt.graph.ir import Node, Scalar, Value
+from oprt.graph.primitives import Pointwise, Reduction, read_as
+from oprt.layout import Shape, padded
+
+BLOCK_ELEMENTS = 1 << 14
+
+Block = tuple[slice, ...]
+
+
+def _blocks(shape: Shape, order: Sequence[int]) -> Iterator[Block]:
+    steps, room = [1] * len(shape), BLOCK_ELEMENTS
+    for axis in reversed(order):
+        steps[axis] = max(min(shape[axis], room), 1)
+        room //= steps[axis]
+    cuts = [
+        [slice(at, at + n) for at in range(0, size, n)]
+        for size, n in zip(shape, steps, strict=True)
+    ]
+    return itertools.product(*cuts)
+
+
+def _part(array: Array, block: Block) -> Array:
+    """An array's share of a block. Broadcast axes stay at size 1."""
+    index = (cut if size > 1 else slice(None) for cut, size in zip(block, array.shape, strict=True))
+    return array[tuple(index)] if block else array
+
+
+class _Program:
+    """The pointwise nodes that compute some values, with each operand's type worked out."""
+
+    def __init__(self, nest: LoopNest, values: list[Value], scalars: dict[Any, Scalar]) -> None:
+        def read(value: Value, dtype: DType) -> tuple[Any, DType]:
+            if isinstance(value, Scalar):
+                value = read_as(value, dtype)
+                scalars.setdefault(value.key, value)
+            return value.key, dtype
+
+        self._steps = []
+        for node in nest.nodes_for(values):
+            assert isinstance(node.op, Pointwise)
+            operands = list(map(read, node.inputs, node.op.operand_dtypes(node)))
+            self._steps.append((node.op.on_host, operands, node.attributes, node.outputs[0].key))
+        self._results = [read(value, value.dtype.computed_in) for value in values]
+
+    def __call__(self, known: dict[Any, Any]) -> list[Array]:
+        def read(key: Any, dtype: DType) -> Array:
+            if known[key].dtype.itemsize == 2 and dtype is DType.float32:
+                known[key] = known[key].astype(np.float32)  # Slow, so done once.
+            return np.asarray(known[key], dtype.numpy)
+
+        for function, operands, attributes, key in self._steps:
+            known[key] = function(*itertools.starmap(read, operands), **attributes)
+        return list(itertools.starmap(read, self._results))
+
+
+class LoopKernel(ArrayKernel):
+    def __init__(self, nest: LoopNest) -> None:
+        super().__init__(nest.region)
+        self._nest = nest
+        scalars: dict[Any, Scalar] = {}
+        self._sweeps = [_Program(nest, sweep.values, scalars) for sweep in nest.sweeps]
+        self._final = _Program(nest, [store.value for store in nest.final_stores], scalars)
+        self.scalars = list(scalars.values())
+
+    def compute(self, arrays: dict[Value, Array], scalars: Sequence[Any]) -> None:
+        nest, rank = self._nest, len(self._nest.shape)
+        numbers = {scalar.key: number for scalar, number in zip(self.scalars, scalars, strict=True)}
+        arrays = {
+            value: array.reshape(padded(array.shape, rank)) for value, array in arrays.items()
+        }
+        sources = {value: arrays[value] for value in nest.graph.inputs}
+
+        def run(program: _Program, block: Block) -> list[Array]:
+            return program(numbers | {v.key: _part(array, block) for v, array in sources.items()})
+
+        for sweep, program in zip(nest.sweeps, self._sweeps, strict=True):
+            totals = [_Total(node) for node in sweep.reductions]
+            for block in _blocks(nest.shape, nest.order):
+                results = run(program, block)
+                for total, terms in zip(totals, results, strict=False):
+                    total.fold(terms, block)
+                if len(sweep.stores) > 1:  # In place, one store could change another's source.
+                    results = [result.copy() for result in results]
+                for store, result in zip(sweep.stores, results[len(totals) :], strict=True):
+                    _part(arrays[store.output], block)[...] = result
+            sources |= {total.node.outputs[0]: total.array for total in totals}
+        if nest.final_stores:
+            for block in _blocks(nest.final_stores[0].output.shape, nest.order):
+                for store, result in zip(nest.final_stores, run(self._final, block), strict=True):
+                    _part(arrays[store.output], block)[...] = result
+
+
+class _Total:
+    """A reduction's running result. NumPy adds along most axes in order, so floats need float64."""
+
+    def __init__(self, node: Node) -> None:
+        assert isinstance(node.op, Reduction)
+        self.node, self._ufunc = node, node.op.ufunc
+        result = node.outputs[0]
+        dtype = DType.float64 if result.dtype.is_floating else result.dtype
+        self.array = np.full(result.shape, node.op.start(dtype), dtype.numpy)
+
+    def fold(self, terms: Array, block: Block) -> None:
+        sizes = [
+            len(range(n)[cut]) for n, cut in zip(self.node.inputs[0].shape, block, strict=True)
+        ]
+        axes, total = self.node.attributes["axis"], _part(self.array, block)
+        folded = self._ufunc.reduce(np.broadcast_to(terms, sizes), axes, total.dtype, keepdims=True)
+        self._ufunc(total, folded, out=total)

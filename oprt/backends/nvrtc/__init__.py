@@ -1,0 +1,19 @@
+"""Kernels generated from a region's formula, and compiled with NVRTC."""
+
+from oprt.backends.contract import Backend, Kernel, Region
+from oprt.backends.nest import LoopNest
+from oprt.backends.nvrtc.pointwise import pointwise_kernel
+from oprt.backends.nvrtc.reduce import reduction_kernel
+from oprt.errors import Unsupported
+from oprt.specs import DeviceInfo
+
+
+class NvrtcBackend(Backend):
+    name = "nvrtc"
+    device_type = "cuda"
+
+    def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
+        if device.capability < (8, 0):
+            raise Unsupported("its kernels need compute capability 8.0 (Ampere) or later")
+        nest = LoopNest.of(region)
+        return (reduction_kernel if nest.axes else pointwise_kernel)(nest, device)

@@ -1,0 +1,97 @@
+// The primitives that are not a C++ operator or a CUDA function of the same name.
+#pragma once
+#include "elements.cuh"
+
+namespace oprt {
+
+// Unlike fminf and fmaxf, these pass NaN on.
+template <class T> INLINE T minimum(T x, T y) { return x < y || x != x ? x : y; }
+template <class T> INLINE T maximum(T x, T y) { return x > y || x != x ? x : y; }
+INLINE float minimum(float x, float y) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+INLINE float maximum(float x, float y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+template <class T> INLINE T sign(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x; }
+
+template <class T> INLINE T power(T x, T y) {
+  if constexpr (is_same<T, float> || is_same<T, double>) {
+    return y == 2 ? x * x : pow(x, y);
+  } else {
+    if (y < 0) return x == 1 || x == -1 ? (y & 1 ? x : 1) : 0;
+    uint64 result = 1;  // Unsigned, so that overflow wraps.
+    for (uint64 square = x; y; y >>= 1, square *= square) result *= y & 1 ? square : 1;
+    return T(result);
+  }
+}
+
+// Rounds x to the type To, and gives it in the type that To is computed in.
+template <class To, class From> INLINE Computed<To> cast(From x) {
+  if constexpr (is_same<To, float16> && is_same<From, double>) {
+    float16 rounded;  // Directly, since going through float would round twice.
+    asm("cvt.rn.f16.f64 %0, %1;" : "=h"(rounded.bits) : "d"(x));
+    return widen(rounded);
+  } else if constexpr (is_same<To, int32> || is_same<To, int64>) {
+    return x == x ? To(x) : 0;
+  } else {
+    return widen(narrow<To>(Computed<To>(x)));
+  }
+}
+
+// For results that have only 16 bits: each is within 2e-5 of the true value, relatively (`log`:
+// absolutely, near 1), and results under 1.2e-38 may be zero. A 16-bit element leaves room for about
+// 25 instructions, which CUDA's own functions would exceed.
+namespace quick {
+
+constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
+
+#define OPRT_INSTRUCTION(name, instruction)        \
+  INLINE float name(float x) {                     \
+    asm(instruction ".f32 %0, %0;" : "+f"(x));     \
+    return x;                                      \
+  }
+OPRT_INSTRUCTION(exp2, "ex2.approx.ftz")
+OPRT_INSTRUCTION(log2_of_normal, "lg2.approx.ftz")
+OPRT_INSTRUCTION(reciprocal_of_normal, "rcp.approx.ftz")
+OPRT_INSTRUCTION(sqrt, "sqrt.approx")
+OPRT_INSTRUCTION(rsqrt, "rsqrt.approx")
+#undef OPRT_INSTRUCTION
+
+INLINE float divide(float x, float y) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+INLINE float exp(float x) { return exp2(x * LOG2_E); }
+INLINE float log(float x) { return __logf(x); }
+
+// These three switch to a series near zero, where the closed form cancels.
+INLINE float expm1(float x) {
+  const float series = x * (1 + x * 0.5f), closed = exp(x) - 1;
+  return fabsf(x) < 0.01f ? series : closed;
+}
+INLINE float log1p(float x) {
+  const float series = x * (1 - x * 0.5f), closed = log2_of_normal(1 + x) * LN_2;
+  return fabsf(x) < 0.007f ? series : closed;
+}
+INLINE float tanh(float x) {
+  const float series = x * (1 - x * x * (1 / 3.f));
+  const float closed = 1 - 2 * reciprocal_of_normal(1 + exp2(x * (2 * LOG2_E)));
+  return fabsf(x) < 0.08f ? series : closed;
+}
+
+INLINE float erfc(float x) {
+  // A minimax fit of log2(erfc(|x|) exp(x^2) / t), for |x| <= 10.
+  const float t = reciprocal_of_normal(1 + 0.5f * fabsf(x));
+  const float fit = -1.82710447f + t * (1.46715319f + t * (0.373678184f +
+                    t * (0.671452853f + t * (-1.01100755f + t * 0.325827793f))));
+  const float tail = t * exp2(fit - x * x * LOG2_E);
+  return x < 0 ? 2 - tail : tail;
+}
+
+}  // namespace quick
+}  // namespace oprt

@@ -1,0 +1,122 @@
+// Walking an index space, and reading and writing the arrays that lie over it.
+#pragma once
+#include "elements.cuh"
+
+namespace oprt {
+
+// Divides by an axis's size with a multiplication and a shift, which the host has worked out.
+template <class Index> struct Divisor {
+  int64 size, magic, shift;
+
+  INLINE Index quotient(Index n) const {
+    if constexpr (sizeof(Index) == 4) return (__umulhi(n, uint32(magic)) + uint32(n)) >> uint32(shift);
+    else return (__umul64hi(n, magic) + uint64(n)) >> uint32(shift);
+  }
+};
+
+template <class Index, int Rank> struct Point { Index along[Rank]; };
+
+template <int Rank> struct Strides {
+  int64 along[Rank];
+
+  template <class Index> INLINE Index offset(const Point<Index, Rank>& point) const {
+    Index sum = 0;
+#pragma unroll
+    for (int axis = 0; axis < Rank; ++axis) sum += point.along[axis] * Index(along[axis]);
+    return sum;
+  }
+};
+
+// `count` points in row-major order. Index is int32 where every count and offset fits it.
+template <class IndexType, int Rank> struct Space {
+  using Index = IndexType;
+  int64 points;
+  Divisor<Index> inner[Rank > 1 ? Rank - 1 : 1];  // Every axis but the outermost.
+
+  INLINE Index count() const { return Index(points); }
+  INLINE Point<Index, Rank> operator[](Index index) const {
+    Point<Index, Rank> point;
+#pragma unroll
+    for (int axis = Rank - 1; axis > 0; --axis) {
+      const Index outer = inner[axis - 1].quotient(index);
+      point.along[axis] = index - outer * Index(inner[axis - 1].size);
+      index = outer;
+    }
+    point.along[0] = index;
+    return point;
+  }
+};
+
+// One thread's share of an input: `Depth` packs of `Width` lanes. An input that is broadcast along
+// the pack has a Width of 1, whatever the kernel's, and gives that element for every lane.
+template <class T, int Rank, int Width, int Depth> struct Input {
+  const T* base;
+  Strides<Rank> strides;
+  Pack<T, Width> packs[Depth];
+
+  template <class Point> INLINE void read(int depth, const Point& point) {
+    packs[depth] = load<Pack<T, Width>>(base + strides.offset(point));
+  }
+  INLINE Computed<T> lane(int depth, int lane) const { return packs[depth][lane % Width]; }
+  template <class Point> INLINE void write(const Point&) {}
+  INLINE Input<T, Rank, 1, 1> singly() const { return {base, strides}; }
+};
+
+template <class T, int Rank, int Width> struct Output {
+  T* base;
+  Strides<Rank> strides;
+  Computed<T> values[Width];
+
+  template <class Point> INLINE void read(int, const Point&) {}
+  INLINE Computed<T>& lane(int, int lane) { return values[lane % Width]; }
+  template <class Point> INLINE void write(const Point& point) {
+    Pack<T, Width> pack;
+    pack.fill(values);
+    store(base + strides.offset(point), pack);
+  }
+  INLINE Output<T, Rank, 1> singly() const { return {base, strides}; }
+};
+
+// The `Depth` packs that a thread handles at once: those at first, first + step, ... before `end`.
+// All loads are issued before the first use, so that their latencies overlap.
+template <class Space, int Width, int Depth> struct Batch {
+  using Index = typename Space::Index;
+  const Space& space;
+  Index first, step, end;
+
+  template <class... Operands> INLINE void read(Operands&... operands) const {
+#pragma unroll
+    for (int depth = 0; depth < Depth; ++depth) {
+      const Index index = first + depth * step;
+      if (index < end) (operands.read(depth, space[index]), ...);
+    }
+  }
+
+  // Calls formula(lane, an element of each operand) for every lane, and writes the outputs.
+  template <class Formula, class... Operands>
+  INLINE void apply(Formula formula, Operands&... operands) const {
+#pragma unroll
+    for (int depth = 0; depth < Depth; ++depth) {
+      const Index index = first + depth * step;
+      if (index < end) {
+#pragma unroll
+        for (int lane = 0; lane < Width; ++lane) formula(lane, operands.lane(depth, lane)...);
+        (operands.write(space[index]), ...);
+      }
+    }
+  }
+};
+
+template <int Width, int Depth, class Space, class Formula, class... Operands>
+INLINE void map_batch(Batch<Space, Width, Depth> batch, Formula formula, Operands... operands) {
+  batch.read(operands...);
+  batch.apply(formula, operands...);
+}
+
+template <class Space, class Formula, class... Operands>
+INLINE void map_point(const Space& space, typename Space::Index index, Formula formula,
+                      Operands... operands) {
+  map_batch<1, 1, Space>({space, index, 0, space.count()}, formula, operands...);
+}
+
+}  // namespace oprt

@@ -1,0 +1,195 @@
+"""The parts that generated kernels share: their signature, their index spaces and their launch."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+import textwrap
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from oprt.backends.contract import Kernel
+from oprt.backends.nest import LoopNest, Sweep
+from oprt.backends.nvrtc.expressions import Expressions
+from oprt.dtypes import DType
+from oprt.graph.ir import Value
+from oprt.layout import FULL_ALIGNMENT, Axis, extent
+from oprt.specs import DeviceInfo
+
+HEADERS = Path(__file__).parent / "include"
+_INT32_REACH = 2**31 - 2**26  # Leaves room for the threads that start past the end.
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [textwrap.indent(line, "  ") for line in lines]
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+class Launch(NamedTuple):
+    entry: str
+    grid: tuple[int, int]
+    block: tuple[int, int]
+
+
+class Source:
+    """A module under construction. All its entry points take the same arguments."""
+
+    def __init__(self, nest: LoopNest, header: str) -> None:
+        self.nest = nest
+        self.expressions = Expressions()
+        self.numbers: dict[str, int] = {}  # Sizes and strides: arguments, so that they may change.
+        self.takes_workspace = False
+        self._header = header
+        self._entries: list[tuple[str, str, list[str]]] = []
+        # Only letters, digits and underscores from an op's name reach the source.
+        names = [
+            re.sub(r"\W", "", node.op.name, flags=re.ASCII) for node in nest.region.graph.nodes
+        ]
+        self._stem = "_".join(["oprt", *list(dict.fromkeys(names))[:4]])[:80]
+
+    def number(self, name: str, value: int) -> str:
+        self.numbers[name] = value
+        return name
+
+    @functools.cached_property
+    def index_type(self) -> DType:
+        layouts = self.nest.region.layouts
+        ends = [abs(end) for v in self.nest.operands for end in extent(v.shape, layouts[v].strides)]
+        return DType.int32 if max(math.prod(self.nest.shape), *ends) < _INT32_REACH else DType.int64
+
+    def space(self, name: str, loops: Sequence[Axis], index: DType) -> str:
+        """Declare the `Space` that walks `loops`."""
+        count = self.number(f"{name}_count", math.prod(loop.size for loop in loops))
+        divisors = []
+        for axis, (size, _) in enumerate(loops[1:], 1):
+            # Granlund and Montgomery's division by an invariant integer.
+            shift, bits = (size - 1).bit_length(), 8 * index.itemsize
+            magic = (2**bits * (2**shift - size)) // size + 1
+            parts = {"size": size, "magic": (magic + 2**63) % 2**64 - 2**63, "shift": shift}
+            names = [self.number(f"{name}_{part}{axis}", value) for part, value in parts.items()]
+            divisors.append(f"{{{', '.join(names)}}}")
+        return f"const Space<{index}, {len(loops)}> {name}{{{count}, {{{', '.join(divisors)}}}}};"
+
+    def strides(
+        self, name: str, loops: Sequence[Axis], operand: Value, *, fix_inner: bool = False
+    ) -> str:
+        """An operand's strides along `loops`. A fixed inner stride is written as a constant."""
+        at = self.nest.place[operand]
+        free = loops[:-1] if fix_inner else loops
+        names = [
+            self.number(f"p{at}_{name}{axis}", loop.strides[at]) for axis, loop in enumerate(free)
+        ]
+        return f"{{{', '.join(names + [str(loops[-1].strides[at])] * fix_inner)}}}"
+
+    def formula(
+        self, name: str, sweep: Sweep, known: dict[Value, str]
+    ) -> tuple[list[str], list[Value]]:
+        """Declare a lambda over one element of each operand, and list those operands.
+
+        `known` names the totals so far. The running result of a reduction is `<total>_running`.
+        """
+        inputs, outputs = self.nest.inputs_for(sweep.values), [s.output for s in sweep.stores]
+        names = known | {value: self.element(value) for value in inputs}
+        body = self.expressions.statements(self.nest.nodes_for(sweep.values), names)
+        for node in sweep.reductions:
+            (total,) = node.outputs
+            term = self.expressions.read(node.inputs[0], total.dtype.computed_in, names)
+            body.append(f"{known[total]}_running.add(lane, {term});")
+        for output, value in sweep.stores:
+            result = self.expressions.read(value, output.dtype.computed_in, names)
+            body.append(f"{self.element(output)} = {result};")
+        parameters = ["int lane", *(f"{v.dtype.computed_in} {self.element(v)}" for v in inputs)]
+        parameters += [f"{v.dtype.computed_in}& {self.element(v)}" for v in outputs]
+        head = f"const auto {name} = [&]({', '.join(parameters)}) INLINE_LAMBDA {{"
+        return [head, *indented(body), "};"], inputs + outputs
+
+    def holder(self, operand: Value, rank: int, width: int, depth: int) -> str:
+        """The type that holds a thread's share of an operand."""
+        if self.nest.place[operand] < len(self.nest.graph.inputs):
+            return f"Input<{operand.dtype}, {rank}, {width}, {depth}>"
+        return f"Output<{operand.dtype}, {rank}, {width}>"
+
+    def element(self, operand: Value) -> str:
+        at = self.nest.place[operand]
+        return f"x{at}" if at < len(self.nest.graph.inputs) else f"y{at}"
+
+    def pointer(self, operand: Value) -> str:
+        return f"p{self.nest.place[operand]}"
+
+    def add_entry(self, suffix: str, bounds: str, body: list[str]) -> str:
+        name = f"{self._stem}_{suffix}"
+        self._entries.append((name, bounds, body))
+        return name
+
+    def text(self) -> str:
+        inputs = len(self.nest.graph.inputs)
+        pointers = [
+            f"{'const ' * (at < inputs)}{value.dtype}* p{at}"
+            for at, value in enumerate(self.nest.operands)
+        ]
+        parameters = [
+            *pointers,
+            *(f"{scalar.dtype} {name}" for name, scalar in self.expressions.scalars),
+            *["int64* workspace"] * self.takes_workspace,
+            *(f"int64 {name}" for name in self.numbers),
+        ]
+        rows = [", ".join(parameters[at : at + 4]) for at in range(0, len(parameters), 4)]
+        signature = "    " + ",\n    ".join(rows)
+        lines = [f'#include "{self._header}"', "using namespace oprt;"]
+        for name, bounds, body in self._entries:
+            lines += ["", f'extern "C" __global__ void __launch_bounds__({bounds}) {name}(']
+            lines += [f"{signature}) {{", *indented(body), "}"]
+        return "\n".join(lines) + "\n"
+
+
+def pack_width(operands: Iterable[Value]) -> int:
+    """How many elements make a 16-byte access of the widest operand."""
+    return FULL_ALIGNMENT // max(value.dtype.itemsize for value in operands)
+
+
+def can_pack(nest: LoopNest, operand: Value, loops: Sequence[Axis], width: int) -> bool:
+    """Whether `width` elements along the last of `loops` are one aligned access, or one element."""
+    at = nest.place[operand]
+    *outer, inner = (loop.strides[at] for loop in loops)
+    aligned = nest.region.layouts[operand].alignment >= width * operand.dtype.itemsize
+    return inner == 0 or (inner == 1 and aligned and all(stride % width == 0 for stride in outer))
+
+
+class GeneratedKernel(Kernel):
+    def __init__(
+        self, source: Source, device: DeviceInfo, *launches: Launch, workspace_bytes: int = 0
+    ) -> None:
+        self.source: str = source.text()
+        self.scalars = [scalar for _, scalar in source.expressions.scalars]
+        self.workspace_bytes = workspace_bytes
+        self._numbers = tuple(source.numbers.values())
+        self._takes_workspace = source.takes_workspace
+        self._capability = device.capability
+        self._launches = launches
+
+    def load(self, device: str) -> None:
+        from oprt.cuda import compiler
+
+        module = compiler.load_module(self.source, self._capability, HEADERS)
+        self._launch = compiler.launch
+        self._loaded = [
+            (compiler.LaunchConfig(grid=grid, block=block), module.get_kernel(entry))
+            for entry, grid, block in self._launches
+        ]
+
+    def launch(
+        self,
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        scalars: Sequence[Any],
+        workspace: int,
+        stream: Any,
+    ) -> None:
+        rest = (workspace, *self._numbers) if self._takes_workspace else self._numbers
+        for config, function in self._loaded:
+            self._launch(stream.core, config, function, *inputs, *outputs, *scalars, *rest)
