@@ -1,0 +1,41 @@
+"""A GPU operator runtime: write an op once, as a formula, and run it on the fastest backend."""
+
+from oprt import backends, ops
+from oprt.arrays.tensor import Tensor
+from oprt.backends.registry import list_backends
+from oprt.errors import OprtError, Unsupported
+from oprt.graph.ir import Graph, Value
+from oprt.graph.registry import get_op, list_ops
+from oprt.ops.define import define_op
+from oprt.runtime.context import options, prefer
+from oprt.runtime.creation import asarray, empty, zeros
+from oprt.runtime.eager import run_op
+from oprt.runtime.explain import explain
+from oprt.runtime.memory import empty_cache, memory_stats, set_memory_limit, synchronize
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Graph",
+    "OprtError",
+    "Tensor",
+    "Unsupported",
+    "Value",
+    "asarray",
+    "backends",
+    "define_op",
+    "empty",
+    "empty_cache",
+    "explain",
+    "get_op",
+    "list_backends",
+    "list_ops",
+    "memory_stats",
+    "ops",
+    "options",
+    "prefer",
+    "run_op",
+    "set_memory_limit",
+    "synchronize",
+    "zeros",
+]

@@ -1,0 +1,49 @@
+"""A plan, as it is shown to a user."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from oprt.planner.plan import Plan
+
+
+@dataclass(frozen=True)
+class ExplainedStep:
+    """One launch. `declined` gives the reason of each backend that was asked first."""
+
+    backend: str
+    ops: tuple[str, ...]
+    declined: Mapping[str, str]
+    source: str | None = field(repr=False)
+    _parts: tuple[str, ...] = field(repr=False)
+
+    def __str__(self) -> str:
+        parts = "" if self._parts == self.ops else f" ({', '.join(self._parts)})"
+        refusals = [f"\n     not {backend}: {reason}" for backend, reason in self.declined.items()]
+        return f"{self.backend}: {', '.join(self.ops)}{parts}{''.join(refusals)}"
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    device: str
+    steps: tuple[ExplainedStep, ...]
+    scratch_bytes: int
+
+    @classmethod
+    def of(cls, plan: Plan, device: str) -> Explanation:
+        steps = []
+        for step in plan.steps:
+            parts = tuple(node.op.name for node in step.nodes)
+            steps.append(
+                ExplainedStep(
+                    step.offer[1], step.ops, dict(step.declined), step.kernel.source, parts
+                )
+            )
+        return cls(device, tuple(steps), plan.arena_bytes)
+
+    def __repr__(self) -> str:
+        launches = f"{len(self.steps)} launch{'es' * (len(self.steps) != 1)} on {self.device}"
+        scratch = f", {self.scratch_bytes:,} bytes of scratch memory" if self.scratch_bytes else ""
+        lines = [f"{number:3}. {step}" for number, step in enumerate(self.steps, 1)]
+        return "\n".join([launches + scratch, *lines])

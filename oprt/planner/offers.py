@@ -1,0 +1,208 @@
+"""Offers regions to backends, and keeps the reason for each refusal."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from oprt.backends.contract import Backend, Kernel, Region
+from oprt.backends.registry import get_backend, ranked
+from oprt.errors import Unsupported
+from oprt.graph.ir import Graph, Node, Origin, Value
+from oprt.layout import dense_strides
+from oprt.planner.fusion import Dataflow, Fuser, Group
+from oprt.planner.placement import Place, copy_node
+from oprt.planner.tails import sums_beside, tail_of
+from oprt.specs import DeviceInfo
+
+Offer = tuple[int, str]  # A region's turn in the planning, and a backend's name.
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a plan is for. With no `device` name, kernels are prepared but not loaded."""
+
+    info: DeviceInfo
+    device: str | None = None
+    prefer: tuple[str, ...] = ()
+    allow_tf32: bool = False
+    vetoes: Mapping[Offer, str] = field(default_factory=dict)  # Offers refused for a float's value.
+
+
+@dataclass
+class Step:
+    """One kernel, and where its operands lie."""
+
+    offer: Offer
+    nodes: Sequence[Node]
+    kernel: Kernel
+    inputs: list[Place]
+    outputs: list[Place]
+    declined: dict[str, str]
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        """The calls that the kernel does all or part of."""
+        return tuple(origin.name for origin in dict.fromkeys(node.origin for node in self.nodes))
+
+
+class Chooser:
+    def __init__(self, flow: Dataflow, target: Target) -> None:
+        self._flow, self._target = flow, target
+        self._backends = ranked(target.info.type, target.prefer)
+        self._turns = itertools.count()
+        self._left_out: dict[Node, dict[str, str]] = {}  # Why a product's tail ended before a node.
+
+    def steps(self) -> list[Step]:
+        settled: dict[Group, list[Step]] = {}
+        taken: set[Node] = set()
+        for node in self._flow.placement.nodes:
+            if node.builtin == "MatMul":
+                group, settled_steps = self._product(node, taken)
+                settled[group] = settled_steps
+                taken.update(group.nodes)
+        steps = []
+        for group in Fuser(self._flow, settled).groups():
+            steps += settled.get(group) or self._whole_or_singly(group.nodes)
+        self._require_named_backends_ran(steps)
+        return steps
+
+    def _product(self, product: Node, taken: set[Node]) -> tuple[Group, list[Step]]:
+        """The product with as much of its surroundings as some backend takes."""
+        flow = self._flow
+        tail = tail_of(product, flow, taken)
+        for length in range(len(tail), 0, -1):
+            nodes, declined = [product, *tail[:length]], dict[str, str]()
+            if steps := self._offer(nodes, declined):
+                return Group(nodes, flow.position[nodes[-1]]), steps
+            self._left_out[nodes[-1]] = declined
+        for total, restated in sums_beside(product, flow, taken):
+            nodes, declined = [product, total], {}
+            if steps := self._offer(nodes, declined, shown=[product, restated]):
+                return Group(nodes, flow.position[product]), steps
+            self._left_out[total] = declined
+        return Group([product], flow.position[product]), self._alone(product)
+
+    def _whole_or_singly(self, nodes: list[Node]) -> list[Step]:
+        if len(nodes) > 1 and (steps := self._offer(nodes, {})):
+            return steps
+        return [step for node in nodes for step in self._alone(node)]
+
+    def _alone(self, node: Node) -> list[Step]:
+        declined: dict[str, str] = {}
+        if steps := self._offer([node], declined):
+            return steps
+        name, named = node.origin.name, self._named_backend([node])
+        if named is None:
+            reasons = "; ".join(f"{backend}: {reason}" for backend, reason in declined.items())
+            raise Unsupported(f"No backend can run {name} on {self._target.info.type}. {reasons}.")
+        raise self._refusal(node, named, declined[named])
+
+    def _refusal(self, node: Node, named: str, reason: str) -> Unsupported:
+        able = [b.name for b in self._backends if b.name != named and self._accepts(b, node)]
+        part = "" if node.origin.name == node.op.name else f" run its {node.op.name}"
+        way_out = f"Backends that can{part}: {', '.join(able) or 'none'}."
+        return Unsupported(f"{node.origin.name} cannot run on {named!r}: {reason}. {way_out}")
+
+    def _accepts(self, backend: Backend, node: Node) -> bool:
+        graph, places = self._graph([node], [node])
+        try:
+            backend.prepare(self._region(graph, places), self._target.info)
+        except Unsupported as refusal:
+            return bool(refusal.unless_dense)
+        return True
+
+    @staticmethod
+    def _named_backend(nodes: Sequence[Node]) -> str | None:
+        """The backend that was asked for. Copies and casts on its behalf may go to any."""
+        converts = all(node.builtin in ("Identity", "Cast") for node in nodes)
+        return None if converts else nodes[0].origin.backend
+
+    def _require_named_backends_ran(self, steps: list[Step]) -> None:
+        ran = {(node.origin, step.offer[1]) for step in steps for node in step.nodes}
+        for node in (node for step in steps for node in step.nodes):
+            if (named := node.origin.backend) and (node.origin, named) not in ran:
+                raise self._refusal(node, named, "it has no kernel that only copies or casts")
+
+    def _graph(
+        self, nodes: Sequence[Node], shown: Sequence[Node]
+    ) -> tuple[Graph, dict[Value, Place]]:
+        graph = Graph(self._flow.inputs(shown), tuple(shown), self._flow.outputs(nodes))
+        return graph, {v: self._flow.placement.places[v] for v in graph.inputs + graph.outputs}
+
+    def _region(self, graph: Graph, places: Mapping[Value, Place]) -> Region:
+        layouts = {value: self._flow.placement.layout(place) for value, place in places.items()}
+        return Region(graph, layouts, self._target.allow_tf32)
+
+    def _offer(
+        self, nodes: Sequence[Node], declined: dict[str, str], shown: Sequence[Node] | None = None
+    ) -> list[Step] | None:
+        graph, places = self._graph(nodes, shown or nodes)
+        return self._offer_graph(graph, places, declined)
+
+    def _offer_graph(
+        self, graph: Graph, places: dict[Value, Place], declined: dict[str, str]
+    ) -> list[Step] | None:
+        """The steps of the first backend that takes the region. `declined` gains the refusals."""
+        turn, named = next(self._turns), self._named_backend(graph.nodes)
+        backends = [get_backend(named)] if named else self._backends
+        if wish := graph.nodes[0].origin.backend:
+            backends = sorted(backends, key=lambda backend: backend.name != wish)
+        for backend in backends:
+            try:
+                steps = self._with_copies(backend, (turn, backend.name), graph, places)
+            except Unsupported as refusal:
+                declined[backend.name] = str(refusal)
+                continue
+            for node in graph.nodes:
+                declined |= self._left_out.get(node, {})
+            declined.pop(backend.name, None)
+            for step in steps:
+                if step.offer[0] == turn:
+                    step.declined = declined
+            return steps
+        return None
+
+    def _with_copies(
+        self, backend: Backend, offer: Offer, graph: Graph, places: dict[Value, Place]
+    ) -> list[Step]:
+        try:
+            return [self._step(backend, offer, graph, places)]
+        except Unsupported as refusal:
+            if not refusal.unless_dense:
+                raise
+            awkward = [value for value in places if value in set(refusal.unless_dense)]
+        dense = {v: Place(Value(v.shape, v.dtype), dense_strides(v.shape)) for v in awkward}
+        steps = [self._step(backend, offer, graph, places | dense)]
+        origin = graph.nodes[0].origin
+        for value, stand_in in dense.items():
+            if value in set(graph.inputs):
+                steps = self._copy(value, places[value], stand_in, origin) + steps
+            else:
+                steps += self._copy(value, stand_in, places[value], origin)
+        return steps
+
+    def _copy(self, value: Value, source: Place, target: Place, origin: Origin) -> list[Step]:
+        copy = Value(value.shape, value.dtype)
+        graph = Graph((value,), (copy_node(value, copy, origin),), (copy,))
+        declined: dict[str, str] = {}
+        if steps := self._offer_graph(graph, {value: source, copy: target}, declined):
+            return steps
+        raise Unsupported(f"it needs a dense copy, which no backend makes: {declined}")
+
+    def _step(
+        self, backend: Backend, offer: Offer, graph: Graph, places: dict[Value, Place]
+    ) -> Step:
+        target = self._target
+        if backend.device_type != target.info.type:
+            raise Unsupported(
+                f"it runs on {backend.device_type}, and the arrays are on {target.info.type}"
+            )
+        if offer in target.vetoes:
+            raise Unsupported(target.vetoes[offer])
+        kernel = backend.prepare(self._region(graph, places), target.info)
+        if target.device:
+            kernel.load(target.device)
+        inputs, outputs = ([places[v] for v in values] for values in (graph.inputs, graph.outputs))
+        return Step(offer, graph.nodes, kernel, inputs, outputs, {})

@@ -1,0 +1,102 @@
+"""A plan: the kernels that run a graph, and the addresses that each is given."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from oprt.errors import DeviceError, Unsupported
+from oprt.graph.ir import Graph, Parameters
+from oprt.layout import Layout
+from oprt.planner.buffers import Arena
+from oprt.planner.fusion import Dataflow
+from oprt.planner.lowering import lowered
+from oprt.planner.offers import Chooser, Offer, Target
+from oprt.planner.placement import Place, Placement
+
+Numbers = list[list[Any]]  # The values of each step's scalars.
+
+
+class VetoError(Exception):
+    """A kernel refuses one call's floats. Planning again with the veto finds the next choice."""
+
+    def __init__(self, offer: Offer, reason: str) -> None:
+        self.offer, self.reason = offer, reason
+
+
+class Plan:
+    """A call supplies addresses: the inputs', the outputs', the constants', then the arena's."""
+
+    def __init__(
+        self, graph: Graph, inputs: Sequence[Layout], outs: Sequence[Layout] | None, target: Target
+    ) -> None:
+        self._checks = graph.checks
+        placement = Placement(lowered(graph), inputs, outs)
+        self.steps = Chooser(Dataflow(placement), target).steps()
+        self.outputs = [(value, placement.places[value].strides) for value in placement.outputs]
+        self.constants = [
+            node.attributes["array"].contents for node in placement.constants.values()
+        ]
+
+        delivered = [placement.places[value].root for value in placement.outputs]
+        external = {v: at for at, v in enumerate([*graph.inputs, *delivered, *placement.constants])}
+        arena = Arena(self.steps, external)
+        self.arena_bytes = arena.size
+
+        # Addresses at an offset from a supplied one are worked out at each call, and appended.
+        supplied = len(external) + 1
+        derived: dict[tuple[int, int], int] = {}
+
+        def slot(base: int, offset: int) -> int:
+            return derived.setdefault((base, offset), supplied + len(derived)) if offset else base
+
+        def slot_of(place: Place) -> int:
+            offset = arena.offsets.get(place.root, 0) + place.offset * place.root.dtype.itemsize
+            return slot(external.get(place.root, supplied - 1), offset)
+
+        self._launches = [
+            (
+                step.kernel.launch,
+                _picker([slot_of(place) for place in step.inputs]),
+                _picker([slot_of(place) for place in step.outputs]),
+                slot(supplied - 1, workspace),
+                step,
+            )
+            for step, workspace in zip(self.steps, arena.workspaces, strict=True)
+        ]
+        self._derived = list(derived)
+
+    def bind(self, parameters: Parameters) -> Numbers:
+        """Check a call's Python numbers, and work out each kernel's scalars from them."""
+        with np.errstate(all="ignore"):
+            for check in self._checks:
+                check.enforce(parameters)
+            numbers = [[s.evaluate(parameters) for s in step.kernel.scalars] for step in self.steps]
+        for step, scalars in zip(self.steps, numbers, strict=True):
+            try:
+                step.kernel.check(scalars)
+            except Unsupported as refusal:
+                raise VetoError(step.offer, str(refusal)) from None
+        return numbers
+
+    def run(self, addresses: list[int], numbers: Numbers, stream: Any) -> None:
+        for base, offset in self._derived:
+            addresses.append(addresses[base] + offset)
+        for (launch, inputs, outputs, workspace, step), scalars in zip(self._launches, numbers):  # noqa: B905
+            try:
+                launch(inputs(addresses), outputs(addresses), scalars, addresses[workspace], stream)
+            except MemoryError:
+                raise
+            except Exception as error:
+                raise DeviceError(
+                    f"{', '.join(step.ops)} failed on {step.offer[1]}: {error}"
+                ) from error
+
+
+def _picker(slots: list[int]) -> Callable[[list[int]], Sequence[int]]:
+    if len(slots) > 1:
+        return operator.itemgetter(*slots)
+    return operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))

@@ -1,0 +1,1 @@
+"""Running ops on real arrays: trace, plan, cache, launch."""

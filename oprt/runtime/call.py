@@ -1,0 +1,160 @@
+"""A program, prepared for one kind of operands. Running it is an allocation and a launch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from oprt.arrays.devices import chosen_stream, device_info, on_device_of
+from oprt.arrays.library import NativeLibrary
+from oprt.arrays.tensor import Tensor, moved
+from oprt.caching import BoundedCache
+from oprt.dtypes import DType
+from oprt.errors import OprtError
+from oprt.graph.ir import Graph, Parameters
+from oprt.planner.offers import Offer, Target
+from oprt.planner.plan import Numbers, Plan, VetoError
+from oprt.runtime.overlap import OverlapCheck, require_fit
+from oprt.runtime.program import Program
+from oprt.settings import Options
+from oprt.specs import ArraySpec
+
+if TYPE_CHECKING:
+    pass
+
+Vetoes = tuple[tuple[Offer, str], ...]
+
+plans: BoundedCache[Any, tuple[Graph, Plan]] = BoundedCache(1024)
+
+
+class Site:
+    """All that a call depends on but its addresses and numbers. It holds on to no array."""
+
+    def __init__(
+        self,
+        program: Program,
+        operands: Sequence[Tensor | type],
+        outs: Sequence[Tensor],
+        library: NativeLibrary,
+        device: str,
+        options: Options,
+    ) -> None:
+        self.program, self.library, self.device, self.options = program, library, device, options
+        self.types = tuple(x._spec if isinstance(x, Tensor) else x for x in operands)
+        self.inputs = [kind for kind in self.types if isinstance(kind, ArraySpec)]
+        self.outs = tuple(out._spec for out in outs)
+        self.own_stream = library.current_stream(device)
+        self.stream = chosen_stream(device) or self.own_stream
+        self.homes = frozenset(x._stream for x in (*operands, *outs) if isinstance(x, Tensor))
+
+    def plan(self, vetoes: Vetoes) -> tuple[Graph, Plan]:
+        """Plans are shared between streams and array libraries."""
+        prefer, allow_tf32 = self.options.prefer, self.options.allow_tf32
+        key = (self.program, self.types, self.outs, self.device, prefer, allow_tf32, vetoes)
+        if known := plans.get(key):
+            return known
+        graph = self.program.graph(self.types)
+        if self.outs:
+            with naming(self.program):
+                require_fit(self.outs, graph)
+        target = Target(device_info(self.device), self.device, prefer, allow_tf32, dict(vetoes))
+        inputs, outs = ([spec.layout for spec in specs] for specs in (self.inputs, self.outs))
+        with on_device_of(self.stream):
+            return plans.add(key, (graph, Plan(graph, inputs, outs, target)))
+
+
+@contextlib.contextmanager
+def naming(program: Program) -> Iterator[None]:
+    try:
+        yield
+    except OprtError as error:
+        error.within(program.name)
+        raise
+
+
+class Call:
+    def __init__(self, site: Site, vetoes: Vetoes = ()) -> None:
+        self.site, self._vetoes = site, vetoes
+        self.graph, self.plan = site.plan(vetoes)
+        self._stream = stream = site.stream
+        self.overlap = (
+            OverlapCheck([*site.inputs, *site.outs], len(site.outs), self.graph)
+            if site.outs
+            else None
+        )
+
+        def allocator(shape: Any, dtype: DType, strides: Any) -> Any:
+            return site.library.allocator(
+                ArraySpec(shape, dtype, strides, site.device), site.own_stream
+            )
+
+        results = [] if site.outs else self.plan.outputs
+        self._allocators = [
+            allocator(value.shape, value.dtype, strides) for value, strides in results
+        ]
+        size = self.plan.arena_bytes
+        self._allocate_arena = allocator((size,), DType.uint8, (1,)) if size else None
+        self._constants = [moved(array, site.device, stream) for array in self.plan.constants]
+        self._constant_addresses = [tensor._address for tensor in self._constants]
+        homes = {*site.homes, site.own_stream, *(tensor._stream for tensor in self._constants)}
+        self._other_streams = [home for home in homes if home and home is not stream]
+        self._bound: tuple[Parameters | None, Numbers] = (None, [])
+        self._fallbacks: dict[Offer, Call] = {}
+
+    def resolve(self, parameters: Parameters) -> tuple[Call, Numbers]:
+        """The call that can take these numbers, which is this one unless a kernel refuses them."""
+        try:
+            numbers = self.plan.bind(parameters)
+        except VetoError as veto:
+            offer, reason = veto.offer, veto.reason
+        else:
+            # 0.0 equals -0.0, so a zero is never recognised as the last call's.
+            self._bound = (None if 0 in parameters else parameters), numbers
+            return self, numbers
+        if offer not in self._fallbacks:
+            self._fallbacks[offer] = Call(self.site, (*self._vetoes, (offer, reason)))
+        return self._fallbacks[offer].resolve(parameters)
+
+    def run(self, addresses: list[int], parameters: Parameters) -> list[Any]:
+        """Run on the inputs' and any outs' addresses, and return the arrays that were made."""
+        bound, numbers = self._bound
+        if bound != parameters:
+            call, numbers = self.resolve(parameters)
+            if call is not self:
+                return call.run(addresses, parameters)
+        if self.overlap:
+            with naming(self.site.program):
+                self.overlap(addresses)
+        stream = self._stream
+        previous = stream.gpu.activate() if stream else 0
+        try:
+            results = []
+            for allocate in self._allocators:
+                array, address = allocate()
+                results.append(array)
+                addresses.append(address)
+            # The arena may be freed on return: memory is reused only in stream order.
+            _arena, arena_address = self._allocate_arena() if self._allocate_arena else (None, 0)
+            addresses += self._constant_addresses
+            addresses.append(arena_address)
+            if self._other_streams:
+                self._run_between_streams(addresses, numbers)
+            else:
+                self.plan.run(addresses, numbers, stream)
+        finally:
+            if stream and previous:
+                stream.gpu.restore(previous)
+        return results
+
+    def _run_between_streams(self, addresses: list[int], numbers: Numbers) -> None:
+        """Each array's own stream must come after our work, since its memory is freed there."""
+        stream = self._stream
+        assert stream
+        for other in self._other_streams:
+            stream.wait(other)
+        try:
+            self.plan.run(addresses, numbers, stream)
+        finally:
+            for other in self._other_streams:
+                other.wait(stream)

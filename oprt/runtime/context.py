@@ -1,0 +1,59 @@
+"""Options that hold for a block of code, on the thread that sets them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from oprt.arrays.devices import device_name
+from oprt.backends.registry import get_backend
+from oprt.errors import ArgumentTypeError
+from oprt.settings import StreamHandle, this_thread
+
+
+@contextlib.contextmanager
+def _changed(**changes: Any) -> Iterator[None]:
+    outer = this_thread.options
+    try:
+        this_thread.options = outer._replace(**changes)
+        yield
+    finally:
+        this_thread.options = outer
+
+
+@contextlib.contextmanager
+def prefer(*backends: str) -> Iterator[None]:
+    """Ask these backends first. What they decline still goes to the others."""
+    names = [get_backend(name).name for name in backends]
+    with _changed(prefer=tuple(dict.fromkeys([*names, *this_thread.options.prefer]))):
+        yield
+
+
+def options(
+    *, device: Any = None, stream: Any = None, allow_tf32: bool | None = None
+) -> contextlib.AbstractContextManager[None]:
+    """Change the options that are given, and keep the others.
+
+    `device` is where NumPy arrays, lists and new tensors go. `stream` is a torch, CuPy or cuda.core
+    stream, or a handle, to run on. `allow_tf32` lets float32 products round their inputs to TF32.
+    """
+    if not isinstance(allow_tf32, bool | None):
+        raise ArgumentTypeError(f"allow_tf32 must be True or False, got {allow_tf32!r}.")
+    given = {
+        "device": None if device is None else device_name(device),
+        "stream": None if stream is None else _handle_of(stream),
+        "allow_tf32": allow_tf32,
+    }
+    return _changed(**{name: value for name, value in given.items() if value is not None})
+
+
+def _handle_of(stream: Any) -> StreamHandle:
+    if hasattr(stream, "__cuda_stream__"):
+        handle = StreamHandle(stream.__cuda_stream__()[1])
+    elif type(stream) is int and stream >= 0:
+        handle = StreamHandle(stream)
+    else:
+        raise ArgumentTypeError(f"stream must be a CUDA stream or its handle, got {stream!r}.")
+    handle.owner = stream
+    return handle

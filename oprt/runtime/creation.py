@@ -1,0 +1,52 @@
+"""Making tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from oprt.arrays.devices import current_stream, default_device, device_name
+from oprt.arrays.lookup import HOST, library_of
+from oprt.arrays.tensor import Tensor, allocate, moved
+from oprt.dtypes import as_dtype
+from oprt.errors import ArgumentTypeError
+from oprt.graph.registry import builtins
+from oprt.layout import checked_shape, dense_strides
+from oprt.runtime.eager import evaluate
+from oprt.specs import ArraySpec
+
+
+def asarray(x: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    """`x` as a tensor, which shares its memory unless the dtype or the device must change.
+
+    NumPy arrays and lists go to the default device. Other arrays stay where they are.
+    """
+    library = library_of(x)
+    tensor = library.view(x)
+    place = (
+        device_name(device)
+        if device is not None
+        else default_device()
+        if library is HOST
+        else tensor.device
+    )
+    tensor = moved(tensor, place, current_stream(place))
+    wanted = tensor._spec.dtype.widened if dtype is None else as_dtype(dtype)
+    if wanted is not tensor._spec.dtype:
+        tensor = evaluate(builtins["Cast"], (tensor,), {"dtype": wanted}, None, None, None)
+    return tensor
+
+
+def empty(shape: Any, dtype: Any = "float32", device: Any = None) -> Tensor:
+    """A row-major tensor whose contents are not set."""
+    shape, dtype = checked_shape(shape), as_dtype(dtype)
+    if dtype is not dtype.widened:
+        raise ArgumentTypeError(f"{dtype} arrays can be read but not made. Use {dtype.widened}.")
+    place = default_device() if device is None else device_name(device)
+    return allocate(ArraySpec(shape, dtype, dense_strides(shape), place), current_stream(place))
+
+
+def zeros(shape: Any, dtype: Any = "float32", device: Any = None) -> Tensor:
+    """A row-major tensor of zeros."""
+    tensor = empty(shape, dtype, device)
+    tensor[...] = 0
+    return tensor

@@ -1,0 +1,174 @@
+"""From a program and its operands to a prepared call.
+
+The usual call has arrays that show their stream and allocator, all on one device. It takes one
+look-up. Any other operand is first seen as a tensor or uploaded, and then takes the same path.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from oprt import settings
+from oprt.arrays.devices import CPU, chosen_device, chosen_stream, default_device, device_name
+from oprt.arrays.library import Library, NativeLibrary
+from oprt.arrays.lookup import HOST, TENSORS, describers, library_of
+from oprt.arrays.tensor import moved
+from oprt.backends.registry import get_backend
+from oprt.caching import BoundedCache
+from oprt.errors import ArgumentTypeError, ArgumentValueError
+from oprt.graph import registry
+from oprt.planner.explanation import Explanation
+from oprt.runtime.call import Call, Site, naming, plans
+from oprt.runtime.overlap import OverlapCheck, require_fit
+from oprt.runtime.program import NUMBERS, Program
+
+_calls: BoundedCache[Any, Call] = BoundedCache(4096)
+
+
+def forget_plans() -> None:
+    _calls.clear()
+    plans.clear()
+
+
+registry.on_change.append(forget_plans)
+os.register_at_fork(after_in_child=forget_plans)
+
+
+def run(
+    program: Program, operands: Sequence[Any], device: Any, outs: Sequence[Any]
+) -> Sequence[Any]:
+    key: list[Any] = [program, device, len(outs), settings.this_thread.options]
+    addresses, parameters = [], []
+    try:
+        for operand in (*operands, *outs) if outs else operands:
+            kind = type(operand)
+            if kind in NUMBERS:
+                key.append(kind)
+                parameters.append(operand)
+            else:
+                description, address = describers[kind](operand)
+                key.append(description)
+                addresses.append(address)
+        call = _calls.get(tuple(key))
+    except Exception:  # An operand of another kind, or a bad one, whose error comes below.
+        key, call = [], None
+    if call is None:
+        staged = Staged(program, operands, device, outs)
+        if not (key and addresses and staged.is_native):
+            return staged.run()
+        call = _calls.add(tuple(key), Call(staged.site))
+    results = call.run(addresses, parameters)
+    for out in outs:
+        library_of(out).note_write(out)
+    return outs or results
+
+
+def explain(
+    program: Program, operands: Sequence[Any], device: Any, outs: Sequence[Any]
+) -> Explanation:
+    staged = Staged(program, operands, device, outs)
+    call, _ = staged.call().resolve(staged.parameters)
+    return Explanation.of(call.plan, staged.site.device)
+
+
+class Staged:
+    """A call's operands, checked, and seen as tensors on the device where it runs."""
+
+    def __init__(
+        self, program: Program, operands: Sequence[Any], device: Any, outs: Sequence[Any]
+    ) -> None:
+        self._program, self._outs = program, outs
+        with naming(program):
+            operands = program.with_an_array(operands)
+            self.parameters = [operand for operand in operands if type(operand) in NUMBERS]
+            arrays = [operand for operand in operands if type(operand) not in NUMBERS]
+            self._input_count = len(arrays)
+            self._libraries = [*map(library_of, arrays), *map(_library_of_out, outs)]
+            self._views = [
+                lib.view(x) for lib, x in zip(self._libraries, [*arrays, *outs], strict=True)
+            ]
+            self._kind, place = self._settle(device)
+        library = self._kind if isinstance(self._kind, NativeLibrary) else TENSORS
+        self.is_native = all(isinstance(each, NativeLibrary) for each in self._libraries)
+        stream = chosen_stream(place) or library.current_stream(place)
+        self._tensors = [moved(view, place, stream) for view in self._views[: self._input_count]]
+        # A result bound for host memory is computed on the device, and then brought back.
+        self._brings_back = any(view.device != place for view in self._views[self._input_count :])
+        if not self._brings_back:
+            self._tensors += self._views[self._input_count :]
+        tensors = iter(self._tensors)
+        types = [type(x) if type(x) in NUMBERS else next(tensors) for x in operands]
+        self.site = Site(
+            program, types, list(tensors), library, place, settings.this_thread.options
+        )
+
+    def _settle(self, device: Any) -> tuple[Library, str]:
+        """The library whose kind of array comes back, and the device."""
+        pairs = zip(self._libraries, self._views, strict=True)
+        residents = [(library, view.device) for library, view in pairs if library is not HOST]
+        asked = None if device is None else device_name(device)
+        if not residents:
+            return HOST, asked or self._device_for_host_data()
+        library, place = residents[0]
+        if others := [other for _, other in residents if other != place]:
+            raise ArgumentValueError(
+                f"got arrays on both {place} and {others[0]}. Move one of them."
+            )
+        if asked not in (None, place):
+            raise ArgumentValueError(
+                f"device={device!r}, but an array is on {place} and runs there. Move it first."
+            )
+        if place != CPU and HOST in self._libraries[self._input_count :]:
+            raise ArgumentValueError(f"out is on the cpu, but the inputs are on {place}.")
+        return library, place
+
+    def _device_for_host_data(self) -> str:
+        backend = self._program.backend
+        if backend is None or chosen_device():
+            return default_device()
+        return CPU if get_backend(backend).device_type == CPU else "cuda:0"
+
+    def call(self) -> Call:
+        site = self.site
+        key = (
+            site.program,
+            site.types,
+            site.outs,
+            site.library,
+            site.options,
+            site.own_stream,
+            site.homes,
+        )
+        return _calls.get(key) or _calls.add(key, Call(site))
+
+    def run(self) -> Sequence[Any]:
+        call, out_views = self.call(), self._views[self._input_count :]
+        if self._brings_back:
+            with naming(self._program):
+                specs = [view._spec for view in self._views]
+                require_fit(specs[self._input_count :], call.graph)
+                OverlapCheck(specs, len(out_views), call.graph)(
+                    [view._address for view in self._views]
+                )
+        results = call.run([tensor._address for tensor in self._tensors], self.parameters)
+        if not self._outs:
+            return [self._kind.hand_back(result) for result in results]
+        for at, (out, library) in enumerate(
+            zip(self._outs, self._libraries[self._input_count :], strict=True)
+        ):
+            if self._brings_back:
+                out[...] = results[at].numpy()
+            else:
+                library.finish_write(out, out_views[at])
+        return self._outs
+
+
+def _library_of_out(out: Any) -> Library:
+    library = library_of(out)
+    if library is HOST and not isinstance(out, np.ndarray):
+        raise ArgumentTypeError(f"out must be an array, got {type(out).__name__}.")
+    return library

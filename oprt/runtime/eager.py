@@ -1,0 +1,112 @@
+"""Running one op."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from oprt.arrays.lookup import library_of
+from oprt.arrays.tensor import copied
+from oprt.backends.registry import get_backend
+from oprt.caching import BoundedCache
+from oprt.errors import OprtError
+from oprt.graph import tracing
+from oprt.graph.op import Op
+from oprt.graph.registry import get_op
+from oprt.graph.tracing import frozen, this_thread
+from oprt.planner.explanation import Explanation
+from oprt.runtime import dispatch
+from oprt.runtime.program import OpCall
+
+_programs: BoundedCache[Any, OpCall] = BoundedCache(4096)
+
+
+def run_op(
+    name: str,
+    /,
+    *inputs: Any,
+    backend: str | None = None,
+    device: Any = None,
+    out: Any = None,
+    **attributes: Any,
+) -> Any:
+    """Run the op `name`, and return the same kind of array as was given.
+
+    A named `backend` runs it or raises. `device` says where NumPy arrays and lists are computed.
+    `out` takes the result; a pointwise op may be given one of its inputs.
+    """
+    if this_thread.trace is None:
+        return evaluate(get_op(name), inputs, attributes, backend, device, out)
+    return get_op(name)(*inputs, backend=backend, device=device, out=out, **attributes)
+
+
+def evaluate(
+    op: Op,
+    inputs: tuple[Any, ...],
+    keywords: dict[str, Any],
+    backend: str | None,
+    device: Any,
+    out: Any,
+) -> Any:
+    program, operands = _program(op, inputs, keywords, backend)
+    results = dispatch.run(program, operands, device, () if out is None else _as_several(out))
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def explain_op(
+    op: Op,
+    /,
+    *inputs: Any,
+    backend: str | None = None,
+    device: Any = None,
+    out: Any = None,
+    **keywords: Any,
+) -> Explanation:
+    program, operands = _program(op, inputs, keywords, backend)
+    return dispatch.explain(program, operands, device, () if out is None else _as_several(out))
+
+
+def _as_several(out: Any) -> Sequence[Any]:
+    return out if isinstance(out, tuple) and out else (out,)
+
+
+def _program(
+    op: Op, inputs: tuple[Any, ...], keywords: dict[str, Any], backend: str | None
+) -> tuple[OpCall, Sequence[Any]]:
+    """Split the arguments into those that shape the graph, and the operands."""
+    schema = op.schema
+    names: list[str] = []
+    static: dict[str, Any] = {}
+    try:
+        if schema.by_position:
+            inputs, keywords = schema.attributes_by_name(inputs, keywords)
+        for name, value in keywords.items():
+            attribute = schema.attributes.get(name)
+            if attribute is None:
+                schema.require_known(name)
+            if attribute and not (attribute.kind is float and type(value) is float):
+                value = attribute.checked(value)
+            if attribute and attribute.kind is not float:
+                static[name] = value
+            else:
+                names.append(name)
+                inputs += (value,)
+    except OprtError as error:
+        error.within(op.name)
+        raise
+    if backend is not None:
+        get_backend(backend)
+    key = (op, backend, frozen(static) if static else None, *names)
+    return _programs.get(key) or _programs.add(key, OpCall(op, names, static, backend)), inputs
+
+
+class _Evaluator:
+    run = staticmethod(evaluate)
+
+    @staticmethod
+    def snapshot(array: Any) -> Any:
+        view = library_of(array).view(array)
+        return copied(view.reshape(-1)).reshape(view.shape)
+
+
+tracing.evaluator = _Evaluator()

@@ -1,0 +1,52 @@
+"""Waiting for the GPU, and oprt's own pool of its memory."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from oprt import cuda
+from oprt.arrays.devices import CPU, default_device, device_name
+from oprt.errors import ArgumentValueError
+
+if TYPE_CHECKING:
+    from oprt.cuda.device import Gpu
+
+
+def _gpu(device: Any) -> Gpu | None:
+    name = default_device() if device is None else device_name(device)
+    return None if name == CPU else cuda.gpu(name)
+
+
+def synchronize() -> None:
+    """Wait for all work on every GPU that oprt has used."""
+    for gpu in list(cuda.started.values()):
+        gpu.synchronize()
+
+
+def memory_stats(device: Any = None) -> dict[str, int | None]:
+    """The bytes in oprt's pool: `allocated`, `peak_allocated`, `reserved` and `limit`.
+
+    Results of torch's or CuPy's kind come from those libraries' pools, and host memory from NumPy.
+    """
+    if gpu := _gpu(device):
+        return gpu.pool.stats()
+    return {"allocated": 0, "peak_allocated": 0, "reserved": 0, "limit": None}
+
+
+def set_memory_limit(limit: int | None, device: Any = None) -> None:
+    """Refuse to hold more than `limit` bytes of a GPU's memory. None lifts the limit."""
+    if limit is not None and not (isinstance(limit, int) and 0 <= limit < 2**63):
+        raise ArgumentValueError(
+            f"the limit must be a whole number of bytes or None, got {limit!r}."
+        )
+    if gpu := _gpu(device):
+        gpu.pool.set_limit(limit)
+
+
+def empty_cache() -> None:
+    """Give the pools' unused memory back to the driver, and start `peak_allocated` afresh."""
+    for gpu in list(cuda.started.values()):
+        gpu.synchronize()
+        with gpu.current():
+            gpu.pool.trim()
+            gpu.pool.reset_peak()
