@@ -1,0 +1,77 @@
+import importlib.util
+import os
+
+import hypothesis
+import pytest
+
+import oprt
+from oprt import cuda
+from oprt.runtime.call import Site
+from tests import support
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=40,
+    database=None,
+    suppress_health_check=[
+        hypothesis.HealthCheck.function_scoped_fixture,
+        hypothesis.HealthCheck.differing_executors,
+    ],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if hasattr(config, "cache"):
+        os.environ.setdefault("OPRT_CACHE_DIR", str(config.cache.mkdir("oprt")))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    """Runs a test on each device. With no GPU, what it would run there is compiled instead."""
+    if not cuda.is_available() and importlib.util.find_spec("cuda"):
+        plan = Site.plan
+
+        def plan_and_compile(site, vetoes):
+            graph, on_cpu = plan(site, vetoes)
+            if site.program.backend != "numpy":
+                support.compile_for_gpus(graph, site.inputs, site.outs)
+            return graph, on_cpu
+
+        monkeypatch.setattr(Site, "plan", plan_and_compile)
+    with oprt.options(device=request.param):
+        yield request.param
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def jax():
+    return pytest.importorskip("jax")
+
+
+@pytest.fixture(autouse=True)
+def forget_the_tests_ops():
+    registry = oprt.graph.registry
+    before = dict(registry.visible)
+    yield
+    if registry.visible != before:
+        registry.visible.clear()
+        registry.visible.update(before)
+        registry.announce_change()

@@ -1,0 +1,159 @@
+import operator
+
+import numpy as np
+import pytest
+
+import oprt
+from oprt import ops, run_op
+from tests.support import FLOATS, assert_close_by_norm, random, wide
+
+BINARY = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": np.divide,
+    "Pow": np.power,
+    "Minimum": np.minimum,
+    "Maximum": np.maximum,
+}
+COMPARISONS = {
+    "Equal": operator.eq,
+    "NotEqual": operator.ne,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+}
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("op", BINARY)
+def test_arithmetic_broadcasts(op, dtype, device):
+    x, y = (abs(random(3, 1, 16)) + 0.5).astype(dtype), random(5, 1, dtype=dtype)
+    assert_close_by_norm(run_op(op, x, y), BINARY[op](wide(x), wide(y)), dtype)
+
+
+@pytest.mark.parametrize("op", BINARY)
+def test_arithmetic_gradients_match_finite_differences(op, device):
+    oprt.define_op("Wrapped")(lambda x, y: run_op(op, x, y))
+    x, y, dy = (
+        abs(random(3, 4, dtype="float64")),
+        random(4, dtype="float64"),
+        random(3, 4, dtype="float64", seed=1),
+    )
+    f, h = BINARY[op], 1e-6
+    dx, dother = run_op("WrappedGradient", x, y, dy)
+    np.testing.assert_allclose(dx, dy * (f(x + h, y) - f(x - h, y)) / (2 * h), 1e-6, 1e-8)
+    np.testing.assert_allclose(
+        dother, (dy * (f(x, y + h) - f(x, y - h))).sum(0) / (2 * h), 1e-6, 1e-8
+    )
+
+
+@pytest.mark.parametrize("op", ["Add", "Sub", "Mul", "Minimum", "Maximum"])
+def test_integer_arithmetic_is_exact(op, device):
+    x, y = np.array([2**60 + 1, -7, 0]), np.array([3, -2, 5], np.int32)
+    np.testing.assert_array_equal(run_op(op, x, y), BINARY[op](x, y), strict=True)
+
+
+def test_integer_powers(device):
+    x, y = np.array([3, -2, 2, 1, -1, 0]), np.array([39, 3, -1, -5, -3, 0])
+    assert ops.pow(x, y).tolist() == [3**39, -8, 0, 1, -1, 1]
+
+
+@pytest.mark.parametrize("op", COMPARISONS)
+def test_comparisons(op, device):
+    x = np.array([-1, 0, 2, np.nan, np.inf], np.float32)
+    np.testing.assert_array_equal(
+        run_op(op, x[:, None], x), COMPARISONS[op](x[:, None], x), strict=True
+    )
+
+
+def test_logic_and_selection(device):
+    a, b = np.array([0, 0, 1, 1], bool), np.array([0, 1, 0, 1], bool)
+    for op, expected in {
+        "And": a & b,
+        "Or": a | b,
+        "Xor": a ^ b,
+        "Add": a | b,
+        "Mul": a & b,
+    }.items():
+        np.testing.assert_array_equal(run_op(op, a, b), expected, strict=True)
+    assert ops.logical_not(a).tolist() == [True, True, False, False]
+    assert ops.where(a, np.float16(2), np.nan)[2] == 2
+    assert ops.isnan([1, np.nan]).tolist() == [False, True]
+    assert ops.sign(np.array([-3, 0, 5])).tolist() == [-1, 0, 1]
+    assert ops.round([0.5, 1.5, -2.5]).tolist() == [0, 2, -2]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("op", ["Minimum", "Maximum"])
+def test_extrema_pass_nan_on(op, dtype, device):
+    assert np.isnan(
+        wide(run_op(op, np.array([np.nan, 1], dtype), np.array([1, np.nan], dtype)))
+    ).all()
+
+
+def test_bfloat16_division_holds_over_the_whole_range(device):
+    x = np.array([2e38, 1e-39, 1], "bfloat16")
+    assert wide(ops.div(x, x)).tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "expected"),
+    [
+        ("float16", 2.5, "float16"),
+        ("float16", "bfloat16", "float32"),
+        ("float16", "int64", "float16"),
+        ("float32", "float64", "float64"),
+        ("int32", 2, "int32"),
+        ("int32", 2.5, "float32"),
+        ("int32", "int64", "int64"),
+        ("bool", 2, "int64"),
+        ("bool", "bfloat16", "bfloat16"),
+        ("uint8", "int16", "int32"),
+        ("uint32", "int32", "int64"),
+        ("float16", np.float64(2), "float64"),
+    ],
+)
+def test_promotion(x, y, expected, device):
+    result = ops.add(np.ones(3, x), np.ones(3, y) if isinstance(y, str) else y)
+    assert result.dtype == expected
+    assert wide(result)[0] == 1 + (1 if isinstance(y, str) else y)
+
+
+def test_a_python_float_keeps_its_precision_beside_float64(device):
+    assert ops.mul(np.ones(1), 0.1)[0] == 0.1
+
+
+def test_the_sign_of_zero_is_not_cached(device):
+    x = np.ones(1, np.float32)
+    assert [ops.div(x, zero)[0] for zero in (0.0, -0.0, 0.0)] == [np.inf, -np.inf, np.inf]
+
+
+def test_an_integer_that_does_not_fit_is_refused(device):
+    with pytest.raises(ValueError, match="1099511627776 does not fit in int32"):
+        ops.add(np.ones(1, np.int32), 2**40)
+
+
+@pytest.mark.parametrize("target", [*FLOATS, "int32", "int64", "bool"])
+@pytest.mark.parametrize("source", [*FLOATS, "int32", "int64", "bool"])
+def test_casts_agree_with_numpy(source, target, device):
+    x = np.concatenate([[0, 1], 100 * random(35)]).astype(source)
+    expected = (
+        wide(x) if source != "bfloat16" and target != "bfloat16" else x.astype("float32")
+    ).astype(target)
+    np.testing.assert_array_equal(ops.cast(x, target), expected, strict=True)
+
+
+@pytest.mark.parametrize("source", ["float32", "float64"])
+@pytest.mark.parametrize("target", ["int32", "int64"])
+def test_casts_to_integers_saturate(source, target, device):
+    limits = np.iinfo(target)
+    x = np.array([np.inf, -1e30, np.nan, -2.9], source)
+    assert ops.cast(x, target).tolist() == [limits.max, limits.min, 0, -2]
+
+
+def test_a_cast_inside_a_formula_rounds(device):
+    rounded = oprt.define_op("Rounded")(lambda x: x.astype("float16").astype("float32") * 1)
+    x = random(40)
+    np.testing.assert_array_equal(rounded(x), x.astype("float16").astype("float32"))

@@ -1,0 +1,87 @@
+"""Helpers that the tests share."""
+
+import functools
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+import oprt
+from oprt.backends import DeviceInfo
+from oprt.backends.nvrtc.source import HEADERS
+from oprt.dtypes import DType
+from oprt.layout import dense_strides
+from oprt.planner.explanation import Explanation
+from oprt.planner.offers import Target
+from oprt.planner.plan import Plan
+from oprt.runtime.program import OpCall
+from oprt.specs import ArraySpec
+
+ROOT = Path(__file__).parent.parent
+FLOATS = ["float16", "bfloat16", "float32", "float64"]
+AMPERE = DeviceInfo("cuda", "A100", (8, 0), 108)
+HOPPER = DeviceInfo("cuda", "H100", (9, 0), 132)
+
+
+def eps(dtype):
+    return float(ml_dtypes.finfo(dtype).eps)
+
+
+def random(*shape, dtype="float32", seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def wide(array):
+    return np.asarray(array).astype(np.float64)
+
+
+def assert_close_by_norm(result, expected, dtype=None, factor=4):
+    result, dtype = np.asarray(result), dtype or result.dtype
+    assert (result.shape, result.dtype) == (expected.shape, np.dtype(dtype))
+    error = np.linalg.norm((wide(result) - expected).ravel())
+    assert error <= factor * eps(dtype) * np.linalg.norm(expected.ravel())
+
+
+def spec(*shape, dtype="float32", strides=None, alignment=16):
+    return ArraySpec(shape, DType(dtype), strides or dense_strides(shape), "cuda:0", alignment)
+
+
+def explain_on_gpu(op, *specs, backend=None, prefer=(), **attributes):
+    """What a Hopper GPU would launch. This needs no GPU."""
+    op = oprt.get_op(op) if isinstance(op, str) else op
+    graph = OpCall(op, [], attributes, backend).graph(specs)
+    plan = Plan(graph, [each.layout for each in specs], None, Target(HOPPER, prefer=prefer))
+    return Explanation.of(plan, "cuda:0")
+
+
+def compile_for_gpus(graph, inputs, outs):
+    layouts = [[each.layout for each in specs] for specs in (inputs, outs)]
+    for info in (AMPERE, HOPPER):
+        for step in Plan(graph, *layouts, Target(info)).steps:
+            if step.offer[1] == "nvrtc":
+                _compile(step.kernel.source, info.capability)
+
+
+@functools.cache
+def _compile(source, capability):
+    from oprt.cuda.compiler import compile_cubin
+
+    assert compile_cubin(source, capability, HEADERS).startswith(b"\x7fELF")
+
+
+def run_python(code, **environment):
+    """Run code in a new process, which must succeed and be silent on stderr. Returns its output."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env=os.environ | environment,
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.strip()

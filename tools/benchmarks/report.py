@@ -1,0 +1,47 @@
+"""Results as a table, as JSON and as a chart."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+
+from .timing import Result
+
+
+def print_table(title: str, results: Sequence[Result]) -> None:
+    table = Table("Work", "oprt", "Ratio", "Bar", "Peers", title=title, box=None)
+    for result in results:
+        peers = ", ".join(
+            f"{name} {time:.1f}" for name, time in result.times.items() if name != "oprt"
+        )
+        table.add_row(
+            result.work,
+            f"{result.times['oprt']:.1f} {result.unit}",
+            f"{result.ratio:.3f} x {result.peer}",
+            "" if result.bar is None else f"{result.bar:g}{' MISSED' * result.missed}",
+            peers,
+            style="red" if result.missed else None,
+        )
+    Console(width=200).print(table)
+
+
+def write_json(path: Path, machine: Mapping[str, str], results: Mapping[str, list[Result]]) -> None:
+    suites = {name: list(map(dataclasses.asdict, each)) for name, each in results.items()}
+    path.write_text(json.dumps({"machine": machine, "suites": suites}, indent=1), encoding="utf-8")
+
+
+def draw_chart(path: Path, title: str, results: Sequence[Result]) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 1.2 + 0.17 * len(results)), layout="constrained")
+    axes, rows = figure.subplots(), range(len(results))
+    colours = ["tab:red" if result.missed else "tab:blue" for result in results]
+    axes.barh(rows, [result.ratio for result in results], color=colours)
+    axes.plot([result.bar for result in results], rows, "k|", label="bar")
+    axes.set_yticks(rows, [f"{result.work} / {result.peer}" for result in results], fontsize=7)
+    axes.set(title=title, xlabel="oprt's time over the peer's", ylim=(len(results), -1))
+    axes.legend()
+    figure.savefig(path, dpi=110)
