@@ -1,7 +1,7 @@
-"""The options in force on each thread."""
+"""What is in force on each thread: its options, and the trace that is recording."""
 
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class StreamHandle(int):
@@ -19,6 +19,7 @@ class Options(NamedTuple):
 
 class _Thread(threading.local):
     options = Options()
+    trace: Any = None
 
 
 this_thread = _Thread()

@@ -13,6 +13,7 @@ from oprt.dtypes import DType, promote
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph.operators import Operators
 from oprt.layout import Shape
+from oprt.settings import this_thread
 
 if TYPE_CHECKING:
     from oprt.graph.op import Op
@@ -36,6 +37,15 @@ class Value(Operators):
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
+
+    # Outside a trace values compare by identity, so that backends can look them up in lists.
+    def __eq__(self, other: object) -> Any:
+        return self is other if this_thread.trace is None else super().__eq__(other)
+
+    def __ne__(self, other: object) -> Any:
+        return self is not other if this_thread.trace is None else super().__ne__(other)
+
+    __hash__ = object.__hash__
 
     def _has_no_contents(self, *_: Any, **__: Any) -> NoReturn:
         raise ArgumentTypeError(

@@ -13,8 +13,9 @@ from oprt.errors import ArgumentTypeError, OprtError
 from oprt.graph import registry, tracing
 from oprt.graph.ir import Binding, Graph, Node, Origin, Scalar, Value
 from oprt.graph.schema import Schema
-from oprt.graph.tracing import Values, as_value, current_trace, this_thread
+from oprt.graph.tracing import Values, as_value, current_trace
 from oprt.layout import Shape, broadcasts_to, checked_shape
+from oprt.settings import this_thread
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 

@@ -107,7 +107,7 @@ class Schema:
 
         parts = list(map(shown, self.inputs))
         if self.variadic:
-            parts[-1] = f"*{parts[-1]}"
+            parts.append("...")
         elif self.attributes and not self.by_position:
             parts.append("*")
         return f"({', '.join([*parts, *map(shown, self.attributes.values())])})"

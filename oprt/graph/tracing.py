@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from oprt.errors import ArgumentTypeError
 from oprt.graph.ir import SCALAR_DTYPES, Binding, Check, Graph, Node, Origin, Scalar, Value
 from oprt.graph.registry import builtins
+from oprt.settings import this_thread
 
 if TYPE_CHECKING:
     from oprt.graph.op import Op
@@ -100,16 +100,19 @@ class Opaque:
         return "..."
 
 
-class _Thread(threading.local):
-    trace: Trace | None = None
-
-
-this_thread = _Thread()
-
-
 def current_trace() -> Trace:
-    assert this_thread.trace is not None
-    return this_thread.trace
+    recording: Trace = this_thread.trace
+    return recording
+
+
+@contextlib.contextmanager
+def recording_into(recording: Trace | None) -> Iterator[None]:
+    outer = this_thread.trace
+    try:
+        this_thread.trace = recording
+        yield
+    finally:
+        this_thread.trace = outer
 
 
 def frozen(attribute: Any) -> Any:
@@ -136,12 +139,8 @@ def stand_ins(values: Iterable[Value]) -> Values:
 
 def trace(function: Callable[..., Iterable[Value]], inputs: Values) -> Graph:
     """Record what `function(*inputs)` does."""
-    outer, recording = this_thread.trace, Trace()
-    try:
-        this_thread.trace = recording
+    with recording_into(recording := Trace()):
         outputs = tuple(function(*inputs))
-    finally:
-        this_thread.trace = outer
     nodes, checks = tuple(recording.nodes.values()), tuple(recording.checks.values())
     return Graph(inputs, nodes, outputs, checks).pruned()
 

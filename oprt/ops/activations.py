@@ -155,9 +155,9 @@ def hard_swish(x: Value) -> Any:
 @_activation("Gelu")
 def gelu(x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Any:
     """x * Phi(x), with the normal distribution's Phi, or its approximation by tanh."""
-    near = clip(x, min=-40, max=40)
     if approximate == "none":
-        return _gated(x, 0.5 * erfc(near * -math.sqrt(0.5)))
+        return _gated(x, 0.5 * erfc(clip(x, max=40) * -math.sqrt(0.5)))
+    near = clip(x, min=-40, max=40)
     # (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel in the tail.
     scale = 2 * math.sqrt(2 / math.pi)
     return _gated(x, sigmoid(near * (scale + scale * 0.044715 * (near * near))))

@@ -13,6 +13,7 @@ from oprt.caching import BoundedCache
 from oprt.dtypes import DType
 from oprt.errors import OprtError
 from oprt.graph.ir import Graph, Parameters
+from oprt.graph.tracing import recording_into
 from oprt.planner.offers import Offer, Target
 from oprt.planner.plan import Numbers, Plan, VetoError
 from oprt.runtime.overlap import OverlapCheck, require_fit
@@ -60,7 +61,7 @@ class Site:
                 require_fit(self.outs, graph)
         target = Target(device_info(self.device), self.device, prefer, allow_tf32, dict(vetoes))
         inputs, outs = ([spec.layout for spec in specs] for specs in (self.inputs, self.outs))
-        with on_device_of(self.stream):
+        with on_device_of(self.stream), recording_into(None):
             return plans.add(key, (graph, Plan(graph, inputs, outs, target)))
 
 

@@ -13,10 +13,11 @@ from oprt.errors import OprtError
 from oprt.graph import tracing
 from oprt.graph.op import Op
 from oprt.graph.registry import get_op
-from oprt.graph.tracing import frozen, this_thread
+from oprt.graph.tracing import frozen
 from oprt.planner.explanation import Explanation
 from oprt.runtime import dispatch
 from oprt.runtime.program import OpCall
+from oprt.settings import this_thread
 
 _programs: BoundedCache[Any, OpCall] = BoundedCache(4096)
 

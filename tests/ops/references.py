@@ -11,7 +11,22 @@ import mpmath
 import numpy as np
 import scipy.special
 
-NAMES = "exp expm1 log log1p tanh cosh sinh sqrt sin cos tan atan floor ceil".split()
+NAMES = [
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "tanh",
+    "cosh",
+    "sinh",
+    "sqrt",
+    "sin",
+    "cos",
+    "tan",
+    "atan",
+    "floor",
+    "ceil",
+]
 NUMPY = SimpleNamespace(
     **{name: getattr(np, name) for name in NAMES},
     erf=scipy.special.erf,

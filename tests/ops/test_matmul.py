@@ -48,9 +48,8 @@ def epilogue(activation, z):
 )
 def test_products(a, b, dtype, device):
     a, b = random(*a, dtype=dtype), random(*b, dtype=dtype, seed=1)
-    assert_close_by_norm(
-        ops.matmul(a, b), np.asarray(wide(a) @ wide(b)), dtype, factor=16 if a.itemsize > 2 else 1
-    )
+    factor = max(2, a.shape[-1] ** 0.5 / 2) if a.itemsize > 2 else 1  # K roundings, or only one.
+    assert_close_by_norm(ops.matmul(a, b), np.asarray(wide(a) @ wide(b)), dtype, factor=factor)
 
 
 VIEWS = {

@@ -98,3 +98,9 @@ def test_gradients_undo_each_rearrangement(device):
     dy = random(4, 6)
     dx = oprt.run_op("ShuffledGradient", random(2, 3, 4), dy)
     assert_close_by_norm(dx, 5 * wide(dy).reshape(4, 2, 3).transpose(1, 2, 0), "float32")
+
+
+def test_two_sums_that_are_split_over_blocks(device):
+    ratio = oprt.define_op("Ratio")(lambda x: ops.reduce_sum(x, 0) / ops.reduce_sum(x * x, 0))
+    x = random(100_000, 64) + 1
+    assert_close_by_norm(ratio(x), wide(x).sum(0) / (wide(x) ** 2).sum(0), "float32")

@@ -96,7 +96,7 @@ def test_a_backend_never_moves_an_array():
     x = oprt.asarray(X, device="cpu")
     with pytest.raises(
         oprt.Unsupported,
-        match="it runs on cuda, and the arrays are on cpu. Backends that can: numpy",
+        match=r"it runs on cuda, and the arrays are on cpu\. Backends that can: numpy",
     ):
         run_op("Elu", x, backend="nvrtc")
     with pytest.raises(ValueError, match="an array is on cpu and runs there"):

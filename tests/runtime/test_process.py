@@ -17,7 +17,7 @@ def test_importing_and_listing_load_nothing_heavy():
     loaded = run_python("""
         import sys, oprt
         oprt.list_ops(), oprt.list_backends(), oprt.get_op("Gelu").formula
-        print([name for name in ("cuda", "torch", "scipy", "ml_dtypes", "jax") if name in sys.modules])
+        print([m for m in ("cuda", "torch", "scipy", "ml_dtypes", "jax") if m in sys.modules])
         print("libcu" in open("/proc/self/maps").read())
     """)
     assert loaded == "[]\nFalse"

@@ -33,7 +33,8 @@ class Result:
 
 def device_time(contender: Contender, calls: int) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    contender()  # Keeps the GPU busy while the first timed call is on its way.
+    torch.cuda._sleep(500_000)  # Lets the host get ahead, so that the GPU never waits for it.
+    contender()
     start.record()
     for _ in range(calls):
         contender()

@@ -1,5 +1,7 @@
 """cuDNN's activations. They are slower and less exact than the generated kernels."""
 
+import numpy as np
+
 from oprt.backends.contract import Backend, Kernel, Region, Slack
 from oprt.backends.cudnn.activation import MODES, ActivationKernel
 from oprt.dtypes import DType
@@ -21,4 +23,6 @@ class CudnnBackend(Backend):
         return ActivationKernel(region, node, mode)
 
     def slack(self, op: str, dtype: DType) -> Slack:
-        return Slack()
+        if op == "Elu":  # It is exp(x) - 1, which cancels near 0. This covers |alpha| <= 2.
+            return Slack(absolute=2 * float(np.finfo(dtype.computed_in.numpy).eps))
+        return Slack(finite_only=op in ("Swish", "SwishGradient", "ReluGradient", "ClipGradient"))

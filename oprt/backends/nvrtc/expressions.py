@@ -18,6 +18,7 @@ SPELLINGS = {
     "Neg": "-{}",
     "Identity": "{}",
     "Reciprocal": "1 / {}",
+    "Erfc": "complementary_erf({})",
     "Round": "rint({})",
     "Equal": "{} == {}",
     "NotEqual": "{} != {}",
@@ -95,12 +96,15 @@ def _spelling(node: Node, limits: list[Bounds]) -> str:
     name, dtype = node.op.name, node.outputs[0].dtype
     if name == "Cast":
         return f"cast<{dtype}>({{}})"
-    if dtype in (DType.float16, DType.bfloat16):
-        if name in HAVE_QUICK_FORMS:
-            return f"quick::{name.lower()}({{}})"
-        if name in ("Div", "Reciprocal"):
-            numerator, reach = ("{}", limits[0]) if name == "Div" else ("1", Bounds(1, 1))
-            if reciprocal_suffices(reach, limits[-1]):
-                return f"{numerator} * quick::reciprocal_of_normal({{}})"
+    is_half = dtype in (DType.float16, DType.bfloat16)
+    if is_half and name in HAVE_QUICK_FORMS:
+        return f"quick::{name.lower()}({{}})"
+    if name in ("Div", "Reciprocal") and dtype is not DType.float64:
+        numerator, reach = ("{}", limits[0]) if name == "Div" else ("1", Bounds(1, 1))
+        # x / 3 in float32 should have NumPy's bits. A computed divisor has an error of its own.
+        is_computed = not isinstance(node.inputs[-1], Scalar)
+        if reciprocal_suffices(reach, limits[-1]) and (is_half or is_computed):
+            return f"{numerator} * reciprocal_of_normal({{}})"
+        if is_half:
             return f"quick::divide({numerator}, {{}})"
     return SPELLINGS.get(name) or f"{name.lower()}({', '.join(['{}'] * len(node.inputs))})"

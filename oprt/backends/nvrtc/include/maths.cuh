@@ -42,21 +42,40 @@ template <class To, class From> INLINE Computed<To> cast(From x) {
   }
 }
 
-// For results that have only 16 bits: each is within 2e-5 of the true value, relatively (`log`:
-// absolutely, near 1), and results under 1.2e-38 may be zero. A 16-bit element leaves room for about
-// 25 instructions, which CUDA's own functions would exceed.
-namespace quick {
+// The hardware's approximations, good to about an ulp. `ftz` reads subnormal numbers as zero.
+#define OPRT_INSTRUCTION(name, instruction)    \
+  INLINE float name(float x) {                 \
+    asm(instruction ".f32 %0, %0;" : "+f"(x)); \
+    return x;                                  \
+  }
+OPRT_INSTRUCTION(exp2_of_normal, "ex2.approx.ftz")
+OPRT_INSTRUCTION(log2_of_normal, "lg2.approx.ftz")
+OPRT_INSTRUCTION(reciprocal_of_normal, "rcp.approx.ftz")
 
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 
-#define OPRT_INSTRUCTION(name, instruction)        \
-  INLINE float name(float x) {                     \
-    asm(instruction ".f32 %0, %0;" : "+f"(x));     \
-    return x;                                      \
-  }
-OPRT_INSTRUCTION(exp2, "ex2.approx.ftz")
-OPRT_INSTRUCTION(log2_of_normal, "lg2.approx.ftz")
-OPRT_INSTRUCTION(reciprocal_of_normal, "rcp.approx.ftz")
+// Coefficients go from the constant term up.
+INLINE float polynomial(float, float constant) { return constant; }
+template <class... Rest> INLINE float polynomial(float x, float constant, Rest... rest) {
+  return fmaf(polynomial(x, rest...), x, constant);
+}
+
+// CUDA's erfcf is as exact in the tail as if x had no rounding error, for twice the instructions.
+INLINE double complementary_erf(double x) { return erfc(x); }
+INLINE float complementary_erf(float x) {
+  const float t = reciprocal_of_normal(1 + 0.4f * fabsf(x));
+  // A minimax fit of log2(erfc(|x|) exp(x^2) / t).
+  const float fit = polynomial(t, -2.14682159f, 1.43037807f, 0.674136245f, 0.0816889153f,
+                               0.1242057f, 0.415009866f, -1.30789088f, 0.955530799f, -0.226237167f);
+  const float tail = t * exp2_of_normal(fit - x * x * LOG2_E);
+  return x < 0 ? 2 - tail : tail;
+}
+
+// For results that have only 16 bits. Each errs by a fraction of float16's rounding, and results
+// under 1.2e-38 may be zero. A 16-bit element leaves room for about 20 instructions, which CUDA's
+// own functions would exceed.
+namespace quick {
+
 OPRT_INSTRUCTION(sqrt, "sqrt.approx")
 OPRT_INSTRUCTION(rsqrt, "rsqrt.approx")
 #undef OPRT_INSTRUCTION
@@ -66,7 +85,7 @@ INLINE float divide(float x, float y) {
   return x;
 }
 
-INLINE float exp(float x) { return exp2(x * LOG2_E); }
+INLINE float exp(float x) { return exp2_of_normal(x * LOG2_E); }
 INLINE float log(float x) { return __logf(x); }
 
 // These three switch to a series near zero, where the closed form cancels.
@@ -80,16 +99,15 @@ INLINE float log1p(float x) {
 }
 INLINE float tanh(float x) {
   const float series = x * (1 - x * x * (1 / 3.f));
-  const float closed = 1 - 2 * reciprocal_of_normal(1 + exp2(x * (2 * LOG2_E)));
+  const float closed = 1 - 2 * reciprocal_of_normal(1 + exp2_of_normal(x * (2 * LOG2_E)));
   return fabsf(x) < 0.08f ? series : closed;
 }
 
 INLINE float erfc(float x) {
-  // A minimax fit of log2(erfc(|x|) exp(x^2) / t), for |x| <= 10.
-  const float t = reciprocal_of_normal(1 + 0.5f * fabsf(x));
-  const float fit = -1.82710447f + t * (1.46715319f + t * (0.373678184f +
-                    t * (0.671452853f + t * (-1.01100755f + t * 0.325827793f))));
-  const float tail = t * exp2(fit - x * x * LOG2_E);
+  // A minimax fit of log2(erfc(|x|)), which falls without bound past the fitted range.
+  const float a = fabsf(x);
+  const float tail = exp2_of_normal(a * polynomial(a, -1.62647402f, -0.924358033f, -0.142152298f,
+      0.0276696828f, -0.00339675893f, 0.000230403809f, -6.50771915e-06f));
   return x < 0 ? 2 - tail : tail;
 }
 
