@@ -11,22 +11,8 @@ import mpmath
 import numpy as np
 import scipy.special
 
-NAMES = [
-    "exp",
-    "expm1",
-    "log",
-    "log1p",
-    "tanh",
-    "cosh",
-    "sinh",
-    "sqrt",
-    "sin",
-    "cos",
-    "tan",
-    "atan",
-    "floor",
-    "ceil",
-]
+NAMES = ["exp", "expm1", "log", "log1p", "sqrt", "floor", "ceil"]
+NAMES += ["sin", "cos", "tan", "atan", "sinh", "cosh", "tanh"]
 NUMPY = SimpleNamespace(
     **{name: getattr(np, name) for name in NAMES},
     erf=scipy.special.erf,

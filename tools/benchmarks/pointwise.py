@@ -80,7 +80,7 @@ def gradients(compilers: bool) -> Iterator[Result]:
         x, dy = torch.randn(2, SIZE, dtype=dtype, device="cuda")
         add = partial(torch.add, x, dy)
         for name, (attributes, eager) in ACTIVATIONS.items():
-            wide = x.float().requires_grad_()
+            wide = x.detach().float().requires_grad_()
             y = eager(wide)
             (expected,) = torch.autograd.grad(y, wide, dy.float())
             saved = y.detach().to(dtype) if name in TAKE_THE_OUTPUT else x

@@ -54,6 +54,7 @@ class MatmulKernel(Kernel):
         }
         number = ctypes.c_double if product.a.dtype is DType.float64 else ctypes.c_float
         self._alpha, self._beta = number(1), number(product.addend is not None)
+        self._last_set: dict[int, int] = {}
         self._lock = threading.Lock()  # The descriptor holds addresses, and ctypes drops the GIL.
         self.source = f"cublasLtMatmul, epilogue {product.epilogue.name}"
 
@@ -125,7 +126,9 @@ class MatmulKernel(Kernel):
         alpha, beta, algorithm = map(ctypes.addressof, (self._alpha, self._beta, self._choice))
         with self._lock:
             for attribute, (place, _) in self._pointers.items():
-                set_attribute(self.descriptor, attribute, addresses[place])
+                if self._last_set.get(place) != addresses[place]:
+                    set_attribute(self.descriptor, attribute, addresses[place])
+                    self._last_set[place] = addresses[place]
             for offsets in self.geometry.offsets:
                 a, b, c, d = [addresses[self._places[role]] + offsets[role] for role in self._roles]
                 cublaslt.Matmul(

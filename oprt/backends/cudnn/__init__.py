@@ -23,6 +23,9 @@ class CudnnBackend(Backend):
         return ActivationKernel(region, node, mode)
 
     def slack(self, op: str, dtype: DType) -> Slack:
-        if op == "Elu":  # It is exp(x) - 1, which cancels near 0. This covers |alpha| <= 2.
-            return Slack(absolute=2 * float(np.finfo(dtype.computed_in.numpy).eps))
-        return Slack(finite_only=op in ("Swish", "SwishGradient", "ReluGradient", "ClipGradient"))
+        # Its Elu is exp(x) - 1, which cancels near 0, and Swish's slope cancels far to the right.
+        cancels = op in ("Elu", "SwishGradient")
+        return Slack(
+            absolute=2 * float(np.finfo(dtype.computed_in.numpy).eps) * cancels,
+            finite_only=op in ("Swish", "SwishGradient", "ReluGradient", "ClipGradient"),
+        )

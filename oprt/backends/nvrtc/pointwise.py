@@ -17,19 +17,20 @@ from oprt.layout import Axis
 from oprt.specs import DeviceInfo
 
 THREADS = 128
-DEPTH = 1  # Packs a thread.
 
 
 def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
     """The source depends on how the operands lie and broadcast, but not on their sizes."""
     source = Source(nest, "pointwise.cuh")
     width = pack_width(nest.operands)
+    # 16-bit data takes twice the arithmetic for each byte, which a second load in flight hides.
+    depth = 2 if width == 8 else 1
     if flat := _as_one_loop(nest, width):
-        launch = _entry(source, "flat", [flat], DType.int64, width, DEPTH, packed=True)
+        launch = _entry(source, "flat", [flat], DType.int64, width, depth, packed=True)
         return GeneratedKernel(source, device, launch)
     # Both forms are compiled together, since a new size can turn one into the other.
     loops, index = nest.loops(range(len(nest.shape)), rank=2), source.index_type
-    packed = _entry(source, "packed", loops, index, width, DEPTH, packed=True)
+    packed = _entry(source, "packed", loops, index, width, depth, packed=True)
     strided = _entry(source, "strided", loops, index, 1, min(width, 8), packed=False)
     fits = loops[-1].size % width == 0 and all(
         can_pack(nest, v, loops, width) for v in nest.operands
