@@ -1,6 +1,7 @@
 import argparse
 import os
 import sys
+import traceback
 from pathlib import Path
 
 import torch
@@ -39,15 +40,23 @@ def main() -> None:
     torch.manual_seed(0)
     card = torch.cuda.get_device_name()
     machine = {"card": card, "torch": torch.__version__, "cuda": torch.version.cuda}
-    results = {}
+    results, failed = {}, []
     for name in arguments.suites or SUITES:
-        results[name] = list(SUITES[name](compilers=not arguments.quick))
+        results[name] = []
+        try:
+            for result in SUITES[name](compilers=not arguments.quick):
+                results[name].append(result)
+        except Exception:  # The other suites' figures are still worth having.
+            traceback.print_exc()
+            failed.append(name)
         report.print_table(f"{name}, {card}", results[name])
         report.write_json(arguments.into / "results.json", machine, results)
     everything = [result for each in results.values() for result in each]
     report.draw_chart(arguments.into / "results.png", card, everything)
     barred = [result for result in everything if result.bar is not None]
     print(f"{sum(not result.missed for result in barred)} of {len(barred)} bars hold.")
+    if failed:
+        sys.exit(f"These suites stopped with an error: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

@@ -78,6 +78,7 @@ def activations(compilers: bool) -> Iterator[Result]:
 def gradients(compilers: bool) -> Iterator[Result]:
     for label, dtype in DTYPES.items():
         x, dy = torch.randn(2, SIZE, dtype=dtype, device="cuda")
+        x[x == 0] = 1  # At a kink, torch may take the other slope.
         add = partial(torch.add, x, dy)
         for name, (attributes, eager) in ACTIVATIONS.items():
             wide = x.detach().float().requires_grad_()
@@ -111,6 +112,10 @@ def layouts(compilers: bool) -> Iterator[Result]:
         }
         times = checked_race(contenders, psmish(x.float() + bias))
         yield Result(f"Bias + PSmish, {label}", times, "copy", 1.15)
+        odd, odd_bias = x.view(-1)[: 16380 * 4097].view(16380, 4097), wide[0, :4097].clone()
+        contenders = {"oprt": partial(biased, odd, odd_bias), "copy": copy}
+        times = checked_race(contenders, psmish(odd.float() + odd_bias))
+        yield Result(f"Bias + PSmish, rows of 4097, {label}", times, "copy", 1.15)
         for start in (1024, 1):
             columns = wide[:, start : start + 4096]
             contenders = {

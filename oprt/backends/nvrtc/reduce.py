@@ -4,7 +4,15 @@ import math
 
 from oprt.backends.nest import LoopNest, Sweep
 from oprt.backends.nvrtc.expressions import literal
-from oprt.backends.nvrtc.source import GeneratedKernel, Launch, Source, ceil_div, indented
+from oprt.backends.nvrtc.source import (
+    GeneratedKernel,
+    Launch,
+    Source,
+    braced,
+    call,
+    ceil_div,
+    indented,
+)
 from oprt.backends.nvrtc.walks import Walk, choose_walk, walk_over_parts
 from oprt.graph.ir import Node, Value
 from oprt.graph.primitives import Reduction
@@ -108,12 +116,12 @@ class _Writer:
             return []
         source, kept = self.source, self.walk.kept
         formula, operands = source.formula("finish", Sweep([], self.nest.final_stores), self.totals)
-        holders = []
-        for value in operands:
-            place = f"{source.pointer(value)}, {source.strides('kept', kept, value)}"
-            holders.append(f"{source.holder(value, len(kept), 1, 1)}{{{place}}}")
-        call = "map_point(kept, walk.answers_for, finish,"
-        return [*formula, call, *indented([",\n".join(holders) + ");"])]
+        holders = [
+            source.holder(value, len(kept), 1, 1)
+            + braced(source.pointer(value), source.strides("kept", kept, value))
+            for value in operands
+        ]
+        return formula + call("map_point(kept, walk.answers_for, finish", holders)
 
     def _holder(self, value: Value) -> str:
         source, walk, at = self.source, self.walk, self.nest.place[value]
@@ -122,7 +130,7 @@ class _Writer:
         kept = f"Strides<{len(walk.kept)}>{{{source.strides('kept', walk.kept, value)}}}"
         inner = walk.folded[-1].strides[at]
         strides = source.strides("folded", walk.folded, value, fix_inner=inner in (0, 1))
-        base = f"{source.pointer(value)} + {kept}.offset(kept[walk.loads_at])"
+        base = f"{source.pointer(value)} + {kept}.offset(kept, walk.loads_at)"
         holder = source.holder(value, len(walk.folded), width, walk.depth)
         return f"{holder} {self._name(value)}{{{base}, {strides}}};"
 

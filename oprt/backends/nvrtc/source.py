@@ -26,6 +26,15 @@ def indented(lines: Iterable[str]) -> list[str]:
     return [textwrap.indent(line, "  ") for line in lines]
 
 
+def braced(*items: str) -> str:
+    return f"{{{', '.join(items)}}}"
+
+
+def call(opening: str, arguments: Iterable[str]) -> list[str]:
+    """A call statement, with each further argument on a line of its own."""
+    return [f"{opening},", *indented([",\n".join(arguments) + ");"])]
+
+
 def ceil_div(count: int, step: int) -> int:
     return -(-count // step)
 
@@ -72,8 +81,8 @@ class Source:
             magic = (2**bits * (2**shift - size)) // size + 1
             parts = {"size": size, "magic": (magic + 2**63) % 2**64 - 2**63, "shift": shift}
             names = [self.number(f"{name}_{part}{axis}", value) for part, value in parts.items()]
-            divisors.append(f"{{{', '.join(names)}}}")
-        return f"const Space<{index}, {len(loops)}> {name}{{{count}, {{{', '.join(divisors)}}}}};"
+            divisors.append(braced(*names))
+        return f"const Space<{index}, {len(loops)}> {name}{braced(count, braced(*divisors))};"
 
     def strides(
         self, name: str, loops: Sequence[Axis], operand: Value, *, fix_inner: bool = False
@@ -84,7 +93,7 @@ class Source:
         names = [
             self.number(f"p{at}_{name}{axis}", loop.strides[at]) for axis, loop in enumerate(free)
         ]
-        return f"{{{', '.join(names + [str(loops[-1].strides[at])] * fix_inner)}}}"
+        return braced(*names, *[str(loops[-1].strides[at])] * fix_inner)
 
     def formula(
         self, name: str, sweep: Sweep, known: dict[Value, str]
@@ -150,14 +159,6 @@ class Source:
 def pack_width(operands: Iterable[Value]) -> int:
     """How many elements make a 16-byte access of the widest operand."""
     return FULL_ALIGNMENT // max(value.dtype.itemsize for value in operands)
-
-
-def can_pack(nest: LoopNest, operand: Value, loops: Sequence[Axis], width: int) -> bool:
-    """Whether `width` elements along the last of `loops` are one aligned access, or one element."""
-    at = nest.place[operand]
-    *outer, inner = (loop.strides[at] for loop in loops)
-    aligned = nest.region.layouts[operand].alignment >= width * operand.dtype.itemsize
-    return inner == 0 or (inner == 1 and aligned and all(stride % width == 0 for stride in outer))
 
 
 class GeneratedKernel(Kernel):

@@ -1,10 +1,11 @@
 """How a reduction's points are dealt out to threads. reduce.cuh has the other half."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from oprt.backends.nest import LoopNest
-from oprt.backends.nvrtc.source import can_pack, ceil_div, pack_width
+from oprt.backends.nvrtc.source import ceil_div, pack_width
 from oprt.graph.ir import Value
 from oprt.layout import Axis
 from oprt.specs import DeviceInfo
@@ -58,11 +59,19 @@ def choose_walk(nest: LoopNest, device: DeviceInfo) -> Walk:
     )
 
 
+def _can_pack(nest: LoopNest, operand: Value, loops: Sequence[Axis], width: int) -> bool:
+    """Whether `width` elements along the last of `loops` are one aligned access, or one element."""
+    at = nest.place[operand]
+    *outer, inner = (loop.strides[at] for loop in loops)
+    aligned = nest.region.layouts[operand].alignment >= width * operand.dtype.itemsize
+    return inner == 0 or (inner == 1 and aligned and all(stride % width == 0 for stride in outer))
+
+
 def _widest_pack(nest: LoopNest, loops: list[Axis]) -> int:
     operands = nest.swept_operands
     width = pack_width(operands or nest.operands)
     while width > 1 and (
-        loops[-1].size % width or not all(can_pack(nest, v, loops, width) for v in operands)
+        loops[-1].size % width or not all(_can_pack(nest, v, loops, width) for v in operands)
     ):
         width //= 2
     return min(width, 8)

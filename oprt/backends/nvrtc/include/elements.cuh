@@ -67,6 +67,10 @@ struct alignas(sizeof(T) * Width) Pack {
 #pragma unroll
     for (int lane = 0; lane < Width; ++lane) elements[lane] = narrow<T>(values[lane]);
   }
+  INLINE void assemble(const T (&parts)[Width]) {
+#pragma unroll
+    for (int lane = 0; lane < Width; ++lane) elements[lane] = parts[lane];
+  }
 };
 
 // Kept as whole words, so that a pack held across a reduction takes half the registers.
@@ -83,6 +87,10 @@ template <class T, int Width> struct alignas(2 * Width) Pack<T, Width, true> {
   INLINE void fill(const float (&values)[Width]) {
 #pragma unroll
     for (int i = 0; i < Width / 2; ++i) pairs[i] = narrow_pair<T>(values[2 * i], values[2 * i + 1]);
+  }
+  INLINE void assemble(const T (&parts)[Width]) {
+#pragma unroll
+    for (int i = 0; i < Width / 2; ++i) pairs[i] = parts[2 * i].bits | parts[2 * i + 1].bits << 16;
   }
 };
 

@@ -19,11 +19,21 @@ template <class Index, int Rank> struct Point { Index along[Rank]; };
 template <int Rank> struct Strides {
   int64 along[Rank];
 
-  template <class Index> INLINE Index offset(const Point<Index, Rank>& point) const {
+  template <class Space, class Index> INLINE Index offset(const Space& space, Index index) const {
+    const Point<Index, Rank> point = space[index];
     Index sum = 0;
 #pragma unroll
     for (int axis = 0; axis < Rank; ++axis) sum += point.along[axis] * Index(along[axis]);
     return sum;
+  }
+};
+
+// For an array that lies in the space's own order (a step of 1), or that is one element (0).
+template <> struct Strides<0> {
+  int step;
+
+  template <class Space, class Index> INLINE Index offset(const Space&, Index index) const {
+    return index * step;
   }
 };
 
@@ -54,11 +64,11 @@ template <class T, int Rank, int Width, int Depth> struct Input {
   Strides<Rank> strides;
   Pack<T, Width> packs[Depth];
 
-  template <class Point> INLINE void read(int depth, const Point& point) {
-    packs[depth] = load<Pack<T, Width>>(base + strides.offset(point));
+  template <class Space> INLINE void read(int depth, const Space& space, typename Space::Index at) {
+    packs[depth] = load<Pack<T, Width>>(base + strides.offset(space, at));
   }
   INLINE Computed<T> lane(int depth, int lane) const { return packs[depth][lane % Width]; }
-  template <class Point> INLINE void write(const Point&) {}
+  template <class Space> INLINE void write(const Space&, typename Space::Index) {}
   INLINE Input<T, Rank, 1, 1> singly() const { return {base, strides}; }
 };
 
@@ -67,12 +77,12 @@ template <class T, int Rank, int Width> struct Output {
   Strides<Rank> strides;
   Computed<T> values[Width];
 
-  template <class Point> INLINE void read(int, const Point&) {}
+  template <class Space> INLINE void read(int, const Space&, typename Space::Index) {}
   INLINE Computed<T>& lane(int, int lane) { return values[lane % Width]; }
-  template <class Point> INLINE void write(const Point& point) {
+  template <class Space> INLINE void write(const Space& space, typename Space::Index at) {
     Pack<T, Width> pack;
     pack.fill(values);
-    store(base + strides.offset(point), pack);
+    store(base + strides.offset(space, at), pack);
   }
   INLINE Output<T, Rank, 1> singly() const { return {base, strides}; }
 };
@@ -88,7 +98,7 @@ template <class Space, int Width, int Depth> struct Batch {
 #pragma unroll
     for (int depth = 0; depth < Depth; ++depth) {
       const Index index = first + depth * step;
-      if (index < end) (operands.read(depth, space[index]), ...);
+      if (index < end) (operands.read(depth, space, index), ...);
     }
   }
 
@@ -101,7 +111,7 @@ template <class Space, int Width, int Depth> struct Batch {
       if (index < end) {
 #pragma unroll
         for (int lane = 0; lane < Width; ++lane) formula(lane, operands.lane(depth, lane)...);
-        (operands.write(space[index]), ...);
+        (operands.write(space, index), ...);
       }
     }
   }

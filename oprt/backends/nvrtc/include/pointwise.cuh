@@ -5,14 +5,67 @@
 
 namespace oprt {
 
-// Each thread takes `Depth` packs, a block apart. With `Ragged`, the last pack may be cut short.
-template <int Threads, int Width, int Depth, bool Ragged, class Space, class Formula, class... Operands>
+// The addresses of one pack of an array with any strides. Kernels find out as they run whether it
+// is a single access, so that a new size or alignment needs no new kernel.
+template <class T, int Rank, int Width, class Space> struct Lanes {
+  using Index = typename Space::Index;
+  T* base;
+  const Strides<Rank>& strides;
+  const Space& space;
+  Index index;
+
+  INLINE T* first() const { return base + strides.offset(space, index); }
+  INLINE Index step() const { return Index(strides.along[Rank - 1]); }
+  INLINE bool in_one_row() const {
+    return space[index].along[Rank - 1] + Width <= Index(space.inner[Rank - 2].size);
+  }
+  INLINE bool is_one_access() const {
+    return in_one_row() && step() == 1 && uint32(uint64(first())) % (sizeof(T) * Width) == 0;
+  }
+
+  template <class Visit> INLINE void for_each(Visit visit) const {
+    if (in_one_row()) {
+#pragma unroll
+      for (int lane = 0; lane < Width; ++lane) visit(lane, first()[lane * step()]);
+    } else {
+#pragma unroll
+      for (int lane = 0; lane < Width; ++lane) visit(lane, base[strides.offset(space, index + lane)]);
+    }
+  }
+};
+
+template <class T, int Rank, int Width, int Depth>
+struct StridedInput : Input<T, Rank, Width, Depth> {
+  template <class Space> INLINE void read(int depth, const Space& space, typename Space::Index at) {
+    const Lanes<const T, Rank, Width, Space> lanes{this->base, this->strides, space, at};
+    if (lanes.is_one_access()) {
+      this->packs[depth] = load<Pack<T, Width>>(lanes.first());
+    } else {
+      T elements[Width];
+      lanes.for_each([&](int lane, const T& element) { elements[lane] = element; });
+      this->packs[depth].assemble(elements);
+    }
+  }
+};
+
+template <class T, int Rank, int Width> struct StridedOutput : Output<T, Rank, Width> {
+  template <class Space> INLINE void write(const Space& space, typename Space::Index at) {
+    const Lanes<T, Rank, Width, Space> lanes{this->base, this->strides, space, at};
+    if (lanes.is_one_access())
+      Output<T, Rank, Width>::write(space, at);
+    else
+      lanes.for_each([&](int lane, T& element) { element = narrow<T>(this->values[lane]); });
+  }
+};
+
+// Each thread takes `Depth` packs, a block apart. The first block also takes what is left over.
+template <int Threads, int Width, int Depth, class Space, class Formula, class... Operands>
 INLINE void map(const Space& space, Formula formula, Operands... operands) {
   using Index = typename Space::Index;
   const Index first = (Index(blockIdx.x) * (Threads * Depth) + Index(threadIdx.x)) * Width;
-  const Index packed = Ragged ? space.count() & -Width : space.count();
+  const Index packed = space.count() & -Width;
   map_batch<Width, Depth, Space>({space, first, Threads * Width, packed}, formula, operands...);
-  if (Ragged && blockIdx.x == 0)
+  if (blockIdx.x == 0)
     map_point(space, packed + Index(threadIdx.x), formula, operands.singly()...);
 }
 
