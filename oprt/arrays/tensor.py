@@ -166,12 +166,17 @@ def allocator(spec: ArraySpec, stream: Stream | None) -> Callable[[], tuple[Tens
 
     if stream is None:
         return on_host
+    from oprt.cuda.pool import Block
+
     pool, on = stream.gpu.pool, stream
+    size, spares = pool.spares_for(size, stream)
 
     def on_gpu() -> tuple[Tensor, int]:
-        buffer = pool.allocate(size, on)
-        address = int(buffer.handle)
-        return Tensor(address, spec, buffer, on), address
+        try:
+            memory = spares.pop() if spares else pool.allocate(size, on)
+        except IndexError:  # Another thread took the last one.
+            memory = pool.allocate(size, on)
+        return Tensor(memory[1], spec, Block(memory, spares), on), memory[1]
 
     return on_gpu
 

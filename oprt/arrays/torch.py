@@ -68,7 +68,18 @@ class TorchLibrary(NativeLibrary):
             array = empty(shape, strides, dtype=dtype, device=device)
             return array, array.data_ptr()
 
-        return allocate
+        def allocate_on_gpu() -> tuple[Any, int]:
+            if current_gpu() != index:
+                return allocate()
+            array = empty_on_current_gpu(shape, strides, dtype)
+            return array, array.data_ptr()
+
+        if stream is None:
+            return allocate
+        # What torch.compile's own wrappers call. It skips the dispatcher, and takes half the time.
+        empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda
+        current_gpu, index = torch._C._cuda_getDevice, device.index
+        return allocate_on_gpu
 
     def note_write(self, array: Any) -> None:
         # So that autograd notices if it had saved the old contents.

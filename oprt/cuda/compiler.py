@@ -10,13 +10,11 @@ from typing import Any
 from cuda import core
 from cuda.core.utils import FileStreamProgramCache, make_program_cache_key
 
+from oprt.cuda import libraries
 from oprt.errors import DeviceError
 
 DISK_CACHE_BYTES = 1 << 30
 _SEAL_BYTES = hashlib.sha256().digest_size
-
-launch = core.launch
-LaunchConfig = core.LaunchConfig
 
 
 def cache_directory() -> Path:
@@ -46,6 +44,7 @@ def compile_cubin(source: str, capability: tuple[int, int], headers: Path) -> by
         "std": "c++17",
         "device_as_default_execution_space": True,
         "minimal": True,
+        "no_cache": libraries.CUDA_MAJOR >= 13 or None,  # NVRTC's own would only repeat ours.
     }
     # The headers count by their contents, so that copies of oprt share one cache.
     key = make_program_cache_key(
@@ -76,5 +75,5 @@ def _run_nvrtc(source: str, options: Any) -> bytes:
 
 @functools.lru_cache(maxsize=2048)
 def load_module(source: str, capability: tuple[int, int], headers: Path) -> Any:
-    """The compiled source. Its `get_kernel(name)` gives a function for `launch`."""
+    """The compiled source. Its `get_kernel(name)` is valid while it is kept."""
     return core.ObjectCode.from_cubin(compile_cubin(source, capability, headers))

@@ -12,7 +12,7 @@ from typing import Any
 from cuda import core
 from cuda.bindings import driver
 
-from oprt.cuda.pool import Pool
+from oprt.cuda.pool import Pool, Spares
 from oprt.cuda.status import checked
 from oprt.specs import DeviceInfo
 
@@ -32,10 +32,12 @@ class _Foreign:
 class Stream:
     """A CUDA stream. `handle` is its `cudaStream_t`."""
 
-    __slots__ = ("__weakref__", "core", "foreign", "gpu", "handle")
+    __slots__ = ("__weakref__", "core", "driver", "foreign", "gpu", "handle", "spares")
 
     def __init__(self, gpu: Gpu, handle: int, owner: object) -> None:
         self.gpu, self.handle, self.foreign = gpu, handle, _Foreign(handle, owner)
+        self.driver = driver.CUstream(handle)
+        self.spares: Spares = {}
         with gpu.current():
             is_legacy = handle == LEGACY_STREAM
             self.core = (
@@ -77,8 +79,12 @@ class Gpu:
         self._lock = threading.RLock()
         with self.current():
             self.core.set_current()
-            self.pool = Pool(self.core)
+            self.pool = Pool(self.core, self._streams)
         self.default_stream = self.stream(LEGACY_STREAM)
+
+    def is_current(self) -> bool:
+        status, context = driver.cuCtxGetCurrent()
+        return not status and int(context) == self._context
 
     def activate(self) -> int:
         """Make this GPU current, and return the context to `restore`, or 0 if there is none."""

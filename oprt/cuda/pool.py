@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from cuda import core
@@ -16,8 +17,30 @@ if TYPE_CHECKING:
 _UNLIMITED = 2**64 - 1
 
 
+# Even a pool's allocation and free cost the host a third of a small op. So each stream keeps a few
+# small blocks aside, as (buffer, address) by size.
+SMALL_BYTES = 256 << 10
+SPARES_OF_A_SIZE = 8
+Spares = dict[int, list[tuple[Any, int]]]
+
+
+class Block:
+    """Device memory, which is freed or reused in the order of its stream."""
+
+    __slots__ = ("_memory", "_spares")
+
+    def __init__(self, memory: tuple[Any, int], spares: list[tuple[Any, int]] | None) -> None:
+        self._memory, self._spares = memory, spares
+
+    def __del__(self, most: int = SPARES_OF_A_SIZE) -> None:
+        spares = self._spares
+        if spares is not None and len(spares) < most:
+            spares.append(self._memory)
+
+
 class Pool:
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: Any, streams: Mapping[int, Stream]) -> None:
+        self._streams = streams
         self._name = f"cuda:{device.device_id}"
         # Passing options makes a new pool, so the process's default one keeps its settings.
         self._resource = core.DeviceMemoryResource(device, core.DeviceMemoryResourceOptions())
@@ -31,14 +54,22 @@ class Pool:
         attribute = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
         checked(driver.cuMemPoolSetAttribute(self._resource.handle, attribute, threshold))
 
-    def allocate(self, size: int, stream: Stream) -> Any:
-        """A buffer, with its address as `.handle`, that is freed in the order of `stream`."""
+    def spares_for(self, size: int, stream: Stream) -> tuple[int, list[tuple[Any, int]] | None]:
+        """The size to ask for, and the list where blocks of that size wait, if they are small."""
+        if size > SMALL_BYTES:
+            return size, None
+        size = max(1 << (size - 1).bit_length(), 256)
+        return size, stream.spares.setdefault(size, [])
+
+    def allocate(self, size: int, stream: Stream) -> tuple[Any, int]:
+        """A buffer that is freed in the order of `stream`, and its address."""
         for last_try in (False, True):
             if last_try:
                 self.trim()
             try:
                 if self._limit is None or self._fits(size):
-                    return self._resource.allocate(size, stream=stream.core)
+                    buffer = self._resource.allocate(size, stream=stream.core)
+                    return buffer, int(buffer.handle)
             except Exception as error:
                 # cuda.core has one private class for all driver errors: only the text differs.
                 if "CUDA_ERROR_OUT_OF_MEMORY" not in str(error):
@@ -55,13 +86,21 @@ class Pool:
 
     def trim(self) -> None:
         """Wait for queued frees, and give all unused memory back to the driver."""
+        for _, spares in self._all_spares():
+            spares.clear()
         checked(driver.cuCtxSynchronize())
         checked(driver.cuMemPoolTrimTo(self._resource.handle, 0))
 
+    def _all_spares(self) -> list[tuple[int, list[tuple[Any, int]]]]:
+        return [
+            item for stream in list(self._streams.values()) for item in list(stream.spares.items())
+        ]
+
     def stats(self) -> dict[str, int | None]:
         counters = self._resource.attributes
+        set_aside = sum(size * len(spares) for size, spares in self._all_spares())
         return {
-            "allocated": counters.used_mem_current,
+            "allocated": counters.used_mem_current - set_aside,
             "peak_allocated": counters.used_mem_high,
             "reserved": counters.reserved_mem_current,
             "limit": self._limit,

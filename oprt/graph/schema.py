@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 import numpy as np
 
 from oprt.errors import ArgumentTypeError, ArgumentValueError, hint
-from oprt.graph.ir import Binding
+from oprt.graph.ir import Binding, Scalar
 from oprt.graph.tracing import frozen
 
 RESERVED = ("backend", "device", "out")
@@ -58,7 +58,8 @@ class Attribute:
             options = " or ".join(map(repr, self.choices))
             raise ArgumentValueError(f"{self.name} must be {options}, got {value!r}.")
         if self.kind is float and hasattr(value, "shape"):
-            return value
+            is_whole = isinstance(value, Scalar) and value.weak and not value.dtype.is_floating
+            return value * 1.0 if is_whole else value
         if self.kind is float and isinstance(value, numbers.Real):
             return float(value)
         if self.kind and not isinstance(value, self.kind):

@@ -69,6 +69,13 @@ class Plan:
         ]
         self._derived = list(derived)
 
+        # Where one kernel takes the supplied addresses just as they come, it can be called itself.
+        self.sole_launch = None
+        if len(self.steps) == 1 and not self.arena_bytes:
+            (step,) = self.steps
+            if list(map(slot_of, step.inputs + step.outputs)) == list(range(len(external))):
+                self.sole_launch = step.kernel.launch
+
     def bind(self, parameters: Parameters) -> Numbers:
         """Check a call's Python numbers, and work out each kernel's scalars from them."""
         with np.errstate(all="ignore"):

@@ -102,6 +102,8 @@ class Call:
         self._other_streams = [home for home in homes if home and home is not stream]
         self._bound: tuple[Parameters | None, Numbers] = (None, [])
         self._fallbacks: dict[Offer, Call] = {}
+        is_plain = len(self._allocators) == 1 and not (self._other_streams or self._constants)
+        self._sole_launch = self.plan.sole_launch if is_plain and stream else None
 
     def resolve(self, parameters: Parameters) -> tuple[Call, Numbers]:
         """The call that can take these numbers, which is this one unless a kernel refuses them."""
@@ -124,10 +126,14 @@ class Call:
             call, numbers = self.resolve(parameters)
             if call is not self:
                 return call.run(addresses, parameters)
+        stream = self._stream
+        if self._sole_launch and stream and stream.gpu.is_current():  # The general case, cut short.
+            array, address = self._allocators[0]()
+            self._sole_launch(addresses, (address,), numbers[0], 0, stream)
+            return [array]
         if self.overlap:
             with naming(self.site.program):
                 self.overlap(addresses)
-        stream = self._stream
         previous = stream.gpu.activate() if stream else 0
         try:
             results = []

@@ -83,7 +83,7 @@ class Staged:
     ) -> None:
         self._program, self._outs = program, outs
         with naming(program):
-            operands = program.with_an_array(operands)
+            operands = program.normalised(operands)
             self.parameters = [operand for operand in operands if type(operand) in NUMBERS]
             arrays = [operand for operand in operands if type(operand) not in NUMBERS]
             self._input_count = len(arrays)

@@ -49,7 +49,11 @@ def evaluate(
     device: Any,
     out: Any,
 ) -> Any:
-    program, operands = _program(op, inputs, keywords, backend)
+    try:
+        program = _programs[op, backend, len(inputs), *keywords]
+        operands = (*inputs, *keywords.values()) if keywords else inputs
+    except (KeyError, TypeError):
+        program, operands = _program(op, inputs, keywords, backend)
     results = dispatch.run(program, operands, device, () if out is None else _as_several(out))
     return results[0] if len(results) == 1 else tuple(results)
 
@@ -73,32 +77,31 @@ def _as_several(out: Any) -> Sequence[Any]:
 
 def _program(
     op: Op, inputs: tuple[Any, ...], keywords: dict[str, Any], backend: str | None
-) -> tuple[OpCall, Sequence[Any]]:
+) -> tuple[OpCall, tuple[Any, ...]]:
     """Split the arguments into those that shape the graph, and the operands."""
-    schema = op.schema
-    names: list[str] = []
+    schema, count = op.schema, len(inputs)
+    operands: dict[str, Any] = {}
     static: dict[str, Any] = {}
     try:
-        if schema.by_position:
-            inputs, keywords = schema.attributes_by_name(inputs, keywords)
+        inputs, keywords = schema.attributes_by_name(inputs, keywords)
         for name, value in keywords.items():
             attribute = schema.attributes.get(name)
             if attribute is None:
                 schema.require_known(name)
-            if attribute and not (attribute.kind is float and type(value) is float):
-                value = attribute.checked(value)
             if attribute and attribute.kind is not float:
-                static[name] = value
+                static[name] = attribute.checked(value)
             else:
-                names.append(name)
-                inputs += (value,)
+                operands[name] = value
     except OprtError as error:
         error.within(op.name)
         raise
     if backend is not None:
         get_backend(backend)
-    key = (op, backend, frozen(static) if static else None, *names)
-    return _programs.get(key) or _programs.add(key, OpCall(op, names, static, backend)), inputs
+    # Where the names alone settle the program, this is the key that `evaluate` tries first.
+    is_settled = not static and count == len(inputs)
+    key = (op, backend, count if is_settled else frozen(static), *operands)
+    program = _programs.get(key) or _programs.add(key, OpCall(op, list(operands), static, backend))
+    return program, (*inputs, *operands.values())
 
 
 class _Evaluator:

@@ -26,8 +26,8 @@ class Program(abc.ABC):
     name: str
     backend: str | None = None
 
-    def with_an_array(self, operands: Sequence[Any]) -> Sequence[Any]:
-        """Where all the inputs are Python numbers, they count as arrays."""
+    def normalised(self, operands: Sequence[Any]) -> Sequence[Any]:
+        """The operands, with each that should count as a number or as an array made one."""
         return operands
 
     @abc.abstractmethod
@@ -63,9 +63,15 @@ class OpCall(Program):
         self.name, self._op, self._keywords = op.name, op, keywords
         self._static, self.backend = static, backend
 
-    def with_an_array(self, operands: Sequence[Any]) -> Sequence[Any]:
+    def normalised(self, operands: Sequence[Any]) -> Sequence[Any]:
+        """A NumPy number given as an attribute is a number. Inputs that all are, are arrays."""
+        attributes = self._op.schema.attributes
         names = [*[""] * (len(operands) - len(self._keywords)), *self._keywords]
-        inputs = [at for at, name in enumerate(names) if name not in self._op.schema.attributes]
+        operands = [
+            attributes[name].checked(x) if name in attributes and type(x) not in NUMBERS else x
+            for name, x in zip(names, operands, strict=True)
+        ]
+        inputs = [at for at, name in enumerate(names) if name not in attributes]
         if not all(type(operands[at]) in NUMBERS for at in inputs):
             return operands
         return [

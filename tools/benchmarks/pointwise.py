@@ -78,7 +78,7 @@ def activations(compilers: bool) -> Iterator[Result]:
 def gradients(compilers: bool) -> Iterator[Result]:
     for label, dtype in DTYPES.items():
         x, dy = torch.randn(2, SIZE, dtype=dtype, device="cuda")
-        x[x == 0] = 1  # At a kink, torch may take the other slope.
+        x[(x == 0) | ((x.abs() - 3).abs() < 1e-4)] = 1  # At a kink, torch may take the other slope.
         add = partial(torch.add, x, dy)
         for name, (attributes, eager) in ACTIVATIONS.items():
             wide = x.detach().float().requires_grad_()

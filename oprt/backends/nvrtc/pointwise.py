@@ -24,9 +24,10 @@ def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
     """The source depends on how the operands lie and broadcast, but not on their sizes."""
     source, count = Source(nest, "pointwise.cuh"), math.prod(nest.shape)
     width = pack_width(nest.operands)
-    # 16-bit data takes twice the arithmetic for each byte, which a second load in flight hides.
-    depth = 2 if width == 8 else 1
     steps = {value: _flat_step(nest, value, width) for value in nest.operands}
+    # 16-bit data takes twice the arithmetic for each byte, which a second load in flight hides.
+    # Strided operands take many instructions to compile, so several of them do without.
+    depth = 2 if width == 8 and list(steps.values()).count(None) < 2 else 1
     if None in steps.values():
         loops, index = nest.loops(range(len(nest.shape)), rank=2), source.index_type
     else:
@@ -37,9 +38,8 @@ def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
     for value in operands:
         if (step := steps[value]) is None:
             place = braced(source.pointer(value), source.strides("stride", loops, value))
-            holders.append(
-                f"Strided{source.holder(value, len(loops), width, depth)}{braced(place)}"
-            )
+            holder = "Strided" + source.holder(value, len(loops), width, depth)
+            holders.append(holder + braced(place))
         else:
             place = braced(source.pointer(value), braced(str(step)))
             holders.append(source.holder(value, 0, width if step else 1, depth) + place)

@@ -36,7 +36,6 @@ class _Writer:
 
     def kernel(self, device: DeviceInfo) -> GeneratedKernel:
         source, walk = self.source, self.walk
-        source.takes_workspace = walk.may_split
         launches = [self._launch("sweep", walk, self._sweeps())]
         if not walk.may_split:
             return GeneratedKernel(source, device, *launches)

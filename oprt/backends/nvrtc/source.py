@@ -52,7 +52,6 @@ class Source:
         self.nest = nest
         self.expressions = Expressions()
         self.numbers: dict[str, int] = {}  # Sizes and strides: arguments, so that they may change.
-        self.takes_workspace = False
         self._header = header
         self._entries: list[tuple[str, str, list[str]]] = []
         # Only letters, digits and underscores from an op's name reach the source.
@@ -144,7 +143,7 @@ class Source:
         parameters = [
             *pointers,
             *(f"{scalar.dtype} {name}" for name, scalar in self.expressions.scalars),
-            *["int64* workspace"] * self.takes_workspace,
+            "int64* workspace",
             *(f"int64 {name}" for name in self.numbers),
         ]
         rows = [", ".join(parameters[at : at + 4]) for at in range(0, len(parameters), 4)]
@@ -169,19 +168,23 @@ class GeneratedKernel(Kernel):
         self.scalars = [scalar for _, scalar in source.expressions.scalars]
         self.workspace_bytes = workspace_bytes
         self._numbers = tuple(source.numbers.values())
-        self._takes_workspace = source.takes_workspace
+        self._types = [DType.int64] * len(source.nest.operands)
+        self._types += [scalar.dtype for scalar in self.scalars]
+        self._types += [DType.int64] * (1 + len(self._numbers))
         self._capability = device.capability
         self._launches = launches
 
     def load(self, device: str) -> None:
-        from oprt.cuda import compiler
+        from oprt.cuda.compiler import load_module
+        from oprt.cuda.launching import launcher
 
-        module = compiler.load_module(self.source, self._capability, HEADERS)
-        self._launch = compiler.launch
-        self._loaded = [
-            (compiler.LaunchConfig(grid=grid, block=block), module.get_kernel(entry))
+        self._module = load_module(self.source, self._capability, HEADERS)
+        self._launchers = [
+            launcher(self._module.get_kernel(entry), grid, block, self._types, self._numbers)
             for entry, grid, block in self._launches
         ]
+        if len(self._launchers) == 1:  # Saves a call on the hottest path.
+            self.launch = self._launchers[0]  # type: ignore[method-assign]
 
     def launch(
         self,
@@ -191,6 +194,5 @@ class GeneratedKernel(Kernel):
         workspace: int,
         stream: Any,
     ) -> None:
-        rest = (workspace, *self._numbers) if self._takes_workspace else self._numbers
-        for config, function in self._loaded:
-            self._launch(stream.core, config, function, *inputs, *outputs, *scalars, *rest)
+        for launch in self._launchers:
+            launch(inputs, outputs, scalars, workspace, stream)
