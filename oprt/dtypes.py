@@ -79,6 +79,13 @@ def as_dtype(dtype: Any) -> DType:
         ) from None
 
 
+def as_result_dtype(dtype: Any) -> DType:
+    result = as_dtype(dtype)
+    if result is not result.widened:
+        raise ArgumentTypeError(f"{result} arrays can be read but not made. Use {result.widened}.")
+    return result
+
+
 def promote(strong: Iterable[DType], weak: Iterable[DType] = ()) -> DType:
     """The common type of arrays (`strong`) and Python scalars (`weak`)."""
     strong, weak = set(strong), set(weak)

@@ -38,15 +38,15 @@ def pytest_runtest_setup(item):
 def device(request, monkeypatch):
     """Runs a test on each device. With no GPU, what it would run there is compiled instead."""
     if not cuda.is_available() and importlib.util.find_spec("cuda"):
-        plan = Site.plan
+        prepare = Site.prepare
 
-        def plan_and_compile(site, vetoes):
-            graph, on_cpu = plan(site, vetoes)
+        def prepare_and_compile(site, vetoes):
+            prepared = prepare(site, vetoes)
             if site.program.backend != "numpy":
-                support.compile_for_gpus(graph, site.inputs, site.outs)
-            return graph, on_cpu
+                support.compile_for_gpus(prepared.traced.graph, site.inputs, site.outs)
+            return prepared
 
-        monkeypatch.setattr(Site, "plan", plan_and_compile)
+        monkeypatch.setattr(Site, "prepare", prepare_and_compile)
     with oprt.options(device=request.param):
         yield request.param
 

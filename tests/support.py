@@ -53,13 +53,18 @@ def spec(*shape, dtype="float32", strides=None, alignment=16):
 def explain_on_gpu(op, *specs, backend=None, prefer=(), **attributes):
     """What a Hopper GPU would launch. This needs no GPU."""
     op = oprt.get_op(op) if isinstance(op, str) else op
-    graph = OpCall(op, [], attributes, backend).graph(specs)
-    plan = Plan(graph, [each.layout for each in specs], None, Target(HOPPER, prefer=prefer))
+    graph = OpCall(op, [], attributes, backend).trace(specs).graph
+    plan = Plan(graph, _layouts(graph, specs), None, Target(HOPPER, prefer=prefer))
     return Explanation.of(plan, "cuda:0")
 
 
+def _layouts(graph, specs):
+    constants = graph.inputs[: len(graph.inputs) - len(specs)]
+    return [spec(*value.shape).layout for value in constants] + [each.layout for each in specs]
+
+
 def compile_for_gpus(graph, inputs, outs):
-    layouts = [[each.layout for each in specs] for specs in (inputs, outs)]
+    layouts = _layouts(graph, inputs), [each.layout for each in outs]
     for info in (AMPERE, HOPPER):
         for step in Plan(graph, *layouts, Target(info)).steps:
             if step.offer[1] == "nvrtc":

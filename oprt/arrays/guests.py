@@ -108,6 +108,11 @@ class JaxLibrary(DLPackLibrary):
 
     def hand_back(self, result: Tensor) -> Any:
         jax = sys.modules["jax"]
+        if jax.dtypes.canonicalize_dtype(result.dtype) != result.dtype:
+            raise ArgumentTypeError(
+                f"the result is {result.dtype}, which JAX would narrow. Set jax_enable_x64, or pass "
+                "oprt.asarray(x)."
+            )
         if result._stream:
             return jax.dlpack.from_dlpack(result)
         return jax.device_put(result.numpy(), jax.devices("cpu")[0])

@@ -14,13 +14,34 @@ from oprt.arrays.devices import CPU, current_stream, on_device_of
 from oprt.dtypes import DType
 from oprt.errors import ArgumentValueError
 from oprt.graph import tracing
+from oprt.graph.op import Composite
 from oprt.graph.operators import Operators
 from oprt.graph.registry import builtins
 from oprt.layout import Shape, Strides
+from oprt.settings import this_thread
 from oprt.specs import ArraySpec, numpy_view
 
 if TYPE_CHECKING:
     from oprt.cuda.device import Stream
+
+
+def _fitted(x: Any, *, shape: Any, dtype: Any) -> Any:
+    spare = max(x.ndim - len(shape), 0)
+    x = x.reshape(x.shape[spare:]) if set(x.shape[:spare]) == {1} else x
+    if not layout.broadcasts_to(x.shape, shape):
+        raise ArgumentValueError(f"cannot put shape {x.shape} into shape {shape}.")
+    return builtins["Expand"](x, shape=shape).astype(dtype)
+
+
+_assign = Composite("Assign", _fitted)
+
+
+def _in_place(name: str) -> Callable[[Any, Any], Any]:
+    def update(self: Any, other: Any) -> Any:
+        is_traced = this_thread.trace is not None  # A trace writes to nothing.
+        return builtins[name](self, other, out=None if is_traced else self)
+
+    return update
 
 
 class Tensor(Operators):
@@ -96,8 +117,12 @@ class Tensor(Operators):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         target = self[index]
-        value = builtins["Cast"](value, dtype=self._spec.dtype, device=self.device)
-        builtins["Expand"](value, shape=target.shape, out=target)
+        if isinstance(value, Tensor) and value._owner is self._owner:
+            value = copied(value)
+        _assign(value, shape=target.shape, dtype=self._spec.dtype, out=target)
+
+    __iadd__, __isub__ = _in_place("Add"), _in_place("Sub")
+    __imul__, __itruediv__ = _in_place("Mul"), _in_place("Div")
 
     def _transposed(self, axes: Any) -> Tensor:
         axes = layout.checked_permutation(axes, self.ndim)
@@ -207,6 +232,12 @@ def moved(tensor: Tensor, device: str, stream: Stream | None) -> Tensor:
 
     if tensor._stream and stream:
         tensor = moved(tensor, CPU, None)
+    if stream and 0 in tensor._spec.strides:  # A broadcast: upload each element once.
+        distinct = tensor[tuple(slice(None if step else 1) for step in tensor._spec.strides)]
+        if distinct.size < tensor.size:
+            small = moved(distinct, device, stream)
+            strides = layout.broadcast_strides(small.shape, small._spec.strides, small.ndim)
+            return small._view(tensor.shape, strides)
     if not layout.is_dense(tensor.shape, tensor._spec.strides):
         on_host = tensor._stream is None
         tensor = (
@@ -220,4 +251,5 @@ def moved(tensor: Tensor, device: str, stream: Stream | None) -> Tensor:
     else:
         assert tensor._stream
         transfer.download(target._address, tensor._address, size, tensor._stream)
+        tensor._stream.gpu.release_borrowed()
     return target

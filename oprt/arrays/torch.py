@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.autograd import forward_ad
 
 from oprt import cuda
 from oprt.arrays.devices import CPU, device_name
@@ -31,13 +32,15 @@ class TorchLibrary(NativeLibrary):
             address & 15 if address else None,
             array.requires_grad and torch.is_grad_enabled(),
             array.is_neg(),
+            forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None,
             # The public current_stream() builds an object, which takes twenty times as long.
             array.is_cuda and torch._C._cuda_getCurrentRawStream(device.index),
         )
         return key, address
 
     def view(self, array: Any) -> Tensor:
-        if array.requires_grad and torch.is_grad_enabled():
+        has_tangent = forward_ad.unpack_dual(array).tangent is not None
+        if has_tangent or (array.requires_grad and torch.is_grad_enabled()):
             raise ArgumentValueError(
                 "a torch tensor needs gradients, and the result would be cut off from autograd. "
                 "Pass x.detach(), or call under torch.no_grad()."

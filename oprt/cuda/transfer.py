@@ -62,7 +62,8 @@ def _transfer(
             _worker.lane = _Lane(stream.gpu)
         move(_worker.lane, target + start, source + start, min(CHUNK_BYTES, size - start))
 
-    if size > 2 * CHUNK_BYTES:
+    # Python stops its thread pools when the main thread returns, though other threads may go on.
+    if size > 2 * CHUNK_BYTES and threading.main_thread().is_alive():
         stream.synchronize()
         workers = _workers(stream.gpu)
         chunks = [workers.submit(move_chunk, start) for start in range(0, size, CHUNK_BYTES)]

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
+import operator
+import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -22,17 +25,24 @@ Parameters = Sequence[bool | int | float]
 SCALAR_DTYPES = {bool: DType.bool_, int: DType.int64, float: DType.float64}
 
 
+def _users_line() -> str:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in ("oprt", "numpy"):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
 class Value(Operators):
     """An array inside a formula or a traced function: a shape and a dtype, but no contents."""
 
-    __slots__ = ("dtype", "key", "shape")
+    __slots__ = ("dtype", "key", "shape", "weak")
     shape: Shape
-    weak = False
     _serial = itertools.count()
 
-    def __init__(self, shape: Shape, dtype: DType) -> None:
+    def __init__(self, shape: Shape, dtype: DType, weak: bool = False) -> None:
         self.shape = shape
         self.dtype = dtype
+        self.weak = weak  # Whether it has its floats from Python numbers alone, as 0.1 * mask does.
         self.key: Hashable = next(self._serial)  # Equal keys mean equal contents.
 
     def __repr__(self) -> str:
@@ -49,9 +59,8 @@ class Value(Operators):
 
     def _has_no_contents(self, *_: Any, **__: Any) -> NoReturn:
         raise ArgumentTypeError(
-            f"Python asked for the contents of {self!r} while it is being traced, and they are "
-            "not known until the call. Use ops.where instead of `if`, and oprt.ops instead of "
-            "math or numpy."
+            f"Python asked for the contents of {self!r} at {_users_line()}, but they are not known "
+            "while tracing. Use ops.where instead of `if`, and oprt.ops instead of math or numpy."
         )
 
     __bool__ = __float__ = __int__ = __index__ = __array__ = _has_no_contents
@@ -61,42 +70,56 @@ class Scalar(Value):
     """A number that the host works out from the call's parameters, and passes at launch.
 
     Scalars belong to no graph, and arithmetic on them alone records no node. A `literal` one is
-    known while tracing, and is written into generated source. A `weak` one comes from a Python
-    number, and adopts the dtype of the array that it meets.
+    known while tracing, and is written into generated source.
     """
 
-    __slots__ = ("evaluate", "literal", "weak")
+    __slots__ = ("_function", "_operands", "literal")
 
     def __init__(
         self,
         dtype: DType,
-        evaluate: Callable[[Parameters], Any],
+        function: Callable[..., Any],
+        operands: Sequence[Scalar] = (),
         *,
         weak: bool,
         literal: bool = False,
         key: Hashable = None,
     ) -> None:
-        super().__init__((), dtype)
-        self.evaluate, self.weak, self.literal = evaluate, weak, literal
+        """`function` takes the operands' numbers or, if there are none, the call's parameters."""
+        super().__init__((), dtype, weak)
+        self._function, self._operands, self.literal = function, operands, literal
         if literal:
             with np.errstate(all="ignore"):
-                number = evaluate(())
-            self.evaluate, self.key = (lambda _: number), (dtype, weak, repr(number))
-        elif key is not None:
-            self.key = key
+                number = self.evaluate(())
+            self._function, self._operands = (lambda _: number), ()
+            self.key = (dtype, weak, str(number))
+        elif key is not None:  # A digest, as nested keys would grow with each operation.
+            self.key = hashlib.sha256(
+                repr((key, [each.key for each in operands])).encode()
+            ).digest()
 
     @classmethod
     def of(cls, number: bool | int | float, *, literal: bool = True) -> Scalar:
-        dtype = SCALAR_DTYPES[type(number)]
-        return cls(dtype, lambda _: held_in(dtype, number), weak=True, literal=literal)
+        return cls(SCALAR_DTYPES[type(number)], lambda _: number, weak=True, literal=literal)
 
     @classmethod
     def parameter(cls, index: int, kind: type) -> Scalar:
-        dtype = SCALAR_DTYPES[kind]
-        return cls(dtype, lambda parameters: held_in(dtype, parameters[index]), weak=True)
+        return cls(SCALAR_DTYPES[kind], operator.itemgetter(index), weak=True, key=(index, kind))
+
+    def evaluate(self, parameters: Parameters, known: dict[Scalar, Any] | None = None) -> Any:
+        """The number, for one call. `known` holds those already worked out for it."""
+        known, pending = {} if known is None else known, [self]
+        while pending:
+            scalar = pending[-1]
+            if missing := [each for each in scalar._operands if each not in known]:
+                pending += missing
+            elif pending.pop() not in known:
+                arguments = [known[each] for each in scalar._operands] or [parameters]
+                known[scalar] = scalar._function(*arguments)
+        return known[self]
 
     def __repr__(self) -> str:
-        return repr(self.evaluate(()).item()) if self.literal else f"<{self.dtype} scalar>"
+        return str(self.evaluate(())) if self.literal else f"<{self.dtype} scalar>"
 
 
 def held_in(dtype: DType, number: Any) -> Any:
@@ -104,11 +127,17 @@ def held_in(dtype: DType, number: Any) -> Any:
     try:
         return dtype.numpy.type(number if dtype.is_floating else int(number))
     except OverflowError:
-        raise ArgumentValueError(f"{number} does not fit in {dtype}.") from None
+        raise ArgumentValueError(
+            f"the number {number} does not fit in {dtype}. Cast the array."
+        ) from None
 
 
 def common_dtype(*values: Value) -> DType:
-    return promote((v.dtype for v in values if not v.weak), (v.dtype for v in values if v.weak))
+    """Weak values adopt the dtype of the floating array that they meet."""
+    strong, weak = [v.dtype for v in values if not v.weak], [v.dtype for v in values if v.weak]
+    if not strong and not all(isinstance(value, Scalar) for value in values):
+        return DType.float32
+    return promote(strong, weak)
 
 
 class Check(NamedTuple):
@@ -166,6 +195,10 @@ class Node:
     def arrays(self) -> list[Value]:
         """The inputs that live in memory."""
         return [value for value in self.inputs if not isinstance(value, Scalar)]
+
+    @property
+    def primitives(self) -> int:
+        return sum(node.primitives for node in self.body.nodes) if self.body else 1
 
     def argument(self, name: str) -> Any:
         """The value of one input or attribute, or None if it was left out."""

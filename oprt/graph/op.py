@@ -17,6 +17,10 @@ from oprt.graph.tracing import Values, as_value, current_trace
 from oprt.layout import Shape, broadcasts_to, checked_shape
 from oprt.settings import this_thread
 
+# For one kernel. Past these it takes long to compile, and runs out of registers.
+MAX_PRIMITIVES = 256
+MAX_OPERANDS = 24
+
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 
@@ -32,12 +36,17 @@ class Op(abc.ABC):
         schema: Schema | None = None,
         doc: str | None = None,
     ) -> None:
-        self.name = name
+        self.name = self.__name__ = name
         self.schema = schema or Schema.of(function)
         self.doc = self.__doc__ = doc or inspect.getdoc(function) or ""
         self.builtin = builtin
         self.function = function
         self.gradient_rule: Callable[..., Any] | None = None
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if registry.builtins.get(self.name) is self:
+            return registry.get_builtin, (self.name,)
+        return super().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
         return f"<op {self.name}{self.schema}>"
@@ -57,8 +66,8 @@ class Op(abc.ABC):
             if device is not None or out is not None:
                 raise ArgumentTypeError("device= and out= cannot be used while tracing.")
             binding = self.schema.bind(inputs, attributes)
+            values = tuple(map(as_value, binding.operands))
             with this_thread.trace.within(Origin(self.name, backend)):
-                values = tuple(map(as_value, binding.operands))
                 outputs = self._record(binding._replace(operands=values))
         except OprtError as error:
             error.within(self.name)
@@ -129,22 +138,25 @@ class Composite(Op):
         def formula(*inputs: Value) -> Values:
             return as_outputs(self._call_function(binding._replace(operands=inputs)))
 
-        return self._record_body(formula, binding)
+        return self.record_body(formula, binding)
 
     def reapply(self, node: Node, binding: Binding) -> Values:
         # From the traced body: the formula may have read its inputs' shapes, or may not be pure.
         body = node.body
         assert body
-        return self._record_body(lambda *new: tracing.inline(body, new), binding)
+        return self.record_body(lambda *new: tracing.inline(body, new), binding)
 
-    def _record_body(self, formula: Callable[..., Values], binding: Binding) -> Values:
+    def record_body(self, formula: Callable[..., Values], binding: Binding) -> Values:
         inputs = binding.operands
-        body = tracing.trace(formula, tracing.stand_ins(inputs))
-        tracing.require_closed(body)
+        body = tracing.trace(formula, tracing.stand_ins(inputs), formula=True)
+        # What the formula closes over becomes further inputs, which fill no parameter.
+        free = tuple(body.free_values())
+        inputs += free
+        binding = Binding(inputs, binding.names + ("",) * len(free), binding.attributes)
         current_trace().add_checks(
             check._replace(message=f"{self.name}: {check.message}") for check in body.checks
         )
-        body = Graph(body.inputs, body.nodes, body.outputs)
+        body = Graph(body.inputs + free, body.nodes, body.outputs)
         if all(isinstance(value, Scalar) for value in inputs):
             return tracing.inline(body, inputs)
         return current_trace().record(self, binding, body.outputs, body, _is_pointwise(body))
@@ -158,10 +170,12 @@ def as_outputs(result: Any) -> Values:
 
 
 def _is_pointwise(body: Graph) -> bool:
-    """Whether one loop over the inputs' broadcast shape computes every output."""
+    """Whether one kernel over the inputs' broadcast shape computes every output."""
     shape = body.outputs[0].shape
     return (
-        all(node.pointwise and not node.origin.backend for node in body.nodes)
+        len(body.inputs) + len(body.outputs) <= MAX_OPERANDS
+        and sum(node.primitives for node in body.nodes) <= MAX_PRIMITIVES
+        and all(node.pointwise and not node.origin.backend for node in body.nodes)
         and all(value.shape == shape for value in body.outputs)
         and all(broadcasts_to(value.shape, shape) for value in body.inputs)
     )

@@ -43,6 +43,7 @@ class Operators:
         def shape(self) -> Shape: ...
 
     __neg__, __abs__, __invert__ = _unary("Neg"), _unary("Abs"), _unary("Not")
+    __pos__ = _unary("Identity")
     __add__, __radd__ = _binary("Add"), _reflected("Add")
     __sub__, __rsub__ = _binary("Sub"), _reflected("Sub")
     __mul__, __rmul__ = _binary("Mul"), _reflected("Mul")

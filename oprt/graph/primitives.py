@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from oprt.dtypes import DType
-from oprt.graph.ir import Binding, Node, Parameters, Scalar, Value, held_in
+from oprt.graph.ir import Binding, Node, Scalar, Value, held_in
 from oprt.graph.op import Primitive, Rule
-from oprt.graph.tracing import Values, current_trace, frozen
+from oprt.graph.tracing import Values, current_trace
 from oprt.layout import Strides, broadcast_shapes, checked_shape
 
 
@@ -20,6 +21,7 @@ class Typing(NamedTuple):
     operands: tuple[DType, ...]
     result: DType
     attributes: Mapping[str, Any] = {}
+    rounds_numbers: bool = False
 
 
 class Pointwise(Primitive):
@@ -40,11 +42,21 @@ class Pointwise(Primitive):
         if isinstance(typing, Value):
             return (typing,)
         inputs, attributes = binding.operands, binding.attributes | dict(typing.attributes)
+        if typing.rounds_numbers and typing.operands[0].itemsize == 2:
+            inputs = tuple(x.astype(typing.operands[0]) if x.weak else x for x in inputs)
         scalars = [value for value in inputs if isinstance(value, Scalar)]
         if len(scalars) == len(inputs):
             return (self._of_scalars(scalars, typing, attributes),)
-        output = Value(checked_shape(broadcast_shapes(*(v.shape for v in inputs))), typing.result)
-        binding = binding._replace(attributes=attributes)
+        if DType.float64 in typing.operands and "dtype" not in attributes:
+            inputs = tuple(map(_in_float64, inputs))
+        floats = [value for value in inputs if value.dtype.is_floating]
+        weak = typing.result.is_floating and "dtype" not in attributes and bool(floats)
+        weak = weak and all(value.weak for value in floats)
+        shape = checked_shape(broadcast_shapes(*(value.shape for value in inputs)))
+        output, binding = (
+            Value(shape, typing.result, weak),
+            Binding(inputs, binding.names, attributes),
+        )
         return current_trace().record(self, binding, [output], pointwise=True)
 
     def _of_scalars(
@@ -55,27 +67,37 @@ class Pointwise(Primitive):
             for scalar, dtype in zip(inputs, typing.operands, strict=True)
         ]
 
-        def evaluate(parameters: Parameters) -> Any:
-            numbers = [operand.evaluate(parameters) for operand in operands]
-            return np.asarray(self.on_host(*numbers, **attributes))[()]
-
         return Scalar(
             typing.result,
-            evaluate,
+            lambda *numbers: np.asarray(self.on_host(*numbers, **attributes))[()],
+            operands,
             weak=all(scalar.weak for scalar in inputs) and "dtype" not in attributes,
             literal=all(scalar.literal for scalar in inputs),
-            key=(self.name, frozen(attributes), *(scalar.key for scalar in inputs)),
+            key=(self.name, attributes),
         )
+
+
+def _in_float64(value: Value) -> Value:
+    """Work a weak array out again for a float64 partner, from its numbers' full precision."""
+    node = current_trace().producers.get(value)
+    if not (value.weak and node and isinstance(node.op, Pointwise)):
+        return value
+    wide = [
+        x.astype(DType.float64) if isinstance(x, Scalar) and x.dtype.is_floating else _in_float64(x)
+        for x in node.inputs
+    ]
+    return node.op.reapply(node, Binding(tuple(wide), node.names, {}))[0]
 
 
 def read_as(scalar: Scalar, dtype: DType) -> Scalar:
     """`scalar` in the type that a kernel takes it in."""
     return Scalar(
         dtype,
-        lambda parameters: held_in(dtype, scalar.evaluate(parameters)),
+        functools.partial(held_in, dtype),
+        [scalar],
         weak=False,
         literal=scalar.literal,
-        key=(dtype, scalar.key),
+        key=dtype,
     )
 
 

@@ -39,6 +39,10 @@ def get_op(name: str) -> Op:
         raise UnknownNameError(f"Unknown op {name!r}. {way_out}") from None
 
 
+def get_builtin(name: str) -> Op:
+    return builtins[name]
+
+
 def list_ops() -> list[str]:
     """The names of all ops, sorted."""
     return sorted(visible)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
-from oprt.errors import ArgumentTypeError
+import numpy as np
+
+from oprt.dtypes import as_dtype
 from oprt.graph.ir import SCALAR_DTYPES, Binding, Check, Graph, Node, Origin, Scalar, Value
-from oprt.graph.registry import builtins
 from oprt.settings import this_thread
 
 if TYPE_CHECKING:
@@ -32,21 +34,36 @@ class Evaluator(Protocol):
     ) -> Any:
         """Run one op on real arrays."""
 
-    def snapshot(self, array: Any) -> Any:
-        """A private, dense copy of an array, as a tensor."""
+    def view(self, array: Any) -> Any:
+        """Any array as a tensor, with no copy."""
 
 
 evaluator = cast(Evaluator, None)  # Set when oprt is imported.
 
 
+class Captured(NamedTuple):
+    value: Value
+    array: Any
+    fixed: bool  # Whether an op made it, so that its key alone settles its contents.
+
+
+@dataclass
+class Closure:
+    """What traced code takes from its surroundings. A trace shares it with those inside it."""
+
+    arrays: dict[Hashable, Captured] = field(default_factory=dict)
+    # If this is a list, floats are appended to it and become parameters, not literals.
+    parameters: list[Any] | None = None
+
+
 class Trace:
     """The nodes recorded so far. Work that was already recorded is reused, not repeated."""
 
-    def __init__(self) -> None:
+    def __init__(self, closure: Closure, in_formula: bool = False) -> None:
+        self.closure, self.in_formula = closure, in_formula
         self.nodes: dict[Hashable, Node] = {}
         self.producers: dict[Value, Node] = {}
         self.checks: dict[Hashable, Check] = {}
-        self._captured: dict[int, tuple[Any, Value]] = {}
         self._origin: Origin | None = None
 
     def record(
@@ -62,7 +79,9 @@ class Trace:
         origin = self._origin or Origin(op.name)
         key = (op, tuple(v.key for v in inputs), names, frozen(attributes), origin.backend)
         if key not in self.nodes:
-            outputs = tuple(Value(value.shape, value.dtype) for value in results)
+            outputs = tuple(
+                Value(v.shape, v.dtype, v.weak and not isinstance(v, Scalar)) for v in results
+            )
             node = Node(op, inputs, names, attributes, outputs, body, pointwise, origin)
             self.nodes[key] = node
             self.producers.update(dict.fromkeys(outputs, node))
@@ -82,22 +101,22 @@ class Trace:
     def add_checks(self, checks: Iterable[Check]) -> None:
         self.checks.update({(check.condition.key, check.message): check for check in checks})
 
-    def capture(self, array: Any) -> Value:
-        """A value for a real array that the traced code closes over."""
-        if id(array) not in self._captured:
-            constant = builtins["Constant"](array=Opaque(evaluator.snapshot(array)))
-            self._captured[id(array)] = array, constant.astype(constant.dtype.widened)
-        return self._captured[id(array)][1]
+    def capture(self, array: Any, key: Hashable = None) -> Value:
+        """A value for a real array. An op that makes one gives a `key` for its contents."""
+        fixed, key, arrays = key is not None, key or id(array), self.closure.arrays
+        if key not in arrays:
+            view = evaluator.view(array)
+            arrays[key] = Captured(Value(view.shape, as_dtype(view.dtype)), array, fixed)
+        value = arrays[key].value
+        widened: Value = value.astype(value.dtype.widened)
+        return widened
 
-
-class Opaque:
-    """An attribute that is compared by identity."""
-
-    def __init__(self, contents: Any) -> None:
-        self.contents = contents
-
-    def __repr__(self) -> str:
-        return "..."
+    def number(self, number: bool | int | float) -> Scalar:
+        parameters = self.closure.parameters
+        if parameters is None or self.in_formula or self._origin or type(number) is not float:
+            return Scalar.of(number)
+        parameters.append(number)
+        return Scalar.parameter(len(parameters) - 1, float)
 
 
 def current_trace() -> Trace:
@@ -127,29 +146,32 @@ def frozen(attribute: Any) -> Any:
 def as_value(operand: Any) -> Value:
     if isinstance(operand, Value):
         return operand
-    if type(operand) in SCALAR_DTYPES:
-        return Scalar.of(operand)
+    number = operand.item() if isinstance(operand, np.generic) else operand
+    if type(number) in SCALAR_DTYPES:
+        return current_trace().number(number)
     return current_trace().capture(operand)
 
 
 def stand_ins(values: Iterable[Value]) -> Values:
     """Fresh inputs of the same types. Scalars need none: every graph can use them."""
-    return tuple(v if isinstance(v, Scalar) else Value(v.shape, v.dtype) for v in values)
+    return tuple(v if isinstance(v, Scalar) else Value(v.shape, v.dtype, v.weak) for v in values)
 
 
-def trace(function: Callable[..., Iterable[Value]], inputs: Values) -> Graph:
-    """Record what `function(*inputs)` does."""
-    with recording_into(recording := Trace()):
+def trace(
+    function: Callable[..., Iterable[Value]],
+    inputs: Values,
+    closure: Closure | None = None,
+    *,
+    formula: bool = False,
+) -> Graph:
+    """Record what `function(*inputs)` does. Arrays that it closes over stay free values."""
+    outer = this_thread.trace
+    recording = Trace(closure or (outer.closure if outer else Closure()), formula)
+    recording.in_formula |= closure is None and bool(outer and outer.in_formula)
+    with recording_into(recording):
         outputs = tuple(function(*inputs))
     nodes, checks = tuple(recording.nodes.values()), tuple(recording.checks.values())
     return Graph(inputs, nodes, outputs, checks).pruned()
-
-
-def require_closed(graph: Graph) -> None:
-    if free := graph.free_values():
-        raise ArgumentTypeError(
-            f"the traced value {free[0]!r} comes from another function. Pass it as an argument."
-        )
 
 
 def require(condition: Any, message: str, *shown: Any) -> None:

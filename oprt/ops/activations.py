@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from oprt.dtypes import DType
-from oprt.graph.ir import Value
+from oprt.graph.ir import Scalar, Value
 from oprt.graph.op import Composite
 from oprt.graph.tracing import require
 from oprt.ops.define import Function, builtin, derive_gradient
@@ -31,7 +31,10 @@ def _on_floats(formula: Function) -> Function:
     @functools.wraps(formula)
     def converted(*inputs: Value, **attributes: Any) -> Any:
         dtype = floating_dtype(*inputs)
-        return formula(*(x if x.weak else x.astype(dtype) for x in inputs), **attributes)
+        floats = [x if isinstance(x, Scalar) and x.weak else x.astype(dtype) for x in inputs]
+        result = formula(*floats, **attributes)
+        # An attribute that is a float32 array, as a learned one is, does not widen the result.
+        return result if isinstance(result, Scalar) else result.astype(dtype)
 
     return converted
 
@@ -60,7 +63,7 @@ def clip(x: Value, *, min: float | None = None, max: float | None = None) -> Any
 
 @clip.define_gradient
 def _(x: Value, dy: Value, *, min: float | None, max: float | None) -> Any:
-    dx = pass_nan(x, dy)
+    dx, x = pass_nan(x, dy), x.astype(x.dtype.computed_in)  # The limits are not rounded to 16 bits.
     dx = dx if min is None else where(x <= min, 0, dx)
     return dx if max is None else where(x >= max, 0, dx)
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
 from oprt.graph.op import Composite, Op
-from oprt.graph.registry import register
+from oprt.graph.registry import register, visible
 from oprt.graph.schema import Schema
 from oprt.transforms.autodiff import DerivedGradient
 
@@ -19,7 +19,7 @@ def define_op(name: str) -> Callable[[Function], Composite]:
     """Make a formula over `oprt.ops` into the op `name`, and derive `<name>Gradient` from it.
 
     Positional parameters are tensors, and keyword-only ones are attributes. Using a name again
-    replaces the earlier op.
+    replaces the earlier op, but a `<name>Gradient` that you defined yourself is kept.
     """
     if not isinstance(name, str):
         raise ArgumentTypeError(f'define_op takes a name, as in @define_op("Serf"), got {name!r}.')
@@ -35,7 +35,9 @@ def define_op(name: str) -> Callable[[Function], Composite]:
             error.within(name)
             raise
         register(op)
-        derive_gradient(op)
+        taken = visible.get(f"{name}Gradient")
+        if taken is None or taken.builtin or isinstance(taken, DerivedGradient):
+            derive_gradient(op)
         return op
 
     return declare

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from oprt.dtypes import DType, as_dtype
+from oprt.dtypes import DType, as_result_dtype
 from oprt.errors import ArgumentTypeError
 from oprt.graph.ir import Scalar, Value, common_dtype
 from oprt.graph.primitives import Pointwise, Typing
@@ -34,7 +34,7 @@ def floating_dtype(*inputs: Value) -> DType:
     dtype = common_dtype(*inputs)
     if dtype.is_floating:
         return dtype
-    return DType.float64 if all(value.weak for value in inputs) else DType.float32
+    return DType.float64 if all(isinstance(x, Scalar) and x.weak for x in inputs) else DType.float32
 
 
 def _floating(*inputs: Value) -> Typing:
@@ -43,7 +43,13 @@ def _floating(*inputs: Value) -> Typing:
 
 
 def _comparing(*inputs: Value) -> Typing:
-    return _alike(*inputs)._replace(result=DType.bool_)
+    dtype = common_dtype(*inputs)
+    # A Python number is rounded first, so that float16(0.1) equals 0.1 as it does in NumPy.
+    return Typing((dtype,) * len(inputs), DType.bool_, rounds_numbers=True)
+
+
+def _rounding(x: Value) -> Typing | Value:
+    return _floating(x) if x.dtype.is_floating else x
 
 
 def _logical(*inputs: Value) -> Typing:
@@ -55,7 +61,7 @@ def _logical(*inputs: Value) -> Typing:
 def _selecting(condition: Value, x: Value, y: Value) -> Typing:
     _logical(condition)
     dtype = common_dtype(x, y)
-    if x.weak and y.weak and not condition.weak and dtype.is_floating:
+    if x.weak and y.weak and not isinstance(condition, Scalar) and dtype.is_floating:
         dtype = DType.float32
     return Typing((DType.bool_, dtype, dtype), dtype)
 
@@ -63,15 +69,13 @@ def _selecting(condition: Value, x: Value, y: Value) -> Typing:
 def _powering(x: Value, y: Value) -> Typing | Value:
     typing = _signed(x, y)
     exponent = y.evaluate(()) if isinstance(y, Scalar) and y.literal else None
-    if exponent in (1, 2, 3, 4) and typing.result is x.dtype:
+    if exponent in (1, 2, 3, 4) and typing.result is x.dtype and y.weak:
         return functools.reduce(operator.mul, [x] * int(exponent))
     return typing
 
 
 def _casting(x: Value, *, dtype: Any) -> Typing | Value:
-    dtype = as_dtype(dtype)
-    if dtype is not dtype.widened:
-        raise ArgumentTypeError(f"{dtype} arrays can be read but not made. Use {dtype.widened}.")
+    dtype = as_result_dtype(dtype)
     return x if x.dtype is dtype and not x.weak else Typing((x.dtype,), dtype, {"dtype": dtype})
 
 
@@ -161,9 +165,9 @@ abs = _declare("Abs", "x", _signed, np.abs, "|x|.", lambda x, dy: dy * sign(x))
 identity = _declare("Identity", "x", _alike, np.asarray, "A copy of x.", lambda x, dy: dy)
 
 sign = _stepped("Sign", _signed, np.sign, "-1, 0 or 1.")
-floor = _stepped("Floor", _floating, np.floor, "x, rounded down.")
-ceil = _stepped("Ceil", _floating, np.ceil, "x, rounded up.")
-round = _stepped("Round", _floating, np.rint, "The nearest whole number; ties go to the even one.")
+floor = _stepped("Floor", _rounding, np.floor, "x, rounded down.")
+ceil = _stepped("Ceil", _rounding, np.ceil, "x, rounded up.")
+round = _stepped("Round", _rounding, np.rint, "The nearest whole number; ties go to the even one.")
 
 reciprocal = _smooth("Reciprocal", np.reciprocal, "1 / x.", lambda x: -(reciprocal(x) ** 2))
 sqrt = _smooth("Sqrt", np.sqrt, "The square root.", lambda x: 0.5 * rsqrt(x))

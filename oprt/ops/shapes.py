@@ -3,12 +3,9 @@
 from typing import Any
 
 from oprt import layout
-from oprt.dtypes import as_dtype
 from oprt.graph.ir import Value
-from oprt.graph.op import Inferred, Primitive
+from oprt.graph.op import Inferred
 from oprt.graph.primitives import View
-from oprt.graph.registry import builtins
-from oprt.graph.tracing import Opaque
 from oprt.layout import Strides
 from oprt.ops.define import builtin
 
@@ -65,11 +62,3 @@ def _(x: Value, strides: Strides, *, shape: Any) -> tuple[Strides, int]:
 @expand.define_gradient
 def _(x: Value, dy: Value, *, shape: Any) -> Any:
     return dy  # Autodiff sums every gradient over the axes that its value lacks.
-
-
-def _constant(*, array: Opaque) -> Inferred:
-    return Inferred(array.contents.shape, as_dtype(array.contents.dtype))
-
-
-# Only tracing makes one, for an array that a formula closes over, so it is not listed.
-builtins["Constant"] = Primitive("Constant", _constant)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+
 from oprt.graph import tracing
 from oprt.graph.ir import Graph, Node, Scalar, Value
 from oprt.graph.primitives import Reduction, View
@@ -49,10 +51,15 @@ def _reshaped(value: Value, shape: Shape) -> Value:
 def _pointwise(node: Node, inputs: Values) -> Values:
     """Broadcast after the op, not before, so that the smaller operands can fuse with it."""
     narrow = tuple(_source(value, "Expand") for value in inputs)
-    return tuple(
-        _expanded(new, old.shape)
-        for new, old in zip(repeat(node, narrow), node.outputs, strict=True)
+    if all(map(operator.is_, narrow, inputs)):
+        return repeat(node, inputs)
+    if node.body:  # On narrower inputs, its outputs may no longer have one shape.
+        return inline(node.body, inputs, _lower)
+    narrow = tuple(
+        new if new is old else new.astype(old.dtype)
+        for new, old in zip(narrow, inputs, strict=True)
     )
+    return (_expanded(repeat(node, narrow)[0], node.outputs[0].shape),)
 
 
 def _view(node: Node, x: Value) -> Value:

@@ -39,7 +39,6 @@ class Placement:
     ) -> None:
         self.nodes: list[Node] = []
         self.places: dict[Value, Place] = {}
-        self.constants: dict[Value, Node] = {}
         self._alignments: dict[Value, int] = {}
         self._origins = {value: node.origin for node in graph.nodes for value in node.outputs}
         self._imposed = dict(zip(graph.outputs, outs, strict=True)) if outs else {}
@@ -50,6 +49,16 @@ class Placement:
             self._place(node)
         wanted: Sequence[Layout | None] = outs or [None] * len(graph.outputs)
         self.outputs = list(map(self._deliver, graph.outputs, wanted))
+        self._drop_unread()
+
+    def _drop_unread(self) -> None:
+        """An empty result needs no node, and so may leave the nodes before it with no reader."""
+        live, kept = {self.places[value].root for value in self.outputs}, []
+        for node in reversed(self.nodes):
+            if any(value.size and value in live for value in node.outputs):
+                kept.append(node)
+                live.update(self.places[value].root for value in node.arrays)
+        self.nodes = kept[::-1]
 
     def layout(self, place: Place) -> Layout:
         offset = place.offset * place.root.dtype.itemsize
@@ -61,10 +70,7 @@ class Placement:
 
     def _place(self, node: Node) -> None:
         result = node.outputs[0]
-        if node.builtin == "Constant":
-            self.constants[result] = node
-            self._own(result, Layout(dense_strides(result.shape)))
-        elif isinstance(node.op, View) and isinstance(node.inputs[0], Scalar):
+        if isinstance(node.op, View) and isinstance(node.inputs[0], Scalar):
             self._run(copy_node(node.inputs[0], result, node.origin))
         elif isinstance(node.op, View):
             self._place_view(node, node.op, node.inputs[0])
@@ -91,8 +97,7 @@ class Placement:
         for value in node.outputs:
             self._own(value, self._imposed.get(value) or Layout(dense_strides(value.shape, order)))
         self._computed.update(node.outputs)
-        if any(value.size for value in node.outputs):
-            self.nodes.append(node)
+        self.nodes.append(node)
 
     def _copy(self, value: Value, origin: Origin, layout: Layout | None = None) -> Value:
         copy = Value(value.shape, value.dtype)

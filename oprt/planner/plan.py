@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from oprt.errors import DeviceError, Unsupported
-from oprt.graph.ir import Graph, Parameters
+from oprt.graph.ir import Graph, Parameters, Scalar
 from oprt.layout import Layout
 from oprt.planner.buffers import Arena
 from oprt.planner.fusion import Dataflow
@@ -28,7 +28,7 @@ class VetoError(Exception):
 
 
 class Plan:
-    """A call supplies addresses: the inputs', the outputs', the constants', then the arena's."""
+    """A call supplies addresses: the inputs', the outputs', then the arena's."""
 
     def __init__(
         self, graph: Graph, inputs: Sequence[Layout], outs: Sequence[Layout] | None, target: Target
@@ -37,12 +37,9 @@ class Plan:
         placement = Placement(lowered(graph), inputs, outs)
         self.steps = Chooser(Dataflow(placement), target).steps()
         self.outputs = [(value, placement.places[value].strides) for value in placement.outputs]
-        self.constants = [
-            node.attributes["array"].contents for node in placement.constants.values()
-        ]
 
         delivered = [placement.places[value].root for value in placement.outputs]
-        external = {v: at for at, v in enumerate([*graph.inputs, *delivered, *placement.constants])}
+        external = {v: at for at, v in enumerate([*graph.inputs, *delivered])}
         arena = Arena(self.steps, external)
         self.arena_bytes = arena.size
 
@@ -81,7 +78,10 @@ class Plan:
         with np.errstate(all="ignore"):
             for check in self._checks:
                 check.enforce(parameters)
-            numbers = [[s.evaluate(parameters) for s in step.kernel.scalars] for step in self.steps]
+            known: dict[Scalar, Any] = {}
+            numbers = [
+                [s.evaluate(parameters, known) for s in step.kernel.scalars] for step in self.steps
+            ]
         for step, scalars in zip(self.steps, numbers, strict=True):
             try:
                 step.kernel.check(scalars)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from oprt.arrays.devices import chosen_stream, device_info, on_device_of
 from oprt.arrays.library import NativeLibrary
@@ -12,21 +12,27 @@ from oprt.arrays.tensor import Tensor, moved
 from oprt.caching import BoundedCache
 from oprt.dtypes import DType
 from oprt.errors import OprtError
-from oprt.graph.ir import Graph, Parameters
+from oprt.graph.ir import Parameters
 from oprt.graph.tracing import recording_into
 from oprt.planner.offers import Offer, Target
 from oprt.planner.plan import Numbers, Plan, VetoError
 from oprt.runtime.overlap import OverlapCheck, require_fit
-from oprt.runtime.program import Program
+from oprt.runtime.program import Program, Traced
 from oprt.settings import Options
 from oprt.specs import ArraySpec
 
-if TYPE_CHECKING:
-    pass
-
 Vetoes = tuple[tuple[Offer, str], ...]
 
-plans: BoundedCache[Any, tuple[Graph, Plan]] = BoundedCache(1024)
+
+class Prepared(NamedTuple):
+    traced: Traced
+    plan: Plan
+    constants: list[Tensor]  # On the plan's device, and ready on any stream.
+
+
+# Each key begins with its program.
+traces: BoundedCache[Any, Traced] = BoundedCache(1024)
+plans: BoundedCache[Any, Prepared] = BoundedCache(1024)
 
 
 class Site:
@@ -49,20 +55,29 @@ class Site:
         self.stream = chosen_stream(device) or self.own_stream
         self.homes = frozenset(x._stream for x in (*operands, *outs) if isinstance(x, Tensor))
 
-    def plan(self, vetoes: Vetoes) -> tuple[Graph, Plan]:
+    def prepare(self, vetoes: Vetoes) -> Prepared:
         """Plans are shared between streams and array libraries."""
         prefer, allow_tf32 = self.options.prefer, self.options.allow_tf32
         key = (self.program, self.types, self.outs, self.device, prefer, allow_tf32, vetoes)
         if known := plans.get(key):
             return known
-        graph = self.program.graph(self.types)
-        if self.outs:
-            with naming(self.program):
-                require_fit(self.outs, graph)
-        target = Target(device_info(self.device), self.device, prefer, allow_tf32, dict(vetoes))
-        inputs, outs = ([spec.layout for spec in specs] for specs in (self.inputs, self.outs))
         with on_device_of(self.stream), recording_into(None):
-            return plans.add(key, (graph, Plan(graph, inputs, outs, target)))
+            traced = self._trace()
+            if self.outs:
+                with naming(self.program):
+                    require_fit(self.outs, traced.graph)
+            constants = [moved(each, self.device, self.stream) for each in traced.constants]
+            for stream in {each._stream for each in constants if each._stream}:
+                stream.synchronize()
+            inputs = [spec.layout for spec in (*(each._spec for each in constants), *self.inputs)]
+            target = Target(device_info(self.device), self.device, prefer, allow_tf32, dict(vetoes))
+            plan = Plan(traced.graph, inputs, [spec.layout for spec in self.outs], target)
+        return plans.add(key, Prepared(traced, plan, constants))
+
+    def _trace(self) -> Traced:
+        """Traces are shared between layouts and devices too."""
+        key = (self.program, *(x[:2] if isinstance(x, ArraySpec) else x for x in self.types))
+        return traces.get(key) or traces.add(key, self.program.trace(self.types))
 
 
 @contextlib.contextmanager
@@ -77,7 +92,8 @@ def naming(program: Program) -> Iterator[None]:
 class Call:
     def __init__(self, site: Site, vetoes: Vetoes = ()) -> None:
         self.site, self._vetoes = site, vetoes
-        self.graph, self.plan = site.plan(vetoes)
+        traced, self.plan, self._constants = site.prepare(vetoes)
+        self.graph, self.rebuild = traced.graph, traced.rebuild
         self._stream = stream = site.stream
         self.overlap = (
             OverlapCheck([*site.inputs, *site.outs], len(site.outs), self.graph)
@@ -96,9 +112,8 @@ class Call:
         ]
         size = self.plan.arena_bytes
         self._allocate_arena = allocator((size,), DType.uint8, (1,)) if size else None
-        self._constants = [moved(array, site.device, stream) for array in self.plan.constants]
         self._constant_addresses = [tensor._address for tensor in self._constants]
-        homes = {*site.homes, site.own_stream, *(tensor._stream for tensor in self._constants)}
+        homes = {*site.homes, site.own_stream}
         self._other_streams = [home for home in homes if home and home is not stream]
         self._bound: tuple[Parameters | None, Numbers] = (None, [])
         self._fallbacks: dict[Offer, Call] = {}
@@ -143,8 +158,7 @@ class Call:
                 addresses.append(address)
             # The arena may be freed on return: memory is reused only in stream order.
             _arena, arena_address = self._allocate_arena() if self._allocate_arena else (None, 0)
-            addresses += self._constant_addresses
-            addresses.append(arena_address)
+            addresses = [*self._constant_addresses, *addresses, arena_address]
             if self._other_streams:
                 self._run_between_streams(addresses, numbers)
             else:

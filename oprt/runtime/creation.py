@@ -6,11 +6,10 @@ from typing import Any
 
 from oprt.arrays.devices import current_stream, default_device, device_name
 from oprt.arrays.lookup import HOST, library_of
-from oprt.arrays.tensor import Tensor, allocate, moved
-from oprt.dtypes import as_dtype
-from oprt.errors import ArgumentTypeError
+from oprt.arrays.tensor import Tensor, allocate, copied, moved
+from oprt.dtypes import as_result_dtype
 from oprt.graph.registry import builtins
-from oprt.layout import checked_shape, dense_strides
+from oprt.layout import checked_shape, dense_strides, may_overlap_itself
 from oprt.runtime.eager import evaluate
 from oprt.specs import ArraySpec
 
@@ -29,8 +28,13 @@ def asarray(x: Any, dtype: Any = None, device: Any = None) -> Tensor:
         if library is HOST
         else tensor.device
     )
-    tensor = moved(tensor, place, current_stream(place))
-    wanted = tensor._spec.dtype.widened if dtype is None else as_dtype(dtype)
+    if place != tensor.device:
+        tensor = moved(tensor, place, current_stream(place))
+        # The upload of a broadcast is a view, whose elements could not be written one by one.
+        tensor = (
+            copied(tensor) if may_overlap_itself(tensor.shape, tensor._spec.strides) else tensor
+        )
+    wanted = tensor._spec.dtype.widened if dtype is None else as_result_dtype(dtype)
     if wanted is not tensor._spec.dtype:
         tensor = evaluate(builtins["Cast"], (tensor,), {"dtype": wanted}, None, None, None)
     return tensor
@@ -38,9 +42,7 @@ def asarray(x: Any, dtype: Any = None, device: Any = None) -> Tensor:
 
 def empty(shape: Any, dtype: Any = "float32", device: Any = None) -> Tensor:
     """A row-major tensor whose contents are not set."""
-    shape, dtype = checked_shape(shape), as_dtype(dtype)
-    if dtype is not dtype.widened:
-        raise ArgumentTypeError(f"{dtype} arrays can be read but not made. Use {dtype.widened}.")
+    shape, dtype = checked_shape(shape), as_result_dtype(dtype)
     place = default_device() if device is None else device_name(device)
     return allocate(ArraySpec(shape, dtype, dense_strides(shape), place), current_stream(place))
 

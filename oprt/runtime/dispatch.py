@@ -22,7 +22,7 @@ from oprt.caching import BoundedCache
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph import registry
 from oprt.planner.explanation import Explanation
-from oprt.runtime.call import Call, Site, naming, plans
+from oprt.runtime.call import Call, Site, naming, plans, traces
 from oprt.runtime.overlap import OverlapCheck, require_fit
 from oprt.runtime.program import NUMBERS, Program
 
@@ -32,6 +32,7 @@ _calls: BoundedCache[Any, Call] = BoundedCache(4096)
 def forget_plans() -> None:
     _calls.clear()
     plans.clear()
+    traces.clear()
 
 
 registry.on_change.append(forget_plans)

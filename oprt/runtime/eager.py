@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from oprt.arrays.lookup import library_of
-from oprt.arrays.tensor import copied
+from oprt.arrays.tensor import Tensor
 from oprt.backends.registry import get_backend
 from oprt.caching import BoundedCache
 from oprt.errors import OprtError
@@ -108,9 +108,8 @@ class _Evaluator:
     run = staticmethod(evaluate)
 
     @staticmethod
-    def snapshot(array: Any) -> Any:
-        view = library_of(array).view(array)
-        return copied(view.reshape(-1)).reshape(view.shape)
+    def view(array: Any) -> Tensor:
+        return library_of(array).view(array)
 
 
 tracing.evaluator = _Evaluator()

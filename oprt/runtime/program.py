@@ -3,21 +3,96 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from oprt.arrays.lookup import library_of
+from oprt.arrays.tensor import Tensor, copied
+from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph import tracing
-from oprt.graph.ir import Graph, Scalar, Value
+from oprt.graph.ir import Graph, Parameters, Scalar, Value
 from oprt.graph.op import Op, as_outputs
-from oprt.graph.tracing import Values
+from oprt.graph.tracing import Captured, Closure, Values
 from oprt.specs import ArraySpec
 
 NUMBERS = frozenset({float, int, bool, type(None)})
 
 # An array, or the type of a Python number or of None.
 OperandType = ArraySpec | type
+
+
+@dataclass(eq=False)
+class Traced:
+    """A program for one set of shapes and dtypes. The graph's first inputs are its `constants`."""
+
+    graph: Graph
+    constants: list[Tensor]
+    # Makes the caller's result from the graph's outputs and the call's parameters.
+    rebuild: Callable[[Sequence[Any], Parameters], Any] | None = None
+
+
+class Snapshots:
+    """Private copies of the arrays that a function closes over, each made when first seen."""
+
+    def __init__(self) -> None:
+        self._copies: dict[int, Tensor] = {}
+
+    def of(self, array: Any) -> Tensor:
+        if getattr(array, "requires_grad", False):
+            raise ArgumentValueError(
+                "it closes over a torch tensor that needs gradients, which a snapshot would lose. "
+                "Pass the tensor as an argument, or close over x.detach()."
+            )
+        if (copy := self._copies.get(id(array))) is None:
+            view = library_of(array).view(array)
+            copy = copied(view.reshape(-1)).reshape(view.shape)
+            with contextlib.suppress(TypeError):  # A list cannot be watched, so it is copied anew.
+                weakref.finalize(array, _forget, weakref.ref(self), id(array)).atexit = False
+                self._copies[id(array)] = copy
+        return copy
+
+
+def _forget(snapshots: weakref.ref[Snapshots], key: int) -> None:
+    if (alive := snapshots()) is not None:
+        alive._copies.pop(key, None)
+
+
+def record_on(
+    types: Sequence[OperandType], record: Callable[..., Iterable[Value]], closure: Closure
+) -> tuple[Graph, dict[Hashable, Captured]]:
+    """Trace `record` on operands of these types, and find the captured arrays that it needs.
+
+    Arrays are the graph's inputs, after the captured ones. The rest are the call's parameters.
+    """
+
+    def on_inputs(*inputs: Value) -> Iterable[Value]:
+        arrays: Iterator[Value] = (value.astype(value.dtype.widened) for value in inputs)
+        places = itertools.count()
+
+        def operand(kind: OperandType) -> Value | None:
+            if isinstance(kind, ArraySpec):
+                return next(arrays)
+            place = next(places)
+            return None if kind is type(None) else Scalar.parameter(place, kind)
+
+        return record(*map(operand, types))
+
+    specs = [kind for kind in types if isinstance(kind, ArraySpec)]
+    graph = tracing.trace(on_inputs, tuple(Value(s.shape, s.dtype) for s in specs), closure)
+    free = set(graph.free_values())
+    captured = {key: each for key, each in closure.arrays.items() if each.value in free}
+    if strays := free - {each.value for each in captured.values()}:
+        raise ArgumentTypeError(
+            f"the traced value {strays.pop()!r} comes from a function that has returned."
+        )
+    inputs = tuple(each.value for each in captured.values()) + graph.inputs
+    return replace(graph, inputs=inputs), captured
 
 
 class Program(abc.ABC):
@@ -31,27 +106,10 @@ class Program(abc.ABC):
         return operands
 
     @abc.abstractmethod
-    def record(self, *operands: Value | None) -> Values: ...
+    def trace(self, types: Sequence[OperandType]) -> Traced: ...
 
-    def graph(self, types: Sequence[OperandType]) -> Graph:
-        """The graph whose inputs are the array operands, and whose parameters are the rest."""
 
-        def record(*inputs: Value) -> Values:
-            arrays = (value.astype(value.dtype.widened) for value in inputs)
-            places = iter(range(len(types)))
-            operands: list[Value | None] = []
-            for kind in types:
-                if isinstance(kind, ArraySpec):
-                    operands.append(next(arrays))
-                else:
-                    place = next(places)
-                    operands.append(None if kind is type(None) else Scalar.parameter(place, kind))
-            return self.record(*operands)
-
-        specs = [kind for kind in types if isinstance(kind, ArraySpec)]
-        graph = tracing.trace(record, tuple(Value(spec.shape, spec.dtype) for spec in specs))
-        tracing.require_closed(graph)
-        return graph
+_snapshots_of_op: weakref.WeakKeyDictionary[Op, Snapshots] = weakref.WeakKeyDictionary()
 
 
 class OpCall(Program):
@@ -64,7 +122,7 @@ class OpCall(Program):
         self._static, self.backend = static, backend
 
     def normalised(self, operands: Sequence[Any]) -> Sequence[Any]:
-        """A NumPy number given as an attribute is a number. Inputs that all are, are arrays."""
+        """NumPy numbers count as Python ones, unless no input is an array: then all are."""
         attributes = self._op.schema.attributes
         names = [*[""] * (len(operands) - len(self._keywords)), *self._keywords]
         operands = [
@@ -72,13 +130,21 @@ class OpCall(Program):
             for name, x in zip(names, operands, strict=True)
         ]
         inputs = [at for at, name in enumerate(names) if name not in attributes]
-        if not all(type(operands[at]) in NUMBERS for at in inputs):
-            return operands
+        if not all(
+            type(x) in NUMBERS or isinstance(x, np.generic)
+            for x in map(operands.__getitem__, inputs)
+        ):
+            return [x.item() if isinstance(x, np.generic) else x for x in operands]
         return [
             np.asarray(x) if at in inputs and x is not None else x for at, x in enumerate(operands)
         ]
 
-    def record(self, *operands: Value | None) -> Values:
+    def trace(self, types: Sequence[OperandType]) -> Traced:
+        graph, captured = record_on(types, self._record, Closure())
+        snapshots = _snapshots_of_op.setdefault(self._op, Snapshots())
+        return Traced(graph, [snapshots.of(each.array) for each in captured.values()])
+
+    def _record(self, *operands: Value | None) -> Values:
         count = len(operands) - len(self._keywords)
         # Defaults are passed at launch too, so that another value finds its kernel compiled.
         defaults = {

@@ -114,7 +114,9 @@ def or_zeros(gradient: Value | None, value: Value) -> Value:
 def as_cotangents(given: Sequence[Value], outputs: Values) -> list[Value]:
     """Check a caller's cotangents, which may be broadcast, against the outputs."""
     if len(given) != len(outputs):
-        raise ArgumentTypeError(f"needs {len(outputs)} dy, one for each output, got {len(given)}.")
+        raise ArgumentTypeError(
+            f"needs {len(outputs)} dy, one for each floating output, got {len(given)}."
+        )
     cotangents = []
     for dy, output in zip(given, outputs, strict=True):
         if not broadcasts_to(dy.shape, output.shape):
@@ -132,7 +134,7 @@ def pull_back(function: Callable[..., Any], inputs: Values, *dy: Value) -> Value
     dtype = common_dtype(*inputs)
     inputs = tuple(value.astype(dtype) if value.weak else value for value in inputs)
     graph = tracing.trace(
-        lambda *values: as_outputs(function(*values)),
+        lambda *values: [y for y in as_outputs(function(*values)) if y.dtype.is_floating],
         tuple(Value(value.shape, value.dtype) for value in inputs),
     )
     wanted = [value for value in graph.inputs if value.dtype.is_floating]
@@ -149,7 +151,10 @@ class DerivedGradient(Composite):
         inputs = [
             Input(n, None if default is None else REQUIRED) for n, default in op.schema.inputs
         ]
-        schema = replace(op.schema, inputs=(*inputs, Input("dy")), variadic=True, by_position=False)
+        dy = "dy"
+        while dy in (*(each.name for each in inputs), *op.schema.attributes):
+            dy += "_"
+        schema = replace(op.schema, inputs=(*inputs, Input(dy)), variadic=True, by_position=False)
         doc = f"The gradient of {op.name}, derived from its formula."
         super().__init__(name, self._gradients, builtin=op.builtin, schema=schema, doc=doc)
 

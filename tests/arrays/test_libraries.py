@@ -167,3 +167,17 @@ def test_torch_can_capture_a_call(torch):
     x.fill_(-1)
     graph.replay()
     assert y[-1, -1].item() == ELU_OF_MINUS_ONE
+
+
+def test_jax_results_are_never_narrowed(jax):
+    with pytest.raises(TypeError, match="jax_enable_x64"):
+        ops.reduce_sum(jax.numpy.array([2**30] * 4))
+
+
+def test_tangents_and_closed_over_parameters_are_refused(torch):
+    x, weight = torch.ones(3), torch.ones(3, requires_grad=True)
+    ops.neg(x)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="needs gradients"):
+        ops.neg(torch.autograd.forward_ad.make_dual(x, x))
+    with torch.no_grad(), pytest.raises(ValueError, match="needs gradients"):
+        oprt.define_op("Weighted")(lambda x: x * weight)(x)

@@ -86,3 +86,23 @@ def test_cupy_shares_a_tensors_memory(cupy):
     tensor = oprt.zeros(4)
     cupy.asarray(tensor[::-2])[...] = cupy.array([1, 2])
     assert tensor.numpy().tolist() == [0, 2, 0, 1]
+
+
+def test_writing_through_views(device):
+    x = oprt.zeros((2, 3))
+    row = x[0]
+    row += 1
+    x[1] = np.array([[4, 5, 6]])
+    x[:, 1:] = x[:, :2]
+    assert x.numpy().tolist() == [[1, 1, 1], [4, 4, 5]]
+    with pytest.raises(ValueError, match=r"cannot put shape \(2,\) into shape \(3,\)"):
+        x[0] = [1, 2]
+
+
+def test_a_broadcast_host_array(device):
+    x = np.broadcast_to(np.arange(3.0), (4, 3))
+    np.testing.assert_array_equal([oprt.ops.neg(x), -oprt.asarray(x).numpy()], [-x, -x])
+
+
+def test_built_in_ops_pickle_by_name():
+    assert pickle.loads(pickle.dumps(oprt.ops.elu)) is oprt.ops.elu

@@ -112,7 +112,7 @@ def test_bfloat16_division_holds_over_the_whole_range(device):
         ("bool", "bfloat16", "bfloat16"),
         ("uint8", "int16", "int32"),
         ("uint32", "int32", "int64"),
-        ("float16", np.float64(2), "float64"),
+        ("float16", np.float64(2), "float16"),
     ],
 )
 def test_promotion(x, y, expected, device):
@@ -157,3 +157,29 @@ def test_a_cast_inside_a_formula_rounds(device):
     rounded = oprt.define_op("Rounded")(lambda x: x.astype("float16").astype("float32") * 1)
     x = random(40)
     np.testing.assert_array_equal(rounded(x), x.astype("float16").astype("float32"))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_numbers_chosen_by_a_mask_stay_weak(dtype, device):
+    leaky = oprt.define_op("Leaky")(lambda x: ops.where(x > 0, 1.0, 0.1) * x + 0.3 * (x > 0))
+    np.testing.assert_array_equal(
+        leaky(np.array([-1, 0], dtype)), np.array([-0.1, 0], dtype), strict=True
+    )
+    assert leaky(np.ones(1, dtype))[0] == np.array(1.3, dtype)
+
+
+def test_python_numbers_as_numpy_reads_them(device):
+    assert ops.equal(np.float16([0.1]), 0.1).all()
+    assert ops.mul(np.float32([1]), 10**20)[0] == np.float32(1e20)
+    assert ops.floor(np.array([2**24 + 1]))[0] == 2**24 + 1
+
+
+def test_integers_wrap(device):
+    grows = oprt.define_op("Grows")(lambda x: x + 1 > x)
+    assert grows(np.array([2**31 - 1, 0], np.int32)).tolist() == [False, True]
+
+
+def test_an_empty_result_needs_none_of_its_operands(device):
+    assert ops.add(np.ones((0, 3), "float32"), np.ones(3, "uint8")).shape == (0, 3)
+    assert ops.linear(np.ones((0, 3), "float32"), np.ones((2, 3), "float16")).shape == (0, 2)
+    assert ops.matmul(np.ones((2, 0)), np.ones((0, 0))).shape == (2, 0)

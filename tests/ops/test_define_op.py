@@ -79,7 +79,8 @@ def test_a_formula_snapshots_the_arrays_that_it_closes_over(device):
     x = np.ones((2, 3), np.float32)
     assert scaled(x).tolist() == [[1, 2, 3]] * 2
     table[:] = 0
-    assert scaled(x).tolist() == [[1, 2, 3]] * 2
+    assert scaled(x[0]).tolist() == [1, 2, 3]
+    assert scaled(x, out=x).tolist() == [[1, 2, 3]] * 2
 
 
 def test_other_attributes_shape_the_graph(device):
@@ -145,3 +146,34 @@ def test_a_bad_definition_is_refused(name, formula, message):
     with pytest.raises(oprt.OprtError, match=message):
         define_op(name)(formula)
     assert "Bad" not in oprt.list_ops()
+
+
+def test_a_nested_op_on_a_broadcast(device):
+    inner = define_op("Inner")(lambda a, b: (a * 2, a + b))
+    outer = define_op("Outer")(lambda a, b: inner(ops.expand(a, (2, 3)), b))
+    a, b = random(3), random(2, 3)
+    np.testing.assert_array_equal(outer(a, b), [a * 2 + 0 * b, a + b])
+
+
+def test_long_arithmetic_on_an_attribute(device):
+    @define_op("Root")
+    def root(x, *, square=2.0):
+        guess = square
+        for _ in range(1000):
+            guess = (guess + square / guess) / 2
+        return x * guess
+
+    assert root([1.0], square=9.0)[0] == 3
+
+
+def test_a_long_formula_takes_several_kernels(device):
+    long = define_op("Long")(lambda x: sum([x] * 600, start=x))
+    assert long([1.0])[0] == 601
+
+
+def test_a_gradient_op_of_ones_own_is_kept():
+    own = define_op("FooGradient")(lambda x, dy: dy)
+    define_op("Foo")(lambda x, dy: x * dy)
+    assert oprt.get_op("FooGradient") is own
+    define_op("Bar")(lambda x, dy: (x * dy, x > 0))
+    assert [each[0] for each in run_op("BarGradient", [2.0], [3.0], [1.0])] == [3, 2]

@@ -249,3 +249,20 @@ def test_a_residual_is_added_before_the_activation(dtype, device):
         random(*shape, dtype=dtype) for shape in [(2, 8, 16), (24, 16), (24,), (2, 8, 24)]
     )
     assert_close_by_norm(layer(x, w, b, r), np.maximum(wide(x) @ wide(w).T + b + r, 0))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("result", [None, "float32"])
+def test_a_sum_beside_a_product_of_one_array(axis, result, device):
+    both = oprt.define_op("Both")(
+        lambda x: (ops.matmul(x, x, dtype=result), ops.reduce_sum(x, axis))
+    )
+    x = random(64, 64, dtype="float16")
+    assert_close_by_norm(both(x)[1], wide(x).sum(axis), "float16")
+
+
+def test_gelus_input_goes_to_rows_of_any_pitch(device):
+    x, y = random(3, 64, dtype="float16"), random(64, 8, dtype="float16")
+    outs = oprt.zeros((3, 8), "float16"), oprt.zeros((3, 12), "float16")[:, :8]
+    run_op("FusedGemmEpilogue", x, y, activation="gelu", reserve_space=True, out=outs)
+    assert_close_by_norm(outs[1].numpy(), wide(x) @ wide(y))

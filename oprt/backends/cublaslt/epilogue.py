@@ -31,8 +31,10 @@ def read_product(region: Region) -> Product:
     parts: list[str] = []
     for node in tail:
         if node.builtin == "ReduceSum" and len(tail) == 1:
-            # The product is issued transposed, so our b is cuBLASLt's A.
-            parts.append("BGRADA" if node.inputs[0] is product.b else "BGRADB")
+            if node.outputs[0].dtype is not product.result.dtype:
+                raise Unsupported("it sums an operand only in the product's dtype")
+            # The product is issued transposed, so our b, summed down its rows, is cuBLASLt's A.
+            parts.append("BGRADA" if node.attributes["axis"] == (0,) else "BGRADB")
             product.vector = node.outputs[0]
             continue
         others = [value for value in node.inputs if value is not product.result]
@@ -70,7 +72,7 @@ def _extend(
             return parts
     if node.builtin == "Relu":
         return ["RELU", *parts]
-    if node.builtin in ("Gelu", "GeluGradient"):
+    if node.builtin in ("Gelu", "GeluGradient", "GeluBackward"):
         if node.attributes["approximate"] != "tanh":
             raise Unsupported("its GELU is the tanh form, and this is the erf form")
         if product.result.dtype is DType.float64:

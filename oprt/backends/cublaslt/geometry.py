@@ -11,7 +11,7 @@ from oprt.backends.contract import Region
 from oprt.backends.cublaslt.epilogue import Product
 from oprt.errors import Unsupported
 from oprt.graph.ir import Value
-from oprt.layout import Axis, alignment_of, broadcast_strides, collapse
+from oprt.layout import Axis, alignment_of, broadcast_strides, collapse, is_dense
 
 MAX_SIZE = 2**31 - 1
 
@@ -79,10 +79,13 @@ def read_geometry(region: Region, product: Product) -> Geometry:
         )
         matrices[role] = Matrix(*stored, batch.strides[at], alignment)
     vector = product.vector
-    if vector is not None and vector.size > 1 and region.layouts[vector].strides[-1] != 1:
+    if vector is not None and not is_dense(vector.shape, region.layouts[vector].strides):
         awkward.append(vector)
     if awkward:
         raise Unsupported("it needs matrices with one contiguous axis", unless_dense=awkward)
+    # The heuristic does not check this, and the kernel would fault.
+    if (aux := matrices.get("aux")) and (aux.leading % 8 or aux.alignment < 16):
+        raise Unsupported("GELU's input must be aligned, with rows a multiple of 8 apart")
 
     offsets = [
         {

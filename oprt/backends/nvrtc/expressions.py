@@ -96,6 +96,9 @@ def _spelling(node: Node, limits: list[Bounds]) -> str:
     name, dtype = node.op.name, node.outputs[0].dtype
     if name == "Cast":
         return f"cast<{dtype}>({{}})"
+    if name in ("Add", "Sub", "Mul", "Neg") and dtype in (DType.int32, DType.int64):
+        # Unsigned, so that overflow wraps as it does on the CPU.
+        return f"{dtype}({SPELLINGS[name].replace('{}', f'u{dtype}({{}})')})"
     is_half = dtype in (DType.float16, DType.bfloat16)
     if is_half and name in HAVE_QUICK_FORMS:
         return f"quick::{name.lower()}({{}})"
