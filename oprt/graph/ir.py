@@ -73,7 +73,7 @@ class Scalar(Value):
     known while tracing, and is written into generated source.
     """
 
-    __slots__ = ("_function", "_operands", "literal")
+    __slots__ = ("_function", "_operands", "literal", "varies")
 
     def __init__(
         self,
@@ -88,6 +88,7 @@ class Scalar(Value):
         """`function` takes the operands' numbers or, if there are none, the call's parameters."""
         super().__init__((), dtype, weak)
         self._function, self._operands, self.literal = function, operands, literal
+        self.varies: bool = any(each.varies for each in operands)  # From one call to the next.
         if literal:
             with np.errstate(all="ignore"):
                 number = self.evaluate(())
@@ -99,12 +100,17 @@ class Scalar(Value):
             ).digest()
 
     @classmethod
-    def of(cls, number: bool | int | float, *, literal: bool = True) -> Scalar:
-        return cls(SCALAR_DTYPES[type(number)], lambda _: number, weak=True, literal=literal)
+    def of(
+        cls, number: bool | int | float, *, literal: bool = True, key: Hashable = None
+    ) -> Scalar:
+        dtype = SCALAR_DTYPES[type(number)]
+        return cls(dtype, lambda _: number, weak=True, literal=literal, key=key)
 
     @classmethod
     def parameter(cls, index: int, kind: type) -> Scalar:
-        return cls(SCALAR_DTYPES[kind], operator.itemgetter(index), weak=True, key=(index, kind))
+        scalar = cls(SCALAR_DTYPES[kind], operator.itemgetter(index), weak=True, key=(index, kind))
+        scalar.varies = True
+        return scalar
 
     def evaluate(self, parameters: Parameters, known: dict[Scalar, Any] | None = None) -> Any:
         """The number, for one call. `known` holds those already worked out for it."""

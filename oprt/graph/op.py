@@ -114,6 +114,16 @@ class Primitive(Op):
     The rule returns an `Inferred`, or a value where the op would change nothing.
     """
 
+    batching_rule: Callable[..., Any] | None = None
+
+    def define_batching(self, rule: Rule) -> Rule:
+        """`rule(batched, *inputs, **attributes)` runs the op on a batch, along axis 0.
+
+        `batched` says which inputs have that axis.
+        """
+        self.batching_rule = rule
+        return rule
+
     def _record(self, binding: Binding) -> Values:
         result = self._call_function(binding)
         if isinstance(result, Value):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from oprt.errors import ArgumentTypeError
 from oprt.graph.registry import builtins
-from oprt.layout import Shape
+from oprt.layout import Shape, parse_index
 
 
 def _unary(name: str) -> Callable[[Any], Any]:
@@ -77,6 +77,31 @@ class Operators:
 
     def astype(self, dtype: Any) -> Any:
         return builtins["Cast"](self, dtype=dtype)
+
+    def sum(self, axis: Any = None, keepdims: bool = False) -> Any:
+        return builtins["ReduceSum"](self, axis, keepdims)
+
+    def mean(self, axis: Any = None, keepdims: bool = False) -> Any:
+        return builtins["ReduceMean"](self, axis, keepdims)
+
+    def max(self, axis: Any = None, keepdims: bool = False) -> Any:
+        return builtins["ReduceMax"](self, axis, keepdims)
+
+    def min(self, axis: Any = None, keepdims: bool = False) -> Any:
+        return builtins["ReduceMin"](self, axis, keepdims)
+
+    def __getitem__(self, index: Any) -> Any:
+        """A basic index, or an array of positions along the first axis."""
+        if getattr(index, "ndim", 0) or isinstance(index, list | Operators):
+            return builtins["Gather"](self, index)
+        ranges, shape = parse_index(self.shape, index)
+        return self._windowed(ranges)._reshaped(shape)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def _windowed(self, ranges: tuple[range, ...]) -> Any:
+        return builtins["Window"](self, ranges=ranges)
 
     def reshape(self, *shape: Any) -> Any:
         return self._reshaped(shape[0] if len(shape) == 1 else shape)

@@ -117,6 +117,13 @@ class Schema:
         self, positional: tuple[Any, ...], keywords: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Move the attributes that were given by position in with the keywords."""
+        if self.by_position and self.variadic:  # As in concat([a, b], axis).
+            listed, *rest = positional or [None]
+            if isinstance(listed, list | tuple) and all(isinstance(each, int) for each in rest):
+                return tuple(listed), _joined(
+                    dict(zip(self.attributes, rest, strict=False)), keywords
+                )
+            return positional, keywords
         count = len(self.inputs)
         if not (self.by_position and count < len(positional) <= count + len(self.attributes)):
             return positional, keywords

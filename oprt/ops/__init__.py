@@ -46,6 +46,8 @@ from oprt.ops.layers import (
     fused_matmul_bias,
     linear,
 )
+from oprt.ops.normalization import layer_norm, log_softmax, rms_norm, softmax, softmax_cross_entropy
+from oprt.ops.pieces import concat, gather, slice, split, stack
 from oprt.ops.pointwise import (
     abs,
     add,
@@ -86,18 +88,20 @@ from oprt.ops.pointwise import (
     sin,
     sinh,
     sqrt,
+    stop_gradient,
     sub,
     tan,
     tanh,
     where,
 )
 from oprt.ops.products import matmul
-from oprt.ops.reductions import reduce_sum
-from oprt.ops.shapes import expand, reshape, transpose
+from oprt.ops.reductions import argmax, reduce_max, reduce_mean, reduce_min, reduce_sum
+from oprt.ops.shapes import expand, reshape, squeeze, transpose, unsqueeze
 
 __all__ = [
     "abs",
     "add",
+    "argmax",
     "atan",
     "cast",
     "ceil",
@@ -105,6 +109,7 @@ __all__ = [
     "celu_gradient",
     "clip",
     "clip_gradient",
+    "concat",
     "cos",
     "cosh",
     "div",
@@ -127,6 +132,7 @@ __all__ = [
     "fused_linear",
     "fused_linear_activation",
     "fused_matmul_bias",
+    "gather",
     "gelu",
     "gelu_gradient",
     "greater",
@@ -137,6 +143,7 @@ __all__ = [
     "hard_swish_gradient",
     "identity",
     "isnan",
+    "layer_norm",
     "leaky_relu",
     "leaky_relu_gradient",
     "less",
@@ -144,6 +151,7 @@ __all__ = [
     "linear",
     "log",
     "log1p",
+    "log_softmax",
     "logical_and",
     "logical_not",
     "logical_or",
@@ -160,10 +168,14 @@ __all__ = [
     "psmish",
     "psmish_gradient",
     "reciprocal",
+    "reduce_max",
+    "reduce_mean",
+    "reduce_min",
     "reduce_sum",
     "relu",
     "relu_gradient",
     "reshape",
+    "rms_norm",
     "round",
     "rsqrt",
     "selu",
@@ -173,11 +185,18 @@ __all__ = [
     "sign",
     "sin",
     "sinh",
+    "slice",
+    "softmax",
+    "softmax_cross_entropy",
     "softplus",
     "softplus_gradient",
     "softsign",
     "softsign_gradient",
+    "split",
     "sqrt",
+    "squeeze",
+    "stack",
+    "stop_gradient",
     "sub",
     "swish",
     "swish_gradient",
@@ -185,5 +204,6 @@ __all__ = [
     "tanh",
     "tanh_gradient",
     "transpose",
+    "unsqueeze",
     "where",
 ]

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
 from oprt.graph.op import Composite, Op
-from oprt.graph.registry import register, visible
+from oprt.graph.registry import builtins, register, visible
 from oprt.graph.schema import Schema
 from oprt.transforms.autodiff import DerivedGradient
 
@@ -55,6 +55,16 @@ def builtin(
     def declare(function: Function) -> Kind:
         op = kind(name, function, schema=Schema.of(function, by_position=by_position))
         register(op, *aliases)
+        return op
+
+    return declare
+
+
+def internal(kind: type[Kind], name: str) -> Callable[[Function], Kind]:
+    """An op that only other ops use. It is not listed, and cannot be run by name."""
+
+    def declare(function: Function) -> Kind:
+        builtins[name] = op = kind(name, function)
         return op
 
     return declare

@@ -163,6 +163,8 @@ maximum = _declare("Maximum", "x y", _alike, np.maximum,
 neg = _declare("Neg", "x", _signed, np.negative, "-x.", lambda x, dy: -dy)
 abs = _declare("Abs", "x", _signed, np.abs, "|x|.", lambda x, dy: dy * sign(x))
 identity = _declare("Identity", "x", _alike, np.asarray, "A copy of x.", lambda x, dy: dy)
+stop_gradient = _declare("StopGradient", "x", _alike, np.asarray, "x, with no gradient.",
+                         lambda x, dy: None)
 
 sign = _stepped("Sign", _signed, np.sign, "-1, 0 or 1.")
 floor = _stepped("Floor", _rounding, np.floor, "x, rounded down.")

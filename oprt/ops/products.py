@@ -11,6 +11,7 @@ from oprt.graph.tracing import current_trace
 from oprt.layout import broadcast_shapes
 from oprt.ops.define import builtin
 from oprt.ops.reductions import reduce_sum
+from oprt.transforms.batching import aligned
 
 
 @builtin(Primitive, "MatMul")
@@ -48,6 +49,14 @@ def _(a: Value, b: Value, dy: Value, *, dtype: Any) -> tuple[Value, Value]:
     if b.ndim == 2:  # One long product, not a batch of them and then a sum.
         a, dy = as_matrix(a, -1), as_matrix(dy, -1)
     return da, _product_like(b, swapped(a), dy)
+
+
+@matmul.define_batching
+def _(batched: Any, a: Value, b: Value, *, dtype: Any) -> Any:
+    if not batched[0] and a.ndim == 2 and b.shape[2:] == (1,):  # One product, not many of vectors.
+        return matmul(b.reshape(b.shape[:2]), a.T, dtype=dtype).reshape(len(b), len(a), 1)
+    rank = max(x.ndim - flag for x, flag in zip((a, b), batched, strict=True))
+    return matmul(*aligned((a, b), batched, rank), dtype=dtype)
 
 
 def _product_like(operand: Value, a: Value, b: Value) -> Any:

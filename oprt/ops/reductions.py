@@ -1,24 +1,29 @@
 """Ops that fold axes."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from oprt.dtypes import DType
+from oprt.errors import ArgumentValueError
 from oprt.graph.ir import Value
-from oprt.graph.op import Inferred
+from oprt.graph.op import Composite, Inferred
 from oprt.graph.primitives import Reduction
 from oprt.layout import checked_axes
 from oprt.ops.define import builtin
-from oprt.ops.shapes import expand
+from oprt.ops.pointwise import floating_dtype, isnan, where
+from oprt.ops.shapes import expand, positions
+
+
+def folded_axes(x: Value, axis: Any) -> tuple[int, ...]:
+    return tuple(sorted(range(x.ndim) if axis is None else checked_axes(axis, x.ndim)))
 
 
 def _reduced(x: Value, axis: Any, keepdims: bool, dtype: DType) -> Inferred:
-    axes = tuple(sorted(range(x.ndim) if axis is None else checked_axes(axis, x.ndim)))
-    kept = [
-        1 if at in axes else size for at, size in enumerate(x.shape) if keepdims or at not in axes
-    ]
-    return Inferred(tuple(kept), dtype, {"axis": axes})
+    axes = folded_axes(x, axis)
+    sizes = [1 if at in axes else n for at, n in enumerate(x.shape) if keepdims or at not in axes]
+    return Inferred(tuple(sizes), dtype, {"axis": axes})
 
 
 def _with_kept_axes(dy: Value, x: Value, axis: tuple[int, ...]) -> Any:
@@ -31,9 +36,62 @@ def reduce_sum(x: Value, *, axis: Any = None, keepdims: bool = False) -> Inferre
     return _reduced(x, axis, keepdims, x.dtype if x.dtype.is_floating else DType.int64)
 
 
-reduce_sum.ufunc, reduce_sum.start = np.add, lambda dtype: 0
+@builtin(Reduction, "ReduceMax", by_position=True)
+def reduce_max(x: Value, *, axis: Any = None, keepdims: bool = False) -> Inferred:
+    """The largest element, or NaN if any is. Ties share the gradient. Of none, it is -inf."""
+    return _reduced(x, axis, keepdims, x.dtype)
 
 
-@reduce_sum.define_gradient
-def _(x: Value, dy: Value, *, axis: Any, keepdims: bool) -> Any:
-    return expand(_with_kept_axes(dy, x, axis), x.shape)
+@builtin(Reduction, "ReduceMin", by_position=True)
+def reduce_min(x: Value, *, axis: Any = None, keepdims: bool = False) -> Inferred:
+    """The smallest element, or NaN if any is. Ties share the gradient. Of none, it is inf."""
+    return _reduced(x, axis, keepdims, x.dtype)
+
+
+def _range_of(dtype: DType) -> tuple[Any, Any]:
+    if dtype.is_floating:
+        return -math.inf, math.inf
+    if dtype is DType.bool_:
+        return False, True
+    return int(np.iinfo(dtype.numpy).min), int(np.iinfo(dtype.numpy).max)
+
+
+def _complete(op: Reduction, ufunc: np.ufunc, start: Any) -> None:
+    op.ufunc, op.start = ufunc, start
+
+    @op.define_batching
+    def _(batched: Any, x: Value, *, axis: Any, keepdims: bool) -> Any:
+        return op(x, [each + 1 for each in axis], keepdims)
+
+    @op.define_gradient
+    def _(x: Value, dy: Value, *, axis: Any, keepdims: bool) -> Any:
+        dy = _with_kept_axes(dy, x, axis)
+        if ufunc is np.add:
+            return expand(dy, x.shape)
+        chosen = x == op(x, axis, True)
+        return chosen * (dy / reduce_sum(chosen, axis, True))
+
+
+_complete(reduce_sum, np.add, lambda dtype: 0)
+_complete(reduce_max, np.maximum, lambda dtype: _range_of(dtype)[0])
+_complete(reduce_min, np.minimum, lambda dtype: _range_of(dtype)[1])
+
+
+@builtin(Composite, "ReduceMean", by_position=True)
+def reduce_mean(x: Value, *, axis: Any = None, keepdims: bool = False) -> Any:
+    """The mean over the given axes, or all. Integers and bool give float32."""
+    dtype, count = floating_dtype(x), math.prod(x.shape[at] for at in folded_axes(x, axis))
+    return (reduce_sum(x.astype(dtype.computed_in), axis, keepdims) / count).astype(dtype)
+
+
+@builtin(Composite, "ArgMax", by_position=True)
+def argmax(x: Value, *, axis: int | None = None, keepdims: bool = False) -> Any:
+    """The position of the first largest element, or first NaN. With no axis, x is flattened."""
+    if axis is None:
+        return argmax(x.reshape(x.size), 0).reshape((1,) * x.ndim * keepdims)
+    (axis,) = checked_axes(axis, x.ndim)
+    if not x.shape[axis]:
+        raise ArgumentValueError(f"axis {axis} of shape {x.shape} has no elements.")
+    is_best = (x == reduce_max(x, axis, True)) | isnan(x)
+    first = reduce_min(where(is_best, positions(x, axis), x.shape[axis]), axis, keepdims)
+    return first.astype(DType.int64)

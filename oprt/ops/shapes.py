@@ -2,12 +2,17 @@
 
 from typing import Any
 
+import numpy as np
+
 from oprt import layout
+from oprt.errors import ArgumentValueError
 from oprt.graph.ir import Value
-from oprt.graph.op import Inferred
+from oprt.graph.op import Composite, Inferred
 from oprt.graph.primitives import View
+from oprt.graph.tracing import current_trace
 from oprt.layout import Strides
 from oprt.ops.define import builtin
+from oprt.transforms.batching import aligned
 
 
 @builtin(View, "Reshape", by_position=True)
@@ -26,6 +31,11 @@ def _(x: Value, strides: Strides, *, shape: Any) -> tuple[Strides, int] | None:
 @reshape.define_gradient
 def _(x: Value, dy: Value, *, shape: Any) -> Any:
     return reshape(dy, x.shape)
+
+
+@reshape.define_batching
+def _(batched: Any, x: Value, *, shape: Any) -> Any:
+    return reshape(x, (len(x), *shape))
 
 
 @builtin(View, "Transpose", by_position=True)
@@ -47,6 +57,11 @@ def _(x: Value, dy: Value, *, axes: Any) -> Any:
     return transpose(dy, [axes.index(axis) for axis in range(x.ndim)])
 
 
+@transpose.define_batching
+def _(batched: Any, x: Value, *, axes: Any) -> Any:
+    return transpose(x, (0, *(axis + 1 for axis in axes)))
+
+
 @builtin(View, "Expand", by_position=True)
 def expand(x: Value, *, shape: Any) -> Inferred | Value:
     """x, broadcast with `shape`."""
@@ -62,3 +77,34 @@ def _(x: Value, strides: Strides, *, shape: Any) -> tuple[Strides, int]:
 @expand.define_gradient
 def _(x: Value, dy: Value, *, shape: Any) -> Any:
     return dy  # Autodiff sums every gradient over the axes that its value lacks.
+
+
+@expand.define_batching
+def _(batched: Any, x: Value, *, shape: Any) -> Any:
+    return expand(*aligned([x], batched, len(shape)), (len(x), *shape))
+
+
+@builtin(Composite, "Squeeze", by_position=True)
+def squeeze(x: Value, *, axis: Any = None) -> Any:
+    """x without the given axes of size 1, or without all of them."""
+    single = [at for at, size in enumerate(x.shape) if size == 1]
+    axes = single if axis is None else layout.checked_axes(axis, x.ndim)
+    if not set(axes) <= set(single):
+        raise ArgumentValueError(f"axis {axis} of shape {x.shape} does not have size 1.")
+    return reshape(x, [size for at, size in enumerate(x.shape) if at not in axes])
+
+
+@builtin(Composite, "Unsqueeze", by_position=True)
+def unsqueeze(x: Value, *, axis: Any) -> Any:
+    """x with new axes of size 1, at the given places of the result."""
+    rank = x.ndim + len(layout.as_integers(axis, "axis"))
+    axes, sizes = layout.checked_axes(axis, rank), iter(x.shape)
+    return reshape(x, [1 if at in axes else next(sizes) for at in range(rank)])
+
+
+def positions(x: Value, axis: int) -> Any:
+    """0, 1, 2 and so on along one axis of x."""
+    size = x.shape[axis]
+    counted = np.arange(size, dtype=np.int32 if size < 2**31 else np.int64)
+    trailing = x.ndim - 1 - axis % x.ndim
+    return current_trace().capture(counted, ("positions", size)).reshape(size, *[1] * trailing)

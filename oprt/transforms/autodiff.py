@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,21 +10,32 @@ from typing import Any
 from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
 from oprt.graph import tracing
-from oprt.graph.ir import Binding, Graph, Node, Scalar, Value, common_dtype
+from oprt.graph.ir import Binding, Graph, Node, Origin, Scalar, Value, common_dtype
 from oprt.graph.op import Composite, Op, as_outputs
 from oprt.graph.registry import builtins
 from oprt.graph.schema import REQUIRED, Input
-from oprt.graph.tracing import Environment, Values, as_value
-from oprt.layout import broadcast_shapes, broadcasts_to, padded
+from oprt.graph.tracing import Environment, Values, as_value, current_trace
+from oprt.layout import Shape, broadcast_shapes, broadcasts_to, padded
 
 Cotangents = Sequence[Value | None]  # None stands for zeros.
 
 
+class _NotElementwiseError(Exception):
+    """A hand-written rule has summed a gradient that was wanted for each element."""
+
+
 def backward(
-    graph: Graph, forward: Environment, cotangents: Cotangents, wanted: Sequence[Value]
+    graph: Graph,
+    forward: Environment,
+    cotangents: Cotangents,
+    wanted: Sequence[Value],
+    elementwise: Shape | None = None,
 ) -> list[Value | None]:
-    """Record the gradients of the `wanted` inputs, given a replay of the graph."""
-    active = {value for value in wanted if _is_differentiable(value)}
+    """Record the gradients of the `wanted` values, given a replay of the graph.
+
+    For a pointwise graph, `elementwise` leaves each at that shape, with no sum over a broadcast.
+    """
+    active = set(filter(_is_differentiable, wanted))
     for node in graph.nodes:
         if not active.isdisjoint(node.inputs):
             active.update(filter(_is_differentiable, node.outputs))
@@ -32,16 +44,27 @@ def backward(
 
     def accumulate(values: Values, contributions: Cotangents) -> None:
         for value, contribution in zip(values, contributions, strict=True):
-            if contribution is not None and value in active:
+            if contribution is None or value not in active:
+                continue
+            if elementwise is None:
                 contribution = _fitted(contribution, value)
-                totals[value] = totals[value] + contribution if value in totals else contribution
+            elif contribution.shape != elementwise:
+                raise _NotElementwiseError
+            contribution = contribution.astype(value.dtype)
+            totals[value] = totals[value] + contribution if value in totals else contribution
 
     accumulate(graph.outputs, cotangents)
     for node in reversed(graph.nodes):
-        if any(value in totals for value in node.outputs):
-            incoming = [totals.pop(value, None) for value in node.outputs]
-            needed = [value in active for value in node.inputs]
-            accumulate(node.inputs, _through(node, forward.of(node.inputs), incoming, needed))
+        needed = [value in active for value in node.inputs]
+        if any(needed) and any(value in totals for value in node.outputs):
+            inputs, incoming = forward.of(node.inputs), list(map(totals.get, node.outputs))
+            with current_trace().within(Origin(f"{node.origin.name}Gradient")):
+                rule = (
+                    _as_one_node
+                    if node.body and node.pointwise and elementwise is None
+                    else through
+                )
+                accumulate(node.inputs, rule(node, inputs, incoming, needed, elementwise))
     return [totals.get(value) for value in wanted]
 
 
@@ -49,7 +72,13 @@ def _is_differentiable(value: Value) -> bool:
     return value.dtype.is_floating and not isinstance(value, Scalar)
 
 
-def _through(node: Node, inputs: Values, cotangents: Cotangents, needed: list[bool]) -> Cotangents:
+def through(
+    node: Node,
+    inputs: Values,
+    cotangents: Cotangents,
+    needed: list[bool],
+    elementwise: Shape | None = None,
+) -> Cotangents:
     """One node's contributions to its inputs' gradients."""
     by_hand = _by_rule(node, inputs, cotangents) if node.op.gradient_rule else {}
     # A hand-written rule covers the tensors. An attribute that is learned uses the formula.
@@ -59,9 +88,45 @@ def _through(node: Node, inputs: Values, cotangents: Cotangents, needed: list[bo
         if node.body is None:
             raise ArgumentTypeError(f"{node.op.name} has no gradient. Use define_gradient.")
         wanted = [node.body.inputs[index] for index in rest]
-        gradients = backward(node.body, tracing.replay(node.body, inputs), cotangents, wanted)
-        derived = dict(zip(rest, gradients, strict=True))
+        forward = tracing.replay(node.body, inputs)
+        derived = dict(
+            zip(rest, backward(node.body, forward, cotangents, wanted, elementwise), strict=True)
+        )
     return [by_hand.get(index, derived.get(index)) for index in range(len(inputs))]
+
+
+@functools.lru_cache(maxsize=1024)
+def _backward_op(op: Op) -> Composite:
+    return Composite(f"{op.name}Backward", op.function, builtin=op.builtin, schema=op.schema)
+
+
+def _as_one_node(
+    node: Node, inputs: Values, cotangents: Cotangents, needed: list[bool], _: object
+) -> Cotangents:
+    """A pointwise formula's gradient, as one node that starts again from the inputs.
+
+    It then shares nothing with the forward node, so no intermediate is kept in memory for it.
+    """
+    count, shape = len(inputs), node.outputs[0].shape
+    found: list[int] = []
+
+    def formula(*values: Value) -> Values:
+        gradients = through(node, values[:count], values[count:], needed, shape)
+        present = {at: dx for at, dx in enumerate(gradients) if needed[at] and dx is not None}
+        if not present or any(dx.shape != shape for dx in present.values()):
+            raise _NotElementwiseError
+        found.extend(present)
+        return tuple(present.values())
+
+    dy = tuple(map(or_zeros, cotangents, node.outputs))
+    binding = Binding(
+        inputs + dy, node.names + ("",) * len(dy), {**node.attributes, "for": tuple(needed)}
+    )
+    try:
+        results = _backward_op(node.op).record_body(formula, binding)
+    except _NotElementwiseError:
+        return through(node, inputs, cotangents, needed)
+    return list(map(dict(zip(found, results, strict=True)).get, range(count)))
 
 
 def _by_rule(node: Node, inputs: Values, cotangents: Cotangents) -> dict[int, Value | None]:
@@ -97,7 +162,12 @@ def _fitted(gradient: Value, value: Value) -> Value:
     """Undo broadcasting and promotion: sum over the axes that `value` lacks, and cast."""
     own = padded(value.shape, gradient.ndim)
     if axes := tuple(axis for axis, size in enumerate(gradient.shape) if size != own[axis]):
-        gradient = builtins["ReduceSum"](gradient, axis=axes, keepdims=True)
+        wide = (
+            gradient.astype(value.dtype)
+            if value.dtype.itemsize > gradient.dtype.itemsize
+            else gradient
+        )
+        gradient = builtins["ReduceSum"](wide, axis=axes, keepdims=True)
     fitted: Value = gradient.astype(value.dtype).reshape(value.shape)
     return fitted
 

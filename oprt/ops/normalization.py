@@ -1,0 +1,101 @@
+"""Softmax and the norms. Each fuses into one kernel, as the same formula written by a user does."""
+
+from typing import Any
+
+from oprt.errors import ArgumentTypeError, ArgumentValueError
+from oprt.graph.ir import Value
+from oprt.graph.op import Composite
+from oprt.layout import broadcasts_to, checked_axes
+from oprt.ops.define import builtin
+from oprt.ops.pointwise import exp, floating_dtype, log, rsqrt, stop_gradient, where
+from oprt.ops.reductions import reduce_max, reduce_mean, reduce_sum
+from oprt.ops.shapes import positions
+
+
+def _wide(x: Value) -> Any:
+    """A statistic keeps float32's precision even where it passes between kernels."""
+    return x.astype(floating_dtype(x).computed_in)
+
+
+def _shifted(x: Value, axis: int) -> Any:
+    """x less its maximum, so that exp cannot overflow. Softmax does not depend on the shift."""
+    x = x.astype(floating_dtype(x))
+    return x - stop_gradient(reduce_max(x, axis, True))
+
+
+@builtin(Composite, "Softmax", by_position=True)
+def softmax(x: Value, *, axis: int = -1) -> Any:
+    """exp(x) / sum(exp(x)), along one axis."""
+    grown = exp(_shifted(x, axis))
+    return (_wide(grown) * (1 / reduce_sum(_wide(grown), axis, True))).astype(grown.dtype)
+
+
+def _wide_log_softmax(x: Value, axis: int) -> Any:
+    shifted = _shifted(x, axis)
+    return _wide(shifted) - log(reduce_sum(_wide(exp(shifted)), axis, True))
+
+
+@builtin(Composite, "LogSoftmax", by_position=True)
+def log_softmax(x: Value, *, axis: int = -1) -> Any:
+    """x - log(sum(exp(x))), along one axis."""
+    return _wide_log_softmax(x, axis).astype(floating_dtype(x))
+
+
+@builtin(Composite, "SoftmaxCrossEntropy")
+def softmax_cross_entropy(logits: Value, labels: Value) -> Any:
+    """The loss of each row of logits, whose last axis is the class.
+
+    `labels` holds a class for each row, or probabilities of the logits' shape. A class out of range
+    gives NaN.
+    """
+    surprise = -_wide_log_softmax(logits, -1)
+    if labels.dtype.is_floating and labels.shape == logits.shape:
+        loss = reduce_sum(where(labels == 0, 0, surprise) * labels, -1)
+    elif labels.shape != logits.shape[:-1]:
+        raise ArgumentValueError(
+            f"logits {logits.shape} need integer labels {logits.shape[:-1]}, or floating ones of "
+            f"their own shape, got {labels.dtype} {labels.shape}."
+        )
+    elif labels.dtype.is_floating:
+        raise ArgumentTypeError(f"class labels must be integers, got {labels.dtype}.")
+    else:
+        column = labels.reshape(*labels.shape, 1)
+        picked = reduce_sum(where(positions(logits, -1) == column, surprise, 0), -1, True)
+        known = (column >= 0) & (column < logits.shape[-1])
+        loss = where(known, picked, float("nan")).reshape(labels.shape)
+    return loss.astype(floating_dtype(logits))
+
+
+def _normalised(x: Value, centred: bool, axis: int, epsilon: float) -> Any:
+    axes = tuple(range(checked_axes(axis, x.ndim)[0], x.ndim))
+    x = _wide(x)
+    # In two passes: the mean of squares less the squared mean would cancel.
+    x = x - reduce_mean(x, axes, True) if centred else x
+    return x * rsqrt(reduce_mean(x * x, axes, True) + epsilon)
+
+
+def _scaled(x: Value, normalised: Value, scale: Value | None, bias: Value | None) -> Any:
+    for name, vector in (("scale", scale), ("bias", bias)):
+        if vector is not None and not broadcasts_to(vector.shape, x.shape):
+            raise ArgumentValueError(f"{name} {vector.shape} does not broadcast to x {x.shape}.")
+    result = normalised if scale is None else normalised * scale
+    return (result if bias is None else result + bias).astype(floating_dtype(x))
+
+
+@builtin(Composite, "LayerNormalization")
+def layer_norm(
+    x: Value,
+    scale: Value | None = None,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+) -> Any:
+    """(x - mean) / sqrt(variance + epsilon) * scale + bias, over the axes from `axis` on."""
+    return _scaled(x, _normalised(x, True, axis, epsilon), scale, bias)
+
+
+@builtin(Composite, "RMSNormalization")
+def rms_norm(x: Value, scale: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5) -> Any:
+    """x / sqrt(mean(x ** 2) + epsilon) * scale, over the axes from `axis` on."""
+    return _scaled(x, _normalised(x, False, axis, epsilon), scale, None)

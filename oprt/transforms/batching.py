@@ -1,0 +1,94 @@
+"""Turning a graph for one example into a graph for a batch. The batch is always axis 0."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from oprt.errors import ArgumentTypeError
+from oprt.graph import tracing
+from oprt.graph.ir import Binding, Graph, Node, Value
+from oprt.graph.op import Composite, Primitive
+from oprt.graph.registry import builtins
+from oprt.graph.schema import Input, Schema
+from oprt.graph.tracing import Values, current_trace, repeat
+from oprt.layout import padded
+from oprt.transforms.autodiff import or_zeros, through
+
+
+def batch(graph: Graph, inputs: Values, batched: Sequence[bool]) -> tuple[Values, list[bool]]:
+    """Record `graph` on a batch, and say which outputs have the batch's axis."""
+    has_batch = {value for value, flag in zip(graph.inputs, batched, strict=True) if flag}
+
+    def rewrite(node: Node, inputs: Values) -> Values:
+        flags = [value in has_batch for value in node.inputs]
+        if not any(flags):
+            return repeat(node, inputs)
+        with current_trace().within(node.origin):
+            outputs, out_flags = _batch_node(node, inputs, flags)
+        has_batch.update(v for v, flag in zip(node.outputs, out_flags, strict=True) if flag)
+        return outputs
+
+    return tracing.inline(graph, inputs, rewrite), [value in has_batch for value in graph.outputs]
+
+
+def _batch_node(node: Node, inputs: Values, batched: list[bool]) -> tuple[Values, list[bool]]:
+    everything = [True] * len(node.outputs)
+    if node.pointwise:
+        outputs = repeat(node, aligned(inputs, batched, node.outputs[0].ndim))
+        # An output that does not use the batched inputs has no batch axis yet.
+        shape = (_size(inputs, batched), *node.outputs[0].shape)
+        return tuple(builtins["Expand"](y, shape=shape) for y in outputs), everything
+    if node.body and node.op.gradient_rule:
+        return _with_batched_gradient(node, inputs, batched), everything
+    if node.body:
+        return batch(node.body, inputs, batched)
+    if not (isinstance(node.op, Primitive) and node.op.batching_rule):
+        raise ArgumentTypeError(f"{node.op.name} has no batching rule.")
+    return (node.op.batching_rule(batched, *inputs, **node.attributes),), everything
+
+
+def _size(inputs: Sequence[Value], batched: Sequence[bool]) -> int:
+    return len(inputs[list(batched).index(True)])
+
+
+def aligned(inputs: Sequence[Value], batched: Sequence[bool], rank: int) -> Values:
+    """The inputs, ready to broadcast: the batch's axis goes in front of `rank` others."""
+    pairs = zip(inputs, batched, strict=True)
+    return tuple(x.reshape(len(x), *padded(x.shape[1:], rank)) if flag else x for x, flag in pairs)
+
+
+def all_batched(
+    inputs: Sequence[Value], batched: Sequence[bool], size: int | None = None
+) -> Values:
+    size, expand = _size(inputs, batched) if size is None else size, builtins["Expand"]
+    pairs = zip(inputs, batched, strict=True)
+    return tuple(x if flag else expand(x, shape=(size, *x.shape)) for x, flag in pairs)
+
+
+def _on_batch(function: Callable[..., Any], inputs: Values, batched: Sequence[bool]) -> Values:
+    pairs = zip(inputs, batched, strict=True)
+    examples = [Value(x.shape[1:], x.dtype) if flag else x for x, flag in pairs]
+    graph = tracing.trace(function, tracing.stand_ins(examples))
+    return all_batched(*batch(graph, inputs, batched), _size(inputs, batched))
+
+
+def _with_batched_gradient(node: Node, inputs: Values, batched: list[bool]) -> Values:
+    """Opening the op would lose its hand-written gradient, so both are batched into a new op."""
+    body, count = node.body, len(inputs)
+    assert body
+
+    def gradients(*values: Value) -> Values:
+        needed = [value.dtype.is_floating for value in node.inputs]
+        found = through(node, values[:count], values[count:], needed)
+        return tuple(map(or_zeros, found, values))
+
+    def formula(*values: Value) -> Values:
+        return _on_batch(lambda *example: tracing.inline(body, example), values, batched)
+
+    names = tuple(f"x{at}" for at in range(count))
+    op = Composite(
+        node.op.name, formula, builtin=False, schema=Schema(tuple(map(Input, names)), {})
+    )
+    op.gradient_rule = lambda *all: _on_batch(gradients, all, batched + [True] * len(node.outputs))
+    return op.record_body(formula, Binding(inputs, names, {}))
