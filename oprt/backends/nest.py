@@ -37,7 +37,11 @@ class Sweep:
 
 @dataclass(frozen=True)
 class LoopNest:
-    """All reductions fold the same `axes`, and keep them with size 1."""
+    """Reductions fold `axes`, and keep them with size 1.
+
+    The `crossing` ones fold all the other axes instead, as a norm's weight gradient does. No sweep
+    uses their totals.
+    """
 
     region: Region
     graph: Graph  # In primitives, with the region's inputs.
@@ -45,6 +49,7 @@ class LoopNest:
     axes: tuple[int, ...]
     sweeps: list[Sweep]
     final_stores: list[Store]  # Outputs with the shape of the totals.
+    crossing_stores: list[Store]
 
     @classmethod
     def of(cls, region: Region) -> LoopNest:
@@ -53,7 +58,7 @@ class LoopNest:
             if not node.pointwise and node not in reductions:
                 raise Unsupported(f"it has no kernel for {node.op.name}")
         shape = (reductions[0].inputs if reductions else region.graph.outputs)[0].shape
-        axes = reductions[0].attributes["axis"] if reductions else ()
+        axes = max((node.attributes["axis"] for node in reductions), default=())
 
         graph = opened(region.graph)
         ready_after: dict[Value, int] = defaultdict(int)  # How many sweeps a value waits for.
@@ -64,13 +69,23 @@ class LoopNest:
                 sweeps[stage].reductions.append(node)
                 stage += 1
             ready_after[node.outputs[0]] = stage
-        final_stores = []
+        final_stores: list[Store] = []
+        crossing_stores: list[Store] = []
         for store in map(Store, region.graph.outputs, graph.outputs):
             if store.output.shape == shape:
                 sweeps[ready_after[store.value]].stores.append(store)
             else:
-                final_stores.append(store)
-        return cls(region, graph, shape, axes, [sweeps[n] for n in sorted(sweeps)], final_stores)
+                is_crossing = any(store.output.shape[axis] > 1 for axis in axes)
+                (crossing_stores if is_crossing else final_stores).append(store)
+        return cls(
+            region,
+            graph,
+            shape,
+            axes,
+            [sweeps[n] for n in sorted(sweeps)],
+            final_stores,
+            crossing_stores,
+        )
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -90,6 +105,10 @@ class LoopNest:
     @property
     def reductions(self) -> list[Node]:
         return [node for sweep in self.sweeps for node in sweep.reductions]
+
+    @property
+    def crossing(self) -> list[Node]:
+        return [node for node in self.reductions if node.attributes["axis"] != self.axes]
 
     def strides(self, operand: Value) -> Strides:
         """An operand's stride along each axis of the index space."""

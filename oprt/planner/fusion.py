@@ -1,157 +1,178 @@
 """Forms the regions of pointwise ops and reductions, in time linear in the graph.
 
 Every group has a position, and reads only from groups at earlier ones. A node only ever moves
-down to its first consumer, or up to just after its last producer, so no cycle can form.
+down to its consumers, or up to just after its last producer, so no cycle can form.
 """
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import defaultdict, deque
+from collections.abc import Iterable
 
 from oprt.graph.ir import Node, Value
+from oprt.graph.op import MAX_OPERANDS, MAX_PRIMITIVES
 from oprt.graph.primitives import Reduction
 from oprt.layout import Shape
-from oprt.planner.placement import Placement
+from oprt.planner.dataflow import Dataflow
 
-# Past these, a kernel takes long to compile and runs out of registers.
-MAX_PRIMITIVES = 256
-MAX_OPERANDS = 24
-MAX_ROW_SWEPT_TWICE = 2**17  # A longer row is better split over many blocks, in two kernels.
+MAX_ROW_SWEPT_TWICE = 2**18  # A longer row is better split over many blocks, in two kernels.
+MAX_ROW_CROSSED = 2**15  # Beside its rows, a kernel can also sum down this many columns.
+MAX_RECOMPUTATIONS = 8
 
-
-class Dataflow:
-    """Which nodes read and write each block of memory."""
-
-    def __init__(self, placement: Placement) -> None:
-        self.placement = placement
-        self.position = {node: at for at, node in enumerate(placement.nodes)}
-        self.producer = {value: node for node in placement.nodes for value in node.outputs}
-        self.delivered = set(map(self.root, placement.outputs))
-        self.readers: dict[Value, list[Node]] = defaultdict(list)
-        for node in placement.nodes:
-            for root in dict.fromkeys(map(self.root, node.arrays)):
-                self.readers[root].append(node)
-
-    def root(self, value: Value) -> Value:
-        return self.placement.places[value].root
-
-    def inputs(self, nodes: Sequence[Node]) -> tuple[Value, ...]:
-        inside = {value for node in nodes for value in node.outputs}
-        return tuple(dict.fromkeys(v for node in nodes for v in node.arrays if v not in inside))
-
-    def outputs(self, nodes: Sequence[Node]) -> tuple[Value, ...]:
-        inside = set(nodes)
-        return tuple(
-            value
-            for node in nodes
-            for value in node.outputs
-            if value in self.delivered or not inside.issuperset(self.readers[value])
-        )
-
-    def views_result_of(self, readers: Iterable[Node], writers: Iterable[Node]) -> bool:
-        """Whether one reads the other's result through a view, for which it must be in memory."""
-        written = {value for node in writers for value in node.outputs}
-        return any(
-            v not in written and self.root(v) in written for node in readers for v in node.arrays
-        )
+Axes = tuple[int, ...]
 
 
-@dataclass(eq=False)
 class Group:
-    nodes: list[Node]
-    position: int
-    shape: Shape | None = None  # The index space; None if nothing may join.
-    axes: tuple[int, ...] = ()
+    """Nodes for one kernel. `shape` is their index space, or None if nothing may join them."""
 
-    @classmethod
-    def of(cls, node: Node, position: int) -> Group:
-        if isinstance(node.op, Reduction):
-            return cls([node], position, node.inputs[0].shape, node.attributes["axis"])
-        return cls([node], position, node.outputs[0].shape if node.pointwise else None)
+    def __init__(self, nodes: Iterable[Node], position: int, shape: Shape | None = None) -> None:
+        self.position, self.shape = position, shape
+        self.nodes: set[Node] = set()
+        self.folds: set[Axes] = set()
+        self.inputs: set[Value] = set()
+        self.results: set[Value] = set()
+        self.primitives = self.exports = 0
+        self.add(nodes)
+        self.backend = next(iter(self.nodes)).origin.backend
+
+    def add(self, nodes: Iterable[Node]) -> None:
+        for node in set(nodes) - self.nodes:
+            self.nodes.add(node)
+            self.primitives += node.primitives
+            self.results.update(node.outputs)
+            self.inputs.difference_update(node.outputs)
+            self.inputs.update(value for value in node.arrays if value not in self.results)
+            if isinstance(node.op, Reduction):
+                self.folds.add(node.attributes["axis"])
 
     @property
-    def total_shape(self) -> Shape:
-        return tuple(1 if axis in self.axes else n for axis, n in enumerate(self.shape or ()))
-
-    @property
-    def can_sweep_again(self) -> bool:
-        """Whether its reductions fold rows, which a block can revisit once it has their totals."""
-        trailing = (self.shape or ())[self.axes[0] :]
-        length = math.prod(trailing)
-        return length <= MAX_ROW_SWEPT_TWICE and math.prod(self.total_shape[self.axes[0] :]) == 1
+    def total_shapes(self) -> list[Shape]:
+        return [_total_shape(self.shape or (), axes) for axes in self.folds]
 
 
-def _primitives(node: Node) -> int:
-    return sum(map(_primitives, node.body.nodes)) if node.body else 1
+def _total_shape(shape: Shape, axes: Axes) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+def _folds_rows(shape: Shape, axes: Axes, longest: int) -> bool:
+    """Whether the axes are the last ones, which a block can revisit once it has their totals."""
+    length = math.prod(shape[axis] for axis in axes)
+    return length == math.prod(shape[axes[0] :]) and length <= longest
+
+
+def _can_fold_together(shape: Shape, folds: set[Axes]) -> bool:
+    if len(folds) != 2:
+        return len(folds) < 2
+    columns, rows = sorted(folds)
+    every_axis = tuple(axis for axis, size in enumerate(shape) if size > 1)
+    return columns + rows == every_axis and _folds_rows(shape, rows, MAX_ROW_CROSSED)
 
 
 class Fuser:
     def __init__(self, flow: Dataflow, settled: Iterable[Group]) -> None:
         self._flow = flow
-        self._group_of = {node: group for group in settled for node in group.nodes}
-        self._cost = {node: _primitives(node) for node in flow.position}
+        self._groups_of = {node: {group} for group in settled for node in group.nodes}
+        self._recomputed: set[Node] = set()
+        self._last_readers: dict[Value, deque[Group]] = defaultdict(lambda: deque(maxlen=4))
 
     def groups(self) -> list[Group]:
         """All groups, in an order in which they can run."""
         for node in reversed(self._flow.placement.nodes):
-            if node not in self._group_of:
-                self._sink(node)
-        groups = sorted(set(self._group_of.values()), key=lambda group: group.position)
-        last_reader: dict[Value, Group] = {}
-        return [group for group in groups if not self._hoist(group, last_reader)]
+            if node not in self._groups_of:
+                self._groups_of[node] = self._sink(node)
+        groups = sorted(set().union(*self._groups_of.values()), key=lambda group: group.position)
+        for _ in range(2):  # A merge can give an earlier group the input that a later one shares.
+            self._last_readers.clear()
+            groups = [group for group in groups if not self._hoist(group)]
+        return groups
 
-    def _sink(self, node: Node) -> None:
-        """Put a pointwise node in its first consumer's group, or else start a new one."""
-        flow = self._flow
-        consumers = {self._group_of[r] for value in node.outputs for r in flow.readers[value]}
+    def _sink(self, node: Node) -> set[Group]:
+        """Put a pointwise node with its consumers, or else start a new group."""
+        flow, shape = self._flow, node.outputs[0].shape
+        readers = [reader for value in node.outputs for reader in flow.readers[value]]
+        consumers = set().union(*(self._groups_of[reader] for reader in readers))
         if node.pointwise and consumers:
-            target = min(consumers, key=lambda group: group.position)
-            # A smaller result is recomputed for each element, so it cannot be written out.
-            private = len(consumers) == 1 and flow.delivered.isdisjoint(node.outputs)
-            fits = private or node.outputs[0].shape in (target.shape, target.total_shape)
-            if target.shape is not None and fits and self._can_share([node], target.nodes):
-                target.nodes.insert(0, node)
-                self._group_of[node] = target
-                return
-        self._group_of[node] = Group.of(node, flow.position[node])
+            is_private = flow.delivered.isdisjoint(node.outputs)
+            is_free = len(consumers) == 1 or self._is_worth_repeating(node, readers, consumers)
+            if is_private and is_free and all(self._has_room(group, node) for group in consumers):
+                for group in consumers:
+                    group.add([node])
+                self._recomputed.add(node)
+                return consumers
+            # A result that is written out must have the kernel's shape, or that of its totals.
+            first = min(consumers, key=lambda group: group.position)
+            if shape in (first.shape, *first.total_shapes) and self._has_room(first, node):
+                first.add([node])
+                first.exports += len(node.outputs)
+                return {first}
+        if isinstance(node.op, Reduction):
+            shape = node.inputs[0].shape
+        group = Group(
+            [node],
+            flow.position[node],
+            shape if node.pointwise or isinstance(node.op, Reduction) else None,
+        )
+        group.exports = len(node.outputs)
+        return {group}
 
-    def _hoist(self, group: Group, last_reader: dict[Value, Group]) -> bool:
+    @staticmethod
+    def _is_worth_repeating(node: Node, readers: list[Node], consumers: set[Group]) -> bool:
+        """Whether each consumer would read no more by starting from the node's input."""
+        result = node.outputs[0]
+        read = sum(x.dtype.itemsize for x in set(node.arrays) if x.shape == result.shape)
+        # Two kernels may round a recomputed value differently, which a test for equality would see.
+        is_compared = any(reader.builtin == "Equal" for reader in readers)
+        return (
+            read <= result.dtype.itemsize
+            and len(consumers) <= MAX_RECOMPUTATIONS
+            and not is_compared
+        )
+
+    def _has_room(self, group: Group, node: Node) -> bool:
+        return (
+            group.shape is not None
+            and group.backend == node.origin.backend
+            and group.primitives + node.primitives <= MAX_PRIMITIVES
+            and len(group.inputs) + group.exports + len(node.arrays) + len(node.outputs)
+            <= MAX_OPERANDS + 1
+            and not self._flow.views_any(group.inputs, node.outputs)
+        )
+
+    def _hoist(self, group: Group) -> bool:
         """Merge a group into its last producer, or into a later group with the same input."""
         flow = self._flow
-        inputs = flow.inputs(group.nodes)
-        writers = [flow.producer.get(flow.root(value)) for value in inputs]
-        producers = [self._group_of[node] for node in writers if node]
+        writers = filter(None, (flow.producer.get(flow.root(value)) for value in group.inputs))
+        producers = set().union(*(self._groups_of[node] for node in writers))
         earliest = max((producer.position for producer in producers), default=-1)
-        siblings = [last_reader[v] for v in inputs if v in last_reader and v.shape == group.shape]
-        home = group
-        for target in (*producers, *siblings):
-            if target.position >= earliest and self._can_merge(target, group, target in producers):
-                target.nodes += group.nodes
-                target.axes = target.axes or group.axes
-                self._group_of.update(dict.fromkeys(group.nodes, target))
-                home = target
-                break
-        last_reader.update(dict.fromkeys(inputs, home))
+        shared = [value for value in group.inputs if value.shape == group.shape]
+        siblings = {reader for value in shared for reader in self._last_readers[value]}
+        candidates = sorted(producers | siblings, key=lambda each: each.position)
+        able = (c for c in candidates if c.position >= earliest and self._can_merge(c, group))
+        home = next(able, group)
+        if home is not group:
+            home.add(group.nodes)
+            for node in group.nodes:
+                self._groups_of[node] = self._groups_of[node] - {group} | {home}
+        for value in shared:
+            if home not in self._last_readers[value]:
+                self._last_readers[value].append(home)
         return home is not group
 
-    def _can_merge(self, target: Group, group: Group, depends: bool) -> bool:
-        if target.shape is None or group.shape is None:
+    def _can_merge(self, target: Group, group: Group) -> bool:
+        shape = target.shape
+        if shape is None or group.shape is None or target.backend != group.backend:
             return False
-        if group.shape == target.shape:
-            same_axes = not (target.axes and group.axes) or target.axes == group.axes
-            fits = same_axes and not (depends and target.axes and not target.can_sweep_again)
+        if group.shape == shape:
+            rows = [axes for axes in target.folds if _folds_rows(shape, axes, MAX_ROW_SWEPT_TWICE)]
+            at_hand = {shape, *(_total_shape(shape, axes) for axes in rows)}
+            fits = all(value.shape in at_hand for value in group.inputs & target.results)
+            fits = fits and _can_fold_together(shape, target.folds | group.folds)
         else:
-            fits = not group.axes and group.shape == target.total_shape
-        return fits and self._can_share(target.nodes, group.nodes)
-
-    def _can_share(self, first: list[Node], second: list[Node]) -> bool:
-        nodes, flow = first + second, self._flow
-        return (
-            first[0].origin.backend == second[0].origin.backend
-            and sum(self._cost[node] for node in nodes) <= MAX_PRIMITIVES
-            and len(flow.inputs(nodes)) + len(flow.outputs(nodes)) <= MAX_OPERANDS
-            and not flow.views_result_of(second, first)
-        )
+            fits = not group.folds and group.shape in target.total_shapes
+        if not fits or self._flow.views_any(group.inputs, target.results):
+            return False
+        nodes = target.nodes | group.nodes
+        written = self._flow.outputs(nodes - self._recomputed, inside=nodes)
+        operands = len((target.inputs | group.inputs) - target.results) + len(written)
+        return sum(node.primitives for node in nodes) <= MAX_PRIMITIVES and operands <= MAX_OPERANDS

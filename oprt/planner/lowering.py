@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
+from collections.abc import Sequence
 
 from oprt.graph import tracing
 from oprt.graph.ir import Graph, Node, Scalar, Value
@@ -52,14 +54,70 @@ def _pointwise(node: Node, inputs: Values) -> Values:
     """Broadcast after the op, not before, so that the smaller operands can fuse with it."""
     narrow = tuple(_source(value, "Expand") for value in inputs)
     if all(map(operator.is_, narrow, inputs)):
-        return repeat(node, inputs)
+        return _simplified(node, inputs) or _before_reshape(node, inputs) or repeat(node, inputs)
     if node.body:  # On narrower inputs, its outputs may no longer have one shape.
         return inline(node.body, inputs, _lower)
     narrow = tuple(
         new if new is old else new.astype(old.dtype)
         for new, old in zip(narrow, inputs, strict=True)
     )
-    return (_expanded(repeat(node, narrow)[0], node.outputs[0].shape),)
+    (result,) = _simplified(node, narrow) or repeat(node, narrow)
+    return (_expanded(result, node.outputs[0].shape),)
+
+
+def _simplified(node: Node, inputs: Values) -> Values | None:
+    """Gradients begin with a product by one, and add up slices that they have padded."""
+    if node.builtin == "Mul":
+        for x, factor in (inputs, inputs[::-1]):
+            is_one = isinstance(factor, Scalar) and factor.literal and factor.evaluate(()) == 1
+            if is_one and (x.dtype, x.weak) == (node.outputs[0].dtype, node.outputs[0].weak):
+                return (x,)
+    if node.builtin == "Add":
+        first, second = map(current_trace().producers.get, inputs)
+        if first and second and first.builtin == second.builtin == "Assemble":
+            ours, theirs = first.attributes["windows"], second.attributes["windows"]
+            alike = (inputs[0].shape, inputs[0].dtype) == (inputs[1].shape, inputs[1].dtype)
+            if alike and not any(itertools.starmap(_may_meet, itertools.product(ours, theirs))):
+                return (
+                    first.op(
+                        *first.inputs, *second.inputs, shape=inputs[0].shape, windows=ours + theirs
+                    ),
+                )
+    return None
+
+
+def _may_meet(first: Sequence[range], second: Sequence[range]) -> bool:
+    def meet(a: range, b: range) -> bool:
+        return (
+            bool(a and b)
+            and min(a[0], a[-1]) <= max(b[0], b[-1])
+            and min(b[0], b[-1]) <= max(a[0], a[-1])
+        )
+
+    return all(map(meet, first, second))
+
+
+def _before_reshape(node: Node, inputs: Values) -> Values | None:
+    """Work in the shape that an operand was computed in, so as to share its kernel."""
+    shape = node.outputs[0].shape
+    for value in inputs:
+        source = _source(value, "Reshape")
+        producer = current_trace().producers.get(source)
+        if source is value or value.shape != shape or producer is None:
+            continue
+        only_unit_axes = [n for n in shape if n != 1] == [n for n in source.shape if n != 1]
+        fuses = producer.pointwise or isinstance(producer.op, Reduction)
+        if not (fuses or (producer.builtin == "MatMul" and only_unit_axes)):
+            continue
+        unchanged = [(), *[shape[-1:]] * (shape[-1:] == source.shape[-1:])]
+        if all(x.shape == shape or x.shape in unchanged for x in inputs):
+            moved = tuple(
+                x if x.shape != shape or isinstance(x, Scalar) else _reshaped(x, source.shape)
+                for x in inputs
+            )
+            if not any(x.weak and not isinstance(x, Scalar) for x in (*inputs, *moved)):
+                return tuple(_reshaped(result, shape) for result in repeat(node, moved))
+    return None
 
 
 def _view(node: Node, x: Value) -> Value:

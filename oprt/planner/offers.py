@@ -11,7 +11,9 @@ from oprt.backends.registry import get_backend, ranked
 from oprt.errors import Unsupported
 from oprt.graph.ir import Graph, Node, Origin, Value
 from oprt.layout import dense_strides
-from oprt.planner.fusion import Dataflow, Fuser, Group
+from oprt.planner.assembly import copies_for
+from oprt.planner.dataflow import Dataflow
+from oprt.planner.fusion import Fuser, Group
 from oprt.planner.placement import Place, copy_node
 from oprt.planner.tails import sums_beside, tail_of
 from oprt.specs import DeviceInfo
@@ -30,7 +32,7 @@ class Target:
     vetoes: Mapping[Offer, str] = field(default_factory=dict)  # Offers refused for a float's value.
 
 
-@dataclass
+@dataclass(eq=False)
 class Step:
     """One kernel, and where its operands lie."""
 
@@ -40,6 +42,7 @@ class Step:
     inputs: list[Place]
     outputs: list[Place]
     declined: dict[str, str]
+    bytes: int  # The size of its operands.
 
     @property
     def ops(self) -> tuple[str, ...]:
@@ -62,9 +65,13 @@ class Chooser:
                 group, settled_steps = self._product(node, taken)
                 settled[group] = settled_steps
                 taken.update(group.nodes)
+        flow = self._flow
+        groups = Fuser(flow, settled).groups()
+        # A result that each of its readers works out for itself never reaches memory.
+        stored = flow.delivered | {flow.root(value) for group in groups for value in group.inputs}
         steps = []
-        for group in Fuser(self._flow, settled).groups():
-            steps += settled.get(group) or self._whole_or_singly(group.nodes)
+        for group in groups:
+            steps += settled.get(group) or self._whole_or_singly(flow.in_order(group.nodes), stored)
         self._require_named_backends_ran(steps)
         return steps
 
@@ -84,8 +91,13 @@ class Chooser:
             self._left_out[total] = declined
         return Group([product], flow.position[product]), self._alone(product)
 
-    def _whole_or_singly(self, nodes: list[Node]) -> list[Step]:
-        if len(nodes) > 1 and (steps := self._offer(nodes, {})):
+    def _whole_or_singly(self, nodes: list[Node], stored: set[Value]) -> list[Step]:
+        if nodes[0].builtin == "Assemble":
+            copies = copies_for(nodes[0], self._flow.placement.places)
+            return [step for graph, places in copies for step in self._copies(graph, places)]
+        outputs = tuple(value for node in nodes for value in node.outputs if value in stored)
+        graph = Graph(self._flow.inputs(nodes), tuple(nodes), outputs)
+        if len(nodes) > 1 and (steps := self._offer_graph(graph, self._places(graph), {})):
             return steps
         return [step for node in nodes for step in self._alone(node)]
 
@@ -128,8 +140,13 @@ class Chooser:
     def _graph(
         self, nodes: Sequence[Node], shown: Sequence[Node]
     ) -> tuple[Graph, dict[Value, Place]]:
-        graph = Graph(self._flow.inputs(shown), tuple(shown), self._flow.outputs(nodes))
-        return graph, {v: self._flow.placement.places[v] for v in graph.inputs + graph.outputs}
+        graph = Graph(
+            self._flow.inputs(shown), tuple(shown), self._flow.outputs(nodes, inside=nodes)
+        )
+        return graph, self._places(graph)
+
+    def _places(self, graph: Graph) -> dict[Value, Place]:
+        return {v: self._flow.placement.places[v] for v in graph.inputs + graph.outputs}
 
     def _region(self, graph: Graph, places: Mapping[Value, Place]) -> Region:
         layouts = {value: self._flow.placement.layout(place) for value, place in places.items()}
@@ -186,10 +203,13 @@ class Chooser:
     def _copy(self, value: Value, source: Place, target: Place, origin: Origin) -> list[Step]:
         copy = Value(value.shape, value.dtype)
         graph = Graph((value,), (copy_node(value, copy, origin),), (copy,))
+        return self._copies(graph, {value: source, copy: target})
+
+    def _copies(self, graph: Graph, places: dict[Value, Place]) -> list[Step]:
         declined: dict[str, str] = {}
-        if steps := self._offer_graph(graph, {value: source, copy: target}, declined):
+        if steps := self._offer_graph(graph, places, declined):
             return steps
-        raise Unsupported(f"it needs a dense copy, which no backend makes: {declined}")
+        raise Unsupported(f"it needs a copy, which no backend makes: {declined}")
 
     def _step(
         self, backend: Backend, offer: Offer, graph: Graph, places: dict[Value, Place]
@@ -205,4 +225,5 @@ class Chooser:
         if target.device:
             kernel.load(target.device)
         inputs, outputs = ([places[v] for v in values] for values in (graph.inputs, graph.outputs))
-        return Step(offer, graph.nodes, kernel, inputs, outputs, {})
+        size = sum(min(v.size, place.root.size) * v.dtype.itemsize for v, place in places.items())
+        return Step(offer, graph.nodes, kernel, inputs, outputs, {}, size)

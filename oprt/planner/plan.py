@@ -12,7 +12,7 @@ from oprt.errors import DeviceError, Unsupported
 from oprt.graph.ir import Graph, Parameters, Scalar
 from oprt.layout import Layout
 from oprt.planner.buffers import Arena
-from oprt.planner.fusion import Dataflow
+from oprt.planner.dataflow import Dataflow
 from oprt.planner.lowering import lowered
 from oprt.planner.offers import Chooser, Offer, Target
 from oprt.planner.placement import Place, Placement
@@ -65,6 +65,12 @@ class Plan:
             for step, workspace in zip(self.steps, arena.workspaces, strict=True)
         ]
         self._derived = list(derived)
+        self._supplied = supplied
+        # For each step, the supplied addresses that it depends on.
+        self.slots_used = [
+            {external.get(place.root, supplied - 1) for place in step.inputs + step.outputs}
+            for step in self.steps
+        ]
 
         # Where one kernel takes the supplied addresses just as they come, it can be called itself.
         self.sole_launch = None
@@ -89,10 +95,14 @@ class Plan:
                 raise VetoError(step.offer, str(refusal)) from None
         return numbers
 
-    def run(self, addresses: list[int], numbers: Numbers, stream: Any) -> None:
-        for base, offset in self._derived:
-            addresses.append(addresses[base] + offset)
-        for (launch, inputs, outputs, workspace, step), scalars in zip(self._launches, numbers):  # noqa: B905
+    def run(
+        self, addresses: list[int], numbers: Numbers, stream: Any, steps: range | None = None
+    ) -> None:
+        """Launch all the steps, or some. `addresses` gains those that derive from it."""
+        if len(addresses) == self._supplied:
+            addresses += [addresses[base] + offset for base, offset in self._derived]
+        for at in steps or range(len(numbers)):
+            (launch, inputs, outputs, workspace, step), scalars = self._launches[at], numbers[at]
             try:
                 launch(inputs(addresses), outputs(addresses), scalars, addresses[workspace], stream)
             except MemoryError:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from oprt.graph.ir import Node, Value
 from oprt.layout import broadcast_strides, collapse
-from oprt.planner.fusion import Dataflow
+from oprt.planner.dataflow import Dataflow
 
 MAX_TAIL = 16
 
@@ -19,8 +19,10 @@ def tail_of(product: Node, flow: Dataflow, taken: Container[Node]) -> list[Node]
     Any prefix can therefore run in the place of its last node.
     """
     nodes, waiting, node = [product], list[int](), product
+    results: set[Value] = set()
     while len(nodes) <= MAX_TAIL:
         for value in node.outputs:
+            results.add(value)
             for reader in flow.readers[value]:
                 heapq.heappush(waiting, flow.position[reader])
         while waiting and waiting[0] <= flow.position[node]:
@@ -30,7 +32,7 @@ def tail_of(product: Node, flow: Dataflow, taken: Container[Node]) -> list[Node]
         node = flow.placement.nodes[waiting[0]]
         fits = node.pointwise and node.outputs[0].shape == product.outputs[0].shape
         same_backend = node.origin.backend == product.origin.backend
-        if not (fits and same_backend) or node in taken or flow.views_result_of([node], nodes):
+        if not (fits and same_backend) or node in taken or flow.views_any(node.arrays, results):
             break
         nodes.append(node)
     return nodes[1:]
@@ -44,8 +46,10 @@ def sums_beside(
     Each comes with its restatement on the operand itself.
     """
     for axis, operand in zip((1, 0), product.inputs, strict=True):
-        for node in flow.readers[flow.root(operand)] if product.outputs[0].ndim == 2 else ():
-            if node.builtin != "ReduceSum" or node in taken:
+        for node in (
+            flow.sums[flow.root(operand)][:MAX_TAIL] if product.outputs[0].ndim == 2 else ()
+        ):
+            if node in taken or node.origin.backend not in (None, product.origin.backend):
                 continue
             alike = _walk(flow, node.inputs[0], node.attributes["axis"]) == _walk(
                 flow, operand, (axis,)

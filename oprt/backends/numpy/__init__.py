@@ -2,6 +2,7 @@
 
 from oprt.backends.contract import Backend, Kernel, Region
 from oprt.backends.nest import LoopNest
+from oprt.backends.numpy.indexing import IndexingKernel
 from oprt.backends.numpy.loops import LoopKernel
 from oprt.backends.numpy.matmul import MatMulKernel
 from oprt.specs import DeviceInfo
@@ -14,4 +15,6 @@ class NumpyBackend(Backend):
     def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
         if region.graph.nodes[0].builtin == "MatMul":
             return MatMulKernel(region)
+        if region.graph.nodes[0].builtin in ("Take", "ScatterAdd"):
+            return IndexingKernel(region)
         return LoopKernel(LoopNest.of(region))

@@ -70,7 +70,11 @@ class LoopKernel(ArrayKernel):
         self._nest = nest
         scalars: dict[Any, Scalar] = {}
         self._sweeps = [_Program(nest, sweep.values, scalars) for sweep in nest.sweeps]
-        self._final = _Program(nest, [store.value for store in nest.final_stores], scalars)
+        self._finals = [
+            (stores, _Program(nest, [store.value for store in stores], scalars))
+            for stores in (nest.final_stores, nest.crossing_stores)
+            if stores
+        ]
         self.scalars = list(scalars.values())
 
     def compute(self, arrays: dict[Value, Array], scalars: Sequence[Any]) -> None:
@@ -95,9 +99,9 @@ class LoopKernel(ArrayKernel):
                 for store, result in zip(sweep.stores, results[len(totals) :], strict=True):
                     _part(arrays[store.output], block)[...] = result
             sources |= {total.node.outputs[0]: total.array for total in totals}
-        if nest.final_stores:
-            for block in _blocks(nest.final_stores[0].output.shape, nest.order):
-                for store, result in zip(nest.final_stores, run(self._final, block), strict=True):
+        for stores, program in self._finals:
+            for block in _blocks(stores[0].output.shape, nest.order):
+                for store, result in zip(stores, run(program, block), strict=True):
                     _part(arrays[store.output], block)[...] = result
 
 

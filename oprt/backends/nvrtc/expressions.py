@@ -17,6 +17,7 @@ SPELLINGS = {
     "Pow": "power({}, {})",
     "Neg": "-{}",
     "Identity": "{}",
+    "StopGradient": "{}",
     "Reciprocal": "1 / {}",
     "Erfc": "complementary_erf({})",
     "Round": "rint({})",

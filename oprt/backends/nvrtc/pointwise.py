@@ -45,9 +45,9 @@ def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
             holders.append(source.holder(value, 0, width if step else 1, depth) + place)
     body = [source.space("space", loops, index), *formula]
     body += call(f"map<{THREADS}, {width}, {depth}>(space, formula", holders)
-    entry = source.add_entry("map", str(THREADS), body)
+    entry = source.add_entry("map", f"__launch_bounds__({THREADS})", body)
     blocks = ceil_div(count, THREADS * width * depth)
-    return GeneratedKernel(source, device, Launch(entry, (blocks, 1), (THREADS, 1)))
+    return source.kernel(device, Launch(entry, (blocks, 1), (THREADS, 1)))
 
 
 def _flat_step(nest: LoopNest, value: Value, width: int) -> int | None:

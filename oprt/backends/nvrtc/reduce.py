@@ -1,21 +1,15 @@
 """The kernel for reductions and the pointwise ops around them."""
 
 import math
+from collections.abc import Iterable, Sequence
 
-from oprt.backends.nest import LoopNest, Sweep
+from oprt.backends.nest import LoopNest, Store, Sweep
 from oprt.backends.nvrtc.expressions import literal
-from oprt.backends.nvrtc.source import (
-    GeneratedKernel,
-    Launch,
-    Source,
-    braced,
-    call,
-    ceil_div,
-    indented,
-)
+from oprt.backends.nvrtc.source import GeneratedKernel, Launch, Source, braced, call, indented
 from oprt.backends.nvrtc.walks import Walk, choose_walk, walk_over_parts
 from oprt.graph.ir import Node, Value
 from oprt.graph.primitives import Reduction
+from oprt.layout import Axis
 from oprt.specs import DeviceInfo
 
 PART_BYTES = 8  # Each partial result gets room for the widest type.
@@ -26,127 +20,180 @@ def reduction_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
 
 
 class _Writer:
-    """Where rows are too few to fill the GPU, blocks split them, and a second launch joins them."""
+    """A total that several blocks add to is left in parts, which a second launch joins.
+
+    That holds for crossing reductions, and for all where rows are too few to fill the GPU.
+    """
 
     def __init__(self, nest: LoopNest, walk: Walk) -> None:
         self.nest, self.walk = nest, walk
         self.source = Source(nest, "reduce.cuh")
         self.totals = {node.outputs[0]: f"t{at}" for at, node in enumerate(nest.reductions)}
-        self.kept_count = math.prod(loop.size for loop in walk.kept)
+        self.parted = nest.crossing or (nest.reductions if walk.may_split else [])
+        self.direct = [node for node in nest.reductions if node not in nest.crossing]
+        self.over = "folded" if nest.crossing else "kept"  # The space that the parts lie over.
+        self.parts = walk.grid[0] // walk.blocks if nest.crossing else walk.grid[1]
 
     def kernel(self, device: DeviceInfo) -> GeneratedKernel:
-        source, walk = self.source, self.walk
-        launches = [self._launch("sweep", walk, self._sweeps())]
-        if not walk.may_split:
-            return GeneratedKernel(source, device, *launches)
-        joining = walk_over_parts(walk)
+        body = self._turns() if self.nest.crossing else self._one_turn()
+        launch = self._launch("sweep", self.walk, body)
+        if not self.parted:
+            return self.source.kernel(device, launch)
+        loops = self.walk.folded if self.nest.crossing else self.walk.kept
+        joining = walk_over_parts(loops, self.parts)
         join = self._launch("join", joining, self._join(joining))
-        if walk.splits == 1:
-            return GeneratedKernel(source, device, *launches)
-        size = PART_BYTES * len(self.totals) * walk.splits * self.kept_count
-        return GeneratedKernel(source, device, *launches, join, workspace_bytes=size)
+        if self.parts == 1 and not self.nest.crossing:
+            return self.source.kernel(device, launch)
+        size = PART_BYTES * len(self.parted) * self.parts * math.prod(loop.size for loop in loops)
+        return self.source.kernel(device, launch, join, workspace_bytes=size)
 
     def _launch(self, name: str, walk: Walk, body: list[str]) -> Launch:
-        entry = self.source.add_entry(name, str(math.prod(walk.block)), body)
-        return Launch(
-            entry, (ceil_div(self.kept_count, walk.kept_per_block), walk.splits), walk.block
-        )
+        bounds = f"__launch_bounds__({math.prod(walk.block)}, {walk.resident_blocks})"
+        cluster = f" __cluster_dims__({walk.blocks})" * (walk.blocks > 1)
+        return Launch(self.source.add_entry(name, bounds + cluster, body), walk.grid, walk.block)
 
-    def _opening(self, walk: Walk, name: str) -> list[str]:
+    def _opening(self, walk: Walk, kept: str, folded: str) -> list[str]:
         index = self.source.index_type
-        shape = f"Space<{index}, {len(walk.folded)}>, {walk.threads}, {walk.width}, {walk.depth}"
+        team = (
+            f"{walk.threads}, {walk.blocks}, {len(self.direct)}"
+            if walk.kind == "Rows"
+            else walk.threads
+        )
+        shape = f"Space<{index}, {len(walk.folded)}>, {team}, {walk.width}, {walk.depth}"
         return [
-            self.source.space("kept", walk.kept, index),
-            self.source.space(name, walk.folded, index),
-            f"const {walk.kind}<{shape}> walk({name}, kept.count());",
+            self.source.space(kept, walk.kept, index),
+            self.source.space(folded, walk.folded, index),
+            f"using Walker = {walk.kind}<{shape}>;",
+            f"const Walker walk({folded}, {kept}.count());",
+        ]
+
+    def _one_turn(self) -> list[str]:
+        lines = self._opening(self.walk, "kept", "folded")
+        lines += [*self._holders(self.nest.swept_operands), *self._read(self.walk.held)]
+        lines += ["walk.begin();", *self._sweeps(), "if (!walk.writes) return;"]
+        if self.parted:
+            place = "blockIdx.y * kept_count + walk.answers_for"
+            parts = [
+                f"({self._parts(node)})[{place}] = {self._total(node)};" for node in self.parted
+            ]
+            lines += ["if (gridDim.y > 1) {", *indented([*parts, "return;"]), "}"]
+        return lines + self._stores(self.nest.final_stores, "kept", self.walk.kept)
+
+    def _turns(self) -> list[str]:
+        """Each block takes many rows, and loads the next while it works on one."""
+        nest, held = self.nest, self.walk.held
+        lanes = str(self.walk.depth * self.walk.width)
+        before = self._opening(self.walk, "kept", "folded")
+        before += [*self._holders(held, "next"), *self._read(held, "next"), "walk.begin();"]
+        turn = [
+            "const Walker walk(folded, kept.count(), turn), ahead(folded, kept.count(), turn + 1);",
+            "if (!walk.block_has_rows) break;",
+            *(f"auto {self._name(value)} = {self._name(value, 'next')};" for value in held),
+            *(
+                f"{self._name(value, 'next')}.base = {self._base(value, 'ahead')};"
+                for value in held
+            ),
+            *self._read(held, "next", "ahead"),
+            *self._holders([value for value in nest.swept_operands if value not in held]),
+            *self._sweeps(),
+        ]
+        if stores := self._stores(nest.final_stores, "kept", self.walk.kept):
+            turn += ["if (walk.writes) {", *indented(stores), "}"]
+        return [
+            *before,
+            *(self._running(node, lanes) for node in nest.crossing),
+            "for (int turn = 0;; ++turn) {",
+            *indented(turn),
+            "}",
+            *(
+                f"walk.park({self._total(node)}_running, {self._parts(node)});"
+                for node in nest.crossing
+            ),
         ]
 
     def _sweeps(self) -> list[str]:
-        nest, walk = self.nest, self.walk
-        lines = self._opening(walk, "folded")
-        lines += [self._holder(value) for value in nest.swept_operands]
-        held = [v for v in nest.swept_operands if v in walk.held]
-        if walk.held:
-            lines.append(f"walk.batch.read({self._list(held)});")
-        for number, sweep in enumerate(nest.sweeps):
+        lines = []
+        for number, sweep in enumerate(self.nest.sweeps):
             formula, operands = self.source.formula(f"sweep{number}", sweep, self.totals)
-            lines += [*map(self._running, sweep.reductions), *formula]
+            direct = [node for node in sweep.reductions if node in self.direct]
+            lines += [*map(self._running, direct), *formula]
             arguments = ", ".join([f"sweep{number}", *map(self._name, operands)])
-            if walk.held:
-                late = [value for value in operands if value not in walk.held]
-                lines += [
-                    f"walk.batch.read({self._list(late)});",
-                    f"walk.batch.apply({arguments});",
-                ]
+            if self.walk.is_one_batch:
+                late = [v for v in self.nest.inputs_for(sweep.values) if v not in self.walk.held]
+                lines += [*self._read(late), f"walk.batch.apply({arguments});"]
             else:
                 lines.append(f"walk.sweep({arguments});")
-            lines += map(self._total, sweep.reductions)
-        lines.append("if (!walk.writes) return;")
-        if walk.may_split:
-            place = "int64(blockIdx.y) * kept_count + walk.answers_for"
-            parts = [
-                f"({self._parts(total)})[{place}] = {name};" for total, name in self.totals.items()
-            ]
-            lines += ["if (gridDim.y > 1) {", *indented([*parts, "return;"]), "}"]
-        return lines + self._final_stores()
+            lines += map(self._joined, direct)
+        return lines
 
     def _join(self, walk: Walk) -> list[str]:
-        lines = self._opening(walk, "splits")
-        for node in self.nest.reductions:
-            (total,) = node.outputs
-            name, dtype = self.totals[total], total.dtype.computed_in
-            place = f"{self._parts(total)} + walk.loads_at, {{kept_count}}"
+        lines = self._opening(walk, self.over, "parts")
+        for node in self.parted:
+            name, dtype = self._total(node), node.outputs[0].dtype.computed_in
+            place = braced(f"{self._parts(node)} + walk.loads_at", braced(f"{self.over}_count"))
             add = f"[&](int lane, {dtype} part) {{ {name}_running.add(lane, part); }}"
             lines += [
-                f"Input<{dtype}, 1, 1, {walk.depth}> {name}_parts{{{place}}};",
+                f"Input<{dtype}, 1, 1, {walk.depth}> {name}_parts{place};",
                 self._running(node),
                 f"walk.sweep({add}, {name}_parts);",
-                self._total(node),
+                self._joined(node),
             ]
-        return [*lines, "if (!walk.writes) return;", *self._final_stores()]
+        stores = self.nest.crossing_stores if self.nest.crossing else self.nest.final_stores
+        return [*lines, "if (!walk.writes) return;", *self._stores(stores, self.over, walk.kept)]
 
-    def _parts(self, total: Value) -> str:
-        splits = self.source.number("splits_count", self.walk.splits)
-        start = f"workspace + {list(self.totals).index(total)} * {splits} * kept_count"
-        return f"reinterpret_cast<{total.dtype.computed_in}*>({start})"
+    def _parts(self, node: Node) -> str:
+        size = f"{self.source.number('parts_count', self.parts)} * {self.over}_count"
+        start = f"workspace + {self.parted.index(node)} * {size}"
+        return f"reinterpret_cast<{node.outputs[0].dtype.computed_in}*>({start})"
 
-    def _final_stores(self) -> list[str]:
-        if not self.nest.final_stores:
+    def _stores(self, stores: list[Store], space: str, loops: Sequence[Axis]) -> list[str]:
+        """Write the outputs that have one element for each total."""
+        if not stores:
             return []
-        source, kept = self.source, self.walk.kept
-        formula, operands = source.formula("finish", Sweep([], self.nest.final_stores), self.totals)
+        source = self.source
+        formula, operands = source.formula("finish", Sweep([], stores), self.totals)
         holders = [
-            source.holder(value, len(kept), 1, 1)
-            + braced(source.pointer(value), source.strides("kept", kept, value))
+            source.holder(value, len(loops), 1, 1)
+            + braced(source.pointer(value), source.strides(space, loops, value))
             for value in operands
         ]
-        return formula + call("map_point(kept, walk.answers_for, finish", holders)
+        return formula + call(f"map_point({space}, walk.answers_for, finish", holders)
 
-    def _holder(self, value: Value) -> str:
-        source, walk, at = self.source, self.walk, self.nest.place[value]
-        packs_along = walk.folded if walk.kind == "Rows" else walk.kept
-        width = walk.width if packs_along[-1].strides[at] else 1
-        kept = f"Strides<{len(walk.kept)}>{{{source.strides('kept', walk.kept, value)}}}"
-        inner = walk.folded[-1].strides[at]
-        strides = source.strides("folded", walk.folded, value, fix_inner=inner in (0, 1))
-        base = f"{source.pointer(value)} + {kept}.offset(kept, walk.loads_at)"
-        holder = source.holder(value, len(walk.folded), width, walk.depth)
-        return f"{holder} {self._name(value)}{{{base}, {strides}}};"
+    def _holders(self, operands: Iterable[Value], prefix: str = "a") -> list[str]:
+        source, walk, lines = self.source, self.walk, []
+        for value in operands:
+            at = self.nest.place[value]
+            packs_along = walk.folded if walk.kind == "Rows" else walk.kept
+            width = walk.width if packs_along[-1].strides[at] else 1
+            is_plain = walk.folded[-1].strides[at] in (0, 1)
+            strides = source.strides("folded", walk.folded, value, fix_inner=is_plain)
+            holder = source.holder(value, len(walk.folded), width, walk.depth)
+            lines.append(
+                f"{holder} {self._name(value, prefix)}{braced(self._base(value), strides)};"
+            )
+        return lines
 
-    def _running(self, node: Node) -> str:
+    def _base(self, value: Value, walker: str = "walk") -> str:
+        kept = self.walk.kept
+        strides = f"Strides<{len(kept)}>{braced(self.source.strides('kept', kept, value))}"
+        return f"{self.source.pointer(value)} + {strides}.offset(kept, {walker}.loads_at)"
+
+    def _read(self, inputs: Sequence[Value], prefix: str = "a", walker: str = "walk") -> list[str]:
+        names = ", ".join(self._name(value, prefix) for value in inputs)
+        return [f"{walker}.batch.read({names});"] if inputs else []
+
+    def _running(self, node: Node, lanes: str = "Walker::lanes") -> str:
         assert isinstance(node.op, Reduction)
-        (total,) = node.outputs
-        dtype = total.dtype.computed_in
+        dtype = node.outputs[0].dtype.computed_in
         start = literal(node.op.start(dtype), dtype)
-        kind = f"Running<{node.op.name}, {dtype}, decltype(walk)::lanes>"
-        return f"{kind} {self.totals[total]}_running({start});"
+        return f"Running<{node.op.name}, {dtype}, {lanes}> {self._total(node)}_running({start});"
+
+    def _joined(self, node: Node) -> str:
+        name, number = self._total(node), self.direct.index(node) if node in self.direct else 0
+        return f"const auto {name} = walk.total({number}, {name}_running);"
 
     def _total(self, node: Node) -> str:
-        name = self.totals[node.outputs[0]]
-        return f"const auto {name} = walk.total({name}_running);"
+        return self.totals[node.outputs[0]]
 
-    def _name(self, value: Value) -> str:
-        return f"a{self.nest.place[value]}"
-
-    def _list(self, values: list[Value]) -> str:
-        return ", ".join(map(self._name, values))
+    def _name(self, value: Value, prefix: str = "a") -> str:
+        return f"{prefix}{self.nest.place[value]}"

@@ -14,7 +14,7 @@ from oprt.backends.contract import Kernel
 from oprt.backends.nest import LoopNest, Sweep
 from oprt.backends.nvrtc.expressions import Expressions
 from oprt.dtypes import DType
-from oprt.graph.ir import Value
+from oprt.graph.ir import Scalar, Value
 from oprt.layout import FULL_ALIGNMENT, Axis, extent
 from oprt.specs import DeviceInfo
 
@@ -37,6 +37,10 @@ def call(opening: str, arguments: Iterable[str]) -> list[str]:
 
 def ceil_div(count: int, step: int) -> int:
     return -(-count // step)
+
+
+def power_of_two_from(count: int) -> int:
+    return 1 << (count - 1).bit_length()
 
 
 class Launch(NamedTuple):
@@ -103,13 +107,21 @@ class Source:
         """
         inputs, outputs = self.nest.inputs_for(sweep.values), [s.output for s in sweep.stores]
         names = known | {value: self.element(value) for value in inputs}
-        body = self.expressions.statements(self.nest.nodes_for(sweep.values), names)
+        nodes = self.nest.nodes_for(sweep.values)
+        body = self.expressions.statements(nodes, names)
         for node in sweep.reductions:
             (total,) = node.outputs
             term = self.expressions.read(node.inputs[0], total.dtype.computed_in, names)
             body.append(f"{known[total]}_running.add(lane, {term});")
+        rounded = {  # A store rounds float32 anyway, and in pairs, so such a cast need not.
+            node.outputs[0]: node.inputs[0]
+            for node in nodes
+            if node.builtin == "Cast" and node.inputs[0].dtype is node.outputs[0].dtype.computed_in
+        }
         for output, value in sweep.stores:
-            result = self.expressions.read(value, output.dtype.computed_in, names)
+            result = self.expressions.read(
+                rounded.get(value, value), output.dtype.computed_in, names
+            )
             body.append(f"{self.element(output)} = {result};")
         parameters = ["int lane", *(f"{v.dtype.computed_in} {self.element(v)}" for v in inputs)]
         parameters += [f"{v.dtype.computed_in}& {self.element(v)}" for v in outputs]
@@ -134,7 +146,16 @@ class Source:
         self._entries.append((name, bounds, body))
         return name
 
-    def text(self) -> str:
+    def kernel(
+        self, device: DeviceInfo, *launches: Launch, workspace_bytes: int = 0
+    ) -> GeneratedKernel:
+        scalars = [scalar for _, scalar in self.expressions.scalars]
+        numbers, operands = tuple(self.numbers.values()), len(self.nest.operands)
+        return GeneratedKernel(
+            self._text(), device, launches, operands, numbers, scalars, workspace_bytes
+        )
+
+    def _text(self) -> str:
         inputs = len(self.nest.graph.inputs)
         pointers = [
             f"{'const ' * (at < inputs)}{value.dtype}* p{at}"
@@ -150,7 +171,7 @@ class Source:
         signature = "    " + ",\n    ".join(rows)
         lines = [f'#include "{self._header}"', "using namespace oprt;"]
         for name, bounds, body in self._entries:
-            lines += ["", f'extern "C" __global__ void __launch_bounds__({bounds}) {name}(']
+            lines += ["", f'extern "C" __global__ void {bounds} {name}(']
             lines += [f"{signature}) {{", *indented(body), "}"]
         return "\n".join(lines) + "\n"
 
@@ -161,18 +182,23 @@ def pack_width(operands: Iterable[Value]) -> int:
 
 
 class GeneratedKernel(Kernel):
+    """Its entry points take the operands' addresses, the scalars, the workspace and `numbers`."""
+
     def __init__(
-        self, source: Source, device: DeviceInfo, *launches: Launch, workspace_bytes: int = 0
+        self,
+        source: str,
+        device: DeviceInfo,
+        launches: Sequence[Launch],
+        operands: int,
+        numbers: Sequence[int],
+        scalars: Sequence[Scalar] = (),
+        workspace_bytes: int = 0,
     ) -> None:
-        self.source: str = source.text()
-        self.scalars = [scalar for _, scalar in source.expressions.scalars]
-        self.workspace_bytes = workspace_bytes
-        self._numbers = tuple(source.numbers.values())
-        self._types = [DType.int64] * len(source.nest.operands)
-        self._types += [scalar.dtype for scalar in self.scalars]
-        self._types += [DType.int64] * (1 + len(self._numbers))
-        self._capability = device.capability
-        self._launches = launches
+        self.source: str = source
+        self.scalars, self.workspace_bytes = scalars, workspace_bytes
+        self._capability, self._launches, self._numbers = device.capability, launches, numbers
+        self._types = [DType.int64] * operands + [scalar.dtype for scalar in scalars]
+        self._types += [DType.int64] * (1 + len(numbers))
 
     def load(self, device: str) -> None:
         from oprt.cuda.compiler import load_module

@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from oprt.backends.nest import LoopNest
-from oprt.backends.nvrtc.source import ceil_div, pack_width
+from oprt.backends.nvrtc.source import ceil_div, pack_width, power_of_two_from
 from oprt.graph.ir import Value
 from oprt.layout import Axis
 from oprt.specs import DeviceInfo
 
 THREADS = 256
+NARROW_BLOCK = 128  # As in reduce.cuh.
 DEPTH = 4  # Loads in flight for each thread and operand.
-HELD_ELEMENTS = 32  # Of each input, that a thread can keep in registers between sweeps.
-THREADS_TO_FILL = 2048  # One multiprocessor.
+THREADS_TO_FILL = 1024  # One multiprocessor, at that depth.
+# Elements of a row that a thread keeps in registers: with one input, and with several.
+HELD_ALONE, HELD_TOGETHER = 32, 24
+MAX_CLUSTER = 8
+THREADS_WHEN_CROSSING = 512  # On one multiprocessor. Each also keeps a sum for each of its columns.
 
 
 @dataclass(frozen=True)
@@ -21,41 +25,39 @@ class Walk:
     kind: str  # "Rows" or "Columns".
     kept: list[Axis]
     folded: list[Axis]
+    grid: tuple[int, int]
     block: tuple[int, int]
-    threads: int  # That share a row, or a block's columns.
+    threads: int  # That share a row in one block, or a block's columns.
     width: int
     depth: int
+    blocks: int = 1  # That share a row.
+    resident_blocks: int = 1  # That must fit on a multiprocessor at once.
     may_split: bool = False
-    splits: int = 1
-    held: set[Value] = field(default_factory=set)  # Inputs that are read once for all sweeps.
-
-    @property
-    def kept_per_block(self) -> int:
-        return self.block[0] // self.threads if self.kind == "Rows" else self.block[0] * self.width
+    is_one_batch: bool = False  # Whether a thread's whole share of a row fits its registers.
+    held: Sequence[Value] = ()  # The inputs that stay there for all the sweeps.
 
 
-def _power_of_two_from(count: int) -> int:
-    return 1 << (count - 1).bit_length()
-
-
-def _count(loops: list[Axis]) -> int:
+def _count(loops: Sequence[Axis]) -> int:
     return math.prod(loop.size for loop in loops)
 
 
 def choose_walk(nest: LoopNest, device: DeviceInfo) -> Walk:
     kept = nest.loops([axis for axis in range(len(nest.shape)) if axis not in nest.axes])
     folded = nest.loops(nest.axes)
+    if len(nest.sweeps) > 1 or nest.crossing:
+        return _held_rows(nest, kept, folded, device)
     innermost = next(axis for axis in reversed(nest.order) if nest.shape[axis] > 1)
-    if len(nest.sweeps) > 1:
-        return _rows_swept_again(nest, kept, folded)
     walk = (_rows if innermost in nest.axes else _columns)(nest, kept, folded)
     if walk.kind == "Rows" and walk.threads < THREADS:
         return walk
-    resident = device.multiprocessors * THREADS_TO_FILL // THREADS
+    wanted = device.multiprocessors * THREADS_TO_FILL // THREADS // walk.grid[0]
     per_batch = walk.depth * (walk.threads * walk.width if walk.kind == "Rows" else walk.block[1])
-    wanted = resident // ceil_div(_count(kept), walk.kept_per_block)
+    splits = max(1, min(wanted, _count(folded) // (4 * per_batch)))
     return replace(
-        walk, may_split=True, splits=max(1, min(wanted, _count(folded) // (4 * per_batch)))
+        walk,
+        may_split=True,
+        grid=(walk.grid[0], splits),
+        resident_blocks=THREADS_TO_FILL // THREADS,
     )
 
 
@@ -77,34 +79,56 @@ def _widest_pack(nest: LoopNest, loops: list[Axis]) -> int:
     return min(width, 8)
 
 
-def _row_walk(kept: list[Axis], folded: list[Axis], threads: int, width: int, depth: int) -> Walk:
-    return Walk("Rows", kept, folded, (threads if threads > 32 else 128, 1), threads, width, depth)
+def _row_walk(
+    kept: list[Axis], folded: list[Axis], threads: int, width: int, depth: int, blocks: int = 1
+) -> Walk:
+    block = threads if threads > 32 else NARROW_BLOCK
+    grid = ceil_div(_count(kept), block // threads) * blocks
+    return Walk("Rows", kept, folded, (grid, 1), (block, 1), threads, width, depth, blocks)
 
 
 def _rows(nest: LoopNest, kept: list[Axis], folded: list[Axis]) -> Walk:
     width = _widest_pack(nest, kept + folded)
     depth = DEPTH if width == pack_width(nest.swept_operands or nest.operands) else 2 * DEPTH
-    threads = min(_power_of_two_from(ceil_div(_count(folded), width * depth)), THREADS)
+    threads = min(power_of_two_from(ceil_div(_count(folded), width * depth)), THREADS)
     return _row_walk(kept, folded, threads, width, depth)
 
 
-def _rows_swept_again(nest: LoopNest, kept: list[Axis], folded: list[Axis]) -> Walk:
+def _held_rows(nest: LoopNest, kept: list[Axis], folded: list[Axis], device: DeviceInfo) -> Walk:
+    """Each row is read once, into the registers of as many threads as that takes."""
     width, length = _widest_pack(nest, kept + folded), _count(folded)
-    threads = _power_of_two_from(ceil_div(length, HELD_ELEMENTS))
-    if threads > 1024:
-        return _row_walk(kept, folded, 1024, width, DEPTH)
-    walk = _row_walk(kept, folded, threads, width, ceil_div(length, threads * width))
-    return replace(walk, held=set(nest.swept_operands) & set(nest.graph.inputs))
+    inputs = [value for value in nest.swept_operands if value in nest.graph.inputs]
+    held = [v for v in inputs if any(loop.strides[nest.place[v]] for loop in kept)]
+    is_alone = sum(value.shape == nest.shape for value in inputs) < 2 and not nest.crossing
+    team = power_of_two_from(ceil_div(length, HELD_ALONE if is_alone else HELD_TOGETHER))
+    # One large block would leave its multiprocessor idle between a row's loads and its stores.
+    blocks = min(ceil_div(team, THREADS), MAX_CLUSTER) if device.capability >= (9, 0) else 1
+    if team // blocks > 1024 and not nest.crossing:
+        return _row_walk(kept, folded, 1024, width, DEPTH)  # Too long: read it for each sweep.
+    threads = min(team // blocks, 1024)
+    walk = _row_walk(
+        kept, folded, threads, width, ceil_div(length, threads * blocks * width), blocks
+    )
+    walk = replace(walk, is_one_batch=True, held=held)
+    if not nest.crossing:
+        return walk
+    resident = max(THREADS_WHEN_CROSSING // walk.block[0], 1)
+    # Clusters cannot use every multiprocessor, and one that had to wait would double the time.
+    teams = max(int(device.multiprocessors * resident * (0.9 if blocks > 1 else 1)) // blocks, 1)
+    return replace(walk, grid=(min(walk.grid[0], teams * blocks), 1), resident_blocks=resident)
+
+
+def _column_walk(kept: list[Axis], folded: list[Axis], across: int, width: int) -> Walk:
+    grid, block = (ceil_div(_count(kept), across * width), 1), (across, THREADS // across)
+    return Walk("Columns", kept, folded, grid, block, THREADS, width, DEPTH)
 
 
 def _columns(nest: LoopNest, kept: list[Axis], folded: list[Axis]) -> Walk:
     width = _widest_pack(nest, folded + kept)
-    across = min(_power_of_two_from(_count(kept) // width), 32)
-    return Walk("Columns", kept, folded, (across, THREADS // across), THREADS, width, DEPTH)
+    return _column_walk(kept, folded, min(power_of_two_from(_count(kept) // width), 32), width)
 
 
-def walk_over_parts(walk: Walk) -> Walk:
-    """The walk that joins the results of a split one."""
-    across = 8 if walk.splits > 32 else 32
-    parts = [Axis(walk.splits, ())]
-    return Walk("Columns", walk.kept, parts, (across, THREADS // across), THREADS, 1, DEPTH)
+def walk_over_parts(kept: list[Axis], parts: int) -> Walk:
+    """The walk that joins partial results."""
+    across = 8 if parts > 32 and _count(kept) < 8192 else 32
+    return _column_walk(kept, [Axis(parts, ())], min(across, power_of_two_from(_count(kept))), 1)

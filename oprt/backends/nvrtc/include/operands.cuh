@@ -102,7 +102,7 @@ template <class Space, int Width, int Depth> struct Batch {
     }
   }
 
-  // Calls formula(lane, an element of each operand) for every lane, and writes the outputs.
+  // Calls formula(its place in the batch, an element of each operand), and writes the outputs.
   template <class Formula, class... Operands>
   INLINE void apply(Formula formula, Operands&... operands) const {
 #pragma unroll
@@ -110,7 +110,8 @@ template <class Space, int Width, int Depth> struct Batch {
       const Index index = first + depth * step;
       if (index < end) {
 #pragma unroll
-        for (int lane = 0; lane < Width; ++lane) formula(lane, operands.lane(depth, lane)...);
+        for (int lane = 0; lane < Width; ++lane)
+          formula(depth * Width + lane, operands.lane(depth, lane)...);
         (operands.write(space, index), ...);
       }
     }

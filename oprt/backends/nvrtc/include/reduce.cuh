@@ -1,16 +1,26 @@
 // Reductions. A walk deals the kept and the folded points out to threads, and joins their results.
 // The order of the additions depends on the shapes alone, so a plan always gives the same bits.
 #pragma once
+#include "exchange.cuh"
 #include "maths.cuh"
 #include "operands.cuh"
 
 namespace oprt {
 
+constexpr int NARROW_BLOCK = 128;  // The threads of a block whose rows take a warp or less.
+
 struct ReduceSum {
   template <class T> static INLINE T join(T x, T y) { return x + y; }
 };
 
-// One thread's running results: one for each kept point that its pack spans.
+struct ReduceMax {
+  template <class T> static INLINE T join(T x, T y) { return maximum(x, y); }
+};
+struct ReduceMin {
+  template <class T> static INLINE T join(T x, T y) { return minimum(x, y); }
+};
+
+// One thread's running results: one for each total that its batch adds to.
 template <class Op, class T, int Lanes> struct Running {
   T start, values[Lanes];
 
@@ -39,39 +49,62 @@ template <class Space, int Width, int Depth> struct Walk {
   }
 };
 
-// For folded axes that are innermost in memory: `Threads` neighbouring threads share a row.
-template <class Space, int Threads, int Width, int Depth> struct Rows : Walk<Space, Width, Depth> {
+// For folded axes that are innermost in memory. A row is shared by `Threads` neighbouring threads in
+// each of `Blocks` blocks. On later turns, the same threads take further rows.
+template <class Space, int Threads, int Blocks, int Totals, int Width, int Depth>
+struct Rows : Walk<Space, Width, Depth> {
   using Index = typename Space::Index;
+  using Team = Exchange<Threads, Blocks, Totals>;
   static constexpr int lanes = 1;
+  int turn;
+  bool block_has_rows;
 
-  INLINE Rows(const Space& folded, Index rows)
-      : Walk<Space, Width, Depth>{{folded, 0, Threads * Width, 0}} {
-    const Index row = Index(blockIdx.x) * Index(blockDim.x / Threads) + Index(threadIdx.x / Threads);
-    const Index member = threadIdx.x % Threads;
+  INLINE Rows(const Space& folded, Index rows, int turn = 0)
+      : Walk<Space, Width, Depth>{{folded, 0, Threads * Blocks * Width, 0}}, turn(turn) {
+    const Index team = Index(blockIdx.x / Blocks) + turn * Index(gridDim.x / Blocks);
+    const Index first_row = team * Index(blockDim.x / Threads);
+    const Index row = first_row + Index(threadIdx.x / Threads);
+    const Index member = blockIdx.x % Blocks * Threads + threadIdx.x % Threads;
     this->batch.first = (Index(blockIdx.y) * (Threads * Depth) + member) * Width;
     this->batch.end = row < rows ? folded.count() : 0;  // Spare threads still join in `total`.
     this->loads_at = this->answers_for = row;
     this->writes = row < rows && member == 0;
+    block_has_rows = first_row < rows;
   }
 
-  // The row's total, for each of its threads.
-  template <class Op, class T> INLINE T total(const Running<Op, T, 1>& running) const {
-    T value = across<Op, (Threads < 32 ? Threads : 32)>(running.values[0]);
-    if constexpr (Threads > 32) {  // Then the block has one row.
-      __shared__ T of_warp[Threads / 32];
-      __syncthreads();
-      if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
-      __syncthreads();
-      value = across<Op, Threads / 32>(of_warp[threadIdx.x % (Threads / 32)]);
-    }
-    return value;
+  INLINE void begin() const { Team::begin(); }
+
+  // The row's total, for each of its threads. `id` numbers the totals of one turn.
+  template <class Op, class T> INLINE T total(int id, const Running<Op, T, 1>& running) const {
+    return Team::template join<Op>(running.values[0], id, turn);
   }
 
-  template <class Op, int Count, class T> static INLINE T across(T value) {
+  // Writes what this block has summed down each column, over all its turns, to its row of `parts`.
+  template <class Op, class T>
+  INLINE void park(const Running<Op, T, Depth * Width>& running, T* parts) const {
+    const Index count = this->batch.space.count();
+    parts += int64(blockIdx.x / Blocks) * count;
+    const auto column = [&](int at) { return this->batch.first + at / Width * this->batch.step + at % Width; };
+    if constexpr (Threads > 32) {
 #pragma unroll
-    for (int distance = Count / 2; distance; distance /= 2)
-      value = Op::join(value, __shfl_xor_sync(~0u, value, distance));
-    return value;
+      for (int at = 0; at < Depth * Width; at += Width) {
+        if (column(at) >= count) break;
+#pragma unroll
+        for (int lane = at; lane < at + Width; ++lane) parts[column(lane)] = running.values[lane];
+      }
+    } else {  // The block has several rows at once, whose results it joins first.
+      constexpr int rows = NARROW_BLOCK / Threads;
+      __shared__ T of_row[rows][Threads * Depth * Width];
+      __syncthreads();
+#pragma unroll
+      for (int at = 0; at < Depth * Width; ++at) of_row[threadIdx.x / Threads][column(at)] = running.values[at];
+      __syncthreads();
+      for (int at = threadIdx.x; at < count; at += NARROW_BLOCK) {
+        T value = running.start;
+        for (int row = 0; row < rows; ++row) value = Op::join(value, of_row[row][at]);
+        parts[at] = value;
+      }
+    }
   }
 };
 
@@ -91,7 +124,9 @@ template <class Space, int Threads, int Width, int Depth> struct Columns : Walk<
     this->writes = rank() < span() && this->answers_for < columns;
   }
 
-  template <class Op, class T> INLINE T total(const Running<Op, T, Width>& running) const {
+  INLINE void begin() const {}
+
+  template <class Op, class T> INLINE T total(int, const Running<Op, T, Width>& running) const {
     __shared__ T parts[Threads * Width];
     __syncthreads();
 #pragma unroll

@@ -1,0 +1,46 @@
+"""The kernels for Gather and its gradient."""
+
+from oprt.backends.contract import Region
+from oprt.backends.nvrtc.source import GeneratedKernel, Launch, ceil_div, power_of_two_from
+from oprt.errors import Unsupported
+from oprt.layout import alignment_of, dense_strides, same_strides
+from oprt.specs import DeviceInfo
+
+THREADS = 128
+SOURCE = """#include "indexing.cuh"
+using namespace oprt;
+
+extern "C" __global__ void oprt_{name}(
+    const {element}* source, const {index}* indices, {element}* result, int64*,
+    int64 batch, int64 before, int64 size, int64 after, int64 count) {{
+  {call}(source, indices, result, {{batch, before, size, after, count}});
+}}
+"""
+
+
+def indexing_kernel(region: Region, device: DeviceInfo) -> GeneratedKernel:
+    (node,) = region.graph.nodes
+    (source, indices), (result,) = node.inputs, node.outputs
+    layouts = region.layouts
+    awkward = [
+        v for v in layouts if not same_strides(v.shape, layouts[v].strides, dense_strides(v.shape))
+    ]
+    if awkward:
+        raise Unsupported("it indexes only row-major arrays", unless_dense=awkward)
+
+    batch, before, size, after = (source if node.builtin == "Take" else result).shape
+    count, itemsize = indices.shape[1], source.dtype.itemsize
+    if node.builtin == "Take":
+        chunk = alignment_of(after * itemsize, layouts[source].alignment, layouts[result].alignment)
+        after = after * itemsize // chunk
+        # Bytes of all ones are NaN in every floating type.
+        element, call = f"Access<{chunk}>::Type", f"take<{0xFF * source.dtype.is_floating}>"
+        across, rows = min(power_of_two_from(ceil_div(after, 2)), THREADS), batch * before * count
+    else:
+        depth = min(power_of_two_from(ceil_div(after, 32)), 32)
+        element, call = source.dtype, f"scatter_add<{depth}>"
+        across, rows = 32, batch * before * size * ceil_div(after, 32 * depth)
+    text = SOURCE.format(name=node.builtin, element=element, index=indices.dtype, call=call)
+    down = THREADS // across
+    launch = Launch(f"oprt_{node.builtin}", (ceil_div(rows, down), 1), (across, down))
+    return GeneratedKernel(text, device, [launch], 3, (batch, before, size, after, count))

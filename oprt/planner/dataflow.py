@@ -1,0 +1,47 @@
+"""Which nodes read and write each block of memory."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+from oprt.graph.ir import Node, Value
+from oprt.planner.placement import Placement
+
+
+class Dataflow:
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+        self.position = {node: at for at, node in enumerate(placement.nodes)}
+        self.producer = {value: node for node in placement.nodes for value in node.outputs}
+        self.delivered = set(map(self.root, placement.outputs))
+        self.readers: dict[Value, list[Node]] = defaultdict(list)
+        self.sums: dict[Value, list[Node]] = defaultdict(list)  # The readers that are sums.
+        for node in placement.nodes:
+            for root in dict.fromkeys(map(self.root, node.arrays)):
+                self.readers[root].append(node)
+                if node.builtin == "ReduceSum":
+                    self.sums[root].append(node)
+
+    def root(self, value: Value) -> Value:
+        return self.placement.places[value].root
+
+    def in_order(self, nodes: Iterable[Node]) -> list[Node]:
+        return sorted(nodes, key=self.position.__getitem__)
+
+    def inputs(self, nodes: Sequence[Node]) -> tuple[Value, ...]:
+        inside = {value for node in nodes for value in node.outputs}
+        return tuple(dict.fromkeys(v for node in nodes for v in node.arrays if v not in inside))
+
+    def outputs(self, nodes: Iterable[Node], inside: Collection[Node]) -> tuple[Value, ...]:
+        """The results of `nodes` that the caller, or a node that is not `inside`, reads."""
+        return tuple(
+            value
+            for node in nodes
+            for value in node.outputs
+            if value in self.delivered or any(each not in inside for each in self.readers[value])
+        )
+
+    def views_any(self, read: Iterable[Value], results: Collection[Value]) -> bool:
+        """Whether one of `results` is read through a view, for which it must be in memory."""
+        return any(self.root(value) is not value and self.root(value) in results for value in read)
