@@ -1,6 +1,6 @@
 """A GPU operator runtime: write an op once, as a formula, and run it on the fastest backend."""
 
-from oprt import backends, ops
+from oprt import backends, nn, ops
 from oprt.arrays.tensor import Tensor
 from oprt.backends.registry import list_backends
 from oprt.errors import OprtError, Unsupported
@@ -11,12 +11,18 @@ from oprt.runtime.context import options, prefer
 from oprt.runtime.creation import asarray, empty, zeros
 from oprt.runtime.eager import run_op
 from oprt.runtime.explain import explain
+from oprt.runtime.jit import jit
 from oprt.runtime.memory import empty_cache, memory_stats, set_memory_limit, synchronize
+from oprt.runtime.net import Net
+from oprt.runtime.profiling import profile
+from oprt.runtime.transforms import GradOperation, grad, value_and_grad, vjp, vmap
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "GradOperation",
     "Graph",
+    "Net",
     "OprtError",
     "Tensor",
     "Unsupported",
@@ -28,14 +34,21 @@ __all__ = [
     "empty_cache",
     "explain",
     "get_op",
+    "grad",
+    "jit",
     "list_backends",
     "list_ops",
     "memory_stats",
+    "nn",
     "ops",
     "options",
     "prefer",
+    "profile",
     "run_op",
     "set_memory_limit",
     "synchronize",
+    "value_and_grad",
+    "vjp",
+    "vmap",
     "zeros",
 ]

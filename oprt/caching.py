@@ -1,6 +1,7 @@
 """A bounded dictionary for the caches on the call path."""
 
 import threading
+from collections.abc import Callable
 from typing import TypeVar
 
 K = TypeVar("K")
@@ -18,9 +19,14 @@ class BoundedCache(dict[K, V]):
     def add(self, key: K, value: V) -> V:
         with self._lock:
             if len(self) >= self._capacity:
-                del self[next(iter(self))]
+                self.pop(next(iter(self)), None)
             self[key] = value
         return value
+
+    def drop(self, is_stale: Callable[[K], bool]) -> None:
+        with self._lock:
+            for key in filter(is_stale, list(self)):
+                self.pop(key, None)
 
     def clear(self) -> None:
         with self._lock:

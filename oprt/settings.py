@@ -1,4 +1,4 @@
-"""What is in force on each thread: its options, and the trace that is recording."""
+"""What is in force on each thread: its options, and the trace or profile that is recording."""
 
 import threading
 from typing import Any, NamedTuple
@@ -15,11 +15,13 @@ class Options(NamedTuple):
     stream: StreamHandle | None = None
     allow_tf32: bool = False
     prefer: tuple[str, ...] = ()
+    is_profiled: bool = False
 
 
 class _Thread(threading.local):
     options = Options()
     trace: Any = None
+    profile: Any = None
 
 
 this_thread = _Thread()

@@ -14,11 +14,13 @@ import oprt
 from oprt.backends import DeviceInfo
 from oprt.backends.nvrtc.source import HEADERS
 from oprt.dtypes import DType
+from oprt.graph.tracing import Closure
 from oprt.layout import dense_strides
 from oprt.planner.explanation import Explanation
 from oprt.planner.offers import Target
 from oprt.planner.plan import Plan
-from oprt.runtime.program import OpCall
+from oprt.runtime.program import OpCall, record_on
+from oprt.runtime.trees import traced_results
 from oprt.specs import ArraySpec
 
 ROOT = Path(__file__).parent.parent
@@ -56,6 +58,12 @@ def explain_on_gpu(op, *specs, backend=None, prefer=(), **attributes):
     graph = OpCall(op, [], attributes, backend).trace(specs).graph
     plan = Plan(graph, _layouts(graph, specs), None, Target(HOPPER, prefer=prefer))
     return Explanation.of(plan, "cuda:0")
+
+
+def plan_on_gpu(function, *specs, info=HOPPER):
+    """The plan of a function of arrays, for a GPU. This needs no GPU."""
+    graph, _ = record_on(specs, lambda *inputs: traced_results(function(*inputs))[0], Closure())
+    return Plan(graph, _layouts(graph, specs), None, Target(info))
 
 
 def _layouts(graph, specs):

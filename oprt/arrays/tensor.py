@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -107,16 +107,13 @@ class Tensor(Operators):
     def __reduce__(self) -> tuple[Any, ...]:
         return from_numpy_on, (np.array(self.numpy()), self.device)
 
-    def __iter__(self) -> Iterator[Tensor]:
-        return map(self.__getitem__, range(len(self)))
-
-    def __getitem__(self, index: Any) -> Tensor:
-        ranges, shape = layout.parse_index(self.shape, index)
+    def _windowed(self, ranges: tuple[range, ...]) -> Tensor:
         strides, offset = layout.sliced(self._spec.strides, ranges)
-        return self._view(tuple(map(len, ranges)), strides, offset)._reshaped(shape)
+        return self._view(tuple(map(len, ranges)), strides, offset)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        target = self[index]
+        ranges, shape = layout.parse_index(self.shape, index)
+        target = self._windowed(ranges)._reshaped(shape)
         if isinstance(value, Tensor) and value._owner is self._owner:
             value = copied(value)
         _assign(value, shape=target.shape, dtype=self._spec.dtype, out=target)
@@ -201,7 +198,7 @@ def allocator(spec: ArraySpec, stream: Stream | None) -> Callable[[], tuple[Tens
             memory = spares.pop() if spares else pool.allocate(size, on)
         except IndexError:  # Another thread took the last one.
             memory = pool.allocate(size, on)
-        return Tensor(memory[1], spec, Block(memory, spares), on), memory[1]
+        return Tensor(memory[0], spec, Block(memory, spares), on), memory[0]
 
     return on_gpu
 

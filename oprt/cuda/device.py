@@ -53,6 +53,11 @@ class Stream:
             with self.gpu.current():
                 self.core.wait(other.core)
 
+    def is_capturing(self) -> bool:
+        return self.handle != LEGACY_STREAM and bool(
+            checked(driver.cuStreamIsCapturing(self.driver))
+        )
+
     def synchronize(self) -> None:
         with self.gpu.current():
             checked(driver.cuStreamSynchronize(self.handle))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -18,10 +19,10 @@ _UNLIMITED = 2**64 - 1
 
 
 # Even a pool's allocation and free cost the host a third of a small op. So each stream keeps a few
-# small blocks aside, as (buffer, address) by size.
+# small blocks aside, as (address, buffer) by size.
 SMALL_BYTES = 256 << 10
-SPARES_OF_A_SIZE = 8
-Spares = dict[int, list[tuple[Any, int]]]
+SPARES_OF_A_SIZE = 32
+Spares = dict[int, list[tuple[int, Any]]]
 
 
 class Block:
@@ -29,13 +30,14 @@ class Block:
 
     __slots__ = ("_memory", "_spares")
 
-    def __init__(self, memory: tuple[Any, int], spares: list[tuple[Any, int]] | None) -> None:
+    def __init__(self, memory: tuple[int, Any], spares: list[tuple[int, Any]] | None) -> None:
         self._memory, self._spares = memory, spares
 
-    def __del__(self, most: int = SPARES_OF_A_SIZE) -> None:
+    def __del__(self, most: int = SPARES_OF_A_SIZE, insort: Any = bisect.insort) -> None:
         spares = self._spares
         if spares is not None and len(spares) < most:
-            spares.append(self._memory)
+            # In order of address, so that a loop soon repeats its addresses, and can be replayed.
+            insort(spares, self._memory)
 
 
 class Pool:
@@ -54,22 +56,22 @@ class Pool:
         attribute = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
         checked(driver.cuMemPoolSetAttribute(self._resource.handle, attribute, threshold))
 
-    def spares_for(self, size: int, stream: Stream) -> tuple[int, list[tuple[Any, int]] | None]:
+    def spares_for(self, size: int, stream: Stream) -> tuple[int, list[tuple[int, Any]] | None]:
         """The size to ask for, and the list where blocks of that size wait, if they are small."""
         if size > SMALL_BYTES:
             return size, None
         size = max(1 << (size - 1).bit_length(), 256)
         return size, stream.spares.setdefault(size, [])
 
-    def allocate(self, size: int, stream: Stream) -> tuple[Any, int]:
-        """A buffer that is freed in the order of `stream`, and its address."""
+    def allocate(self, size: int, stream: Stream) -> tuple[int, Any]:
+        """An address, and its buffer, which is freed in the order of `stream`."""
         for last_try in (False, True):
             if last_try:
                 self.trim()
             try:
                 if self._limit is None or self._fits(size):
                     buffer = self._resource.allocate(size, stream=stream.core)
-                    return buffer, int(buffer.handle)
+                    return int(buffer.handle), buffer
             except Exception as error:
                 # cuda.core has one private class for all driver errors: only the text differs.
                 if "CUDA_ERROR_OUT_OF_MEMORY" not in str(error):
@@ -91,7 +93,7 @@ class Pool:
         checked(driver.cuCtxSynchronize())
         checked(driver.cuMemPoolTrimTo(self._resource.handle, 0))
 
-    def _all_spares(self) -> list[tuple[int, list[tuple[Any, int]]]]:
+    def _all_spares(self) -> list[tuple[int, list[tuple[int, Any]]]]:
         return [
             item for stream in list(self._streams.values()) for item in list(stream.spares.items())
         ]

@@ -13,7 +13,7 @@ from oprt.settings import StreamHandle, this_thread
 
 
 @contextlib.contextmanager
-def _changed(**changes: Any) -> Iterator[None]:
+def changed(**changes: Any) -> Iterator[None]:
     outer = this_thread.options
     try:
         this_thread.options = outer._replace(**changes)
@@ -26,7 +26,7 @@ def _changed(**changes: Any) -> Iterator[None]:
 def prefer(*backends: str) -> Iterator[None]:
     """Ask these backends first. What they decline still goes to the others."""
     names = [get_backend(name).name for name in backends]
-    with _changed(prefer=tuple(dict.fromkeys([*names, *this_thread.options.prefer]))):
+    with changed(prefer=tuple(dict.fromkeys([*names, *this_thread.options.prefer]))):
         yield
 
 
@@ -45,7 +45,7 @@ def options(
         "stream": None if stream is None else _handle_of(stream),
         "allow_tf32": allow_tf32,
     }
-    return _changed(**{name: value for name, value in given.items() if value is not None})
+    return changed(**{name: value for name, value in given.items() if value is not None})
 
 
 def _handle_of(stream: Any) -> StreamHandle:

@@ -7,7 +7,7 @@ look-up. Any other operand is first seen as a tensor or uploaded, and then takes
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from oprt.planner.explanation import Explanation
 from oprt.runtime.call import Call, Site, naming, plans, traces
 from oprt.runtime.overlap import OverlapCheck, require_fit
 from oprt.runtime.program import NUMBERS, Program
+from oprt.runtime.replay import replays
 
 _calls: BoundedCache[Any, Call] = BoundedCache(4096)
 
@@ -33,15 +34,21 @@ def forget_plans() -> None:
     _calls.clear()
     plans.clear()
     traces.clear()
+    replays.clear()
+
+
+def forget_programs(programs: Iterable[Program]) -> None:
+    gone = set(programs)
+    for cache in (_calls, plans, traces):
+        cache.drop(lambda key: key[0] in gone)
+    replays.drop(lambda call: call.site.program in gone)
 
 
 registry.on_change.append(forget_plans)
 os.register_at_fork(after_in_child=forget_plans)
 
 
-def run(
-    program: Program, operands: Sequence[Any], device: Any, outs: Sequence[Any]
-) -> Sequence[Any]:
+def run(program: Program, operands: Sequence[Any], device: Any, outs: Sequence[Any]) -> Any:
     key: list[Any] = [program, device, len(outs), settings.this_thread.options]
     addresses, parameters = [], []
     try:
@@ -63,6 +70,8 @@ def run(
             return staged.run()
         call = _calls.add(tuple(key), Call(staged.site))
     results = call.run(addresses, parameters)
+    if call.rebuild:
+        return call.rebuild(results, parameters)
     for out in outs:
         library_of(out).note_write(out)
     return outs or results
@@ -139,6 +148,7 @@ class Staged:
             site.program,
             site.types,
             site.outs,
+            site.device,
             site.library,
             site.options,
             site.own_stream,
@@ -146,7 +156,7 @@ class Staged:
         )
         return _calls.get(key) or _calls.add(key, Call(site))
 
-    def run(self) -> Sequence[Any]:
+    def run(self) -> Any:
         call, out_views = self.call(), self._views[self._input_count :]
         if self._brings_back:
             with naming(self._program):
@@ -157,7 +167,8 @@ class Staged:
                 )
         results = call.run([tensor._address for tensor in self._tensors], self.parameters)
         if not self._outs:
-            return [self._kind.hand_back(result) for result in results]
+            results = [self._kind.hand_back(result) for result in results]
+            return call.rebuild(results, self.parameters) if call.rebuild else results
         for at, (out, library) in enumerate(
             zip(self._outs, self._libraries[self._input_count :], strict=True)
         ):

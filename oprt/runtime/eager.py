@@ -98,7 +98,9 @@ def _program(
     if backend is not None:
         get_backend(backend)
     # Where the names alone settle the program, this is the key that `evaluate` tries first.
-    is_settled = not static and count == len(inputs)
+    is_settled = (
+        not static and count == len(inputs) and not (schema.by_position and schema.variadic)
+    )
     key = (op, backend, count if is_settled else frozen(static), *operands)
     program = _programs.get(key) or _programs.add(key, OpCall(op, list(operands), static, backend))
     return program, (*inputs, *operands.values())

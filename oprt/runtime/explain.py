@@ -1,13 +1,25 @@
 """Showing what a call would launch."""
 
+from collections.abc import Callable
 from typing import Any
 
 from oprt.graph.op import Op
 from oprt.graph.registry import get_op
 from oprt.planner.explanation import Explanation
 from oprt.runtime.eager import explain_op
+from oprt.runtime.jit import Jitted
+from oprt.runtime.net import Net
 
 
-def explain(op: str | Op, /, *args: Any, **kwargs: Any) -> Explanation:
-    """Plan a call without running it. Print the result, or read its `.steps`."""
-    return explain_op(op if isinstance(op, Op) else get_op(op), *args, **kwargs)
+def explain(target: str | Callable[..., Any] | Net, /, *args: Any, **kwargs: Any) -> Explanation:
+    """Plan a call of an op, a function or a net's `run`, without running it.
+
+    Print the result, or read its `.steps`, each of which has its `.source`. A function is shown as
+    `jit` would run it.
+    """
+    if isinstance(target, Net):
+        jitted, arguments = target._bound(*args, **kwargs)
+        return jitted.explain(arguments, {})
+    if isinstance(target, Op) or not callable(target):
+        return explain_op(target if isinstance(target, Op) else get_op(target), *args, **kwargs)
+    return (target if isinstance(target, Jitted) else Jitted(target)).explain(args, kwargs)

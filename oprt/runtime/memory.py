@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from oprt import cuda
 from oprt.arrays.devices import CPU, default_device, device_name
 from oprt.errors import ArgumentValueError
+from oprt.runtime.replay import replays
 
 if TYPE_CHECKING:
     from oprt.cuda.device import Gpu
@@ -45,6 +46,7 @@ def set_memory_limit(limit: int | None, device: Any = None) -> None:
 
 def empty_cache() -> None:
     """Give the pools' unused memory back to the driver, and start `peak_allocated` afresh."""
+    replays.clear()
     for gpu in list(cuda.started.values()):
         gpu.synchronize()
         with gpu.current():

@@ -86,7 +86,8 @@ def record_on(
     specs = [kind for kind in types if isinstance(kind, ArraySpec)]
     graph = tracing.trace(on_inputs, tuple(Value(s.shape, s.dtype) for s in specs), closure)
     free = set(graph.free_values())
-    captured = {key: each for key, each in closure.arrays.items() if each.value in free}
+    fixed_first = sorted(closure.arrays.items(), key=lambda item: not item[1].fixed)
+    captured = {key: each for key, each in fixed_first if each.value in free}
     if strays := free - {each.value for each in captured.values()}:
         raise ArgumentTypeError(
             f"the traced value {strays.pop()!r} comes from a function that has returned."
@@ -100,13 +101,24 @@ class Program(abc.ABC):
 
     name: str
     backend: str | None = None
+    replays = False  # Whether its launches may be captured as a CUDA graph.
 
     def normalised(self, operands: Sequence[Any]) -> Sequence[Any]:
         """The operands, with each that should count as a number or as an array made one."""
-        return operands
+        return [x.item() if isinstance(x, np.generic) else x for x in operands]
 
     @abc.abstractmethod
     def trace(self, types: Sequence[OperandType]) -> Traced: ...
+
+
+class GraphProgram(Program):
+    """A graph that has already been traced."""
+
+    def __init__(self, name: str, traced: Traced) -> None:
+        self.name, self._traced = name, traced
+
+    def trace(self, types: Sequence[OperandType]) -> Traced:
+        return self._traced
 
 
 _snapshots_of_op: weakref.WeakKeyDictionary[Op, Snapshots] = weakref.WeakKeyDictionary()
@@ -134,7 +146,7 @@ class OpCall(Program):
             type(x) in NUMBERS or isinstance(x, np.generic)
             for x in map(operands.__getitem__, inputs)
         ):
-            return [x.item() if isinstance(x, np.generic) else x for x in operands]
+            return super().normalised(operands)
         return [
             np.asarray(x) if at in inputs and x is not None else x for at, x in enumerate(operands)
         ]

@@ -51,7 +51,7 @@ def test_basic_indexing(data, device):
     np.testing.assert_array_equal(tensor.numpy(), x)
 
 
-@pytest.mark.parametrize("index", [3, (0, 0), [0], 0.5, True, (..., ...), slice(None, None, 0)])
+@pytest.mark.parametrize("index", [3, (0, 0), ([0],), 0.5, True, (..., ...), slice(None, None, 0)])
 def test_a_bad_index(index):
     with pytest.raises(IndexError):
         oprt.zeros(3, device="cpu")[index]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from . import matmul, overheads, pointwise, report
+from . import matmul, overheads, pipelines, pointwise, report, rows
 
 SUITES = {
     suite.__name__: suite
@@ -15,6 +15,13 @@ SUITES = {
         pointwise.gradients,
         pointwise.layouts,
         matmul.epilogues,
+        matmul.activations_after,
+        pipelines.chains,
+        rows.norms,
+        rows.sums,
+        pipelines.replays,
+        pipelines.batching,
+        pipelines.scale,
         overheads.calls,
         overheads.host_arrays,
         overheads.compiling,

@@ -33,7 +33,10 @@ class Result:
 
 def device_time(contender: Contender, calls: int) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(500_000)  # Lets the host get ahead, so that the GPU never waits for it.
+    if calls <= 20:  # Not under sustained load, where the card must get no rest.
+        torch.cuda._sleep(
+            400_000 * calls
+        )  # Lets the host get ahead, so that the GPU never waits for it.
     contender()
     start.record()
     for _ in range(calls):
@@ -87,6 +90,7 @@ def checked_race(
 
     def check() -> None:
         result = contenders["oprt"]()
+        result = torch.from_dlpack(result[0] if isinstance(result, tuple) else result)
         error = torch.dist(result.float(), expected.float()) / expected.float().norm()
         if not error < 8 * torch.finfo(result.dtype).eps:
             raise AssertionError(f"oprt's result is off by {error:.2g}")
@@ -97,7 +101,7 @@ def checked_race(
     return times
 
 
-def mean_of(work: str, results: list[Result], bar: float) -> Result:
+def mean_of(work: str, results: list[Result], bar: float | None) -> Result:
     """The geometric mean of several races."""
     times = {
         name: statistics.geometric_mean(result.times[name] for result in results)

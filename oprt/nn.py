@@ -1,0 +1,198 @@
+"""Layers: functions that carry their parameters.
+
+A layer is a tree of its arrays, so it can be an argument of `jit`, and `grad` gives a layer of the
+same structure that holds the gradients.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import optree
+
+from oprt import ops
+from oprt.errors import OprtError
+from oprt.graph.op import Op
+from oprt.runtime import trees
+from oprt.runtime.creation import asarray, zeros
+
+__all__ = [
+    "Celu",
+    "Clip",
+    "Elu",
+    "FastGelu",
+    "FusedLinear",
+    "Gelu",
+    "HardSigmoid",
+    "HardSwish",
+    "Layer",
+    "LayerNorm",
+    "LeakyRelu",
+    "Mish",
+    "PSmish",
+    "Relu",
+    "Selu",
+    "Sequential",
+    "Sigmoid",
+    "Softplus",
+    "Softsign",
+    "Swish",
+    "Tanh",
+]
+
+
+class Layer:
+    """Subclass it, keep arrays and layers as attributes, and define `__call__`.
+
+    Attributes that hold no array are settings: they must be hashable, and get no gradient.
+    """
+
+    def __init_subclass__(cls) -> None:
+        register: Any = optree.register_pytree_node
+        register(cls, _take_apart, cls._put_together, namespace=trees.NAMESPACE)
+
+    @classmethod
+    def _put_together(cls, description: Any, children: Any) -> Any:
+        names, settings = description
+        layer = object.__new__(cls)
+        vars(layer).update(settings, **dict(zip(names, children, strict=True)))
+        return layer
+
+    def parameters(self) -> dict[str, Any]:
+        """The arrays, under names such as "layers.0.weight"."""
+        leaves, structure = trees.flatten(self)
+        named = zip(structure.paths(), leaves, strict=True)
+        return {".".join(map(str, path)): leaf for path, leaf in named if trees.is_array(leaf)}
+
+    def map(self, function: Callable[..., Any], *others: Self) -> Self:
+        """A copy with each array replaced by `function` of it and of its match in the `others`."""
+        template, own = trees.Template.split(self, trees.is_array)
+        matches = [trees.Template.split(other, trees.is_array)[1] for other in others]
+        mapped: Self = template.fill([function(*each) for each in zip(own, *matches, strict=True)])
+        return mapped
+
+    def __repr__(self) -> str:
+        def shown(value: Any) -> str:
+            return f"{value.dtype}{list(value.shape)}" if hasattr(value, "shape") else repr(value)
+
+        return (
+            f"{type(self).__name__}({', '.join(f'{k}={shown(v)}' for k, v in vars(self).items())})"
+        )
+
+
+def _has_arrays(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return any(map(_has_arrays, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Layer) or hasattr(value, "shape")
+
+
+def _take_apart(layer: Any) -> Any:
+    children, settings = {}, []
+    for name, value in vars(layer).items():
+        if _has_arrays(value):
+            children[name] = value
+        else:
+            settings.append((name, value))
+    names = tuple(children)
+    return children.values(), (names, tuple(settings)), names
+
+
+class Sequential(Layer):
+    """Calls layers, or any functions of one array, in turn."""
+
+    def __init__(self, *layers: Callable[[Any], Any]) -> None:
+        self.layers = layers
+
+    def __call__(self, x: Any) -> Any:
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+class FusedLinear(Layer):
+    """activation(x @ weight.T + bias), with the activations of FusedGemmEpilogue.
+
+    Parameters start uniform within 1 / sqrt(in_features). `rng` is a seed or a NumPy generator.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        activation: str | None = None,
+        *,
+        bias: bool = True,
+        dtype: Any = "float32",
+        rng: Any = None,
+    ) -> None:
+        bound, uniform = 1 / math.sqrt(max(in_features, 1)), np.random.default_rng(rng).uniform
+        self.weight = asarray(uniform(-bound, bound, (out_features, in_features)), dtype)
+        self.bias = asarray(uniform(-bound, bound, out_features), dtype) if bias else None
+        self.activation = activation
+
+    def __call__(self, x: Any) -> Any:
+        def layer(rows: Any) -> Any:
+            return ops.fused_linear_activation(
+                rows, self.weight, self.bias, False, True, self.activation
+            )
+
+        return ops.squeeze(layer(ops.unsqueeze(x, 0)), 0) if np.ndim(x) == 1 else layer(x)
+
+
+class LayerNorm(Layer):
+    """Normalises the last axis, then scales and shifts it."""
+
+    def __init__(self, features: int, *, epsilon: float = 1e-5, dtype: Any = "float32") -> None:
+        self.weight, self.bias = asarray(np.ones(features), dtype), zeros(features, dtype)
+        self.epsilon = epsilon
+
+    def __call__(self, x: Any) -> Any:
+        return ops.layer_norm(x, self.weight, self.bias, epsilon=self.epsilon)
+
+
+class _Activation(Layer):
+    """Takes its op's attributes. One that is given as an array is a parameter."""
+
+    _op: ClassVar[Op]
+
+    def __init_subclass__(cls, op: Op | None = None) -> None:
+        super().__init_subclass__()
+        if op:
+            cls._op, cls.__doc__ = op, op.doc
+
+    def __init__(self, *values: Any, **attributes: Any) -> None:
+        schema = dataclasses.replace(self._op.schema, by_position=True)
+        try:
+            schema.bind(("x", *values), attributes)
+        except OprtError as error:
+            error.within(self._op.name)
+            raise
+        vars(self).update(schema.attributes_by_name(("x", *values), attributes)[1])
+
+    def __call__(self, x: Any) -> Any:
+        return self._op(x, **vars(self))
+
+
+# fmt: off
+class Celu(_Activation, op=ops.celu): ...
+class Clip(_Activation, op=ops.clip): ...
+class Elu(_Activation, op=ops.elu): ...
+class FastGelu(_Activation, op=ops.fast_gelu): ...
+class Gelu(_Activation, op=ops.gelu): ...
+class HardSigmoid(_Activation, op=ops.hard_sigmoid): ...
+class HardSwish(_Activation, op=ops.hard_swish): ...
+class LeakyRelu(_Activation, op=ops.leaky_relu): ...
+class Mish(_Activation, op=ops.mish): ...
+class PSmish(_Activation, op=ops.psmish): ...
+class Relu(_Activation, op=ops.relu): ...
+class Selu(_Activation, op=ops.selu): ...
+class Sigmoid(_Activation, op=ops.sigmoid): ...
+class Softplus(_Activation, op=ops.softplus): ...
+class Softsign(_Activation, op=ops.softsign): ...
+class Swish(_Activation, op=ops.swish): ...
+class Tanh(_Activation, op=ops.tanh): ...
+# fmt: on

@@ -1,0 +1,108 @@
+"""Tracing a function once, and running it many times."""
+
+from __future__ import annotations
+
+import functools
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from oprt.caching import BoundedCache
+from oprt.errors import ArgumentTypeError
+from oprt.graph.tracing import Closure, Values, frozen
+from oprt.planner.explanation import Explanation
+from oprt.runtime import dispatch, trees
+from oprt.runtime.program import OperandType, Program, Snapshots, Traced, record_on
+from oprt.settings import this_thread
+
+
+def name_of(function: Any) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+class FunctionCall(Program):
+    """A function, with the structure of its arguments, and those that are not operands."""
+
+    replays = True
+
+    def __init__(
+        self, function: Callable[..., Any], arguments: trees.Template, snapshots: Snapshots
+    ) -> None:
+        self.name = name_of(function)
+        self._function, self._arguments, self._snapshots = function, arguments, snapshots
+
+    def trace(self, types: Sequence[OperandType]) -> Traced:
+        rebuild = None
+
+        def record(*operands: Any) -> Values:
+            nonlocal rebuild
+            args, kwargs = self._arguments.fill(operands)
+            outputs, rebuild = trees.traced_results(self._function(*args, **kwargs))
+            return outputs
+
+        graph, captured = record_on(types, record, Closure())
+        return Traced(
+            graph, [self._snapshots.of(each.array) for each in captured.values()], rebuild
+        )
+
+
+class Jitted:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._snapshots = function, Snapshots()
+        self._programs: BoundedCache[Any, FunctionCall] = BoundedCache(256)
+        # Its plans hold the snapshots, which must not outlive it.
+        weakref.finalize(self, dispatch.forget_programs, self._programs.values()).atexit = False
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if this_thread.trace is not None:
+            return self._function(*args, **kwargs)
+        leaves, structure = trees.flatten_quickly((args, kwargs))
+        program = self._programs.get((structure, *map(type, leaves)))
+        if program is None:
+            program, leaves = self._bind((args, kwargs))
+        return dispatch.run(program, leaves, None, ())
+
+    def explain(self, args: Any, kwargs: Any) -> Explanation:
+        return dispatch.explain(*self._bind((args, kwargs)), None, ())
+
+    def _bind(self, arguments: Any) -> tuple[FunctionCall, list[Any]]:
+        leaves, structure = trees.flatten(arguments)
+        flags = list(map(trees.is_operand, leaves))
+        operands = [leaf for leaf, flag in zip(leaves, flags, strict=True) if flag]
+        # With operands alone, this is the key that a call tries first.
+        key = (
+            structure,
+            *(
+                type(leaf) if flag else frozen(leaf)
+                for leaf, flag in zip(leaves, flags, strict=True)
+            ),
+        )
+        try:
+            program = self._programs.get(key)
+        except TypeError as error:
+            raise ArgumentTypeError(
+                f"{name_of(self._function)}: an argument is neither an array nor hashable ({error}). "
+                "Pass arrays in dicts, tuples and lists."
+            ) from None
+        if program is None:
+            template = trees.Template(leaves, structure, flags)
+            program = self._programs.add(
+                key, FunctionCall(self._function, template, self._snapshots)
+            )
+        return program, operands
+
+
+def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Trace `function` once for each set of shapes and dtypes, and run it fused.
+
+    Arrays and floats, in any nesting of dicts, tuples and lists, may change between calls. A new
+    value of any other argument traces again. Arrays that `function` closes over are copied once.
+    """
+    if not callable(function):
+        raise ArgumentTypeError(f"jit takes a function, got {function!r}.")
+    return function if isinstance(function, Jitted) else Jitted(function)

@@ -1,0 +1,214 @@
+"""A pipeline in the style of Caffe2: a list of ops over named blobs."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from oprt.backends.registry import get_backend
+from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError, UnknownNameError, hint
+from oprt.graph.ir import Graph, Scalar, Value
+from oprt.graph.op import Op, as_outputs
+from oprt.graph.registry import get_op
+from oprt.graph.tracing import Environment, as_value, current_trace
+from oprt.runtime.jit import Jitted
+from oprt.transforms.autodiff import as_cotangents, backward, filled_like, or_zeros
+
+Names = tuple[str, ...]
+
+
+class _Blobs:
+    """What each name stands for, now and when it first appeared."""
+
+    def __init__(self, feeds: Mapping[str, Any]) -> None:
+        self.now = {name: as_value(feed) for name, feed in feeds.items()}
+        self.first = dict(self.now)
+
+    def __getitem__(self, name: str) -> Value:
+        if name not in self.now:
+            way_out = hint(name, self.now, otherwise="Feed it, or add the op that makes it first.")
+            raise UnknownNameError(f"there is no blob {name!r}. {way_out}")
+        return self.now[name]
+
+    def __setitem__(self, name: str, value: Value) -> None:
+        self.now[name] = value
+        self.first.setdefault(name, value)
+
+
+@dataclass(frozen=True)
+class _OpEntry:
+    op: Op
+    inputs: Names
+    outputs: Names
+    attributes: Mapping[str, Any]
+    backend: str | None
+
+    def __str__(self) -> str:
+        settings = {**self.attributes, **({"backend": self.backend} if self.backend else {})}
+        arguments = [*self.inputs, *(f"{name}={value!r}" for name, value in settings.items())]
+        return f"{', '.join(self.outputs)} = {self.op.name}({', '.join(arguments)})"
+
+    def record(self, blobs: _Blobs) -> None:
+        attributes = dict(self.attributes)
+        for name, value in self.attributes.items():
+            attribute = self.op.schema.attributes.get(name)
+            if attribute and attribute.kind is float and isinstance(value, int | float):
+                # Passed at launch, so that a net with another value compiles nothing.
+                attributes[name] = Scalar.of(float(value), literal=False, key=(name, float(value)))
+        results = as_outputs(
+            self.op(*map(blobs.__getitem__, self.inputs), backend=self.backend, **attributes)
+        )
+        if len(results) != len(self.outputs):
+            raise ArgumentValueError(
+                f"it has {len(results)} outputs, but {len(self.outputs)} are named."
+            )
+        for name, value in zip(self.outputs, results, strict=True):
+            blobs[name] = value
+
+
+@dataclass(frozen=True)
+class _GradientEntry:
+    seeds: Mapping[str, str | None]  # Each blob that is differentiated, and its cotangent's blob.
+    gradients: Mapping[str, str]
+
+    @property
+    def inputs(self) -> Names:
+        return (*self.seeds, *filter(None, self.seeds.values()))
+
+    @property
+    def outputs(self) -> Names:
+        return tuple(self.gradients.values())
+
+    def __str__(self) -> str:
+        return f"{', '.join(self.outputs)} = Gradient({', '.join(self.inputs)})"
+
+    def record(self, blobs: _Blobs) -> None:
+        losses = tuple(blobs[name] for name in self.seeds)
+        seeds = [blobs[dy] if dy else filled_like(blobs[y], 1) for y, dy in self.seeds.items()]
+        wanted = {
+            n: blobs.first[n] for n in self.gradients if not isinstance(blobs.first[n], Scalar)
+        }
+        wanted = {name: value for name, value in wanted.items() if value.dtype.is_floating}
+        tape = Graph((), tuple(current_trace().nodes.values()), losses).pruned()
+        found = backward(tape, Environment(), as_cotangents(seeds, losses), list(wanted.values()))
+        for (name, value), gradient in zip(wanted.items(), found, strict=True):
+            blobs[self.gradients[name]] = or_zeros(gradient, value)
+
+
+Entry = _OpEntry | _GradientEntry
+
+
+def _names(names: str | Iterable[str]) -> Names:
+    listed = (
+        tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
+    )
+    if not all(isinstance(name, str) and name for name in listed):
+        raise ArgumentTypeError(f"blobs are named by strings, got {names!r:.80}.")
+    return listed
+
+
+def _record(
+    entries: Sequence[Entry], feeds: Mapping[str, Any], outputs: Iterable[str] | None
+) -> Any:
+    blobs = _Blobs(feeds)
+    unread: dict[str, None] = {}
+    for number, entry in enumerate(entries):
+        try:
+            entry.record(blobs)
+        except OprtError as error:
+            error.within(f"op {number} of the net, {entry}")
+            raise
+        if isinstance(entry, _OpEntry):
+            for name in entry.inputs:
+                unread.pop(name, None)
+            unread.update(dict.fromkeys(entry.outputs))
+        else:
+            unread.update(
+                {dx: None for x, dx in entry.gradients.items() if x in feeds and dx in blobs.now}
+            )
+    return {name: blobs[name] for name in (unread if outputs is None else outputs)}
+
+
+class Net:
+    """Ops over named blobs, which run fused, as a jitted function does."""
+
+    def __init__(self) -> None:
+        self._entries: list[Entry] = []
+        self._jitted: Jitted | None = None
+
+    def add(
+        self,
+        op: str,
+        inputs: str | Iterable[str],
+        outputs: str | Iterable[str],
+        /,
+        *,
+        backend: str | None = None,
+        **attributes: Any,
+    ) -> Net:
+        """Append an op, and return the net. An output may reuse an earlier blob's name."""
+        if backend is not None:
+            get_backend(backend)
+        entry = _OpEntry(get_op(op), _names(inputs), _names(outputs), attributes, backend)
+        try:
+            entry.op.schema.bind(entry.inputs, attributes)
+        except OprtError as error:
+            error.within(op)
+            raise
+        self._append(entry)
+        return self
+
+    def add_gradient_ops(self, losses: str | Iterable[str] | Mapping[str, str]) -> dict[str, str]:
+        """Add a blob `<name>_grad` for each that the losses depend on, and map names to those.
+
+        A loss's cotangent is all ones, unless `losses` maps it to the blob that holds it. A name
+        that was written twice gets the gradient for its first value. Integers and plain numbers get
+        none.
+        """
+        seeds = dict(losses) if isinstance(losses, Mapping) else dict.fromkeys(_names(losses))
+        made = [name for entry in self._entries for name in entry.outputs]
+        for name in seeds:
+            if name not in made:
+                raise UnknownNameError(
+                    f"no op of the net makes the blob {name!r}. {hint(name, made)}".strip()
+                )
+        reached = dict.fromkeys(seeds)
+        for entry in reversed(self._entries):
+            if any(name in reached for name in entry.outputs):
+                reached.update(dict.fromkeys(entry.inputs))
+        gradients = {name: f"{name}_grad" for name in reached if name not in seeds}
+        self._append(_GradientEntry(seeds, gradients))
+        return dict(gradients)
+
+    def _append(self, entry: Entry) -> None:
+        self._entries.append(entry)
+        self._jitted = None
+
+    def run(
+        self, feeds: Mapping[str, Any], outputs: str | Iterable[str] | None = None
+    ) -> dict[str, Any]:
+        """The named blobs. By default: those that no later op reads, and the feeds' gradients."""
+        jitted, arguments = self._bound(feeds, outputs)
+        results: dict[str, Any] = jitted(*arguments)
+        return results
+
+    def _bound(
+        self, feeds: Mapping[str, Any], outputs: Any = None
+    ) -> tuple[Jitted, tuple[Any, ...]]:
+        if not isinstance(feeds, Mapping):
+            raise ArgumentTypeError(f"feeds map blob names to arrays, got {type(feeds).__name__}.")
+        if self._jitted is None:
+            function = functools.partial(_record, tuple(self._entries))
+            function.__name__ = "Net"  # type: ignore[attr-defined]
+            self._jitted = Jitted(function)
+        # The names go in the structure, where a call compares them fastest.
+        return self._jitted, (
+            dict(feeds),
+            None if outputs is None else collections.OrderedDict.fromkeys(_names(outputs)),
+        )
+
+    def __repr__(self) -> str:
+        return "\n".join(["Net:", *(f"{at:4}  {entry}" for at, entry in enumerate(self._entries))])

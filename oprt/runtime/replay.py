@@ -1,0 +1,125 @@
+"""Replaying a plan's launches as CUDA graphs.
+
+A graph holds addresses and numbers, and a library's nodes cannot be edited. So graphs are kept for
+a few sets of addresses, which is all that an allocator cycles through. A launch that takes a float
+argument, or an address that keeps changing, stays outside them. Nothing is ever copied, and results
+are allocated for each call as usual.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import threading
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+from oprt.arrays.tensor import allocate
+from oprt.caching import BoundedCache
+from oprt.dtypes import DType
+from oprt.planner.plan import Numbers, Plan
+from oprt.specs import ArraySpec
+
+if TYPE_CHECKING:
+    from oprt.cuda.device import Stream
+
+FEWEST_LAUNCHES = 3  # Launching a graph costs about as much as two kernels.
+LARGEST_ARENA = 64 << 20  # Kernels on more data than this take longer than launching them does.
+GRAPHS_OF_A_RUN = 8
+PATIENCE = 12  # Calls in a row with no graph, before the addresses to blame are left out.
+
+# Each holds an arena, so only the newest few are kept.
+replays: BoundedCache[Any, Replay] = BoundedCache(32)
+
+
+def pays(plan: Plan) -> bool:
+    return len(plan.steps) >= FEWEST_LAUNCHES and plan.arena_bytes <= LARGEST_ARENA
+
+
+def try_to_run(
+    key: Any, plan: Plan, stream: Stream, addresses: list[int], numbers: Numbers
+) -> bool:
+    """Run the plan, unless another thread has its arena, or the caller is capturing the stream."""
+    if stream.is_capturing():
+        return False
+    replay = replays.get(key) or replays.add(key, Replay(plan, stream))
+    if not replay.lock.acquire(blocking=False):
+        return False
+    try:
+        replay.run([*addresses, replay.arena._address], numbers)
+    finally:
+        replay.lock.release()
+    return True
+
+
+class _Run:
+    """Consecutive steps, and their graphs by the addresses in `slots`, if they can have any."""
+
+    def __init__(self, steps: range, slots: list[int]) -> None:
+        self.steps, self.slots = steps, slots
+        self.key = operator.itemgetter(*slots, *slots[:1]) if slots else None  # Always a tuple.
+        self.graphs: dict[Any, Any] = {}
+        self.misses: deque[Any] = deque(maxlen=PATIENCE)
+        self.missed_in_a_row = 0
+
+    def restless_slots(self) -> set[int]:
+        columns = zip(*self.misses, strict=True)
+        variety = {slot: len(set(seen)) for slot, seen in zip(self.slots, columns, strict=False)}
+        bar = min(max(variety.values()), GRAPHS_OF_A_RUN // 2)
+        return {slot for slot, count in variety.items() if count >= bar}
+
+
+class Replay:
+    """For one plan on one stream. Its `arena` is fixed, so one thread at a time may use it."""
+
+    def __init__(self, plan: Plan, stream: Stream) -> None:
+        self._plan, self._stream = plan, stream
+        self.arena = allocate(
+            ArraySpec((plan.arena_bytes,), DType.uint8, (1,), stream.gpu.name), stream
+        )
+        self.lock = threading.Lock()
+        self._restless: set[int] = set()
+        self._divide()
+
+    def _divide(self) -> None:
+        plan = self._plan
+
+        def is_steady(at: int) -> bool:
+            takes_floats = any(scalar.varies for scalar in plan.steps[at].kernel.scalars)
+            return not takes_floats and self._restless.isdisjoint(plan.slots_used[at])
+
+        self.runs = []
+        for steady, group in itertools.groupby(range(len(plan.steps)), is_steady):
+            steps = list(group)
+            slots = sorted(set().union(*(plan.slots_used[at] for at in steps)))
+            is_graph = steady and len(steps) >= FEWEST_LAUNCHES
+            self.runs.append(_Run(range(steps[0], steps[-1] + 1), slots if is_graph else []))
+
+    def run(self, addresses: list[int], numbers: Numbers) -> None:
+        stream, has_lost_patience = self._stream, False
+        for run in self.runs:
+            if run.key and (graph := self._graph(run, run.key(addresses), addresses, numbers)):
+                graph.launch(stream.core)
+            else:
+                self._plan.run(addresses, numbers, stream, run.steps)
+                if run.missed_in_a_row >= PATIENCE:
+                    self._restless |= run.restless_slots()
+                    has_lost_patience = True
+        if has_lost_patience:
+            self._divide()
+
+    def _graph(self, run: _Run, key: Any, addresses: list[int], numbers: Numbers) -> Any:
+        """The graph for these addresses. One is captured when they come a second time."""
+        if (graph := run.graphs.get(key)) is not None:
+            run.missed_in_a_row = 0
+            return graph
+        if key in run.misses and len(run.graphs) < GRAPHS_OF_A_RUN:
+            from oprt.cuda.graphs import capture
+
+            run.graphs[key] = capture(
+                self._stream.gpu, lambda on: self._plan.run(addresses, numbers, on, run.steps)
+            )
+            return run.graphs[key]
+        run.misses.append(key)
+        run.missed_in_a_row += 1
+        return None

@@ -1,0 +1,91 @@
+"""Nested dicts, tuples, lists and layers, as arguments and results."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import optree
+
+from oprt.graph.ir import Parameters, Scalar, Value
+from oprt.graph.tracing import Values, as_value
+
+NAMESPACE = "oprt"
+_ARRAY_MARKS = ("__array__", "__dlpack__", "__cuda_array_interface__")
+
+
+def _is_list_of_numbers(node: Any) -> bool:
+    if type(node) is not list or not node:
+        return False
+    return all(isinstance(x, int | float | np.number) or _is_list_of_numbers(x) for x in node)
+
+
+def flatten(tree: Any) -> tuple[list[Any], optree.PyTreeSpec]:
+    """The leaves and the structure. A list of numbers is one leaf: an array."""
+    return optree.tree_flatten(tree, _is_list_of_numbers, namespace=NAMESPACE)
+
+
+# The same for a tree with no such list, and several times faster.
+flatten_quickly: Callable[[Any], tuple[list[Any], optree.PyTreeSpec]]
+flatten_quickly = functools.partial(optree.tree_flatten, namespace=NAMESPACE)
+
+
+def is_array(leaf: Any) -> bool:
+    if isinstance(leaf, np.generic | type):
+        return False
+    return isinstance(leaf, list | Value) or any(hasattr(leaf, mark) for mark in _ARRAY_MARKS)
+
+
+def is_operand(leaf: Any) -> bool:
+    """Arrays and floats may change from call to call. Any other leaf is part of the function."""
+    return isinstance(leaf, float | np.floating) or is_array(leaf)
+
+
+class Template:
+    """A tree with gaps in place of some of its leaves."""
+
+    def __init__(
+        self, leaves: Sequence[Any], structure: optree.PyTreeSpec, is_gap: Sequence[bool]
+    ) -> None:
+        self._structure = structure
+        self._gaps = list(itertools.compress(itertools.count(), is_gap))
+        self._leaves = [None if gap else leaf for leaf, gap in zip(leaves, is_gap, strict=True)]
+
+    @classmethod
+    def split(
+        cls, tree: Any, is_gap: Callable[[Any], bool] = is_operand
+    ) -> tuple[Template, list[Any]]:
+        """The template, and the leaves that were taken out of it."""
+        leaves, structure = flatten(tree)
+        return cls(leaves, structure, list(map(is_gap, leaves))), list(filter(is_gap, leaves))
+
+    def fill(self, contents: Sequence[Any]) -> Any:
+        if len(contents) == len(self._leaves):
+            return self._structure.unflatten(contents)
+        leaves = self._leaves.copy()
+        for at, content in zip(self._gaps, contents, strict=True):
+            leaves[at] = content
+        return self._structure.unflatten(leaves)
+
+
+def traced_results(result: Any) -> tuple[Values, Callable[[Sequence[Any], Parameters], Any]]:
+    """A traced function's outputs, and how to build its result from their arrays.
+
+    A number that was worked out from float arguments alone comes back as a Python number.
+    """
+    template, leaves = Template.split(result, is_array)
+    values = list(map(as_value, leaves))
+    numbers = {at: v for at, v in enumerate(values) if isinstance(v, Scalar) and v.weak}
+
+    def rebuild(arrays: Sequence[Any], parameters: Parameters) -> Any:
+        if numbers:
+            arrays = list(arrays)
+            with np.errstate(all="ignore"):
+                for at, scalar in numbers.items():
+                    arrays.insert(at, np.asarray(scalar.evaluate(parameters)).item())
+        return template.fill(arrays)
+
+    return tuple(value for at, value in enumerate(values) if at not in numbers), rebuild

@@ -1,0 +1,62 @@
+"""Running a transformed function outside `jit`.
+
+It is traced at every call, and so always sees the current contents of what it closes over. Those
+arrays and floats become operands, so the graph is the same each time, and its plan is reused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from oprt.arrays.lookup import library_of
+from oprt.caching import BoundedCache
+from oprt.graph.ir import Graph, Scalar, Value
+from oprt.graph.tracing import Closure, Values, frozen
+from oprt.runtime import dispatch, trees
+from oprt.runtime.program import GraphProgram, Snapshots, Traced, record_on
+
+_programs: BoundedCache[Hashable, GraphProgram] = BoundedCache(256)
+
+
+def run_untraced(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
+    template, leaves = trees.Template.split((args, kwargs))
+    arrays = list(filter(trees.is_array, leaves))
+    floats = [float(leaf) for leaf in leaves if not trees.is_array(leaf)]
+    types = [library_of(x).view(x)._spec if trees.is_array(x) else float for x in leaves]
+    rebuilds = []
+
+    def record(*operands: Any) -> Values:
+        args, kwargs = template.fill(operands)
+        outputs, rebuild = trees.traced_results(function(*args, **kwargs))
+        rebuilds.append(rebuild)
+        return outputs
+
+    graph, captured = record_on(types, record, Closure(parameters=floats))
+    fixed = {key: each.array for key, each in captured.items() if each.fixed}
+    key = (_structure(graph), tuple((c.condition.key, c.message) for c in graph.checks), *fixed)
+    if (program := _programs.get(key)) is None:
+        constants = list(map(Snapshots().of, fixed.values()))
+        program = _programs.add(key, GraphProgram(name, Traced(graph, constants)))
+    closed_over = [each.array for each in captured.values() if not each.fixed]
+    return rebuilds[0](dispatch.run(program, [*closed_over, *arrays, *floats], None, ()), floats)
+
+
+def _structure(graph: Graph) -> Hashable:
+    """Equal for graphs that do the same work."""
+    numbers = {value: at for at, value in enumerate(graph.inputs)}
+
+    def named(values: Sequence[Value]) -> Hashable:
+        return tuple((v.key,) if isinstance(v, Scalar) else numbers[v] for v in values)
+
+    nodes = []
+    for node in graph.nodes:
+        # A formula is known by its traced body, since transforms make their ops afresh.
+        what = (node.op.name, node.op.builtin, _structure(node.body)) if node.body else node.op
+        nodes.append(
+            (what, named(node.inputs), node.names, frozen(node.attributes), node.origin.backend)
+        )
+        numbers.update(
+            {value: len(graph.inputs) + len(numbers) + at for at, value in enumerate(node.outputs)}
+        )
+    return tuple((v.shape, v.dtype) for v in graph.inputs), tuple(nodes), named(graph.outputs)

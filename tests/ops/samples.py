@@ -1,0 +1,100 @@
+"""Calls of the ops that are not plain activations, each with a NumPy reference.
+
+A call is tested for its value, its gradients and its batching by being listed here.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy.special
+
+from oprt import ops
+
+
+class Sample(NamedTuple):
+    call: object
+    reference: object
+    shapes: list
+
+
+def norm(x, axes, centred=True):
+    x = x - x.mean(axes, keepdims=True) * centred
+    return x / np.sqrt((x**2).mean(axes, keepdims=True) + 1e-5)
+
+
+def alike(function, *shapes):
+    """For code that reads the same on NumPy arrays."""
+    return Sample(function, function, shapes)
+
+
+ROWS = np.array([[2, 0], [-1, 2]])
+LABELS = np.array([4, 0, 2])
+
+SAMPLES = {
+    "sum": alike(lambda x: x.sum((0, 2)), (3, 4, 5)),
+    "mean": alike(lambda x: x.mean(1, keepdims=True), (3, 4, 5)),
+    "max": alike(lambda x: x.max(-1), (3, 4, 5)),
+    "min": alike(lambda x: x.min(0) + x.min(), (3, 4)),
+    "views": alike(lambda x: x.T.reshape(2, -1)[::-1, 1:5, None], (3, 4)),
+    "pieces of one": alike(lambda x: x[:, :2] * x[:, 2:] + x[1, 1:3] * x[..., ::2], (3, 4)),
+    "product": alike(lambda a, b: a @ b, (2, 3, 4), (4, 5)),
+    "batched product": alike(lambda a, b: a @ b.transpose(0, 2, 1), (3, 4), (2, 5, 4)),
+    "matrix by vector": alike(lambda a, b: a @ b, (3, 4), (4,)),
+    "vector product": alike(lambda a, b: a @ b, (4,), (4,)),
+    "arithmetic": alike(lambda a, b: (a - b) ** 2 / (1 + abs(b)), (3, 1), (4,)),
+    "rows": alike(lambda x: x[ROWS], (3, 4)),
+    "gather": Sample(lambda x: ops.gather(x, ROWS, 1), lambda x: x.take(ROWS, 1), [(2, 3, 4)]),
+    "expand": Sample(
+        lambda x: ops.expand(x, (2, 3, 4)), lambda x: x + np.zeros((2, 3, 4)), [(3, 1)]
+    ),
+    "squeeze": Sample(
+        lambda x: ops.unsqueeze(ops.squeeze(x), (0, -1)), lambda x: x.reshape(1, 3, 1), [(3, 1, 1)]
+    ),
+    "slice": Sample(
+        lambda x: ops.slice(x, [3, 1], [0, 99], [1, 0], [-2, 1]), lambda x: x[1:, 3:0:-2], [(3, 4)]
+    ),
+    "concat": Sample(
+        lambda a, b: ops.concat([a, b, a], 1), lambda a, b: np.hstack([a, b, a]), [(3, 2), (3, 4)]
+    ),
+    "stack": Sample(
+        lambda a, b: ops.stack([a, b * 2], -1), lambda a, b: np.dstack([a, b * 2]), [(3, 2), (3, 2)]
+    ),
+    "split": Sample(
+        lambda x: ops.mul(*ops.split(x, 2, 1)) * ops.split(x, [1], 1)[0],
+        lambda x: x[:, :2] * x[:, 2:] * x[:, :1],
+        [(3, 4)],
+    ),
+    "softmax": Sample(ops.softmax, lambda x: scipy.special.softmax(x, -1), [(3, 8)]),
+    "softmax of columns": Sample(
+        lambda x: ops.softmax(x, 0), lambda x: scipy.special.softmax(x, 0), [(3, 8)]
+    ),
+    "log softmax": Sample(ops.log_softmax, lambda x: scipy.special.log_softmax(x, -1), [(3, 5)]),
+    "layer norm": Sample(
+        ops.layer_norm, lambda x, w, b: norm(x, -1) * w + b, [(2, 3, 8), (8,), (8,)]
+    ),
+    "layer norm of planes": Sample(
+        lambda x: ops.layer_norm(x, axis=1), lambda x: norm(x, (1, 2)), [(2, 3, 4)]
+    ),
+    "rms norm": Sample(ops.rms_norm, lambda x, w: norm(x, -1, False) * w, [(3, 8), (8,)]),
+    "cross entropy": Sample(
+        lambda x: ops.softmax_cross_entropy(x, LABELS),
+        lambda x: -scipy.special.log_softmax(x, -1)[range(3), LABELS],
+        [(3, 5)],
+    ),
+    "soft cross entropy": Sample(
+        ops.softmax_cross_entropy,
+        lambda x, p: -(p * scipy.special.log_softmax(x, -1)).sum(-1),
+        [(3, 5), (3, 5)],
+    ),
+    "linear": Sample(
+        lambda x, w, b: ops.tanh(ops.linear(x, w, b)),
+        lambda x, w, b: np.tanh(x @ w.T + b),
+        [(3, 4), (5, 4), (5,)],
+    ),
+    "learned attributes": Sample(
+        lambda x, a, b: ops.psmish(x, alpha=a, beta=b),
+        lambda x, a, b: a * x * np.tanh(np.logaddexp(0, b * x)),
+        [(3, 4), (), (4,)],
+    ),
+    "learned limits": Sample(lambda x, high: ops.clip(x, max=high), np.minimum, [(3, 4), (4,)]),
+}

@@ -1,0 +1,125 @@
+"""What a GPU would launch for a pipeline. Planning needs no GPU."""
+
+import functools
+import sys
+
+import numpy as np
+import pytest
+
+import oprt
+from oprt import ops
+from tests.support import plan_on_gpu, random, spec
+
+X, ROW, SQUARE = (spec(*shape, dtype="bfloat16") for shape in [(1024, 384), (384,), (384, 384)])
+FULL = 1024 * 384 * 2
+
+
+def launches(function, *specs):
+    steps = plan_on_gpu(function, *specs).steps
+    return [s.kernel.source.split()[-1] if s.offer[1] == "cublaslt" else s.offer[1] for s in steps]
+
+
+def backward_of(function):
+    return lambda *arguments: oprt.vjp(function, *arguments[:-1])[1](arguments[-1])
+
+
+def users_rms_norm(x, w):
+    return x * ops.rsqrt((x * x).mean(-1)[:, None] + 1e-6) * w
+
+
+def chain(x):
+    for _ in range(5):
+        x = abs(x) - 0.5
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "specs"),
+    [
+        (chain, [X]),
+        (lambda x: (h := ops.elu(x), h * 2, ops.tanh(h), x + 1), [X]),
+        (lambda x: ops.elu(x.T[::2].reshape(192, 32, 32)), [X]),
+        (ops.softmax, [X]),
+        (lambda x, y, w, b: ops.gelu(ops.layer_norm(x + y, w, b)), [X, X, ROW, ROW]),
+        (users_rms_norm, [X, ROW]),
+        (lambda x: (ops.sqrt(x.sum(1)) + x.max(1), ops.argmax(x, 1)), [X]),
+        (ops.softmax_cross_entropy, [X, spec(1024, dtype="int64")]),
+        (backward_of(ops.softmax), [X, X]),
+        (backward_of(ops.layer_norm), [X, ROW, ROW, X]),
+        (backward_of(users_rms_norm), [X, ROW, X]),
+        (backward_of(lambda x, a: ops.psmish(x, beta=a)), [X, ROW, X]),
+        (oprt.grad(lambda x: ops.mish(x).sum()), [X]),
+        (lambda x: ops.concat([x, x], 1), [X]),
+        (lambda x, y: (ops.exp(x @ y), x + 1)[1], [X, SQUARE]),
+    ],
+)
+def test_one_kernel_and_no_intermediate(function, specs):
+    plan = plan_on_gpu(function, *specs)
+    assert [step.offer[1] for step in plan.steps] == ["nvrtc"]
+    assert plan.arena_bytes < plan.steps[0].kernel.workspace_bytes + 256
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x, w, b: ops.relu(x @ w.T + b), ["RELU_BIAS"]),
+        (lambda x, w, b: ops.relu(ops.fc(x.reshape(4, 256, 384), w, b, axis=2)), ["RELU_BIAS"]),
+        (lambda x, w, b: oprt.vmap(lambda row: ops.relu(w @ row + b))(x), ["RELU_BIAS"]),
+        (lambda x, w, b: ops.linear(x, w, b) + ops.linear(x, w, b) * 2, ["BIAS", "nvrtc"]),
+        (lambda x, w, b: ops.layer_norm(ops.linear(x, w, b) + x), ["BIAS", "nvrtc"]),
+        (lambda x, w, b: ops.psmish(ops.linear(x, w, b)) * 2, ["BIAS", "nvrtc"]),
+    ],
+)
+def test_products_take_their_tails(function, expected):
+    assert launches(function, X, SQUARE, ROW) == expected
+
+
+def test_training_uses_the_backward_epilogues():
+    def mlp(w1, b1, w2, x):
+        return ops.gelu(ops.linear(x, w1, b1), approximate="tanh") @ w2
+
+    def step(w1, b1, w2, x, dy):
+        y, pullback = oprt.vjp(functools.partial(mlp, x=x), w1, b1, w2)
+        return y, pullback(dy)
+
+    assert sorted(launches(step, SQUARE, ROW, SQUARE, X, X)) == [
+        "BGRADB",
+        "DEFAULT",
+        "DEFAULT",
+        "DGELU",
+        "GELU_AUX_BIAS",
+    ]
+
+
+@pytest.mark.parametrize("middle", [ops.psmish, ops.softmax, ops.layer_norm])
+def test_backward_keeps_only_the_input(middle):
+    def loss(x, w):
+        return (middle(x @ w) @ w).sum()
+
+    steps = plan_on_gpu(oprt.value_and_grad(loss), X, SQUARE).steps
+    assert sum(place.root.size == 1024 * 384 for place in steps[1].outputs) == 1
+
+
+def test_a_long_forward_pass_needs_two_buffers_besides_its_result():
+    def deep(x, w, b):
+        for _ in range(20):
+            x = ops.elu(ops.linear(x, w, b))
+        return x
+
+    assert plan_on_gpu(deep, X, SQUARE, ROW).arena_bytes == 2 * FULL
+
+
+def test_depth_needs_no_recursion():
+    def deep(x, w):
+        for _ in range(sys.getrecursionlimit() // 2):
+            x = ops.tanh(x @ w + 1)
+        return x.sum()
+
+    assert len(plan_on_gpu(oprt.grad(deep), X, SQUARE).steps) > sys.getrecursionlimit()
+
+
+def test_constants_are_folded(device):
+    table = oprt.asarray(random(8, 8))
+    function, x = oprt.jit(lambda x: x * ops.softmax(table @ table)[0]), random(8)
+    assert [step.ops for step in oprt.explain(function, x).steps] == [("Mul",)]
+    np.testing.assert_allclose(function(x), x * ops.softmax(table @ table)[0].numpy(), 1e-5)
