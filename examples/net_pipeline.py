@@ -1,4 +1,4 @@
-"""A Caffe2-style net that fits a curve: named blobs, gradient ops, and the update in the same net."""
+"""A Caffe2-style net that fits a curve: named blobs, gradient ops and the update."""
 
 import numpy as np
 

@@ -6,7 +6,7 @@ import pytest
 
 import oprt
 from oprt import cuda
-from oprt.runtime.call import Site
+from oprt.runtime.site import Site
 from tests import support
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

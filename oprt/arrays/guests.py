@@ -110,8 +110,8 @@ class JaxLibrary(DLPackLibrary):
         jax = sys.modules["jax"]
         if jax.dtypes.canonicalize_dtype(result.dtype) != result.dtype:
             raise ArgumentTypeError(
-                f"the result is {result.dtype}, which JAX would narrow. Set jax_enable_x64, or pass "
-                "oprt.asarray(x)."
+                f"the result is {result.dtype}, which JAX would narrow. Set jax_enable_x64, or "
+                "pass oprt.asarray(x)."
             )
         if result._stream:
             return jax.dlpack.from_dlpack(result)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from oprt.arrays import tensor
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from oprt.cuda.device import Stream
 
 Allocator = Callable[[], tuple[Any, int]]
+Recogniser = Callable[[Sequence[Any]], list[int] | None]  # Gives the addresses, or None.
 
 
 class Library(abc.ABC):
@@ -46,6 +47,10 @@ class NativeLibrary(Library):
     def describe(array: Any) -> tuple[Hashable, int]:
         """A key for all that `view` reads, and the address. This runs at every call."""
 
+    def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
+        """A quicker test than `describe` for arrays just like these, if the library has one."""
+        return None
+
     @abc.abstractmethod
     def current_stream(self, device: str) -> Stream | None: ...
 
@@ -58,6 +63,19 @@ class TensorLibrary(NativeLibrary):
     @staticmethod
     def describe(array: Tensor) -> tuple[Hashable, int]:
         return (array._spec, array._stream), array._address
+
+    def recogniser(self, arrays: Sequence[Tensor]) -> Recogniser:
+        expected = [(array._spec, array._stream) for array in arrays]
+
+        def recognise(arrays: Sequence[Any]) -> list[int] | None:
+            addresses = []
+            for array, (spec, stream) in zip(arrays, expected):  # noqa: B905
+                if type(array) is not Tensor or array._stream is not stream or array._spec != spec:
+                    return None
+                addresses.append(array._address)
+            return addresses
+
+        return recognise
 
     def view(self, array: Tensor) -> Tensor:
         return array

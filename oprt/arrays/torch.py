@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from oprt import cuda
 from oprt.arrays.devices import CPU, device_name
-from oprt.arrays.library import Allocator, NativeLibrary, foreign_spec
+from oprt.arrays.library import Allocator, NativeLibrary, Recogniser, foreign_spec
 from oprt.arrays.tensor import Tensor
 from oprt.dtypes import as_dtype
 from oprt.errors import ArgumentTypeError, ArgumentValueError
@@ -37,6 +37,31 @@ class TorchLibrary(NativeLibrary):
             array.is_cuda and torch._C._cuda_getCurrentRawStream(device.index),
         )
         return key, address
+
+    def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
+        if not arrays[0].is_cuda or any(x.data_ptr() % 16 or not x.numel() for x in arrays):
+            return None
+        # What torch.compile checks its own inputs with: types, devices, layouts and flags, in C++.
+        sizes, strides = [list(x.shape) for x in arrays], [list(x.stride()) for x in arrays]
+        guards = torch._C._dynamo.guards.TensorGuards
+        matches = guards(*arrays, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+        address_of, stream_of = torch.Tensor.data_ptr, torch._C._cuda_getCurrentRawStream
+        index, needs_no_grad = arrays[0].device.index, any(x.requires_grad for x in arrays)
+        stream = stream_of(index)
+
+        def recognise(arrays: Sequence[Any]) -> list[int] | None:
+            if not matches(*arrays) or stream_of(index) != stream or forward_ad._current_level >= 0:
+                return None
+            if needs_no_grad and torch.is_grad_enabled():
+                return None
+            addresses = []
+            for array in arrays:
+                if (address := address_of(array)) & 15 or not address:
+                    return None
+                addresses.append(address)
+            return addresses
+
+        return recognise
 
     def view(self, array: Any) -> Tensor:
         has_tangent = forward_ad.unpack_dual(array).tangent is not None
@@ -72,7 +97,7 @@ class TorchLibrary(NativeLibrary):
             return array, array.data_ptr()
 
         def allocate_on_gpu() -> tuple[Any, int]:
-            if current_gpu() != index:
+            if not is_alone and current_gpu() != index:
                 return allocate()
             array = empty_on_current_gpu(shape, strides, dtype)
             return array, array.data_ptr()
@@ -82,6 +107,7 @@ class TorchLibrary(NativeLibrary):
         # What torch.compile's own wrappers call. It skips the dispatcher, and takes half the time.
         empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda
         current_gpu, index = torch._C._cuda_getDevice, device.index
+        is_alone = stream.gpu.is_alone
         return allocate_on_gpu
 
     def note_write(self, array: Any) -> None:

@@ -72,6 +72,7 @@ class Gpu:
     def __init__(self, index: int) -> None:
         self.index, self.name = index, f"cuda:{index}"
         self.core = core.Device(index)
+        self.is_alone = checked(driver.cuDeviceGetCount()) == 1
         self._context = int(checked(driver.cuDevicePrimaryCtxRetain(index)))
         self.info = DeviceInfo(
             "cuda",
@@ -86,10 +87,6 @@ class Gpu:
             self.core.set_current()
             self.pool = Pool(self.core, self._streams)
         self.default_stream = self.stream(LEGACY_STREAM)
-
-    def is_current(self) -> bool:
-        status, context = driver.cuCtxGetCurrent()
-        return not status and int(context) == self._context
 
     def activate(self) -> int:
         """Make this GPU current, and return the context to `restore`, or 0 if there is none."""

@@ -6,7 +6,7 @@ from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph.ir import Value
 from oprt.graph.op import Composite
 from oprt.layout import broadcasts_to, checked_axes
-from oprt.ops.define import builtin
+from oprt.ops.define import builtin, internal
 from oprt.ops.pointwise import exp, floating_dtype, log, rsqrt, stop_gradient, where
 from oprt.ops.reductions import reduce_max, reduce_mean, reduce_sum
 from oprt.ops.shapes import positions
@@ -66,12 +66,30 @@ def softmax_cross_entropy(logits: Value, labels: Value) -> Any:
     return loss.astype(floating_dtype(logits))
 
 
+def _deviation_and_scale(x: Value, centred: bool, axes: Any, epsilon: float) -> tuple[Any, Any]:
+    # In two passes: the mean of squares less the squared mean would cancel.
+    deviation = x - reduce_mean(x, axes, True) if centred else x
+    return deviation, rsqrt(reduce_mean(deviation * deviation, axes, True) + epsilon)
+
+
+@internal(Composite, "Standardise")
+def _standardised(x: Value, *, centred: bool, axes: Any, epsilon: float) -> Any:
+    deviation, scale = _deviation_and_scale(x, centred, axes, epsilon)
+    return deviation * scale
+
+
+@_standardised.define_gradient
+def _(x: Value, dy: Value, *, centred: bool, axes: Any, epsilon: float) -> Any:
+    # The derived gradient takes one more pass, as it cannot know that the deviations sum to zero.
+    deviation, scale = _deviation_and_scale(x, centred, axes, epsilon)
+    along = reduce_mean(dy * deviation, axes, True) * scale**3
+    dx = dy * scale - reduce_mean(dy, axes, True) * scale if centred else dy * scale
+    return dx - deviation * along
+
+
 def _normalised(x: Value, centred: bool, axis: int, epsilon: float) -> Any:
     axes = tuple(range(checked_axes(axis, x.ndim)[0], x.ndim))
-    x = _wide(x)
-    # In two passes: the mean of squares less the squared mean would cancel.
-    x = x - reduce_mean(x, axes, True) if centred else x
-    return x * rsqrt(reduce_mean(x * x, axes, True) + epsilon)
+    return _standardised(_wide(x), centred=centred, axes=axes, epsilon=epsilon)
 
 
 def _scaled(x: Value, normalised: Value, scale: Value | None, bias: Value | None) -> Any:

@@ -2,109 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any
 
-from oprt.arrays.devices import chosen_stream, device_info, on_device_of
-from oprt.arrays.library import NativeLibrary
 from oprt.arrays.lookup import TENSORS
-from oprt.arrays.tensor import Tensor, allocate, moved
-from oprt.caching import BoundedCache
 from oprt.dtypes import DType
-from oprt.errors import OprtError
-from oprt.graph.ir import Graph, Parameters
-from oprt.graph.tracing import recording_into
-from oprt.planner.offers import Offer, Target
-from oprt.planner.plan import Numbers, Plan, VetoError
+from oprt.graph.ir import Parameters
+from oprt.planner.offers import Offer
+from oprt.planner.plan import Numbers, VetoError
 from oprt.runtime import replay
-from oprt.runtime.folding import folded
-from oprt.runtime.overlap import OverlapCheck, require_fit
-from oprt.runtime.program import Program, Traced
-from oprt.settings import Options, this_thread
+from oprt.runtime.overlap import OverlapCheck
+from oprt.runtime.program import NUMBERS
+from oprt.runtime.site import Site, Vetoes, naming
+from oprt.settings import this_thread
 from oprt.specs import ArraySpec
-
-Vetoes = tuple[tuple[Offer, str], ...]
-
-
-class Prepared(NamedTuple):
-    traced: Traced  # Its constants are on the plan's device, and ready on any stream.
-    plan: Plan
-
-
-# Each key begins with its program.
-traces: BoundedCache[Any, Traced] = BoundedCache(1024)
-plans: BoundedCache[Any, Prepared] = BoundedCache(1024)
-
-
-class Site:
-    """All that a call depends on but its addresses and numbers. It holds on to no array."""
-
-    def __init__(
-        self,
-        program: Program,
-        operands: Sequence[Tensor | type],
-        outs: Sequence[Tensor],
-        library: NativeLibrary,
-        device: str,
-        options: Options,
-    ) -> None:
-        self.program, self.library, self.device, self.options = program, library, device, options
-        self.types = tuple(x._spec if isinstance(x, Tensor) else x for x in operands)
-        self.inputs = [kind for kind in self.types if isinstance(kind, ArraySpec)]
-        self.outs = tuple(out._spec for out in outs)
-        self.own_stream = library.current_stream(device)
-        self.stream = chosen_stream(device) or self.own_stream
-        self.homes = frozenset(x._stream for x in (*operands, *outs) if isinstance(x, Tensor))
-
-    def prepare(self, vetoes: Vetoes) -> Prepared:
-        """Plans are shared between streams and array libraries."""
-        prefer, allow_tf32 = self.options.prefer, self.options.allow_tf32
-        key = (self.program, self.types, self.outs, self.device, prefer, allow_tf32, vetoes)
-        if known := plans.get(key):
-            return known
-        with on_device_of(self.stream), recording_into(None):
-            traced = self._trace()
-            if self.outs:
-                with naming(self.program):
-                    require_fit(self.outs, traced.graph)
-            constants = [moved(each, self.device, self.stream) for each in traced.constants]
-            target = Target(device_info(self.device), self.device, prefer, allow_tf32, dict(vetoes))
-            graph = traced.graph
-            if constants:
-                run = functools.partial(self._run_once, constants, replace(target, vetoes={}))
-                graph, constants = folded(graph, constants, run)
-            for stream in {each._stream for each in constants if each._stream}:
-                stream.synchronize()
-            inputs = [spec.layout for spec in (*(each._spec for each in constants), *self.inputs)]
-            plan = Plan(graph, inputs, [spec.layout for spec in self.outs], target)
-        return plans.add(key, Prepared(replace(traced, graph=graph, constants=constants), plan))
-
-    def _run_once(self, inputs: list[Tensor], target: Target, graph: Graph) -> list[Tensor]:
-        plan = Plan(graph, [each._spec.layout for each in inputs], None, target)
-        specs = [ArraySpec(v.shape, v.dtype, strides, self.device) for v, strides in plan.outputs]
-        specs.append(ArraySpec((plan.arena_bytes,), DType.uint8, (1,), self.device))
-        made = [allocate(spec, self.stream) for spec in specs]
-        if self.stream:
-            self.stream.gpu.synchronize()  # The inputs may come from any stream, and go at any time.
-        plan.run([each._address for each in inputs + made], plan.bind(()), self.stream)
-        return made[:-1]
-
-    def _trace(self) -> Traced:
-        """Traces are shared between layouts and devices too."""
-        key = (self.program, *(x[:2] if isinstance(x, ArraySpec) else x for x in self.types))
-        return traces.get(key) or traces.add(key, self.program.trace(self.types))
-
-
-@contextlib.contextmanager
-def naming(program: Program) -> Iterator[None]:
-    try:
-        yield
-    except OprtError as error:
-        error.within(program.name)
-        raise
 
 
 class Call:
@@ -132,6 +44,7 @@ class Call:
         homes = {*site.homes, site.own_stream}
         self._other_streams = [home for home in homes if home and home is not stream]
         self._bound: tuple[Parameters | None, Numbers] = (None, [])
+        self.repeat: Callable[[Sequence[Any]], list[Any] | None] | None = None
         self._fallbacks: dict[Offer, Call] = {}
         is_plain = len(self._allocators) == 1 and not (self._other_streams or self._constants)
         is_profiled = site.options.is_profiled
@@ -139,6 +52,49 @@ class Call:
             self.plan.sole_launch if is_plain and stream and not is_profiled else None
         )
         self._replays = site.program.replays and replay.pays(self.plan) and not is_profiled
+
+    def learn_to_repeat(self, operands: Sequence[Any]) -> None:
+        """Set `repeat`, which runs on operands just like these, and gives None for any others.
+
+        Most calls are like the one before, and that is quicker to confirm than a key is to build.
+        """
+        kinds = [*map(type, operands)]
+        is_number = [kind in NUMBERS for kind in kinds]
+        is_array = [not flag for flag in is_number]
+        recognise = self.site.library.recogniser([*compress(operands, is_array)])
+        if recognise is None:
+            return
+        run, stream = self.run, self._stream
+
+        def with_numbers(operands: Sequence[Any]) -> list[Any] | None:
+            addresses = [*map(type, operands)] == kinds and recognise(
+                [*compress(operands, is_array)]
+            )
+            return run(addresses, [*compress(operands, is_number)]) if addresses else None
+
+        def arrays_alone(operands: Sequence[Any]) -> list[Any] | None:
+            return run(addresses, []) if (addresses := recognise(operands)) else None
+
+        self.repeat = with_numbers if any(is_number) else arrays_alone
+        launch = self._sole_launch
+        # With one GPU, no other's context can be current.
+        if any(is_number) or self.rebuild or not (launch and stream and stream.gpu.is_alone):
+            return
+        call, (scalars, *_) = self.resolve([])
+        (make,) = self._allocators
+
+        def one_launch(operands: Sequence[Any]) -> list[Any] | None:
+            if addresses := recognise(operands):
+                try:
+                    array, address = make()
+                    launch(addresses, (address,), scalars, 0, stream)
+                except Exception:  # Such as a thread with no context. `run` mends or reports it.
+                    return None
+                return [array]
+            return None
+
+        if call is self:
+            self.repeat = one_launch
 
     def resolve(self, parameters: Parameters) -> tuple[Call, Numbers]:
         """The call that can take these numbers, which is this one unless a kernel refuses them."""
@@ -154,18 +110,19 @@ class Call:
             self._fallbacks[offer] = Call(self.site, (*self._vetoes, (offer, reason)))
         return self._fallbacks[offer].resolve(parameters)
 
-    def run(self, addresses: list[int], parameters: Parameters) -> list[Any]:
-        """Run on the inputs' and any outs' addresses, and return the arrays that were made."""
+    def run(
+        self,
+        addresses: list[int],
+        parameters: Parameters,
+        hand_back: Callable[[Any], Any] | None = None,
+    ) -> list[Any]:
+        """Take the inputs' and outs' addresses. Give the new arrays, or a function's result."""
         bound, numbers = self._bound
         if bound != parameters:
             call, numbers = self.resolve(parameters)
             if call is not self:
-                return call.run(addresses, parameters)
+                return call.run(addresses, parameters, hand_back)
         stream = self._stream
-        if self._sole_launch and stream and stream.gpu.is_current():  # The general case, cut short.
-            array, address = self._allocators[0]()
-            self._sole_launch(addresses, (address,), numbers[0], 0, stream)
-            return [array]
         if self.overlap:
             with naming(self.site.program):
                 self.overlap(addresses)
@@ -184,7 +141,9 @@ class Call:
         finally:
             if stream and previous:
                 stream.gpu.restore(previous)
-        return results
+        if hand_back:
+            results = [*map(hand_back, results)]
+        return [self.rebuild(results, parameters)] if self.rebuild else results
 
     def _launch_between_streams(self, addresses: list[int], numbers: Numbers) -> None:
         """Each array's own stream must come after our work, since its memory is freed there."""

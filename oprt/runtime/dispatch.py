@@ -7,6 +7,7 @@ look-up. Any other operand is first seen as a tensor or uploaded, and then takes
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -22,23 +23,29 @@ from oprt.caching import BoundedCache
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph import registry
 from oprt.planner.explanation import Explanation
-from oprt.runtime.call import Call, Site, naming, plans, traces
+from oprt.runtime.call import Call
 from oprt.runtime.overlap import OverlapCheck, require_fit
 from oprt.runtime.program import NUMBERS, Program
 from oprt.runtime.replay import replays
+from oprt.runtime.site import Site, naming, plans, traces
 
 _calls: BoundedCache[Any, Call] = BoundedCache(4096)
 
 
+_with_last_call: weakref.WeakSet[Program] = weakref.WeakSet()
+
+
 def forget_plans() -> None:
-    _calls.clear()
-    plans.clear()
-    traces.clear()
-    replays.clear()
+    for cache in (_calls, plans, traces, replays):
+        cache.clear()
+    for program in list(_with_last_call):
+        program.last_call = Program.last_call
 
 
 def forget_programs(programs: Iterable[Program]) -> None:
     gone = set(programs)
+    for program in gone:
+        program.last_call = Program.last_call
     for cache in (_calls, plans, traces):
         cache.drop(lambda key: key[0] in gone)
     replays.drop(lambda call: call.site.program in gone)
@@ -49,7 +56,8 @@ os.register_at_fork(after_in_child=forget_plans)
 
 
 def run(program: Program, operands: Sequence[Any], device: Any, outs: Sequence[Any]) -> Any:
-    key: list[Any] = [program, device, len(outs), settings.this_thread.options]
+    options = settings.this_thread.options
+    key: list[Any] = [program, device, len(outs), options]
     addresses, parameters = [], []
     try:
         for operand in (*operands, *outs) if outs else operands:
@@ -69,9 +77,12 @@ def run(program: Program, operands: Sequence[Any], device: Any, outs: Sequence[A
         if not (key and addresses and staged.is_native):
             return staged.run()
         call = _calls.add(tuple(key), Call(staged.site))
+        if device is None and not outs and staged.has_one_library:
+            call.learn_to_repeat(operands)
+            _with_last_call.add(program)
+    if call.repeat:
+        program.last_call = options, call.repeat
     results = call.run(addresses, parameters)
-    if call.rebuild:
-        return call.rebuild(results, parameters)
     for out in outs:
         library_of(out).note_write(out)
     return outs or results
@@ -103,6 +114,7 @@ class Staged:
             ]
             self._kind, place = self._settle(device)
         library = self._kind if isinstance(self._kind, NativeLibrary) else TENSORS
+        self.has_one_library = len(set(map(type, self._libraries))) == 1
         self.is_native = all(isinstance(each, NativeLibrary) for each in self._libraries)
         stream = chosen_stream(place) or library.current_stream(place)
         self._tensors = [moved(view, place, stream) for view in self._views[: self._input_count]]
@@ -165,10 +177,10 @@ class Staged:
                 OverlapCheck(specs, len(out_views), call.graph)(
                     [view._address for view in self._views]
                 )
-        results = call.run([tensor._address for tensor in self._tensors], self.parameters)
+        addresses = [tensor._address for tensor in self._tensors]
         if not self._outs:
-            results = [self._kind.hand_back(result) for result in results]
-            return call.rebuild(results, self.parameters) if call.rebuild else results
+            return call.run(addresses, self.parameters, self._kind.hand_back)
+        results = call.run(addresses, self.parameters)
         for at, (out, library) in enumerate(
             zip(self._outs, self._libraries[self._input_count :], strict=True)
         ):

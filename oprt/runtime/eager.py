@@ -12,7 +12,7 @@ from oprt.caching import BoundedCache
 from oprt.errors import OprtError
 from oprt.graph import tracing
 from oprt.graph.op import Op
-from oprt.graph.registry import get_op
+from oprt.graph.registry import get_op, visible
 from oprt.graph.tracing import frozen
 from oprt.planner.explanation import Explanation
 from oprt.runtime import dispatch
@@ -36,9 +36,10 @@ def run_op(
     A named `backend` runs it or raises. `device` says where NumPy arrays and lists are computed.
     `out` takes the result; a pointwise op may be given one of its inputs.
     """
+    op = visible[name] if type(name) is str and name in visible else get_op(name)
     if this_thread.trace is None:
-        return evaluate(get_op(name), inputs, attributes, backend, device, out)
-    return get_op(name)(*inputs, backend=backend, device=device, out=out, **attributes)
+        return evaluate(op, inputs, attributes, backend, device, out)
+    return op(*inputs, backend=backend, device=device, out=out, **attributes)
 
 
 def evaluate(
@@ -50,11 +51,17 @@ def evaluate(
     out: Any,
 ) -> Any:
     try:
-        program = _programs[op, backend, len(inputs), *keywords]
+        program = _programs[
+            (op, backend, len(inputs), *keywords) if keywords else (op, backend, len(inputs))
+        ]
         operands = (*inputs, *keywords.values()) if keywords else inputs
     except (KeyError, TypeError):
         program, operands = _program(op, inputs, keywords, backend)
-    results = dispatch.run(program, operands, device, () if out is None else _as_several(out))
+    options, repeat = program.last_call
+    if not (
+        options is this_thread.options and device is out is None and (results := repeat(operands))
+    ):
+        results = dispatch.run(program, operands, device, () if out is None else _as_several(out))
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -101,7 +108,7 @@ def _program(
     is_settled = (
         not static and count == len(inputs) and not (schema.by_position and schema.variadic)
     )
-    key = (op, backend, count if is_settled else frozen(static), *operands)
+    key = (op, backend, count if is_settled else (frozen(static), len(inputs)), *operands)
     program = _programs.get(key) or _programs.add(key, OpCall(op, list(operands), static, backend))
     return program, (*inputs, *operands.values())
 

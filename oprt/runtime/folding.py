@@ -16,7 +16,7 @@ ALWAYS_WORTH_KEEPING = 2**16  # Elements. A larger result is kept only if its in
 def folded(
     graph: Graph, constants: Sequence[Tensor], run: Callable[[Graph], Sequence[Tensor]]
 ) -> tuple[Graph, list[Tensor]]:
-    """The graph's first inputs are the `constants`, before and after. `run` runs a graph on them."""
+    """The graph's first inputs are `constants`, before and after. `run` runs a graph on them."""
     graph = lowered(graph)
     given, variable = graph.inputs[: len(constants)], graph.inputs[len(constants) :]
     weight = {value: value.size for value in given}  # The elements that each comes from.

@@ -65,7 +65,9 @@ class Jitted:
         program = self._programs.get((structure, *map(type, leaves)))
         if program is None:
             program, leaves = self._bind((args, kwargs))
-        return dispatch.run(program, leaves, None, ())
+        options, repeat = program.last_call
+        results = repeat(leaves) if options is this_thread.options else None
+        return (results or dispatch.run(program, leaves, None, ()))[0]
 
     def explain(self, args: Any, kwargs: Any) -> Explanation:
         return dispatch.explain(*self._bind((args, kwargs)), None, ())
@@ -86,8 +88,8 @@ class Jitted:
             program = self._programs.get(key)
         except TypeError as error:
             raise ArgumentTypeError(
-                f"{name_of(self._function)}: an argument is neither an array nor hashable ({error}). "
-                "Pass arrays in dicts, tuples and lists."
+                f"{name_of(self._function)}: an argument is neither an array nor hashable "
+                f"({error}). Pass arrays in dicts, tuples and lists."
             ) from None
         if program is None:
             template = trees.Template(leaves, structure, flags)

@@ -101,6 +101,8 @@ class Program(abc.ABC):
 
     name: str
     backend: str | None = None
+    # The options of the latest call, and its `Call.repeat`. Callers try that before `dispatch.run`.
+    last_call: tuple[Any, Any] = (None, None)
     replays = False  # Whether its launches may be captured as a CUDA graph.
 
     def normalised(self, operands: Sequence[Any]) -> Sequence[Any]:

@@ -89,7 +89,7 @@ def _is_number_or_array(leaf: Any) -> bool:
 
 
 def vjp(function: Function, /, *args: Any) -> tuple[Any, Function]:
-    """`function(*args)`, and a pullback from its result's cotangent to a gradient for each argument.
+    """`function(*args)`, and a pullback from its cotangent to a gradient for each argument.
 
     Outside `jit`, the pullback keeps only `args`, and works out again what it needs from them.
     """

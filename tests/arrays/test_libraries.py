@@ -181,3 +181,27 @@ def test_tangents_and_closed_over_parameters_are_refused(torch):
         ops.neg(torch.autograd.forward_ad.make_dual(x, x))
     with torch.no_grad(), pytest.raises(ValueError, match="needs gradients"):
         oprt.define_op("Weighted")(lambda x: x * weight)(x)
+
+
+def test_a_call_that_resembles_the_last_is_told_apart(torch, device):
+    base = torch.randn(9, 8, device=device)
+    square = base[:8]
+    others = [
+        square.T,
+        base.view(-1)[1:65].view(8, 8),
+        square.double(),
+        square[:4],
+        square.cpu(),
+        square[:1].expand(8, 8),
+    ]
+    for other in others:
+        for x in (square, square, other):
+            torch.testing.assert_close(ops.mul(x, 2.0), x * 2)
+            torch.testing.assert_close(ops.sub(x, x), x * 0)
+    assert ops.mul(square > 9, 2).dtype != ops.mul(square > 9, 2.0).dtype
+    ops.neg(square), ops.neg(square)
+    torch.testing.assert_close(ops.neg(square.cpu().numpy()), -square.cpu().numpy())
+    for wrong in (square.clone().requires_grad_(), torch._neg_view(square)):
+        ops.neg(square)
+        with pytest.raises(ValueError, match="Neg: a torch tensor"):
+            ops.neg(wrong)

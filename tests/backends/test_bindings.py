@@ -174,7 +174,7 @@ def test_a_failing_call_raises_with_its_name():
 def described(backend, op, *shapes, dtype="float32", allow_tf32=False, **attributes):
     """The one kernel of `backend` in the plan for an H100, with its descriptors made."""
     specs = [ArraySpec(shape, DType(dtype), dense_strides(shape), "cuda:0") for shape in shapes]
-    graph = OpCall(oprt.get_op(op), [], attributes, None).graph(specs)
+    graph = OpCall(oprt.get_op(op), [], attributes, None).trace(specs).graph
     target = Target(DeviceInfo("cuda", "", (9, 0), 132), prefer=(backend,), allow_tf32=allow_tf32)
     plan = Plan(graph, [spec.layout for spec in specs], None, target)
     (kernel,) = [step.kernel for step in plan.steps if step.offer[1] == backend]

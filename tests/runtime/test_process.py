@@ -2,6 +2,7 @@
 
 import importlib.util
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -132,3 +133,11 @@ def test_a_gpu_without_its_packages_warns_once():
 def test_large_host_arrays_go_in_chunks(size):
     x = np.arange(size, dtype=np.int32)
     np.testing.assert_array_equal(ops.neg(x), -x)
+
+
+@pytest.mark.gpu
+def test_a_warm_op_runs_on_new_threads(torch):
+    for x in (oprt.asarray(np.ones(9, np.float32)), torch.ones(9, device="cuda")):
+        ops.neg(x), ops.neg(x)
+        with ThreadPoolExecutor(1) as pool:
+            assert float(pool.submit(ops.neg, x).result()[-1]) == -1

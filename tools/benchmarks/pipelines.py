@@ -84,15 +84,21 @@ def batching(compilers: bool) -> Iterator[Result]:
 
 
 def scale(compilers: bool) -> Iterator[Result]:
-    x, w, b = map(oprt.asarray, layer(16384, 1024, 1024))
+    x, w, b = map(oprt.asarray, layer(32768, 1024, 1024))
     forward = oprt.jit(partial(deep, ops.linear, ops.elu))
     oprt.empty_cache()
     before = oprt.memory_stats()["allocated"]
     for _ in range(3):
         forward([(w, b)] * 20, x)
-    peak = (oprt.memory_stats()["peak_allocated"] - before) / 2**20
-    sizes = {"oprt": peak, "one activation": x.size * 2 / 2**20}
-    yield Result("Peak memory of 20 layers", sizes, "one activation", 3, "MiB")
+    activation = x.size * 2
+    workspace = oprt.explain(forward, [(w, b)] * 20, x).scratch_bytes % activation
+    peak = oprt.memory_stats()["peak_allocated"] - before - workspace
+    sizes = {
+        "oprt": peak / 2**20,
+        "one activation": activation / 2**20,
+        "workspace": workspace / 2**20,
+    }
+    yield Result("Peak memory of 20 layers, less workspace", sizes, "one activation", 3, "MiB")
 
     def plan(nodes: int, x: Any = x[:16]) -> float:
         start = time.perf_counter()

@@ -34,9 +34,8 @@ class Result:
 def device_time(contender: Contender, calls: int) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     if calls <= 20:  # Not under sustained load, where the card must get no rest.
-        torch.cuda._sleep(
-            400_000 * calls
-        )  # Lets the host get ahead, so that the GPU never waits for it.
+        # The GPU pauses until the host has queued every call, so that only its own time counts.
+        torch.cuda._sleep(int(3000 * calls * wall_time(contender, 1)))
     contender()
     start.record()
     for _ in range(calls):

@@ -105,10 +105,14 @@ def _spelling(node: Node, limits: list[Bounds]) -> str:
         return f"quick::{name.lower()}({{}})"
     if name in ("Div", "Reciprocal") and dtype is not DType.float64:
         numerator, reach = ("{}", limits[0]) if name == "Div" else ("1", Bounds(1, 1))
-        # x / 3 in float32 should have NumPy's bits. A computed divisor has an error of its own.
-        is_computed = not isinstance(node.inputs[-1], Scalar)
-        if reciprocal_suffices(reach, limits[-1]) and (is_half or is_computed):
-            return f"{numerator} * reciprocal_of_normal({{}})"
+        if reciprocal_suffices(reach, limits[-1]):
+            if is_half or name == "Reciprocal":
+                return f"{numerator} * reciprocal_of_normal({{}})"
+            # x / 3 keeps NumPy's bits. A computed divisor has an error of its own anyway.
+            if reciprocal_suffices(Bounds(), limits[-1]) and not isinstance(
+                node.inputs[-1], Scalar
+            ):
+                return "divide_by_moderate({}, {})"
         if is_half:
             return f"quick::divide({numerator}, {{}})"
     return SPELLINGS.get(name) or f"{name.lower()}({', '.join(['{}'] * len(node.inputs))})"

@@ -35,7 +35,7 @@ class _Writer:
         self.parts = walk.grid[0] // walk.blocks if nest.crossing else walk.grid[1]
 
     def kernel(self, device: DeviceInfo) -> GeneratedKernel:
-        body = self._turns() if self.nest.crossing else self._one_turn()
+        body = self._turns() if self.walk.takes_turns else self._one_turn()
         launch = self._launch("sweep", self.walk, body)
         if not self.parted:
             return self.source.kernel(device, launch)
@@ -54,11 +54,9 @@ class _Writer:
 
     def _opening(self, walk: Walk, kept: str, folded: str) -> list[str]:
         index = self.source.index_type
-        team = (
-            f"{walk.threads}, {walk.blocks}, {len(self.direct)}"
-            if walk.kind == "Rows"
-            else walk.threads
-        )
+        team = str(walk.threads)
+        if walk.kind == "Rows":
+            team += f", {walk.blocks}, {len(self.direct)}, {str(walk.is_full).lower()}"
         shape = f"Space<{index}, {len(walk.folded)}>, {team}, {walk.width}, {walk.depth}"
         return [
             self.source.space(kept, walk.kept, index),
@@ -84,7 +82,10 @@ class _Writer:
         nest, held = self.nest, self.walk.held
         lanes = str(self.walk.depth * self.walk.width)
         before = self._opening(self.walk, "kept", "folded")
-        before += [*self._holders(held, "next"), *self._read(held, "next"), "walk.begin();"]
+        inputs = [value for value in nest.swept_operands if value in nest.graph.inputs]
+        vectors = [value for value in inputs if value not in held]  # The same for every row.
+        before += [*self._holders(held, "next"), *self._read(held, "next")]
+        before += [*self._holders(vectors), *self._read(vectors), "walk.begin();"]
         turn = [
             "const Walker walk(folded, kept.count(), turn), ahead(folded, kept.count(), turn + 1);",
             "if (!walk.block_has_rows) break;",
@@ -94,7 +95,7 @@ class _Writer:
                 for value in held
             ),
             *self._read(held, "next", "ahead"),
-            *self._holders([value for value in nest.swept_operands if value not in held]),
+            *self._holders([value for value in nest.swept_operands if value not in inputs]),
             *self._sweeps(),
         ]
         if stores := self._stores(nest.final_stores, "kept", self.walk.kept):
@@ -120,10 +121,14 @@ class _Writer:
             arguments = ", ".join([f"sweep{number}", *map(self._name, operands)])
             if self.walk.is_one_batch:
                 late = [v for v in self.nest.inputs_for(sweep.values) if v not in self.walk.held]
+                late = [] if self.walk.takes_turns else late
                 lines += [*self._read(late), f"walk.batch.apply({arguments});"]
             else:
                 lines.append(f"walk.sweep({arguments});")
-            lines += map(self._joined, direct)
+            lines += [
+                f"walk.post({self.direct.index(n)}, {self._total(n)}_running);" for n in direct
+            ]
+            lines += [*["walk.meet();"] * bool(direct), *map(self._joined, direct)]
         return lines
 
     def _join(self, walk: Walk) -> list[str]:
@@ -168,9 +173,8 @@ class _Writer:
             is_plain = walk.folded[-1].strides[at] in (0, 1)
             strides = source.strides("folded", walk.folded, value, fix_inner=is_plain)
             holder = source.holder(value, len(walk.folded), width, walk.depth)
-            lines.append(
-                f"{holder} {self._name(value, prefix)}{braced(self._base(value), strides)};"
-            )
+            place = braced(self._base(value), strides)
+            lines.append(f"{holder} {self._name(value, prefix)}{place};")
         return lines
 
     def _base(self, value: Value, walker: str = "walk") -> str:

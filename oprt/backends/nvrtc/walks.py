@@ -14,10 +14,12 @@ THREADS = 256
 NARROW_BLOCK = 128  # As in reduce.cuh.
 DEPTH = 4  # Loads in flight for each thread and operand.
 THREADS_TO_FILL = 1024  # One multiprocessor, at that depth.
-# Elements of a row that a thread keeps in registers: with one input, and with several.
-HELD_ALONE, HELD_TOGETHER = 32, 24
-MAX_CLUSTER = 8
-THREADS_WHEN_CROSSING = 512  # On one multiprocessor. Each also keeps a sum for each of its columns.
+HELD_ELEMENTS = 32  # Of each input's row, that a thread keeps in registers.
+# A longer row goes to a cluster. One large block would leave its multiprocessor idle between the
+# row's loads and its stores.
+TEAM_BLOCK, MAX_CLUSTER = 128, 8
+# Threads on one multiprocessor, which caps their registers. Measured on an H200.
+THREADS_HOLDING_SEVERAL, THREADS_TAKING_TURNS, THREADS_CROSSING = 768, 512, 256
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Walk:
     resident_blocks: int = 1  # That must fit on a multiprocessor at once.
     may_split: bool = False
     is_one_batch: bool = False  # Whether a thread's whole share of a row fits its registers.
+    is_full: bool = False  # Whether the row also fills them exactly.
+    takes_turns: bool = False  # Whether each block takes many rows.
     held: Sequence[Value] = ()  # The inputs that stay there for all the sweeps.
 
 
@@ -99,23 +103,38 @@ def _held_rows(nest: LoopNest, kept: list[Axis], folded: list[Axis], device: Dev
     width, length = _widest_pack(nest, kept + folded), _count(folded)
     inputs = [value for value in nest.swept_operands if value in nest.graph.inputs]
     held = [v for v in inputs if any(loop.strides[nest.place[v]] for loop in kept)]
-    is_alone = sum(value.shape == nest.shape for value in inputs) < 2 and not nest.crossing
-    team = power_of_two_from(ceil_div(length, HELD_ALONE if is_alone else HELD_TOGETHER))
-    # One large block would leave its multiprocessor idle between a row's loads and its stores.
-    blocks = min(ceil_div(team, THREADS), MAX_CLUSTER) if device.capability >= (9, 0) else 1
+    team = power_of_two_from(ceil_div(length, HELD_ELEMENTS))
+    blocks = min(ceil_div(team, TEAM_BLOCK), MAX_CLUSTER) if device.capability >= (9, 0) else 1
     if team // blocks > 1024 and not nest.crossing:
         return _row_walk(kept, folded, 1024, width, DEPTH)  # Too long: read it for each sweep.
     threads = min(team // blocks, 1024)
-    walk = _row_walk(
-        kept, folded, threads, width, ceil_div(length, threads * blocks * width), blocks
+    depth = ceil_div(length, threads * blocks * width)
+    walk = replace(
+        _row_walk(kept, folded, threads, width, depth, blocks), is_one_batch=True, held=held
     )
-    walk = replace(walk, is_one_batch=True, held=held)
-    if not nest.crossing:
+
+    # Vectors as long as a cluster's row fall out of the L1 cache, so blocks keep them in registers.
+    takes_turns = bool(nest.crossing) or (blocks > 1 and len(held) < len(inputs))
+    if not takes_turns and len(held) < 2:
+        return walk  # Its branches make it recompute, and the registers saved are worth more.
+    # In a full walk a spare thread repeats the last row, which a column's sum would count twice.
+    is_full = length == threads * blocks * width * depth and (threads > 32 or not nest.crossing)
+    budget = (
+        THREADS_CROSSING
+        if nest.crossing
+        else THREADS_TAKING_TURNS
+        if takes_turns
+        else THREADS_HOLDING_SEVERAL
+    )
+    if not nest.crossing:  # Those figures are for up to 4 bytes held for each element.
+        budget = budget * 4 // max(sum(v.dtype.itemsize for v in held if v.shape == nest.shape), 4)
+    walk = replace(walk, is_full=is_full, resident_blocks=max(budget // walk.block[0], 1))
+    if not takes_turns:
         return walk
-    resident = max(THREADS_WHEN_CROSSING // walk.block[0], 1)
     # Clusters cannot use every multiprocessor, and one that had to wait would double the time.
-    teams = max(int(device.multiprocessors * resident * (0.9 if blocks > 1 else 1)) // blocks, 1)
-    return replace(walk, grid=(min(walk.grid[0], teams * blocks), 1), resident_blocks=resident)
+    room = device.multiprocessors * walk.resident_blocks * (0.9 if blocks > 1 else 1)
+    grid = min(walk.grid[0], max(int(room) // blocks, 1) * blocks)
+    return replace(walk, grid=(grid, 1), takes_turns=True)
 
 
 def _column_walk(kept: list[Axis], folded: list[Axis], across: int, width: int) -> Walk:

@@ -40,17 +40,32 @@ template <int Threads, int Blocks, int Totals> struct Exchange {
     }
   }
 
-  template <class Op, class T> static INLINE T join(T value, int id, int turn) {
+  // A join has three steps, so that the joins of one sweep can share their waiting. `post` joins
+  // within the warp, and puts that part in every block's mailbox.
+  template <class Op, class T> static INLINE T post(T value, int id, int turn) {
     value = join_lanes<Op, (Threads < 32 ? Threads : 32)>(value);
     if constexpr (parts > 1) {
       Mailbox& box = mailbox(2 * id + turn % 2);
+      uint64& slot = box.from_warp[blockIdx.x % Blocks * warps + threadIdx.x / 32];
       uint64 bits = 0;
       memcpy(&bits, &value, sizeof value);
-      deliver(box, bits, turn / 2 % 2);
+      if constexpr (Blocks > 1) send(address(&slot), address(&box.barrier), bits);
+      else if (threadIdx.x % 32 == 0) slot = bits;
+    }
+    return value;
+  }
 
+  static INLINE void meet() {
+    if constexpr (Blocks == 1 && parts > 1) __syncthreads();
+  }
+
+  template <class Op, class T> static INLINE T collect(T value, int id, int turn) {
+    if constexpr (parts > 1) {
+      Mailbox& box = mailbox(2 * id + turn % 2);
+      if constexpr (Blocks > 1) wait(address(&box.barrier), turn / 2 % 2);
       const auto part = [&](int index) { return load<T>(&box.from_warp[index]); };
       // A few parts are quicker to read than to shuffle.
-      constexpr int lanes = parts <= 8 ? 1 : parts < 32 ? parts : 32;
+      constexpr int lanes = parts <= 8 ? 1 : parts <= 64 ? 8 : 32;
       value = part(threadIdx.x % lanes);
 #pragma unroll
       for (int next = lanes; next < parts; next += lanes)
@@ -60,32 +75,28 @@ template <int Threads, int Blocks, int Totals> struct Exchange {
     return value;
   }
 
-  // Puts this warp's part in every block's mailbox, and waits until this block's is full.
-  static INLINE void deliver(Mailbox& box, uint64 bits, uint32 phase) {
-    const uint32 lane = threadIdx.x % 32;
-    uint64& slot = box.from_warp[blockIdx.x % Blocks * warps + threadIdx.x / 32];
-    if constexpr (Blocks == 1) {
-      if (lane == 0) slot = bits;
-      __syncthreads();
-    } else {
-      // A cluster-wide barrier would also wait for this thread's loads and stores. This does not.
-      const uint32 barrier = address(&box.barrier);
-      if (threadIdx.x == 0)
-        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "n"(8 * parts) : "memory");
-      if (lane < Blocks)
-        asm volatile(
-            "{ .reg .b32 part, count;"
-            "  mapa.shared::cluster.u32 part, %0, %2;"
-            "  mapa.shared::cluster.u32 count, %1, %2;"
-            "  st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [part], %3, [count]; }"
-            ::"r"(address(&slot)), "r"(barrier), "r"(lane), "l"(bits) : "memory");
-      for (uint32 is_full = 0; !is_full;)
-        asm volatile(
-            "{ .reg .pred full;"
-            "  mbarrier.try_wait.parity.shared.b64 full, [%1], %2;"
-            "  selp.u32 %0, 1, 0, full; }"
-            : "=r"(is_full) : "r"(barrier), "r"(phase) : "memory");
-    }
+  // A cluster-wide barrier would also wait for this thread's loads and stores. This does not.
+  static INLINE void send(uint32 slot, uint32 barrier, uint64 bits) {
+    const uint32 peer = threadIdx.x % 32;
+    if (threadIdx.x == 0)
+      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+                   ::"r"(barrier), "n"(8 * parts) : "memory");
+    if (peer < Blocks)
+      asm volatile(
+          "{ .reg .b32 part, count;"
+          "  mapa.shared::cluster.u32 part, %0, %2;"
+          "  mapa.shared::cluster.u32 count, %1, %2;"
+          "  st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [part], %3, [count]; }"
+          ::"r"(slot), "r"(barrier), "r"(peer), "l"(bits) : "memory");
+  }
+
+  static INLINE void wait(uint32 barrier, uint32 phase) {
+    for (uint32 is_full = 0; !is_full;)
+      asm volatile(
+          "{ .reg .pred full;"
+          "  mbarrier.try_wait.parity.shared.b64 full, [%1], %2;"
+          "  selp.u32 %0, 1, 0, full; }"
+          : "=r"(is_full) : "r"(barrier), "r"(phase) : "memory");
   }
 };
 

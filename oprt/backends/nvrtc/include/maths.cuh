@@ -52,6 +52,13 @@ OPRT_INSTRUCTION(exp2_of_normal, "ex2.approx.ftz")
 OPRT_INSTRUCTION(log2_of_normal, "lg2.approx.ftz")
 OPRT_INSTRUCTION(reciprocal_of_normal, "rcp.approx.ftz")
 
+// For a divisor that is neither tiny nor huge. The correction makes x / x exactly 1.
+INLINE float divide_by_moderate(float x, float y) {
+  const float reciprocal = reciprocal_of_normal(y), quotient = x * reciprocal;
+  const float corrected = fmaf(fmaf(-y, quotient, x), reciprocal, quotient);
+  return isfinite(quotient) ? corrected : quotient;
+}
+
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 
 // Coefficients go from the constant term up.

@@ -89,7 +89,9 @@ template <class T, int Rank, int Width> struct Output {
 
 // The `Depth` packs that a thread handles at once: those at first, first + step, ... before `end`.
 // All loads are issued before the first use, so that their latencies overlap.
-template <class Space, int Width, int Depth> struct Batch {
+// Where all are known to exist (`Full`), the code has no branch, and later formulas can reuse what
+// earlier ones have worked out.
+template <class Space, int Width, int Depth, bool Full = false> struct Batch {
   using Index = typename Space::Index;
   const Space& space;
   Index first, step, end;
@@ -98,7 +100,7 @@ template <class Space, int Width, int Depth> struct Batch {
 #pragma unroll
     for (int depth = 0; depth < Depth; ++depth) {
       const Index index = first + depth * step;
-      if (index < end) (operands.read(depth, space, index), ...);
+      if (Full || index < end) (operands.read(depth, space, index), ...);
     }
   }
 
@@ -108,7 +110,7 @@ template <class Space, int Width, int Depth> struct Batch {
 #pragma unroll
     for (int depth = 0; depth < Depth; ++depth) {
       const Index index = first + depth * step;
-      if (index < end) {
+      if (Full || index < end) {
 #pragma unroll
         for (int lane = 0; lane < Width; ++lane)
           formula(depth * Width + lane, operands.lane(depth, lane)...);

@@ -32,9 +32,9 @@ template <class Op, class T, int Lanes> struct Running {
 };
 
 // What the walks share. The blocks along the grid's y axis split the folded points between them.
-template <class Space, int Width, int Depth> struct Walk {
+template <class Space, int Width, int Depth, bool Full = false> struct Walk {
   using Index = typename Space::Index;
-  Batch<Space, Width, Depth> batch;  // The thread's first.
+  Batch<Space, Width, Depth, Full> batch;  // The thread's first.
   Index loads_at;                    // The first kept point that the thread reads for.
   Index answers_for;                 // The kept point whose total it gets.
   bool writes;                       // Whether it is the one to write that total.
@@ -51,8 +51,8 @@ template <class Space, int Width, int Depth> struct Walk {
 
 // For folded axes that are innermost in memory. A row is shared by `Threads` neighbouring threads in
 // each of `Blocks` blocks. On later turns, the same threads take further rows.
-template <class Space, int Threads, int Blocks, int Totals, int Width, int Depth>
-struct Rows : Walk<Space, Width, Depth> {
+template <class Space, int Threads, int Blocks, int Totals, bool Full, int Width, int Depth>
+struct Rows : Walk<Space, Width, Depth, Full> {
   using Index = typename Space::Index;
   using Team = Exchange<Threads, Blocks, Totals>;
   static constexpr int lanes = 1;
@@ -60,23 +60,27 @@ struct Rows : Walk<Space, Width, Depth> {
   bool block_has_rows;
 
   INLINE Rows(const Space& folded, Index rows, int turn = 0)
-      : Walk<Space, Width, Depth>{{folded, 0, Threads * Blocks * Width, 0}}, turn(turn) {
+      : Walk<Space, Width, Depth, Full>{{folded, 0, Threads * Blocks * Width, 0}}, turn(turn) {
     const Index team = Index(blockIdx.x / Blocks) + turn * Index(gridDim.x / Blocks);
     const Index first_row = team * Index(blockDim.x / Threads);
     const Index row = first_row + Index(threadIdx.x / Threads);
     const Index member = blockIdx.x % Blocks * Threads + threadIdx.x % Threads;
     this->batch.first = (Index(blockIdx.y) * (Threads * Depth) + member) * Width;
     this->batch.end = row < rows ? folded.count() : 0;  // Spare threads still join in `total`.
-    this->loads_at = this->answers_for = row;
+    this->loads_at = this->answers_for = min(row, rows - 1);  // If Full, they repeat the last row.
     this->writes = row < rows && member == 0;
     block_has_rows = first_row < rows;
   }
 
   INLINE void begin() const { Team::begin(); }
 
-  // The row's total, for each of its threads. `id` numbers the totals of one turn.
+  // These three give the row's total to each of its threads. `id` numbers the totals of one turn.
+  template <class Op, class T> INLINE void post(int id, Running<Op, T, 1>& running) const {
+    running.values[0] = Team::template post<Op>(running.values[0], id, turn);
+  }
+  INLINE void meet() const { Team::meet(); }
   template <class Op, class T> INLINE T total(int id, const Running<Op, T, 1>& running) const {
-    return Team::template join<Op>(running.values[0], id, turn);
+    return Team::template collect<Op>(running.values[0], id, turn);
   }
 
   // Writes what this block has summed down each column, over all its turns, to its row of `parts`.
@@ -125,6 +129,8 @@ template <class Space, int Threads, int Width, int Depth> struct Columns : Walk<
   }
 
   INLINE void begin() const {}
+  template <class Results> INLINE void post(int, Results&) const {}
+  INLINE void meet() const {}
 
   template <class Op, class T> INLINE T total(int, const Running<Op, T, Width>& running) const {
     __shared__ T parts[Threads * Width];
@@ -132,10 +138,11 @@ template <class Space, int Threads, int Width, int Depth> struct Columns : Walk<
 #pragma unroll
     for (int lane = 0; lane < Width; ++lane) parts[rank() * Width + lane] = running.values[lane];
     __syncthreads();
-    T value = running.start;
-    if (rank() < span())
-      for (int at = rank(); at < Threads * Width; at += span()) value = Op::join(value, parts[at]);
-    return value;
+    for (int half = Threads * Width / 2; half >= span(); half /= 2) {
+      for (int at = rank(); at < half; at += Threads) parts[at] = Op::join(parts[at], parts[at + half]);
+      __syncthreads();
+    }
+    return parts[rank()];
   }
 
   static INLINE int rank() { return threadIdx.y * blockDim.x + threadIdx.x; }

@@ -1,0 +1,118 @@
+"""Tracing and planning a program for one kind of operands, through the caches of both."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from oprt.arrays.devices import chosen_stream, device_info, on_device_of
+from oprt.arrays.library import NativeLibrary
+from oprt.arrays.tensor import Tensor, allocate, moved
+from oprt.caching import BoundedCache
+from oprt.dtypes import DType
+from oprt.errors import OprtError
+from oprt.graph.ir import Graph
+from oprt.graph.tracing import recording_into
+from oprt.planner.offers import Offer, Target
+from oprt.planner.plan import Plan
+from oprt.runtime.folding import folded
+from oprt.runtime.overlap import require_fit
+from oprt.runtime.program import Program, Traced
+from oprt.settings import Options
+from oprt.specs import ArraySpec
+
+Vetoes = tuple[tuple[Offer, str], ...]
+
+
+class Prepared(NamedTuple):
+    traced: Traced  # Its constants are on the plan's device, and ready on any stream.
+    plan: Plan
+
+
+# Each key begins with its program.
+traces: BoundedCache[Any, Traced] = BoundedCache(1024)
+plans: BoundedCache[Any, Prepared] = BoundedCache(1024)
+
+
+class Site:
+    """All that a call depends on but its addresses and numbers. It holds on to no array."""
+
+    def __init__(
+        self,
+        program: Program,
+        operands: Sequence[Tensor | type],
+        outs: Sequence[Tensor],
+        library: NativeLibrary,
+        device: str,
+        options: Options,
+    ) -> None:
+        self.program, self.library, self.device, self.options = program, library, device, options
+        self.types = tuple(x._spec if isinstance(x, Tensor) else x for x in operands)
+        self.inputs = [kind for kind in self.types if isinstance(kind, ArraySpec)]
+        self.outs = tuple(out._spec for out in outs)
+        self.own_stream = library.current_stream(device)
+        self.stream = chosen_stream(device) or self.own_stream
+        self.homes = frozenset(x._stream for x in (*operands, *outs) if isinstance(x, Tensor))
+
+    def prepare(self, vetoes: Vetoes) -> Prepared:
+        """Plans are shared between streams and array libraries."""
+        prefer, allow_tf32 = self.options.prefer, self.options.allow_tf32
+        key = (self.program, self.types, self.outs, self.device, prefer, allow_tf32, vetoes)
+        if known := plans.get(key):
+            return known
+        with on_device_of(self.stream), recording_into(None), _collector_paused():
+            traced = self._trace()
+            if self.outs:
+                with naming(self.program):
+                    require_fit(self.outs, traced.graph)
+            constants = [moved(each, self.device, self.stream) for each in traced.constants]
+            target = Target(device_info(self.device), self.device, prefer, allow_tf32, dict(vetoes))
+            graph = traced.graph
+            if constants:
+                run = functools.partial(self._run_once, constants, replace(target, vetoes={}))
+                graph, constants = folded(graph, constants, run)
+            for stream in {each._stream for each in constants if each._stream}:
+                stream.synchronize()
+            inputs = [spec.layout for spec in (*(each._spec for each in constants), *self.inputs)]
+            plan = Plan(graph, inputs, [spec.layout for spec in self.outs], target)
+        return plans.add(key, Prepared(replace(traced, graph=graph, constants=constants), plan))
+
+    def _run_once(self, inputs: list[Tensor], target: Target, graph: Graph) -> list[Tensor]:
+        plan = Plan(graph, [each._spec.layout for each in inputs], None, target)
+        specs = [ArraySpec(v.shape, v.dtype, strides, self.device) for v, strides in plan.outputs]
+        specs.append(ArraySpec((plan.arena_bytes,), DType.uint8, (1,), self.device))
+        made = [allocate(spec, self.stream) for spec in specs]
+        if self.stream:
+            self.stream.gpu.synchronize()  # The inputs may come from any stream.
+        plan.run([each._address for each in inputs + made], plan.bind(()), self.stream)
+        return made[:-1]
+
+    def _trace(self) -> Traced:
+        """Traces are shared between layouts and devices too."""
+        key = (self.program, *(x[:2] if isinstance(x, ArraySpec) else x for x in self.types))
+        return traces.get(key) or traces.add(key, self.program.trace(self.types))
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A large graph is many objects and no garbage, which the collector would keep scanning."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def naming(program: Program) -> Iterator[None]:
+    try:
+        yield
+    except OprtError as error:
+        error.within(program.name)
+        raise
