@@ -17,6 +17,8 @@ import optree
 from oprt import ops
 from oprt.errors import OprtError
 from oprt.graph.op import Op
+from oprt.graph.registry import get_op
+from oprt.graph.tracing import frozen
 from oprt.runtime import trees
 from oprt.runtime.creation import asarray, zeros
 
@@ -57,7 +59,7 @@ class Layer:
 
     @classmethod
     def _put_together(cls, description: Any, children: Any) -> Any:
-        names, settings = description
+        names, settings, _ = description
         layer = object.__new__(cls)
         vars(layer).update(settings, **dict(zip(names, children, strict=True)))
         return layer
@@ -71,7 +73,7 @@ class Layer:
     def map(self, function: Callable[..., Any], *others: Self) -> Self:
         """A copy with each array replaced by `function` of it and of its match in the `others`."""
         template, own = trees.Template.split(self, trees.is_array)
-        matches = [trees.Template.split(other, trees.is_array)[1] for other in others]
+        matches = map(template.matching, others)
         mapped: Self = template.fill([function(*each) for each in zip(own, *matches, strict=True)])
         return mapped
 
@@ -98,7 +100,7 @@ def _take_apart(layer: Any) -> Any:
         else:
             settings.append((name, value))
     names = tuple(children)
-    return children.values(), (names, tuple(settings)), names
+    return children.values(), (names, tuple(settings), frozen(settings)), names  # 1 is not 1.0.
 
 
 class Sequential(Layer):
@@ -129,6 +131,8 @@ class FusedLinear(Layer):
         dtype: Any = "float32",
         rng: Any = None,
     ) -> None:
+        if activation not in (None, "none", "relu", "gelu"):
+            get_op(activation)
         bound, uniform = 1 / math.sqrt(max(in_features, 1)), np.random.default_rng(rng).uniform
         self.weight = asarray(uniform(-bound, bound, (out_features, in_features)), dtype)
         self.bias = asarray(uniform(-bound, bound, out_features), dtype) if bias else None

@@ -14,7 +14,7 @@ import oprt
 from oprt.backends import DeviceInfo
 from oprt.backends.nvrtc.source import HEADERS
 from oprt.dtypes import DType
-from oprt.graph.tracing import Closure
+from oprt.graph.closure import Closure
 from oprt.layout import dense_strides
 from oprt.planner.explanation import Explanation
 from oprt.planner.offers import Target

@@ -13,7 +13,7 @@ from oprt.arrays import dlpack
 from oprt.arrays.devices import CPU, current_stream, on_device_of
 from oprt.dtypes import DType
 from oprt.errors import ArgumentValueError
-from oprt.graph import tracing
+from oprt.graph import seam
 from oprt.graph.op import Composite
 from oprt.graph.operators import Operators
 from oprt.graph.registry import builtins
@@ -169,7 +169,7 @@ class Tensor(Operators):
 
 def _run(name: str, tensor: Tensor, **attributes: Any) -> Tensor:
     """Run an op at once, even under a trace."""
-    result: Tensor = tracing.evaluator.run(builtins[name], (tensor,), attributes, None, None, None)
+    result: Tensor = seam.evaluator.run(builtins[name], (tensor,), attributes, None, None, None)
     return result
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -115,9 +115,9 @@ class LoopNest:
         own = self.region.layouts[operand].strides
         return broadcast_strides(operand.shape, own, len(self.shape))
 
-    def nodes_for(self, values: list[Value]) -> list[Node]:
-        """The pointwise nodes between the operands and totals, and `values`."""
-        return self.graph.needed_for(values, [node.outputs[0] for node in self.reductions])
+    def nodes_for(self, values: list[Value], known: Iterable[Value] = ()) -> list[Node]:
+        """The pointwise nodes that lead to `values` from the operands, totals and `known` ones."""
+        return self.graph.needed_for(values, [*known, *(n.outputs[0] for n in self.reductions)])
 
     def inputs_for(self, values: list[Value]) -> list[Value]:
         used = {*values, *(value for node in self.nodes_for(values) for value in node.inputs)}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, OprtError
-from oprt.graph import registry, tracing
+from oprt.graph import registry, seam, tracing
 from oprt.graph.ir import Binding, Graph, Node, Origin, Scalar, Value
 from oprt.graph.schema import Schema
 from oprt.graph.tracing import Values, as_value, current_trace
@@ -61,12 +61,13 @@ class Op(abc.ABC):
         **attributes: Any,
     ) -> Any:
         if this_thread.trace is None:
-            return tracing.evaluator.run(self, inputs, attributes, backend, device, out)
+            return seam.evaluator.run(self, inputs, attributes, backend, device, out)
         try:
             if device is not None or out is not None:
                 raise ArgumentTypeError("device= and out= cannot be used while tracing.")
             binding = self.schema.bind(inputs, attributes)
-            values = tuple(map(as_value, binding.operands))
+            names = [name if name in self.schema.attributes else None for name in binding.names]
+            values = tuple(map(as_value, binding.operands, names))
             with this_thread.trace.within(Origin(self.name, backend)):
                 outputs = self._record(binding._replace(operands=values))
         except OprtError as error:

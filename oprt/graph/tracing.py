@@ -1,15 +1,14 @@
-"""Recording op calls as a graph, and the seam through which they run when nothing records."""
+"""Recording op calls as a graph."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from oprt.dtypes import as_dtype
+from oprt.graph.closure import Closure
 from oprt.graph.ir import SCALAR_DTYPES, Binding, Check, Graph, Node, Origin, Scalar, Value
 from oprt.settings import this_thread
 
@@ -18,42 +17,6 @@ if TYPE_CHECKING:
 
 Values = tuple[Value, ...]
 Rewrite = Callable[[Node, Values], Sequence[Value]]
-
-
-class Evaluator(Protocol):
-    """What the runtime provides to this layer, which cannot import it."""
-
-    def run(
-        self,
-        op: Op,
-        inputs: tuple[Any, ...],
-        keywords: dict[str, Any],
-        backend: str | None,
-        device: Any,
-        out: Any,
-    ) -> Any:
-        """Run one op on real arrays."""
-
-    def view(self, array: Any) -> Any:
-        """Any array as a tensor, with no copy."""
-
-
-evaluator = cast(Evaluator, None)  # Set when oprt is imported.
-
-
-class Captured(NamedTuple):
-    value: Value
-    array: Any
-    fixed: bool  # Whether an op made it, so that its key alone settles its contents.
-
-
-@dataclass
-class Closure:
-    """What traced code takes from its surroundings. A trace shares it with those inside it."""
-
-    arrays: dict[Hashable, Captured] = field(default_factory=dict)
-    # If this is a list, floats are appended to it and become parameters, not literals.
-    parameters: list[Any] | None = None
 
 
 class Trace:
@@ -103,18 +66,17 @@ class Trace:
 
     def capture(self, array: Any, key: Hashable = None) -> Value:
         """A value for a real array. An op that makes one gives a `key` for its contents."""
-        fixed, key, arrays = key is not None, key or id(array), self.closure.arrays
-        if key not in arrays:
-            view = evaluator.view(array)
-            arrays[key] = Captured(Value(view.shape, as_dtype(view.dtype)), array, fixed)
-        value = arrays[key].value
+        value = self.closure.value_for(array, key)
         widened: Value = value.astype(value.dtype.widened)
         return widened
 
-    def number(self, number: bool | int | float) -> Scalar:
+    def number(self, number: bool | int | float, attribute: str | None = None) -> Scalar:
+        """Inside a formula, a literal. A user's float stays out of the kernel where it may vary."""
         parameters = self.closure.parameters
-        if parameters is None or self.in_formula or self._origin or type(number) is not float:
+        if self.in_formula or self._origin or type(number) is not float:
             return Scalar.of(number)
+        if parameters is None:
+            return Scalar.of(number, literal=attribute is None, key=(attribute, number))
         parameters.append(number)
         return Scalar.parameter(len(parameters) - 1, float)
 
@@ -143,12 +105,12 @@ def frozen(attribute: Any) -> Any:
     return type(attribute), attribute
 
 
-def as_value(operand: Any) -> Value:
+def as_value(operand: Any, attribute: str | None = None) -> Value:
     if isinstance(operand, Value):
         return operand
     number = operand.item() if isinstance(operand, np.generic) else operand
     if type(number) in SCALAR_DTYPES:
-        return current_trace().number(number)
+        return current_trace().number(number, attribute)
     return current_trace().capture(operand)
 
 

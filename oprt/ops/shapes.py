@@ -11,7 +11,7 @@ from oprt.graph.op import Composite, Inferred
 from oprt.graph.primitives import View
 from oprt.graph.tracing import current_trace
 from oprt.layout import Strides
-from oprt.ops.define import builtin
+from oprt.ops.define import builtin, internal
 from oprt.transforms.batching import aligned
 
 
@@ -100,6 +100,16 @@ def unsqueeze(x: Value, *, axis: Any) -> Any:
     rank = x.ndim + len(layout.as_integers(axis, "axis"))
     axes, sizes = layout.checked_axes(axis, rank), iter(x.shape)
     return reshape(x, [1 if at in axes else next(sizes) for at in range(rank)])
+
+
+@internal(View, "Alias")
+def _alias(x: Value, *, number: int) -> Inferred:
+    """x as a value of its own, which has its own gradient. Lowering removes it."""
+    return Inferred(x.shape, x.dtype)
+
+
+_alias.define_gradient(lambda x, dy, *, number: dy)
+_alias.define_batching(lambda batched, x, *, number: _alias(x, number=number))
 
 
 def positions(x: Value, axis: int) -> Any:

@@ -116,12 +116,17 @@ def _before_reshape(node: Node, inputs: Values) -> Values | None:
                 for x in inputs
             )
             if not any(x.weak and not isinstance(x, Scalar) for x in (*inputs, *moved)):
-                return tuple(_reshaped(result, shape) for result in repeat(node, moved))
+                results = repeat(node, moved)
+                # A formula with an output that ignores those operands is no longer one loop.
+                if all(result.shape == source.shape for result in results):
+                    return tuple(_reshaped(result, shape) for result in results)
     return None
 
 
 def _view(node: Node, x: Value) -> Value:
     shape = node.outputs[0].shape
+    if node.builtin == "Alias":
+        return x
     if isinstance(scalar := _source(x, "Expand"), Scalar):
         return _expanded(scalar, shape)
     if node.builtin in ("Expand", "Reshape"):

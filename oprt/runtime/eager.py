@@ -10,7 +10,7 @@ from oprt.arrays.tensor import Tensor
 from oprt.backends.registry import get_backend
 from oprt.caching import BoundedCache
 from oprt.errors import OprtError
-from oprt.graph import tracing
+from oprt.graph import seam
 from oprt.graph.op import Op
 from oprt.graph.registry import get_op, visible
 from oprt.graph.tracing import frozen
@@ -121,4 +121,4 @@ class _Evaluator:
         return library_of(array).view(array)
 
 
-tracing.evaluator = _Evaluator()
+seam.evaluator = _Evaluator()

@@ -10,7 +10,8 @@ from typing import Any
 
 from oprt.caching import BoundedCache
 from oprt.errors import ArgumentTypeError
-from oprt.graph.tracing import Closure, Values, frozen
+from oprt.graph.closure import Closure
+from oprt.graph.tracing import Values, as_value, current_trace, frozen
 from oprt.planner.explanation import Explanation
 from oprt.runtime import dispatch, trees
 from oprt.runtime.program import OperandType, Program, Snapshots, Traced, record_on
@@ -26,11 +27,10 @@ class FunctionCall(Program):
 
     replays = True
 
-    def __init__(
-        self, function: Callable[..., Any], arguments: trees.Template, snapshots: Snapshots
-    ) -> None:
-        self.name = name_of(function)
-        self._function, self._arguments, self._snapshots = function, arguments, snapshots
+    def __init__(self, owner: Jitted, arguments: trees.Template) -> None:
+        # Weakly, as the caches hold this, and must not keep the function and its closure alive.
+        self._owner = weakref.proxy(owner)
+        self.name, self._arguments = name_of(owner._function), arguments
 
     def trace(self, types: Sequence[OperandType]) -> Traced:
         rebuild = None
@@ -38,13 +38,11 @@ class FunctionCall(Program):
         def record(*operands: Any) -> Values:
             nonlocal rebuild
             args, kwargs = self._arguments.fill(operands)
-            outputs, rebuild = trees.traced_results(self._function(*args, **kwargs))
+            outputs, rebuild = trees.traced_results(self._owner._function(*args, **kwargs))
             return outputs
 
-        graph, captured = record_on(types, record, Closure())
-        return Traced(
-            graph, [self._snapshots.of(each.array) for each in captured.values()], rebuild
-        )
+        graph, captured = record_on(types, record, Closure(self._owner._snapshots.of))
+        return Traced(graph, [each.array for each in captured.values()], rebuild)
 
 
 class Jitted:
@@ -60,7 +58,7 @@ class Jitted:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if this_thread.trace is not None:
-            return self._function(*args, **kwargs)
+            return self._inside_a_trace(args, kwargs)
         leaves, structure = trees.flatten_quickly((args, kwargs))
         program = self._programs.get((structure, *map(type, leaves)))
         if program is None:
@@ -69,12 +67,26 @@ class Jitted:
         results = repeat(leaves) if options is this_thread.options else None
         return (results or dispatch.run(program, leaves, None, ()))[0]
 
+    def _inside_a_trace(self, args: Any, kwargs: Any) -> Any:
+        """Its arguments are the outer trace's affair, but its closure keeps its own snapshots."""
+        template, arrays = trees.Template.split((args, kwargs), trees.is_array)
+        args, kwargs = template.fill(list(map(as_value, arrays)))
+        closure = current_trace().closure
+        outer, closure.snapshot = closure.snapshot, self._snapshots.of
+        try:
+            return self._function(*args, **kwargs)
+        finally:
+            closure.snapshot = outer
+
     def explain(self, args: Any, kwargs: Any) -> Explanation:
         return dispatch.explain(*self._bind((args, kwargs)), None, ())
 
     def _bind(self, arguments: Any) -> tuple[FunctionCall, list[Any]]:
         leaves, structure = trees.flatten(arguments)
         flags = list(map(trees.is_operand, leaves))
+        trees.refuse_hidden_arrays(
+            leaf for leaf, flag in zip(leaves, flags, strict=True) if not flag
+        )
         operands = [leaf for leaf, flag in zip(leaves, flags, strict=True) if flag]
         # With operands alone, this is the key that a call tries first.
         key = (
@@ -93,9 +105,7 @@ class Jitted:
             ) from None
         if program is None:
             template = trees.Template(leaves, structure, flags)
-            program = self._programs.add(
-                key, FunctionCall(self._function, template, self._snapshots)
-            )
+            program = self._programs.add(key, FunctionCall(self, template))
         return program, operands
 
 

@@ -12,7 +12,7 @@ from oprt.backends.registry import get_backend
 from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError, UnknownNameError, hint
 from oprt.graph.ir import Graph, Scalar, Value
 from oprt.graph.op import Op, as_outputs
-from oprt.graph.registry import get_op
+from oprt.graph.registry import builtins, get_op
 from oprt.graph.tracing import Environment, as_value, current_trace
 from oprt.runtime.jit import Jitted
 from oprt.transforms.autodiff import as_cotangents, backward, filled_like, or_zeros
@@ -23,9 +23,12 @@ Names = tuple[str, ...]
 class _Blobs:
     """What each name stands for, now and when it first appeared."""
 
-    def __init__(self, feeds: Mapping[str, Any]) -> None:
-        self.now = {name: as_value(feed) for name, feed in feeds.items()}
-        self.first = dict(self.now)
+    def __init__(self, feeds: Mapping[str, Any], are_distinct: bool) -> None:
+        self.now: dict[str, Value] = {}
+        self.first: dict[str, Value] = {}
+        self._are_distinct = are_distinct
+        for name, feed in feeds.items():
+            self[name] = as_value(feed)
 
     def __getitem__(self, name: str) -> Value:
         if name not in self.now:
@@ -34,6 +37,8 @@ class _Blobs:
         return self.now[name]
 
     def __setitem__(self, name: str, value: Value) -> None:
+        if self._are_distinct and not isinstance(value, Scalar):  # Equal blobs differ in gradient.
+            value = builtins["Alias"](value, number=len(current_trace().nodes))
         self.now[name] = value
         self.first.setdefault(name, value)
 
@@ -52,14 +57,8 @@ class _OpEntry:
         return f"{', '.join(self.outputs)} = {self.op.name}({', '.join(arguments)})"
 
     def record(self, blobs: _Blobs) -> None:
-        attributes = dict(self.attributes)
-        for name, value in self.attributes.items():
-            attribute = self.op.schema.attributes.get(name)
-            if attribute and attribute.kind is float and isinstance(value, int | float):
-                # Passed at launch, so that a net with another value compiles nothing.
-                attributes[name] = Scalar.of(float(value), literal=False, key=(name, float(value)))
         results = as_outputs(
-            self.op(*map(blobs.__getitem__, self.inputs), backend=self.backend, **attributes)
+            self.op(*map(blobs.__getitem__, self.inputs), backend=self.backend, **self.attributes)
         )
         if len(results) != len(self.outputs):
             raise ArgumentValueError(
@@ -113,7 +112,7 @@ def _names(names: str | Iterable[str]) -> Names:
 def _record(
     entries: Sequence[Entry], feeds: Mapping[str, Any], outputs: Iterable[str] | None
 ) -> Any:
-    blobs = _Blobs(feeds)
+    blobs = _Blobs(feeds, any(isinstance(entry, _GradientEntry) for entry in entries))
     unread: dict[str, None] = {}
     for number, entry in enumerate(entries):
         try:

@@ -16,9 +16,10 @@ from oprt.arrays.lookup import library_of
 from oprt.arrays.tensor import Tensor, copied
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph import tracing
+from oprt.graph.closure import Captured, Closure
 from oprt.graph.ir import Graph, Parameters, Scalar, Value
 from oprt.graph.op import Op, as_outputs
-from oprt.graph.tracing import Captured, Closure, Values
+from oprt.graph.tracing import Values
 from oprt.specs import ArraySpec
 
 NUMBERS = frozenset({float, int, bool, type(None)})
@@ -154,19 +155,11 @@ class OpCall(Program):
         ]
 
     def trace(self, types: Sequence[OperandType]) -> Traced:
-        graph, captured = record_on(types, self._record, Closure())
         snapshots = _snapshots_of_op.setdefault(self._op, Snapshots())
-        return Traced(graph, [snapshots.of(each.array) for each in captured.values()])
+        graph, captured = record_on(types, self._record, Closure(snapshots.of))
+        return Traced(graph, [each.array for each in captured.values()])
 
     def _record(self, *operands: Value | None) -> Values:
         count = len(operands) - len(self._keywords)
-        # Defaults are passed at launch too, so that another value finds its kernel compiled.
-        defaults = {
-            name: Scalar.of(float(attribute.default), literal=False)
-            for name, attribute in self._op.schema.attributes.items()
-            if attribute.kind is float and isinstance(attribute.default, int | float)
-        }
-        keywords = (
-            defaults | self._static | dict(zip(self._keywords, operands[count:], strict=True))
-        )
+        keywords = self._static | dict(zip(self._keywords, operands[count:], strict=True))
         return as_outputs(self._op(*operands[:count], backend=self.backend, **keywords))

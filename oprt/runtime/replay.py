@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 FEWEST_LAUNCHES = 3  # Launching a graph costs about as much as two kernels.
 LARGEST_ARENA = 64 << 20  # Kernels on more data than this take longer than launching them does.
 GRAPHS_OF_A_RUN = 8
+REPLAYS_A_CAPTURE = 50  # So that capturing can never take more time than replaying has saved.
 PATIENCE = 12  # Calls in a row with no graph, before the addresses to blame are left out.
 
 # Each holds an arena, so only the newest few are kept.
@@ -58,14 +59,15 @@ class _Run:
     def __init__(self, steps: range, slots: list[int]) -> None:
         self.steps, self.slots = steps, slots
         self.key = operator.itemgetter(*slots, *slots[:1]) if slots else None  # Always a tuple.
-        self.graphs: dict[Any, Any] = {}
+        self.graphs: BoundedCache[Any, Any] = BoundedCache(GRAPHS_OF_A_RUN)
         self.misses: deque[Any] = deque(maxlen=PATIENCE)
         self.missed_in_a_row = 0
+        self.credit: float = GRAPHS_OF_A_RUN  # The captures that it may make.
 
     def restless_slots(self) -> set[int]:
         columns = zip(*self.misses, strict=True)
         variety = {slot: len(set(seen)) for slot, seen in zip(self.slots, columns, strict=False)}
-        bar = min(max(variety.values()), GRAPHS_OF_A_RUN // 2)
+        bar = max(min(max(variety.values()), GRAPHS_OF_A_RUN // 2), 2)
         return {slot for slot, count in variety.items() if count >= bar}
 
 
@@ -112,14 +114,17 @@ class Replay:
         """The graph for these addresses. One is captured when they come a second time."""
         if (graph := run.graphs.get(key)) is not None:
             run.missed_in_a_row = 0
+            run.credit = min(run.credit + 1 / REPLAYS_A_CAPTURE, GRAPHS_OF_A_RUN)
             return graph
-        if key in run.misses and len(run.graphs) < GRAPHS_OF_A_RUN:
-            from oprt.cuda.graphs import capture
-
-            run.graphs[key] = capture(
-                self._stream.gpu, lambda on: self._plan.run(addresses, numbers, on, run.steps)
-            )
-            return run.graphs[key]
-        run.misses.append(key)
         run.missed_in_a_row += 1
-        return None
+        is_back = key in run.misses
+        run.misses.append(key)
+        if not is_back or run.credit < 1:
+            return None
+        run.credit -= 1
+        from oprt.cuda.graphs import capture
+
+        graph = capture(
+            self._stream.gpu, lambda on: self._plan.run(addresses, numbers, on, run.steps)
+        )
+        return run.graphs.add(key, graph)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import optree
 
 from oprt.dtypes import DType
@@ -46,61 +46,93 @@ def _subgraph(function: Callable[[Values], Any], inputs: Sequence[Value]) -> tup
     templates = []
 
     def record(*values: Value) -> Values:
-        template, leaves = Template.split(function(values))
+        template, leaves = Template.split(function(values), is_result=True)
         templates.append(template)
         return tuple(map(as_value, leaves))
 
     return tracing.trace(record, tuple(Value(v.shape, v.dtype) for v in inputs)), templates[0]
 
 
+class _Linearised:
+    """A function's graph at some arguments, which any trace can replay and differentiate."""
+
+    def __init__(self, function: Function, args: Sequence[Any]) -> None:
+        self._arguments, leaves = Template.split(tuple(args))
+        inputs = list(map(as_value, leaves))
+        if not any(value.dtype.is_floating for value in inputs):
+            got = ", ".join(value.dtype for value in inputs) or "none"
+            raise ArgumentTypeError(f"a gradient needs a floating array or float, got {got}.")
+
+        def traced_as(dtype: DType) -> tuple[Graph, Template]:
+            values = [value.astype(dtype) if value.weak else value for value in inputs]
+            return _subgraph(lambda own: function(*self._arguments.fill(own)), values)
+
+        # A float becomes an array here, which must not widen the float32 arrays that it meets.
+        self._graph, self.results = traced_as(DType.float64)
+        met = {
+            v.dtype
+            for v in (*inputs, *self._graph.free_values())
+            if v.dtype.is_floating and not v.weak
+        }
+        if any(value.weak for value in inputs) and met and DType.float64 not in met:
+            self._graph, self.results = traced_as(DType.float32)
+
+    def record(self, args: Sequence[Any]) -> tuple[Any, Function]:
+        graph = self._graph
+        given = zip(self._arguments.matching(tuple(args)), graph.inputs, strict=True)
+        inputs = [as_value(leaf).astype(stand_in.dtype) for leaf, stand_in in given]
+        forward = tracing.replay(graph, inputs)
+        outputs = forward.of(graph.outputs)
+
+        def pullback(cotangents: Any) -> Any:
+            pairs = zip(self.results.matching(cotangents), outputs, strict=True)
+            seeds = [
+                as_cotangents([as_value(dy)], (y,))[0] if y.dtype.is_floating else None
+                for dy, y in pairs
+            ]
+            gradients = backward(graph, forward, seeds, graph.inputs)
+            return self._arguments.with_numbers_zeroed().fill(
+                list(map(or_zeros, gradients, inputs))
+            )
+
+        return self.results.fill(outputs), pullback
+
+
 def _record_vjp(function: Function, args: Sequence[Any]) -> tuple[Any, Function]:
-    template, leaves = Template.split(tuple(args))
-    inputs = list(map(as_value, leaves))
-    floats = {v.dtype for v in inputs if v.dtype.is_floating and not v.weak}
-    if not any(v.dtype.is_floating for v in inputs):
-        got = ", ".join(v.dtype for v in inputs) or "none"
-        raise ArgumentTypeError(f"a gradient needs a floating array or float, got {got}.")
-
-    def traced_as(dtype: DType) -> tuple[list[Value], Graph, Template]:
-        values = [v.astype(dtype) if v.weak else v for v in inputs]
-        return values, *_subgraph(lambda own: function(*template.fill(own)), values)
-
-    # A float becomes an array here, which must not widen the float32 arrays that it meets.
-    values, graph, results = traced_as(DType.float64)
-    met = floats | {v.dtype for v in graph.free_values() if v.dtype.is_floating and not v.weak}
-    if any(v.weak for v in inputs) and met and DType.float64 not in met:
-        values, graph, results = traced_as(DType.float32)
-    inputs = values
-    forward = tracing.replay(graph, inputs)
-    outputs = forward.of(graph.outputs)
-
-    def pullback(cotangents: Any) -> Any:
-        given = as_cotangents(
-            list(map(as_value, Template.split(cotangents, _is_number_or_array)[1])), outputs
-        )
-        gradients = backward(graph, forward, given, graph.inputs)
-        return template.fill(list(map(or_zeros, gradients, inputs)))
-
-    return results.fill(outputs), pullback
-
-
-def _is_number_or_array(leaf: Any) -> bool:
-    return isinstance(leaf, int) or trees.is_operand(leaf)
+    return _Linearised(function, args).record(args)
 
 
 def vjp(function: Function, /, *args: Any) -> tuple[Any, Function]:
     """`function(*args)`, and a pullback from its cotangent to a gradient for each argument.
 
-    Outside `jit`, the pullback keeps only `args`, and works out again what it needs from them.
+    Outside `jit`, the pullback works out again what it needs from the arguments. NumPy ones are
+    copied for it; any other must not be overwritten in between.
     """
     if this_thread.trace is not None:
         return _record_vjp(function, args)
+    template, arrays = Template.split(args, lambda leaf: isinstance(leaf, np.ndarray))
+    args, made = template.fill([array.copy("K") for array in arrays]), []
 
-    def gradients(args: Any, cotangents: Any) -> Any:
-        return _record_vjp(function, args)[1](cotangents)
+    def forward(*args: Any) -> Any:
+        made.append((_Linearised(function, args), tracing.current_trace().closure))
+        return made[0][0].record(args)[0]
 
-    result = _transformed("vjp", function, lambda *args: _record_vjp(function, args)[0])(*args)
-    return result, functools.partial(_transformed("vjp", function, gradients), args)
+    result = _transformed("vjp", function, forward)(*args)
+    ((linearised, closure),) = made
+
+    def gradients(floats: Any, args: Any, flat: Any) -> Any:
+        # The graph knows its floats by their place among the parameters, so they come first.
+        tracing.current_trace().closure.arrays.update(closure.arrays)
+        return linearised.record(args)[1](linearised.results.fill(flat))
+
+    def pullback(cotangents: Any) -> Any:
+        flat = tuple(linearised.results.matching(cotangents))
+        with tracing.recording_into(None):
+            return _transformed("vjp", function, gradients)(
+                tuple(closure.parameters or ()), args, flat
+            )
+
+    return result, pullback
 
 
 def _partly(
@@ -173,7 +205,8 @@ class GradOperation:
             result, pullback = _record_vjp(
                 _partly(function, inputs, kwargs, chosen), inputs[: len(chosen)]
             )
-            ones = tuple(filled_like(y, 1) for y in Template.split(result)[1])
+            template, outputs = Template.split(result)
+            ones = template.fill([filled_like(y, 1) for y in outputs])
             gradients = pullback(args[-1] if self.sens_param else ones)
             return gradients if self.get_all else gradients[0]
 
@@ -185,21 +218,22 @@ def _axis_of_each_leaf(axes: Any, tree: Any, name: str) -> list[int | None]:
     if isinstance(axes, list | tuple):
         is_sequence = type(tree) in (list, tuple)
         axes, tree = tuple(axes), tuple(tree) if is_sequence else (tree,)
+    # Dicts may list their keys in different orders, so each leaf is found by a marker.
+    template, leaves = Template.split(tree)
+    markers = [Value((), DType.bool_) for _ in leaves]
     prefix, structure = optree.tree_flatten(axes, none_is_leaf=True, namespace=trees.NAMESPACE)
     if not all(axis is None or isinstance(axis, int) for axis in prefix):
         raise ArgumentTypeError(f"vmap: {name} holds integers and None, got {axes!r}.")
     try:
-        branches = structure.flatten_up_to(tree)
+        branches = structure.flatten_up_to(template.fill(markers))
     except ValueError:
         count = f"{len(tree)} items" if isinstance(tree, tuple) else "the structure"
         raise ArgumentValueError(
             f"vmap: {name}={axes!r} does not match {count} that it is for."
         ) from None
-    return [
-        axis
-        for axis, branch in zip(prefix, branches, strict=True)
-        for _ in Template.split(branch)[1]
-    ]
+    pairs = zip(prefix, branches, strict=True)
+    axis_of = {marker: axis for axis, branch in pairs for marker in Template.split(branch)[1]}
+    return [axis_of[marker] for marker in markers]
 
 
 def _moved(x: Value, source: int, target: int, name: str) -> Value:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import optree
 
+from oprt.errors import ArgumentTypeError
 from oprt.graph.ir import Parameters, Scalar, Value
 from oprt.graph.tracing import Values, as_value
 
 NAMESPACE = "oprt"
+# A function may iterate over a dict, so the order of its keys is part of its structure.
+_keeping_order = optree.dict_insertion_ordered(True, namespace=NAMESPACE)
+_keeping_order.__enter__()
 _ARRAY_MARKS = ("__array__", "__dlpack__", "__cuda_array_interface__")
 
 
@@ -44,6 +49,17 @@ def is_operand(leaf: Any) -> bool:
     return isinstance(leaf, float | np.floating) or is_array(leaf)
 
 
+def refuse_hidden_arrays(leaves: Iterable[Any]) -> None:
+    """Arrays inside any other kind of object would go stale, or stay traced values."""
+    for leaf in leaves:
+        is_plain = hasattr(leaf, "__name__") or not hasattr(leaf, "__dict__")
+        if not is_plain and any(map(is_array, flatten_quickly(vars(leaf))[0])):
+            raise ArgumentTypeError(
+                f"oprt cannot see the arrays inside a {type(leaf).__name__}. Keep them in dicts, "
+                "tuples, named tuples, lists or a subclass of oprt.nn.Layer."
+            )
+
+
 class Template:
     """A tree with gaps in place of some of its leaves."""
 
@@ -56,11 +72,30 @@ class Template:
 
     @classmethod
     def split(
-        cls, tree: Any, is_gap: Callable[[Any], bool] = is_operand
+        cls, tree: Any, is_gap: Callable[[Any], bool] = is_operand, *, is_result: bool = False
     ) -> tuple[Template, list[Any]]:
         """The template, and the leaves that were taken out of it."""
-        leaves, structure = flatten(tree)
+        leaves, structure = (flatten_quickly if is_result else flatten)(tree)
+        refuse_hidden_arrays(itertools.filterfalse(is_gap, leaves))
         return cls(leaves, structure, list(map(is_gap, leaves))), list(filter(is_gap, leaves))
+
+    def matching(self, tree: Any) -> list[Any]:
+        """What `tree`, which has the same structure, holds at the gaps."""
+        try:
+            leaves = self._structure.flatten_up_to(tree)
+        except ValueError:
+            raise ArgumentTypeError(
+                f"needs the structure {self._structure}, got {flatten(tree)[1]}."
+            ) from None
+        return [leaves[at] for at in self._gaps]
+
+    def with_numbers_zeroed(self) -> Template:
+        """For a gradient, in which an integer must not look like one."""
+        zeroed = copy.copy(self)
+        zeroed._leaves = [
+            0 if isinstance(leaf, int | np.integer) else leaf for leaf in self._leaves
+        ]
+        return zeroed
 
     def fill(self, contents: Sequence[Any]) -> Any:
         if len(contents) == len(self._leaves):
@@ -76,7 +111,7 @@ def traced_results(result: Any) -> tuple[Values, Callable[[Sequence[Any], Parame
 
     A number that was worked out from float arguments alone comes back as a Python number.
     """
-    template, leaves = Template.split(result, is_array)
+    template, leaves = Template.split(result, is_array, is_result=True)
     values = list(map(as_value, leaves))
     numbers = {at: v for at, v in enumerate(values) if isinstance(v, Scalar) and v.weak}
 

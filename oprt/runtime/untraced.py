@@ -11,10 +11,11 @@ from typing import Any
 
 from oprt.arrays.lookup import library_of
 from oprt.caching import BoundedCache
+from oprt.graph.closure import Closure
 from oprt.graph.ir import Graph, Scalar, Value
-from oprt.graph.tracing import Closure, Values, frozen
+from oprt.graph.tracing import Values, frozen
 from oprt.runtime import dispatch, trees
-from oprt.runtime.program import GraphProgram, Snapshots, Traced, record_on
+from oprt.runtime.program import GraphProgram, Traced, record_on
 
 _programs: BoundedCache[Hashable, GraphProgram] = BoundedCache(256)
 
@@ -36,7 +37,7 @@ def run_untraced(function: Callable[..., Any], name: str, args: Any, kwargs: Any
     fixed = {key: each.array for key, each in captured.items() if each.fixed}
     key = (_structure(graph), tuple((c.condition.key, c.message) for c in graph.checks), *fixed)
     if (program := _programs.get(key)) is None:
-        constants = list(map(Snapshots().of, fixed.values()))
+        constants = list(fixed.values())
         program = _programs.add(key, GraphProgram(name, Traced(graph, constants)))
     closed_over = [each.array for each in captured.values() if not each.fixed]
     return rebuilds[0](dispatch.run(program, [*closed_over, *arrays, *floats], None, ()), floats)
@@ -54,7 +55,13 @@ def _structure(graph: Graph) -> Hashable:
         # A formula is known by its traced body, since transforms make their ops afresh.
         what = (node.op.name, node.op.builtin, _structure(node.body)) if node.body else node.op
         nodes.append(
-            (what, named(node.inputs), node.names, frozen(node.attributes), node.origin.backend)
+            (
+                what,
+                named(node.inputs),
+                node.names,
+                frozen(dict(node.attributes)),
+                node.origin.backend,
+            )
         )
         numbers.update(
             {value: len(graph.inputs) + len(numbers) + at for at, value in enumerate(node.outputs)}

@@ -105,3 +105,12 @@ def test_joining_mixed_and_empty_parts(device):
     assert oprt.jit(lambda x, y: ops.stack([x.sum(), y, 3]))(np.ones(4), 2.0).tolist() == [4, 2, 3]
     with pytest.raises(ValueError, match=r"cannot join \(2, 3\) and \(3, 2\) along axis 0"):
         ops.concat([b, b.T])
+
+
+def test_several_kinds_of_column_total_beside_rows(device):
+    def totals(x):
+        return x.sum(1), x.sum(0), x.max(0), (x > 0).sum(0)
+
+    x = random(512, 1024, dtype="float64")
+    for found, wanted in zip(oprt.jit(totals)(x), totals(x), strict=True):
+        np.testing.assert_allclose(found, wanted, 1e-10, 1e-12)

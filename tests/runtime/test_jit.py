@@ -1,13 +1,15 @@
+import functools
 import gc
 import re
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import oprt
 from oprt import nn, ops
-from tests.support import ROOT, assert_close_by_norm, random, run_python, wide
+from tests.support import ROOT, assert_close_by_norm, plan_on_gpu, random, run_python, spec, wide
 
 
 def counted(function):
@@ -139,3 +141,57 @@ def test_the_digits_example_learns(device):
 def test_the_net_example_learns(device):
     output = run_python((ROOT / "examples/net_pipeline.py").read_text(), OPRT_DEVICE=device)
     assert float(output.split()[-1]) < 0.01
+
+
+def test_a_buffer_that_is_refilled_while_tracing(device):
+    def diagonal(x):
+        mask, total = np.zeros(3), 0
+        for at in range(3):
+            mask[:] = np.arange(3) == at
+            total += x * mask * (at + 1)
+        return total
+
+    assert oprt.jit(diagonal)(np.ones(3)).tolist() == [1, 2, 3]
+    assert oprt.grad(lambda x: diagonal(x).sum())(np.ones(3)).tolist() == [1, 2, 3]
+
+
+def test_the_order_of_a_dict_counts(device):
+    joined, a, b = oprt.jit(lambda parts: ops.concat([*parts.values()])), np.zeros(1), np.ones(1)
+    assert [joined({"a": a, "b": b}).tolist(), joined({"b": b, "a": a}).tolist()] == [
+        [0, 1],
+        [1, 0],
+    ]
+    assert oprt.vmap(lambda p: p["a"], ({"b": None, "a": 0},))({"a": a, "b": b}).shape == (1,)
+
+
+def test_arrays_hidden_in_other_objects_are_refused():
+    with pytest.raises(TypeError, match="arrays inside a SimpleNamespace"):
+        oprt.jit(lambda holder: holder)(SimpleNamespace(w=random(3)))
+    with pytest.raises(TypeError, match="arrays inside a SimpleNamespace"):
+        oprt.jit(lambda x: SimpleNamespace(w=x))(random(3))
+
+
+def test_a_transform_sees_the_same_snapshots(device):
+    w, x = np.ones(3), oprt.asarray(np.ones(3))
+    function = oprt.jit(lambda x: (x * w).sum())
+    function(x)
+    w[:] = 0
+    assert float(oprt.value_and_grad(function)(x)[0]) == 3
+
+
+def test_an_object_that_jits_its_own_method_is_freed(device):
+    class Model:
+        def forward(self, x):
+            return x + 1
+
+    model = Model()
+    model.run, alive = oprt.jit(model.forward), weakref.ref(model)
+    assert model.run([1.0]) == 2
+    del model
+    gc.collect()
+    assert alive() is None
+
+
+def test_an_attribute_written_in_a_function_is_not_compiled_in():
+    plans = [plan_on_gpu(functools.partial(ops.elu, alpha=alpha), spec(8)) for alpha in (0.1, 0.2)]
+    assert plans[0].steps[0].kernel.source == plans[1].steps[0].kernel.source

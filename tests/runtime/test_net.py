@@ -85,3 +85,13 @@ def test_each_op_may_name_its_backend():
 def test_errors_name_the_op_and_the_blob(call, message):
     with pytest.raises(oprt.OprtError, match=message):
         call()
+
+
+def test_equal_blobs_have_gradients_of_their_own(device):
+    net = oprt.Net().add("Relu", "x", "a").add("Relu", "x", "b").add("Sub", ["a", "b"], "y")
+    net.add_gradient_ops("y")
+    results = net.run({"x": [1.0]}, ["a_grad", "b_grad", "x_grad"])
+    assert [each[0] for each in results.values()] == [1, -1, 0]
+    product = oprt.Net().add("Mul", ["a", "b"], "y")
+    product.add_gradient_ops("y")
+    assert oprt.jit(lambda x: product.run({"a": x, "b": x * 3})["a_grad"])([1.0]) == 3

@@ -46,6 +46,14 @@ def test_new_addresses_work_and_earlier_results_stay(captures):
         np.testing.assert_allclose(result.numpy(), expected(x.numpy()), 1e-3, 1e-5)
 
 
+def test_replay_follows_the_caller_from_one_input_to_the_next(captures):
+    function, w = oprt.jit(deep), oprt.asarray(W)
+    for x in [oprt.asarray(random(8, 32, seed=seed)) for seed in range(10)]:
+        for _ in range(20):
+            function(x, w)
+    assert len(captures) == 10
+
+
 def test_a_new_float_needs_no_new_capture(captures):
     function, x, w = oprt.jit(deep), oprt.asarray(random(8, 32)), oprt.asarray(W)
     for scale in np.linspace(-1, 1, 21).tolist():

@@ -113,3 +113,24 @@ def test_a_pointwise_rule_may_do_its_own_summing(device):
 def test_bad_calls(call, message):
     with pytest.raises(oprt.OprtError, match=message):
         call()
+
+
+def test_a_pullback_differentiates_the_call_that_was_made(device):
+    rng, x, scale = np.random.default_rng(0), np.ones(64, np.float32), [2.0]
+    out, pullback = oprt.vjp(lambda x: x * x * scale[0] * (rng.random(64) < 0.5), x)
+    x[:], scale[0] = 9, 9.0
+    np.testing.assert_array_equal(pullback(1.0)[0], 2 * out)
+
+
+def test_cotangents_follow_the_results_structure(device):
+    x = np.float32([1, 2, 3])
+    _, pullback = oprt.vjp(lambda x, k: {"b": [x.sum() * k, x.max()], "a": ops.argmax(x)}, x, 3)
+    dx, dk = pullback({"a": None, "b": [1.0, 10.0]})
+    assert (dx.tolist(), dk) == ([3, 3, 13], 0)
+    with pytest.raises(TypeError, match="needs the structure"):
+        pullback((1.0, 1.0, 1.0))
+
+
+def test_a_formula_with_two_outputs_on_sums(device):
+    pair = oprt.define_op("Pair")(lambda a, b: (a * 2, ops.tanh(a) + b))
+    assert grad(lambda x: pair(x.sum(), x.sum())[0])(np.ones(2)).tolist() == [2, 2]

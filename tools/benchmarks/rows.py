@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch._functorch.config
 import torch.nn.functional as F  # noqa: N812
 
 import oprt

@@ -72,7 +72,7 @@ class Expressions:
             limits = [bounds.setdefault(value, _own_bounds(value)) for value in node.inputs]
             if result.dtype.is_floating:
                 bounds[result] = bounds_of(node.op.name, *limits)
-            names[result] = f"v{len(lines)}"
+            names[result] = f"v{len(names)}"
             expression = _spelling(node, limits).format(*operands)
             lines.append(f"const {result.dtype.computed_in} {names[result]} = {expression};")
         return lines

@@ -113,9 +113,10 @@ class _Writer:
         ]
 
     def _sweeps(self) -> list[str]:
-        lines = []
+        lines, known = [], dict(self.totals)
         for number, sweep in enumerate(self.nest.sweeps):
-            formula, operands = self.source.formula(f"sweep{number}", sweep, self.totals)
+            lines += self.source.expressions.statements(self._once_a_row(sweep, known), known)
+            formula, operands = self.source.formula(f"sweep{number}", sweep, known)
             direct = [node for node in sweep.reductions if node in self.direct]
             lines += [*map(self._running, direct), *formula]
             arguments = ", ".join([f"sweep{number}", *map(self._name, operands)])
@@ -130,6 +131,15 @@ class _Writer:
             ]
             lines += [*["walk.meet();"] * bool(direct), *map(self._joined, direct)]
         return lines
+
+    def _once_a_row(self, sweep: Sweep, known: dict[Value, str]) -> list[Node]:
+        """The nodes of a sweep that need only totals, such as a mean or a reciprocal."""
+        at_hand, nodes = set(known), []
+        for node in self.nest.nodes_for(sweep.values, known):
+            if at_hand.issuperset(node.arrays):
+                at_hand.update(node.outputs)
+                nodes.append(node)
+        return nodes
 
     def _join(self, walk: Walk) -> list[str]:
         lines = self._opening(walk, self.over, "parts")

@@ -107,7 +107,7 @@ class Source:
         """
         inputs, outputs = self.nest.inputs_for(sweep.values), [s.output for s in sweep.stores]
         names = known | {value: self.element(value) for value in inputs}
-        nodes = self.nest.nodes_for(sweep.values)
+        nodes = self.nest.nodes_for(sweep.values, known)
         body = self.expressions.statements(nodes, names)
         for node in sweep.reductions:
             (total,) = node.outputs

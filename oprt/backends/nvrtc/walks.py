@@ -18,8 +18,8 @@ HELD_ELEMENTS = 32  # Of each input's row, that a thread keeps in registers.
 # A longer row goes to a cluster. One large block would leave its multiprocessor idle between the
 # row's loads and its stores.
 TEAM_BLOCK, MAX_CLUSTER = 128, 8
-# Threads on one multiprocessor, which caps their registers. Measured on an H200.
-THREADS_HOLDING_SEVERAL, THREADS_TAKING_TURNS, THREADS_CROSSING = 768, 512, 256
+# What one multiprocessor takes on at once, which caps the registers. Measured on an H200.
+THREADS_HOLDING_SEVERAL, THREADS_TAKING_TURNS, ELEMENTS_CROSSING = 768, 512, 9216
 
 
 @dataclass(frozen=True)
@@ -118,15 +118,12 @@ def _held_rows(nest: LoopNest, kept: list[Axis], folded: list[Axis], device: Dev
     if not takes_turns and len(held) < 2:
         return walk  # Its branches make it recompute, and the registers saved are worth more.
     # In a full walk a spare thread repeats the last row, which a column's sum would count twice.
-    is_full = length == threads * blocks * width * depth and (threads > 32 or not nest.crossing)
-    budget = (
-        THREADS_CROSSING
-        if nest.crossing
-        else THREADS_TAKING_TURNS
-        if takes_turns
-        else THREADS_HOLDING_SEVERAL
-    )
-    if not nest.crossing:  # Those figures are for up to 4 bytes held for each element.
+    has_spares = _count(kept) % (walk.block[0] // threads) != 0
+    is_full = length == threads * blocks * width * depth and not (nest.crossing and has_spares)
+    budget = THREADS_TAKING_TURNS if takes_turns else THREADS_HOLDING_SEVERAL
+    if nest.crossing:  # Each thread also keeps a sum for each of its columns.
+        budget = min(ELEMENTS_CROSSING // (width * depth), budget)
+    else:  # Those figures are for up to 4 bytes held for each element.
         budget = budget * 4 // max(sum(v.dtype.itemsize for v in held if v.shape == nest.shape), 4)
     walk = replace(walk, is_full=is_full, resident_blocks=max(budget // walk.block[0], 1))
     if not takes_turns:

@@ -83,6 +83,11 @@ struct Rows : Walk<Space, Width, Depth, Full> {
     return Team::template collect<Op>(running.values[0], id, turn);
   }
 
+  static INLINE uint64* scratch() {  // One for every type and op that is parked.
+    __shared__ uint64 words[NARROW_BLOCK * Depth * Width];
+    return words;
+  }
+
   // Writes what this block has summed down each column, over all its turns, to its row of `parts`.
   template <class Op, class T>
   INLINE void park(const Running<Op, T, Depth * Width>& running, T* parts) const {
@@ -98,7 +103,7 @@ struct Rows : Walk<Space, Width, Depth, Full> {
       }
     } else {  // The block has several rows at once, whose results it joins first.
       constexpr int rows = NARROW_BLOCK / Threads;
-      __shared__ T of_row[rows][Threads * Depth * Width];
+      const auto of_row = reinterpret_cast<T(*)[Threads * Depth * Width]>(scratch());
       __syncthreads();
 #pragma unroll
       for (int at = 0; at < Depth * Width; ++at) of_row[threadIdx.x / Threads][column(at)] = running.values[at];
