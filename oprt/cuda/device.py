@@ -32,11 +32,10 @@ class _Foreign:
 class Stream:
     """A CUDA stream. `handle` is its `cudaStream_t`."""
 
-    __slots__ = ("__weakref__", "core", "driver", "foreign", "gpu", "handle", "spares")
+    __slots__ = ("__weakref__", "core", "foreign", "gpu", "handle", "spares")
 
     def __init__(self, gpu: Gpu, handle: int, owner: object) -> None:
         self.gpu, self.handle, self.foreign = gpu, handle, _Foreign(handle, owner)
-        self.driver = driver.CUstream(handle)
         self.spares: Spares = {}
         with gpu.current():
             is_legacy = handle == LEGACY_STREAM
@@ -55,7 +54,7 @@ class Stream:
 
     def is_capturing(self) -> bool:
         return self.handle != LEGACY_STREAM and bool(
-            checked(driver.cuStreamIsCapturing(self.driver))
+            checked(driver.cuStreamIsCapturing(self.handle))
         )
 
     def synchronize(self) -> None:

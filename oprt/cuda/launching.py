@@ -1,10 +1,11 @@
 """Launching a kernel with as little work on the host as can be.
 
-cuda.core's `launch` inspects and boxes every argument at every call, which is a fifth of a small
-op's cost. Here the argument types are fixed beforehand, so one `struct` call packs them.
+cuda-python inspects and boxes every argument at every launch, a fifth of a small op's cost.
+Here the types are fixed beforehand, so one `struct` call packs all that the driver reads.
 """
 
 import ctypes
+import functools
 import struct
 import threading
 from collections.abc import Callable, Sequence
@@ -26,17 +27,26 @@ _SLOTS = {
 }
 
 
-class _Arguments(threading.local):
-    """One for each thread, since the driver reads it with the GIL released."""
+# A CUlaunchConfig: the grid, block and shared memory, then the stream, and no attributes.
+_DIMENSIONS, _CONFIG = struct.Struct("=7I4x"), struct.Struct("=32sQ16x")
+
+
+class _Buffer(threading.local):
+    """A config and then the arguments. One for each thread, as the driver runs without the GIL."""
 
     def __init__(self) -> None:
-        slots = (ctypes.c_int64 * MAX_ARGUMENTS)()
-        start = ctypes.addressof(slots)
-        self.table = (ctypes.c_void_p * MAX_ARGUMENTS)(*range(start, start + 8 * MAX_ARGUMENTS, 8))
-        self.area = slots, ctypes.addressof(self.table)
+        memory = (ctypes.c_int64 * (_CONFIG.size // 8 + MAX_ARGUMENTS))()
+        first = ctypes.addressof(memory) + _CONFIG.size
+        table = (ctypes.c_void_p * MAX_ARGUMENTS)(*range(first, first + 8 * MAX_ARGUMENTS, 8))
+        self.parts = memory, ctypes.byref(memory), ctypes.byref(table)
 
 
-_arguments = _Arguments()
+_buffer = _Buffer()
+
+
+@functools.cache
+def _driver_library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def launcher(
@@ -50,9 +60,10 @@ def launcher(
 
     The kernel takes the inputs, the outputs, the scalars, the workspace and then `fixed`.
     """
-    function = checked(driver.cuKernelGetFunction(kernel.handle))
-    (columns, rows), (width, height), launch_kernel = grid, block, driver.cuLaunchKernel
-    pack = struct.Struct("=" + "".join(_SLOTS[dtype] for dtype in types)).pack_into
+    function = ctypes.c_void_p.from_param(int(checked(driver.cuKernelGetFunction(kernel.handle))))
+    launch_kernel = _driver_library().cuLaunchKernelEx
+    dimensions = _DIMENSIONS.pack(*grid, 1, *block, 1, 0)
+    pack = struct.Struct(_CONFIG.format + "".join(_SLOTS[dtype] for dtype in types)).pack_into
 
     def launch(
         inputs: Sequence[int],
@@ -61,12 +72,9 @@ def launcher(
         workspace: int,
         stream: Any,
     ) -> None:
-        slots, table = _arguments.area
-        pack(slots, 0, *inputs, *outputs, *scalars, workspace, *fixed)
-        status = launch_kernel(
-            function, columns, rows, 1, width, height, 1, 0, stream.driver, table, 0
-        )
-        if status[0]:
-            checked(status)
+        memory, config, table = _buffer.parts
+        pack(memory, 0, dimensions, stream.handle, *inputs, *outputs, *scalars, workspace, *fixed)
+        if status := launch_kernel(config, function, table, None):
+            checked((driver.CUresult(status),))
 
     return launch

@@ -44,7 +44,7 @@ def calls(compilers: bool) -> Iterator[Result]:
             "oprt, alpha given": lambda array=array: run_op("Elu", array, alpha=0.5),
             "torch": lambda: F.elu(x),
         }
-        times = race(contenders, calls=3000, rounds=11, clock=wall_time)
+        times = race(contenders, calls=3000, rounds=21, clock=wall_time)
         yield Result(f"One Elu call on {kind} of 1024", times, "torch", bar)
 
 
