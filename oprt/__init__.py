@@ -1,12 +1,16 @@
 """A GPU operator runtime: write an op once, as a formula, and run it on the fastest backend."""
 
-from oprt import backends, nn, ops
+from oprt import backends, nn, ops, testing
 from oprt.arrays.tensor import Tensor
-from oprt.backends.registry import list_backends
+from oprt.backends.registry import list_backends, register_backend
 from oprt.errors import OprtError, Unsupported
 from oprt.graph.ir import Graph, Value
 from oprt.graph.registry import get_op, list_ops
 from oprt.ops.define import define_op
+from oprt.plugins import discovery as _discovery  # noqa: F401  It hooks into look-ups.
+from oprt.plugins.cuda_kernel import CudaKernel
+from oprt.plugins.declared import declare_op
+from oprt.plugins.functions import register_kernel
 from oprt.runtime.context import options, prefer
 from oprt.runtime.creation import asarray, empty, zeros
 from oprt.runtime.eager import run_op
@@ -20,6 +24,7 @@ from oprt.runtime.transforms import GradOperation, grad, value_and_grad, vjp, vm
 __version__ = "0.1.0"
 
 __all__ = [
+    "CudaKernel",
     "GradOperation",
     "Graph",
     "Net",
@@ -29,6 +34,7 @@ __all__ = [
     "Value",
     "asarray",
     "backends",
+    "declare_op",
     "define_op",
     "empty",
     "empty_cache",
@@ -44,9 +50,12 @@ __all__ = [
     "options",
     "prefer",
     "profile",
+    "register_backend",
+    "register_kernel",
     "run_op",
     "set_memory_limit",
     "synchronize",
+    "testing",
     "value_and_grad",
     "vjp",
     "vmap",

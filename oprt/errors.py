@@ -32,6 +32,10 @@ class DeviceError(OprtError, RuntimeError):
     """A GPU is missing or unusable, or a call to it failed."""
 
 
+class CompileError(OprtError, ValueError):
+    """NVRTC refused some source."""
+
+
 class OutOfMemoryError(OprtError, MemoryError):
     """The device, or the limit set for it, has no room."""
 

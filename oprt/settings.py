@@ -15,6 +15,7 @@ class Options(NamedTuple):
     stream: StreamHandle | None = None
     allow_tf32: bool = False
     prefer: tuple[str, ...] = ()
+    tune: bool = False
     is_profiled: bool = False
 
 

@@ -67,11 +67,13 @@ def jax():
 
 
 @pytest.fixture(autouse=True)
-def forget_the_tests_ops():
+def forget_the_tests_ops_and_backends():
     registry = oprt.graph.registry
-    before = dict(registry.visible)
+    tables = registry.visible, oprt.backends.registry.backends
+    before = [dict(table) for table in tables]
     yield
-    if registry.visible != before:
-        registry.visible.clear()
-        registry.visible.update(before)
-        registry.announce_change()
+    for table, old in zip(tables, before, strict=True):
+        if table != old:
+            table.clear()
+            table.update(old)
+            registry.announce_change()

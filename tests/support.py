@@ -17,8 +17,8 @@ from oprt.dtypes import DType
 from oprt.graph.closure import Closure
 from oprt.layout import dense_strides
 from oprt.planner.explanation import Explanation
-from oprt.planner.offers import Target
 from oprt.planner.plan import Plan
+from oprt.planner.steps import Target
 from oprt.runtime.program import OpCall, record_on
 from oprt.runtime.trees import traced_results
 from oprt.specs import ArraySpec

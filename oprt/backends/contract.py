@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from oprt.dtypes import DType
-from oprt.graph.ir import Graph, Scalar, Value
-from oprt.layout import Layout
+from oprt.graph.ir import Graph, Node, Scalar, Value
+from oprt.layout import FULL_ALIGNMENT, Layout, dense_strides, same_strides
 from oprt.specs import DeviceInfo
 
 
@@ -24,6 +24,15 @@ class Region:
     layouts: Mapping[Value, Layout]
     allow_tf32: bool = False
 
+    def not_contiguous(self) -> list[Value]:
+        """The operands that are not row-major and aligned to 16 bytes, for `unless_dense`."""
+        return [
+            value
+            for value, (strides, alignment) in self.layouts.items()
+            if alignment < FULL_ALIGNMENT
+            or not same_strides(value.shape, strides, dense_strides(value.shape))
+        ]
+
 
 class Kernel(abc.ABC):
     """A region, ready to run. Several threads may launch one kernel at once."""
@@ -37,6 +46,10 @@ class Kernel(abc.ABC):
 
     def check(self, scalars: Sequence[Any]) -> None:  # noqa: B027
         """Raise `Unsupported` if the kernel cannot run with these values of its scalars."""
+
+    def alternatives(self) -> Sequence[Kernel]:
+        """Other loaded kernels for the same region, which tuning races against this one."""
+        return ()
 
     @abc.abstractmethod
     def launch(
@@ -64,6 +77,14 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
         """A kernel for the whole region, or raise `Unsupported(reason)`. Needs no device."""
+
+    def claims(self, node: Node) -> bool:
+        """Whether, when named or preferred, it wants this composite whole and not its formula."""
+        return False
+
+    def version(self) -> str:
+        """A tuning record made under another is not used."""
+        return ""
 
     def slack(self, op: str, dtype: DType) -> Slack:
         return Slack()

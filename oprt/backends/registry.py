@@ -8,30 +8,53 @@ from oprt.backends.cublaslt import CublasLtBackend
 from oprt.backends.cudnn import CudnnBackend
 from oprt.backends.numpy import NumpyBackend
 from oprt.backends.nvrtc import NvrtcBackend
-from oprt.errors import UnknownNameError, hint
+from oprt.errors import ArgumentTypeError, ArgumentValueError, UnknownNameError, hint
+from oprt.graph import registry as ops
 
-# Fastest first: cuDNN's activations lose to the generated kernels.
-_backends: dict[str, Backend] = {
+# Fastest first: cuDNN's activations lose to the generated kernels. Plugins come after these.
+backends: dict[str, Backend] = {
     backend.name: backend
     for backend in (CublasLtBackend(), NvrtcBackend(), CudnnBackend(), NumpyBackend())
 }
+BUILT_IN = tuple(backends)
+
+
+def register_backend(backend: Backend) -> None:
+    """Add a backend, or replace an earlier plugin of its name.
+
+    It runs when it is named, preferred or tuned, and for what no built-in backend can run.
+    """
+    if not isinstance(backend, Backend):
+        raise ArgumentTypeError(f"needs an instance of oprt.backends.Backend, got {backend!r}.")
+    name, device_type = getattr(backend, "name", None), getattr(backend, "device_type", None)
+    if not (isinstance(name, str) and name.isidentifier()) or name in BUILT_IN:
+        raise ArgumentValueError(
+            f"a backend's name must be an identifier and no built-in one's, got {name!r}."
+        )
+    if device_type not in ("cuda", "cpu"):
+        raise ArgumentValueError(f'the device must be "cuda" or "cpu", got {device_type!r}.')
+    backends[name] = backend
+    ops.announce_change()
 
 
 def list_backends() -> list[str]:
     """The names of all backends, in their default order, whether or not they can run here."""
-    return list(_backends)
+    ops.load_plugins()
+    return list(backends)
 
 
 def get_backend(name: str) -> Backend:
-    try:
-        return _backends[name]
-    except (KeyError, TypeError):
-        way_out = hint(name, _backends, otherwise=f"The backends are {', '.join(_backends)}.")
-        raise UnknownNameError(f"Unknown backend {name!r}. {way_out}") from None
+    if not (isinstance(name, str) and (name in backends or name in list_backends())):
+        way_out = hint(name, backends, otherwise=f"The backends are {', '.join(backends)}.")
+        raise UnknownNameError(f"Unknown backend {name!r}. {way_out}")
+    return backends[name]
+
+
+def preferred(prefer: Sequence[str]) -> list[str]:
+    return [*prefer, *os.environ.get("OPRT_BACKENDS", "").replace(",", " ").split()]
 
 
 def ranked(device_type: str, prefer: Sequence[str]) -> list[Backend]:
     """The backends for a kind of device: those preferred, then OPRT_BACKENDS, then the rest."""
-    from_environment = os.environ.get("OPRT_BACKENDS", "").replace(",", " ").split()
-    backends = map(get_backend, dict.fromkeys([*prefer, *from_environment, *_backends]))
-    return [backend for backend in backends if backend.device_type == device_type]
+    names = dict.fromkeys([*preferred(prefer), *list_backends()])
+    return [backend for backend in map(get_backend, names) if backend.device_type == device_type]

@@ -1,76 +1,77 @@
-"""Compiling CUDA C++ with NVRTC, through a disk cache, and loading the result."""
+"""Compiling CUDA C++ with NVRTC, through the disk cache, and loading the result."""
 
-import contextlib
 import functools
-import hashlib
-import os
 from pathlib import Path
 from typing import Any
 
-from cuda import core
-from cuda.core.utils import FileStreamProgramCache, make_program_cache_key
+from cuda import core, pathfinder
+from cuda.core.utils import make_program_cache_key
 
-from oprt.cuda import libraries
-from oprt.errors import DeviceError
-
-DISK_CACHE_BYTES = 1 << 30
-_SEAL_BYTES = hashlib.sha256().digest_size
-
-
-def cache_directory() -> Path:
-    user_caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("OPRT_CACHE_DIR") or Path(user_caches, "oprt")).expanduser()
-
-
-@functools.cache
-def _disk_cache(directory: Path) -> Any:
-    return FileStreamProgramCache(directory / "kernels", max_size_bytes=DISK_CACHE_BYTES)
+from oprt.cuda import cache, libraries
+from oprt.errors import CompileError
 
 
 @functools.cache
 def _digest_of_headers(directory: Path) -> bytes:
-    headers = sorted(directory.glob("*.cuh"))
-    return _seal(b"\0".join(header.read_bytes() for header in headers))
+    return cache.digest(b"\0".join(each.read_bytes() for each in sorted(directory.glob("*.cuh"))))
 
 
-def _seal(contents: bytes) -> bytes:
-    return hashlib.sha256(contents).digest()
+def _settings(capability: tuple[int, int]) -> dict[str, Any]:
+    return {
+        "arch": "sm_{}{}".format(*capability),
+        "std": "c++17",
+        "no_cache": libraries.CUDA_MAJOR >= 13 or None,  # NVRTC's own would only repeat ours.
+    }
+
+
+def _key(source: str, settings: dict[str, Any], context: bytes) -> bytes:
+    # Headers count by their contents and not their path, so that copies of oprt share one cache.
+    options = core.ProgramOptions(**settings)
+    return bytes(
+        make_program_cache_key(
+            code=source, code_type="c++", options=options, target_type="cubin", extra_digest=context
+        )
+    )
+
+
+def _run_nvrtc(source: str, options: Any, *entries: str) -> Any:
+    try:
+        return core.Program(source, "c++", options).compile("cubin", entries)
+    except Exception as error:
+        raise CompileError(str(error).rpartition("compilation log:")[2].strip()) from None
 
 
 def compile_cubin(source: str, capability: tuple[int, int], headers: Path) -> bytes:
-    """Machine code for `source`, which may include the .cuh files in `headers`. Needs no GPU."""
-    settings = {
-        "arch": "sm_{}{}".format(*capability),
-        "std": "c++17",
-        "device_as_default_execution_space": True,
-        "minimal": True,
-        "no_cache": libraries.CUDA_MAJOR >= 13 or None,  # NVRTC's own would only repeat ours.
-    }
-    # The headers count by their contents, so that copies of oprt share one cache.
-    key = make_program_cache_key(
-        code=source,
-        code_type="c++",
-        options=core.ProgramOptions(**settings),
-        target_type="cubin",
-        extra_digest=_digest_of_headers(headers),
-    )
-    # A cache that is damaged or cannot be written only costs time.
-    with contextlib.suppress(OSError):
-        entry = _disk_cache(cache_directory()).get(key, b"")
-        if entry[:_SEAL_BYTES] == _seal(entry[_SEAL_BYTES:]):
-            return bytes(entry[_SEAL_BYTES:])
-    cubin = _run_nvrtc(source, core.ProgramOptions(include_path=str(headers), **settings))
-    with contextlib.suppress(OSError):
-        _disk_cache(cache_directory())[key] = _seal(cubin) + cubin
-    return cubin
+    """Machine code for generated `source`, which may include the files in `headers`. Needs no GPU."""
+    settings = _settings(capability) | {"device_as_default_execution_space": True, "minimal": True}
+
+    def make() -> bytes:
+        try:
+            return bytes(
+                _run_nvrtc(source, core.ProgramOptions(include_path=str(headers), **settings)).code
+            )
+        except CompileError as error:
+            lines = [f"{number:4} {line}" for number, line in enumerate(source.splitlines(), 1)]
+            raise CompileError("\n".join([str(error), *lines])) from None
+
+    return cache.remembered(_key(source, settings, _digest_of_headers(headers)), make)
 
 
-def _run_nvrtc(source: str, options: Any) -> bytes:
-    try:
-        return bytes(core.Program(source, "c++", options).compile("cubin").code)
-    except Exception as error:
-        lines = [f"{number:4} {line}" for number, line in enumerate(source.splitlines(), 1)]
-        raise DeviceError("\n".join([f"NVRTC failed: {error}", *lines])) from None
+def compile_entry(
+    source: str, entry: str, capability: tuple[int, int], headers: Path
+) -> tuple[bytes, str]:
+    """Machine code for an author's source, and the symbol of the kernel `entry`, such as "f<float>"."""
+    settings, toolkit = _settings(capability), pathfinder.find_nvidia_header_directory("cudart")
+
+    def make() -> bytes:
+        folders = [str(folder) for folder in (headers, toolkit) if folder]
+        code = _run_nvrtc(source, core.ProgramOptions(include_path=folders, **settings), entry)
+        symbol = code.symbol_mapping[entry]
+        return (symbol if isinstance(symbol, bytes) else symbol.encode()) + b"\n" + bytes(code.code)
+
+    context = _digest_of_headers(headers) + f"{entry} {toolkit}".encode()
+    symbol, _, cubin = cache.remembered(_key(source, settings, context), make).partition(b"\n")
+    return cubin, symbol.decode()
 
 
 @functools.lru_cache(maxsize=2048)

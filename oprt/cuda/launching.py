@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from cuda import core
 from cuda.bindings import driver
 
 from oprt.cuda.status import checked
@@ -74,6 +75,36 @@ def launcher(
     ) -> None:
         memory, config, table = _buffer.parts
         pack(memory, 0, dimensions, stream.handle, *inputs, *outputs, *scalars, workspace, *fixed)
+        if status := launch_kernel(config, function, table, None):
+            checked((driver.CUresult(status),))
+
+    return launch
+
+
+def launcher_of_any_grid(
+    cubin: bytes, symbol: str, letters: Sequence[str], shared_bytes: int
+) -> Callable[..., None]:
+    """A function of (grid, block, stream, arguments). `letters` are the arguments' `struct` codes."""
+    module = core.ObjectCode.from_cubin(cubin)
+    handle = checked(driver.cuKernelGetFunction(module.get_kernel(symbol).handle))
+    most_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    checked(driver.cuFuncSetAttribute(handle, most_shared, shared_bytes))
+    function, launch_kernel = (
+        ctypes.c_void_p.from_param(int(handle)),
+        _driver_library().cuLaunchKernelEx,
+    )
+    slots = "".join(f"{letter}{8 - struct.calcsize(letter)}x" for letter in letters)
+    pack = struct.Struct(f"{_DIMENSIONS.format}Q16x{slots}").pack_into
+
+    def launch(
+        grid: Sequence[int],
+        block: Sequence[int],
+        stream: Any,
+        arguments: Sequence[Any],
+        _keep: Any = module,
+    ) -> None:
+        memory, config, table = _buffer.parts
+        pack(memory, 0, *grid, *block, shared_bytes, stream.handle, *arguments)
         if status := launch_kernel(config, function, table, None):
             checked((driver.CUresult(status),))
 

@@ -34,6 +34,20 @@ def require_generation(name: str, major: int) -> None:
 def load_nvrtc() -> None:
     import cuda.core  # noqa: F401  Fails here, with a reason, if it does not suit the bindings.
 
+    require_generation("NVRTC", int(float(version_of("nvrtc"))))
+
+
+def version_of(name: str) -> str:
+    """The version of "nvrtc", "cublasLt" or "cudnn", as the library numbers it."""
+    if name != "nvrtc":
+        return str(load(name)[f"{name}GetVersion"]())
     major, minor = ctypes.c_int(), ctypes.c_int()
-    load("nvrtc").nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-    require_generation("NVRTC", major.value)
+    load(name).nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return f"{major.value}.{minor.value}"
+
+
+def driver_version() -> str:
+    from cuda.bindings import driver
+
+    number = driver.cuDriverGetVersion()[1]
+    return f"{number // 1000}.{number % 1000 // 10}"

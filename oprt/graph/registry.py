@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 visible: dict[str, Op] = {}
 builtins: dict[str, Op] = {}  # Never shadowed, so a user's op cannot change a built-in formula.
 on_change: list[Callable[[], None]] = []
+load_plugins: Callable[[], object] = object  # Set by oprt.plugins.discovery.
 
 
 def register(op: Op, *aliases: str) -> None:
@@ -32,11 +33,10 @@ def announce_change() -> None:
 
 def get_op(name: str) -> Op:
     """The op with this name. It has a `.schema`, a `.formula` and a `.doc`, and can be called."""
-    try:
-        return visible[name]
-    except (KeyError, TypeError):
+    if not (isinstance(name, str) and (name in visible or name in list_ops())):
         way_out = hint(name, visible, otherwise="oprt.list_ops() names them all.")
-        raise UnknownNameError(f"Unknown op {name!r}. {way_out}") from None
+        raise UnknownNameError(f"Unknown op {name!r}. {way_out}")
+    return visible[name]
 
 
 def get_builtin(name: str) -> Op:
@@ -45,4 +45,5 @@ def get_builtin(name: str) -> Op:
 
 def list_ops() -> list[str]:
     """The names of all ops, sorted."""
+    load_plugins()
     return sorted(visible)

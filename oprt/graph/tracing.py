@@ -27,7 +27,7 @@ class Trace:
         self.nodes: dict[Hashable, Node] = {}
         self.producers: dict[Value, Node] = {}
         self.checks: dict[Hashable, Check] = {}
-        self._origin: Origin | None = None
+        self.origin: Origin | None = None
 
     def record(
         self,
@@ -39,7 +39,7 @@ class Trace:
     ) -> Values:
         """Add a node whose outputs have the types of `results`."""
         inputs, names, attributes = binding
-        origin = self._origin or Origin(op.name)
+        origin = self.origin or Origin(op.name)
         key = (op, tuple(v.key for v in inputs), names, frozen(attributes), origin.backend)
         if key not in self.nodes:
             outputs = tuple(
@@ -53,13 +53,13 @@ class Trace:
     @contextlib.contextmanager
     def within(self, origin: Origin) -> Iterator[None]:
         """Attribute new nodes to `origin`, unless they are already part of an outer call."""
-        outer = self._origin
+        outer = self.origin
         if outer is None or (origin.backend and not outer.backend):
-            self._origin = origin
+            self.origin = origin
         try:
             yield
         finally:
-            self._origin = outer
+            self.origin = outer
 
     def add_checks(self, checks: Iterable[Check]) -> None:
         self.checks.update({(check.condition.key, check.message): check for check in checks})
@@ -73,7 +73,7 @@ class Trace:
     def number(self, number: bool | int | float, attribute: str | None = None) -> Scalar:
         """Inside a formula, a literal. A user's float stays out of the kernel where it may vary."""
         parameters = self.closure.parameters
-        if self.in_formula or self._origin or type(number) is not float:
+        if self.in_formula or self.origin or type(number) is not float:
             return Scalar.of(number)
         if parameters is None:
             return Scalar.of(number, literal=attribute is None, key=(attribute, number))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -23,24 +24,24 @@ def define_op(name: str) -> Callable[[Function], Composite]:
     """
     if not isinstance(name, str):
         raise ArgumentTypeError(f'define_op takes a name, as in @define_op("Serf"), got {name!r}.')
-    if not name.isidentifier():
+    return functools.partial(register_users_op, Composite, name)
+
+
+def register_users_op(kind: type[Kind], name: str, function: Function) -> Kind:
+    if not (isinstance(name, str) and name.isidentifier()):
         raise ArgumentValueError(f"an op's name must be a Python identifier, got {name!r}.")
-
-    def declare(formula: Function) -> Composite:
-        try:
-            op = Composite(name, formula, builtin=False)
-            if op.schema.variadic or not op.schema.inputs:
-                raise ArgumentTypeError("a formula needs named positional inputs, at least one.")
-        except OprtError as error:
-            error.within(name)
-            raise
-        register(op)
-        taken = visible.get(f"{name}Gradient")
-        if taken is None or taken.builtin or isinstance(taken, DerivedGradient):
-            derive_gradient(op)
-        return op
-
-    return declare
+    try:
+        op = kind(name, function, builtin=False)
+        if op.schema.variadic or not op.schema.inputs:
+            raise ArgumentTypeError("an op needs named positional inputs, at least one.")
+    except OprtError as error:
+        error.within(name)
+        raise
+    register(op)
+    taken = visible.get(f"{name}Gradient")
+    if taken is None or taken.builtin or isinstance(taken, DerivedGradient):
+        derive_gradient(op)
+    return op
 
 
 def derive_gradient(op: Op) -> Op:

@@ -6,7 +6,7 @@ import bisect
 from collections.abc import Container, Sequence
 
 from oprt.graph.ir import Value
-from oprt.planner.offers import Step
+from oprt.planner.steps import Step
 
 GRANULE = 256  # What cuBLASLt asks of its workspace.
 

@@ -15,12 +15,15 @@ class ExplainedStep:
     backend: str
     ops: tuple[str, ...]
     declined: Mapping[str, str]
+    timings: Mapping[str, float]  # If it was tuned, the seconds that each candidate took.
     source: str | None = field(repr=False)
     _parts: tuple[str, ...] = field(repr=False)
 
     def __str__(self) -> str:
         parts = "" if self._parts == self.ops else f" ({', '.join(self._parts)})"
         refusals = [f"\n     not {backend}: {reason}" for backend, reason in self.declined.items()]
+        times = ", ".join(f"{name} {seconds * 1e6:.1f}" for name, seconds in self.timings.items())
+        refusals += [f"\n     tuned, in µs: {times}"] * bool(times)
         return f"{self.backend}: {', '.join(self.ops)}{parts}{''.join(refusals)}"
 
 
@@ -37,7 +40,12 @@ class Explanation:
             parts = tuple(node.op.name for node in step.nodes)
             steps.append(
                 ExplainedStep(
-                    step.offer[1], step.ops, dict(step.declined), step.kernel.source, parts
+                    step.offer[1],
+                    step.ops,
+                    dict(step.declined),
+                    dict(step.timings),
+                    step.kernel.source,
+                    parts,
                 )
             )
         return cls(device, tuple(steps), plan.arena_bytes)

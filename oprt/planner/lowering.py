@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from oprt.graph import tracing
 from oprt.graph.ir import Graph, Node, Scalar, Value
@@ -15,16 +16,24 @@ from oprt.layout import Shape
 from oprt.transforms.autodiff import filled_like
 
 
-def lowered(graph: Graph) -> Graph:
-    return tracing.rewritten(graph, _lower)
+def lowered(graph: Graph, is_claimed: Callable[[Node], bool]) -> Graph:
+    def rewrite(node: Node, inputs: Values) -> Values:
+        if node.body is None:
+            return _lower(node, inputs)
+        with current_trace().within(node.origin):
+            # Inside a formula, a node has yet to inherit the backend that its caller named.
+            if is_claimed(replace(node, origin=current_trace().origin or node.origin)):
+                return repeat(node, inputs)
+            return _lower(node, inputs) if node.pointwise else inline(node.body, inputs, rewrite)
+
+    return tracing.rewritten(graph, rewrite)
 
 
 def _lower(node: Node, inputs: Values) -> Values:
+    """For a primitive, or a pointwise composite."""
     with current_trace().within(node.origin):
         if node.pointwise:
             return _pointwise(node, inputs)
-        if node.body:
-            return inline(node.body, inputs, _lower)
         if isinstance(node.op, View):
             return (_view(node, inputs[0]),)
         if isinstance(node.op, Reduction):

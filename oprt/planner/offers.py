@@ -4,56 +4,36 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 
-from oprt.backends.contract import Backend, Kernel, Region
+from oprt.backends.contract import Backend, Region
 from oprt.backends.registry import get_backend, ranked
 from oprt.errors import Unsupported
 from oprt.graph.ir import Graph, Node, Origin, Value
+from oprt.graph.op import Op
 from oprt.layout import dense_strides
+from oprt.planner import tuning
 from oprt.planner.assembly import copies_for
 from oprt.planner.dataflow import Dataflow
 from oprt.planner.fusion import Fuser, Group
 from oprt.planner.placement import Place, copy_node
+from oprt.planner.steps import Offer, Step, Target
 from oprt.planner.tails import sums_beside, tail_of
-from oprt.specs import DeviceInfo
-
-Offer = tuple[int, str]  # A region's turn in the planning, and a backend's name.
 
 
-@dataclass(frozen=True)
-class Target:
-    """What a plan is for. With no `device` name, kernels are prepared but not loaded."""
+class MustOpenError(Exception):
+    """A composite was kept whole for a backend that then declined it."""
 
-    info: DeviceInfo
-    device: str | None = None
-    prefer: tuple[str, ...] = ()
-    allow_tf32: bool = False
-    vetoes: Mapping[Offer, str] = field(default_factory=dict)  # Offers refused for a float's value.
-
-
-@dataclass(eq=False)
-class Step:
-    """One kernel, and where its operands lie."""
-
-    offer: Offer
-    nodes: Sequence[Node]
-    kernel: Kernel
-    inputs: list[Place]
-    outputs: list[Place]
-    declined: dict[str, str]
-    bytes: int  # The size of its operands.
-
-    @property
-    def ops(self) -> tuple[str, ...]:
-        """The calls that the kernel does all or part of."""
-        return tuple(origin.name for origin in dict.fromkeys(node.origin for node in self.nodes))
+    def __init__(self, op: Op) -> None:
+        self.op = op
 
 
 class Chooser:
     def __init__(self, flow: Dataflow, target: Target) -> None:
         self._flow, self._target = flow, target
         self._backends = ranked(target.info.type, target.prefer)
+        self._device = target.device or ""
+        self._is_tuning = target.tune and self._device.startswith("cuda")
         self._turns = itertools.count()
         self._left_out: dict[Node, dict[str, str]] = {}  # Why a product's tail ended before a node.
 
@@ -81,15 +61,33 @@ class Chooser:
         tail = tail_of(product, flow, taken)
         for length in range(len(tail), 0, -1):
             nodes, declined = [product, *tail[:length]], dict[str, str]()
-            if steps := self._offer(nodes, declined):
+            steps = self._offer(nodes, declined)
+            if steps and not self._loses_to_two_kernels(steps, nodes, declined):
                 return Group(nodes, flow.position[nodes[-1]]), steps
             self._left_out[nodes[-1]] = declined
         for total, restated in sums_beside(product, flow, taken):
             nodes, declined = [product, total], {}
-            if steps := self._offer(nodes, declined, shown=[product, restated]):
+            steps = self._offer(nodes, declined, shown=[product, restated])
+            if steps and not self._loses_to_two_kernels(steps, nodes, declined):
                 return Group(nodes, flow.position[product]), steps
             self._left_out[total] = declined
         return Group([product], flow.position[product]), self._alone(product)
+
+    def _loses_to_two_kernels(
+        self, steps: list[Step], nodes: list[Node], declined: dict[str, str]
+    ) -> bool:
+        """The backward epilogues sometimes do, which only tuning can tell."""
+        is_backward = nodes[-1].builtin in ("GeluGradient", "GeluBackward", "ReduceSum")
+        if not (self._is_tuning and is_backward) or self._named_backend(nodes):
+            return False
+        apart = [step for node in nodes for step in self._alone(node)]
+        seconds = tuning.timings({"epilogue": steps, "two kernels": apart}, self._device)
+        steps[-1].timings |= seconds
+        if seconds["epilogue"] <= seconds["two kernels"]:
+            return False
+        figures = " against ".join(f"{each * 1e6:.1f}" for each in seconds.values())
+        declined[steps[-1].offer[1]] = f"its epilogue is slower than two kernels: {figures} µs"
+        return True
 
     def _whole_or_singly(self, nodes: list[Node], stored: set[Value]) -> list[Step]:
         if nodes[0].builtin == "Assemble":
@@ -106,6 +104,8 @@ class Chooser:
         if steps := self._offer([node], declined):
             return steps
         name, named = node.origin.name, self._named_backend([node])
+        if named is None and node.body and not node.pointwise:
+            raise MustOpenError(node.op)
         if named is None:
             reasons = "; ".join(f"{backend}: {reason}" for backend, reason in declined.items())
             raise Unsupported(f"No backend can run {name} on {self._target.info.type}. {reasons}.")
@@ -133,9 +133,13 @@ class Chooser:
 
     def _require_named_backends_ran(self, steps: list[Step]) -> None:
         ran = {(node.origin, step.offer[1]) for step in steps for node in step.nodes}
-        for node in (node for step in steps for node in step.nodes):
-            if (named := node.origin.backend) and (node.origin, named) not in ran:
-                raise self._refusal(node, named, "it has no kernel that only copies or casts")
+        for step in steps:
+            for origin in (node.origin for node in step.nodes):
+                if origin.backend and (origin, origin.backend) not in ran:
+                    raise Unsupported(
+                        f"{origin.name} cannot run on {origin.backend!r}: it has no kernel that "
+                        f"only copies or casts. Backends that can: {step.offer[1]}."
+                    )
 
     def _graph(
         self, nodes: Sequence[Node], shown: Sequence[Node]
@@ -166,20 +170,42 @@ class Chooser:
         backends = [get_backend(named)] if named else self._backends
         if wish := graph.nodes[0].origin.backend:
             backends = sorted(backends, key=lambda backend: backend.name != wish)
+        accepted: dict[str, list[Step]] = {}
         for backend in backends:
             try:
-                steps = self._with_copies(backend, (turn, backend.name), graph, places)
+                accepted[backend.name] = self._with_copies(
+                    backend, (turn, backend.name), graph, places
+                )
             except Unsupported as refusal:
                 declined[backend.name] = str(refusal)
-                continue
-            for node in graph.nodes:
-                declined |= self._left_out.get(node, {})
-            declined.pop(backend.name, None)
-            for step in steps:
-                if step.offer[0] == turn:
-                    step.declined = declined
-            return steps
-        return None
+            if accepted and not self._is_tuning:
+                break
+        if not accepted:
+            return None
+        steps = self._quickest(accepted, turn)
+        for node in graph.nodes:
+            declined |= self._left_out.get(node, {})
+        for step in steps:
+            if step.offer[0] == turn:
+                step.declined = {
+                    name: why for name, why in declined.items() if name not in accepted
+                }
+        return steps
+
+    def _quickest(self, accepted: dict[str, list[Step]], turn: int) -> list[Step]:
+        """The first choice or, when tuning, the winner among every backend's kernels."""
+        candidates = dict(accepted)
+        for name, steps in accepted.items() if self._is_tuning else ():
+            (own,) = (step for step in steps if step.offer[0] == turn)
+            for number, kernel in enumerate(own.kernel.alternatives(), 2):
+                other = replace(own, kernel=kernel, timings={})
+                candidates[f"{name} {number}"] = [other if step is own else step for step in steps]
+        if len(candidates) == 1:
+            return next(iter(candidates.values()))
+        seconds = tuning.timings(candidates, self._device)
+        winner = candidates[min(seconds, key=seconds.__getitem__)]
+        next(step for step in winner if step.offer[0] == turn).timings = seconds
+        return winner
 
     def _with_copies(
         self, backend: Backend, offer: Offer, graph: Graph, places: dict[Value, Place]
@@ -221,9 +247,10 @@ class Chooser:
             )
         if offer in target.vetoes:
             raise Unsupported(target.vetoes[offer])
-        kernel = backend.prepare(self._region(graph, places), target.info)
+        region = self._region(graph, places)
+        kernel = backend.prepare(region, target.info)
         if target.device:
             kernel.load(target.device)
         inputs, outputs = ([places[v] for v in values] for values in (graph.inputs, graph.outputs))
-        size = sum(min(v.size, place.root.size) * v.dtype.itemsize for v, place in places.items())
-        return Step(offer, graph.nodes, kernel, inputs, outputs, {}, size)
+        shapes = [value.shape for value in graph.inputs + graph.outputs]
+        return Step(offer, graph.nodes, kernel, inputs, outputs, {}, shapes, region)

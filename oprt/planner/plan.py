@@ -10,12 +10,14 @@ import numpy as np
 
 from oprt.errors import DeviceError, Unsupported
 from oprt.graph.ir import Graph, Parameters, Scalar
+from oprt.graph.op import Op
 from oprt.layout import Layout
 from oprt.planner.buffers import Arena
 from oprt.planner.dataflow import Dataflow
 from oprt.planner.lowering import lowered
-from oprt.planner.offers import Chooser, Offer, Target
+from oprt.planner.offers import Chooser, MustOpenError
 from oprt.planner.placement import Place, Placement
+from oprt.planner.steps import Offer, Step, Target
 
 Numbers = list[list[Any]]  # The values of each step's scalars.
 
@@ -34,8 +36,7 @@ class Plan:
         self, graph: Graph, inputs: Sequence[Layout], outs: Sequence[Layout] | None, target: Target
     ) -> None:
         self._checks = graph.checks
-        placement = Placement(lowered(graph), inputs, outs)
-        self.steps = Chooser(Dataflow(placement), target).steps()
+        placement, self.steps = _chosen(graph, inputs, outs, target)
         self.outputs = [(value, placement.places[value].strides) for value in placement.outputs]
 
         delivered = [placement.places[value].root for value in placement.outputs]
@@ -111,6 +112,19 @@ class Plan:
                 raise DeviceError(
                     f"{', '.join(step.ops)} failed on {step.offer[1]}: {error}"
                 ) from error
+
+
+def _chosen(
+    graph: Graph, inputs: Sequence[Layout], outs: Sequence[Layout] | None, target: Target
+) -> tuple[Placement, list[Step]]:
+    declined: set[Op] = set()
+    while True:
+        whole = lowered(graph, lambda node: node.op not in declined and target.claims(node))
+        placement = Placement(whole, inputs, outs)
+        try:
+            return placement, Chooser(Dataflow(placement), target).steps()
+        except MustOpenError as error:
+            declined.add(error.op)
 
 
 def _picker(slots: list[int]) -> Callable[[list[int]], Sequence[int]]:

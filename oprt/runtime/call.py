@@ -9,8 +9,8 @@ from typing import Any
 from oprt.arrays.lookup import TENSORS
 from oprt.dtypes import DType
 from oprt.graph.ir import Parameters
-from oprt.planner.offers import Offer
 from oprt.planner.plan import Numbers, VetoError
+from oprt.planner.steps import Offer
 from oprt.runtime import replay
 from oprt.runtime.overlap import OverlapCheck
 from oprt.runtime.program import NUMBERS
@@ -23,7 +23,7 @@ class Call:
     def __init__(self, site: Site, vetoes: Vetoes = ()) -> None:
         self.site, self._vetoes = site, vetoes
         traced, self.plan = site.prepare(vetoes)
-        self._constants = traced.constants
+        self.constants = traced.constants
         self.graph, self.rebuild = traced.graph, traced.rebuild
         self._stream = stream = site.stream
         self.overlap = (
@@ -40,13 +40,13 @@ class Call:
         owner = site.library if stream is site.own_stream else TENSORS
         arena = ArraySpec((size,), DType.uint8, (1,), site.device)
         self._allocate_arena = owner.allocator(arena, stream) if size else None
-        self._constant_addresses = [tensor._address for tensor in self._constants]
+        self._constant_addresses = [tensor._address for tensor in self.constants]
         homes = {*site.homes, site.own_stream}
         self._other_streams = [home for home in homes if home and home is not stream]
         self._bound: tuple[Parameters | None, Numbers] = (None, [])
         self.repeat: Callable[[Sequence[Any]], list[Any] | None] | None = None
         self._fallbacks: dict[Offer, Call] = {}
-        is_plain = len(self._allocators) == 1 and not (self._other_streams or self._constants)
+        is_plain = len(self._allocators) == 1 and not (self._other_streams or self.constants)
         is_profiled = site.options.is_profiled
         self._sole_launch = (
             self.plan.sole_launch if is_plain and stream and not is_profiled else None

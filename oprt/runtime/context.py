@@ -9,7 +9,7 @@ from typing import Any
 from oprt.arrays.devices import device_name
 from oprt.backends.registry import get_backend
 from oprt.errors import ArgumentTypeError
-from oprt.settings import StreamHandle, this_thread
+from oprt.settings import Options, StreamHandle, this_thread
 
 
 @contextlib.contextmanager
@@ -31,21 +31,33 @@ def prefer(*backends: str) -> Iterator[None]:
 
 
 def options(
-    *, device: Any = None, stream: Any = None, allow_tf32: bool | None = None
+    *,
+    device: Any = None,
+    stream: Any = None,
+    allow_tf32: bool | None = None,
+    tune: bool | None = None,
 ) -> contextlib.AbstractContextManager[None]:
     """Change the options that are given, and keep the others.
 
     `device` is where NumPy arrays, lists and new tensors go. `stream` is a torch, CuPy or cuda.core
     stream, or a handle, to run on. `allow_tf32` lets float32 products round their inputs to TF32.
+    `tune` races the GPU backends and algorithms for each new region, and keeps the times on disk.
     """
-    if not isinstance(allow_tf32, bool | None):
-        raise ArgumentTypeError(f"allow_tf32 must be True or False, got {allow_tf32!r}.")
+    for name, flag in (("allow_tf32", allow_tf32), ("tune", tune)):
+        if not isinstance(flag, bool | None):
+            raise ArgumentTypeError(f"{name} must be True or False, got {flag!r}.")
     given = {
         "device": None if device is None else device_name(device),
         "stream": None if stream is None else _handle_of(stream),
         "allow_tf32": allow_tf32,
+        "tune": tune,
     }
     return changed(**{name: value for name, value in given.items() if value is not None})
+
+
+def plain_options(device: str | None = None) -> contextlib.AbstractContextManager[None]:
+    """No preference and no tuning, whatever the caller has set."""
+    return changed(**Options(device=device)._asdict())
 
 
 def _handle_of(stream: Any) -> StreamHandle:

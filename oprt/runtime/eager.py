@@ -56,7 +56,7 @@ def evaluate(
         ]
         operands = (*inputs, *keywords.values()) if keywords else inputs
     except (KeyError, TypeError):
-        program, operands = _program(op, inputs, keywords, backend)
+        program, operands = program_for(op, inputs, keywords, backend)
     options, repeat = program.last_call
     if not (
         options is this_thread.options and device is out is None and (results := repeat(operands))
@@ -74,7 +74,7 @@ def explain_op(
     out: Any = None,
     **keywords: Any,
 ) -> Explanation:
-    program, operands = _program(op, inputs, keywords, backend)
+    program, operands = program_for(op, inputs, keywords, backend)
     return dispatch.explain(program, operands, device, () if out is None else _as_several(out))
 
 
@@ -82,7 +82,7 @@ def _as_several(out: Any) -> Sequence[Any]:
     return out if isinstance(out, tuple) and out else (out,)
 
 
-def _program(
+def program_for(
     op: Op, inputs: tuple[Any, ...], keywords: dict[str, Any], backend: str | None
 ) -> tuple[OpCall, tuple[Any, ...]]:
     """Split the arguments into those that shape the graph, and the operands."""

@@ -8,7 +8,6 @@ from dataclasses import replace
 from oprt.arrays.tensor import Tensor
 from oprt.graph.ir import Graph, Scalar, Value
 from oprt.graph.primitives import View
-from oprt.planner.lowering import lowered
 
 ALWAYS_WORTH_KEEPING = 2**16  # Elements. A larger result is kept only if its inputs are as large.
 
@@ -17,7 +16,6 @@ def folded(
     graph: Graph, constants: Sequence[Tensor], run: Callable[[Graph], Sequence[Tensor]]
 ) -> tuple[Graph, list[Tensor]]:
     """The graph's first inputs are `constants`, before and after. `run` runs a graph on them."""
-    graph = lowered(graph)
     given, variable = graph.inputs[: len(constants)], graph.inputs[len(constants) :]
     weight = {value: value.size for value in given}  # The elements that each comes from.
     computed: set[Value] = set()

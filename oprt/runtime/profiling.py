@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from oprt.planner.offers import Step
 from oprt.planner.plan import Numbers, Plan
+from oprt.planner.steps import Step
 from oprt.runtime.context import changed
 from oprt.settings import this_thread
 

@@ -17,8 +17,9 @@ from oprt.dtypes import DType
 from oprt.errors import OprtError
 from oprt.graph.ir import Graph
 from oprt.graph.tracing import recording_into
-from oprt.planner.offers import Offer, Target
+from oprt.planner.lowering import lowered
 from oprt.planner.plan import Plan
+from oprt.planner.steps import Offer, Target
 from oprt.runtime.folding import folded
 from oprt.runtime.overlap import require_fit
 from oprt.runtime.program import Program, Traced
@@ -60,8 +61,8 @@ class Site:
 
     def prepare(self, vetoes: Vetoes) -> Prepared:
         """Plans are shared between streams and array libraries."""
-        prefer, allow_tf32 = self.options.prefer, self.options.allow_tf32
-        key = (self.program, self.types, self.outs, self.device, prefer, allow_tf32, vetoes)
+        prefer, allow_tf32, tune = self.options.prefer, self.options.allow_tf32, self.options.tune
+        key = (self.program, self.types, self.outs, self.device, prefer, allow_tf32, tune, vetoes)
         if known := plans.get(key):
             return known
         with on_device_of(self.stream), recording_into(None), _collector_paused():
@@ -70,11 +71,15 @@ class Site:
                 with naming(self.program):
                     require_fit(self.outs, traced.graph)
             constants = [moved(each, self.device, self.stream) for each in traced.constants]
-            target = Target(device_info(self.device), self.device, prefer, allow_tf32, dict(vetoes))
+            target = Target(
+                device_info(self.device), self.device, prefer, allow_tf32, dict(vetoes), tune
+            )
             graph = traced.graph
             if constants:
-                run = functools.partial(self._run_once, constants, replace(target, vetoes={}))
-                graph, constants = folded(graph, constants, run)
+                run = functools.partial(
+                    self._run_once, constants, replace(target, vetoes={}, tune=False)
+                )
+                graph, constants = folded(lowered(graph, target.claims), constants, run)
             for stream in {each._stream for each in constants if each._stream}:
                 stream.synchronize()
             inputs = [spec.layout for spec in (*(each._spec for each in constants), *self.inputs)]

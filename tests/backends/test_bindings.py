@@ -16,8 +16,8 @@ from oprt.backends.cudnn import binding as dnn
 from oprt.dtypes import DType
 from oprt.errors import DeviceError, Unsupported
 from oprt.layout import dense_strides
-from oprt.planner.offers import Target
 from oprt.planner.plan import Plan
+from oprt.planner.steps import Target
 from oprt.runtime.program import OpCall
 from oprt.specs import ArraySpec, DeviceInfo
 

@@ -17,8 +17,10 @@ needs_nvrtc = pytest.mark.skipif(not importlib.util.find_spec("cuda"), reason="n
 def test_importing_and_listing_load_nothing_heavy():
     loaded = run_python("""
         import sys, oprt
+        # CUDA 12's bindings import their empty parent packages whenever Python starts.
+        heavy = "cuda.bindings.driver", "cuda.core", "torch", "scipy", "ml_dtypes", "jax"
         oprt.list_ops(), oprt.list_backends(), oprt.get_op("Gelu").formula
-        print([m for m in ("cuda", "torch", "scipy", "ml_dtypes", "jax") if m in sys.modules])
+        print([m for m in heavy if m in sys.modules])
         print("libcu" in open("/proc/self/maps").read())
     """)
     assert loaded == "[]\nFalse"

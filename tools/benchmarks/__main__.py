@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from . import matmul, overheads, pipelines, pointwise, report, rows
+from . import matmul, overheads, pipelines, plugins, pointwise, report, rows
 
 SUITES = {
     suite.__name__: suite
@@ -22,6 +22,8 @@ SUITES = {
         pipelines.replays,
         pipelines.batching,
         pipelines.scale,
+        plugins.plugins,
+        plugins.tuning,
         overheads.calls,
         overheads.host_arrays,
         overheads.compiling,

@@ -19,3 +19,8 @@ class CublasLtBackend(Backend):
     def slack(self, op: str, dtype: DType) -> Slack:
         # Its GELU goes through the hardware's tanh, and 1 + tanh cancels in the negative tail.
         return Slack(absolute=2e-5, finite_only=True) if op in ("Gelu", "GeluGradient") else Slack()
+
+    def version(self) -> str:
+        from oprt.cuda.libraries import version_of
+
+        return version_of("cublasLt")

@@ -1,5 +1,6 @@
 """A prepared cuBLASLt call."""
 
+import copy
 import ctypes
 import functools
 import threading
@@ -26,6 +27,7 @@ from oprt.dtypes import DType
 from oprt.errors import Unsupported
 
 WORKSPACE_LIMIT = 32 << 20  # What NVIDIA advises for Hopper. A plan takes only what it needs.
+CANDIDATES = 8  # The algorithms that tuning tries.
 DATA_TYPES = {
     DType.float16: DataType.R_16F,
     DType.bfloat16: DataType.R_16BF,
@@ -103,16 +105,31 @@ class MatmulKernel(Kernel):
 
     def load(self, device: str) -> None:
         self.describe()
-        self._handle, self._choice, found = _handle(device), HeuristicResult(), ctypes.c_int()
+        self._handle = _handle(device)
+        self._take(self._ranked(1)[0])
+
+    def _ranked(self, most: int) -> list[HeuristicResult]:
+        results, found = (HeuristicResult * most)(), ctypes.c_int()
         cublaslt.MatmulAlgoGetHeuristic(
-            self._handle, self.descriptor, *self.layouts, self._preference(), 1,
-            ctypes.byref(self._choice), ctypes.byref(found),
+            self._handle, self.descriptor, *self.layouts, self._preference(), most,
+            results, ctypes.byref(found),
         )  # fmt: skip
         if not found.value:
             raise Unsupported(
-                f"it has no algorithm with epilogue {self.product.epilogue.name} for these operands"
+                f"it has no algorithm with epilogue {self.product.epilogue.name} here"
             )
-        self.workspace_bytes = self._choice.workspaceSize
+        return results[: found.value]
+
+    def _take(self, choice: HeuristicResult) -> None:
+        self._choice, self.workspace_bytes = choice, choice.workspaceSize
+
+    def alternatives(self) -> list[Kernel]:
+        others: list[Kernel] = []
+        for choice in self._ranked(CANDIDATES)[1:]:
+            other = copy.copy(self)  # It shares the descriptors, and so their lock.
+            other._take(choice)
+            others.append(other)
+        return others
 
     def launch(
         self,

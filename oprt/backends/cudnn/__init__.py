@@ -29,3 +29,8 @@ class CudnnBackend(Backend):
             absolute=2 * float(np.finfo(dtype.computed_in.numpy).eps) * cancels,
             finite_only=op in ("Swish", "SwishGradient", "ReluGradient", "ClipGradient"),
         )
+
+    def version(self) -> str:
+        from oprt.cuda.libraries import version_of
+
+        return version_of("cudnn")

@@ -20,3 +20,8 @@ class NvrtcBackend(Backend):
             return indexing_kernel(region, device)
         nest = LoopNest.of(region)
         return (reduction_kernel if nest.axes else pointwise_kernel)(nest, device)
+
+    def version(self) -> str:
+        from oprt.cuda.libraries import version_of
+
+        return version_of("nvrtc")

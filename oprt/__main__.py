@@ -1,0 +1,5 @@
+import sys
+
+from oprt.cli import main
+
+sys.exit(main())

@@ -1,0 +1,212 @@
+"""The `oprt` command."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import dataclasses
+import json
+import runpy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+
+import oprt
+from oprt import cuda, testing
+from oprt.backends.registry import get_backend
+from oprt.errors import DeviceError, OprtError
+from oprt.plugins import discovery
+from oprt.testing import support
+
+PROBES = {"cublaslt": ("MatMul", 2), "nvrtc": ("Elu", 1), "cudnn": ("Elu", 1), "numpy": ("Elu", 1)}
+
+
+def _info(arguments: Any, console: Console) -> bool:
+    console.print(f"oprt {oprt.__version__}")
+    try:
+        gpu = cuda.gpu("cuda:0")
+    except DeviceError as error:
+        console.print(f"GPU: {error} Ops run on the CPU.")
+    else:
+        from oprt.cuda import libraries
+
+        console.print(
+            "GPU: {}, compute capability {}.{}".format(gpu.info.name, *gpu.info.capability)
+        )
+        console.print(f"Driver: for CUDA {libraries.driver_version()}")
+        for name in ("nvrtc", "cublasLt", "cudnn"):
+            try:
+                console.print(f"{name} {libraries.version_of(name)}: {libraries.load(name)._name}")
+            except DeviceError as error:
+                console.print(f"{name}: {error}")
+    for backend, (op, count) in PROBES.items():
+        try:
+            result = oprt.run_op(op, *[np.eye(2, dtype=np.float32)] * count, backend=backend)
+            outcome = f"ran {op}" if (result == np.eye(2)).all() else f"gave a wrong {op}"
+        except OprtError as error:
+            outcome = str(error)
+        console.print(f"Backend {backend}: {outcome}")
+    oprt.list_backends()
+    for name, reason in discovery.outcomes.items():
+        console.print(f"Plugin {name}: {reason or 'loaded'}")
+    return True
+
+
+def _ops(arguments: Any, console: Console) -> bool:
+    if arguments.op:
+        op = oprt.get_op(arguments.op)
+        console.print(f"{op.name}{op.schema}\n\n{op.formula or op.doc}")
+        return True
+    table = Table(
+        "Op", *oprt.list_backends(), box=None, caption="On Hopper. A ? needs shapes or attributes."
+    )
+    marks = {True: "yes", False: "", None: "?"}
+    for name in oprt.list_ops():
+        table.add_row(
+            name, *(marks[support.runs(oprt.get_op(name), each)] for each in oprt.list_backends())
+        )
+    console.print(table)
+    return True
+
+
+def _check(arguments: Any, console: Console) -> bool:
+    is_fine = True
+    for op in arguments.ops:
+        backends = arguments.backend or [
+            name
+            for name in oprt.list_backends()
+            if (cuda.is_available() or get_backend(name).device_type == "cpu")
+            and support.runs(oprt.get_op(op), name, arguments.set) is not False
+        ]
+        for backend in backends:
+            with console.status(f"{op} on {backend}") as status:
+                report = testing.check(
+                    op,
+                    backend=backend,
+                    dtypes=arguments.dtype or support.FLOATS,
+                    shapes=arguments.shape,
+                    progress=lambda case, label=f"{op} on {backend}", status=status: status.update(
+                        f"{label}: {case}"
+                    ),  # type: ignore[misc]
+                    **arguments.set,
+                )
+            console.print(repr(report))
+            is_fine &= report.ok
+    return is_fine
+
+
+def _bench(arguments: Any, console: Console) -> bool:
+    races = []
+    for op in arguments.ops:
+        for dtype in arguments.dtype or ["float32"]:
+            with console.status(f"{op}, {dtype}"):
+                races.append(
+                    testing.bench(op, dtype=dtype, shapes=arguments.shape, **arguments.set)
+                )
+            console.print(repr(races[-1]))
+    if arguments.json:
+        arguments.json.write_text(
+            json.dumps(list(map(dataclasses.asdict, races)), indent=1), encoding="utf-8"
+        )
+    if arguments.plot:
+        _plot(races, arguments.plot)
+    return True
+
+
+def _plot(races: Sequence[Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 2.2 * len(races)), layout="constrained")
+    for axes, race in zip(figure.subplots(len(races), squeeze=False)[:, 0], races, strict=True):
+        axes.barh([t.backend for t in race.timings], [t.median * 1e6 for t in race.timings])
+        axes.axvline(race.floor_seconds * 1e6, color="black", label=race.floor)
+        axes.set(title=f"{race.op}, {race.work}", xlabel=f"µs on {race.card}")
+        axes.legend()
+    figure.savefig(path)
+
+
+def _cache(arguments: Any, console: Console) -> bool:
+    from oprt.cuda import cache
+
+    store = cache.store(cache.directory())
+    if arguments.clear:
+        store.clear()
+    size = sum(
+        path.stat().st_size for path in (cache.directory() / "kernels").rglob("*") if path.is_file()
+    )
+    console.print(
+        f"{cache.directory()}: {len(store)} kernels and tuning records, {size / 1e6:.1f} MB"
+    )
+    return True
+
+
+def _attribute(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"write NAME=VALUE, got {text!r}")
+    try:
+        return name, ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return name, value
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.split(",")))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("oprt", description="A GPU operator runtime.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(run: Any, summary: str) -> argparse.ArgumentParser:
+        own = commands.add_parser(run.__name__.lstrip("_"), help=summary, description=summary)
+        own.set_defaults(run=run, plugin=[], set=[])
+        return own
+
+    command(_info, "show the GPU and its libraries, and launch on each backend")
+    ops = command(_ops, "show which backend runs which op, or one op's schema")
+    ops.add_argument("op", nargs="?")
+    check, bench = (
+        command(_check, "check kernels against float64"),
+        command(_bench, "race the backends"),
+    )
+    for each in (ops, check, bench):
+        each.add_argument(
+            "--plugin",
+            type=Path,
+            action="append",
+            metavar="FILE",
+            help="a Python file to load first",
+        )
+    for each in (check, bench):
+        each.add_argument("ops", nargs="+", metavar="OP")
+        each.add_argument("--dtype", action="append")
+        each.add_argument(
+            "--shape", type=_shape, action="append", metavar="M,N", help="one for each input"
+        )
+        each.add_argument(
+            "--set", type=_attribute, action="append", metavar="NAME=VALUE", help="an attribute"
+        )
+    check.add_argument("--backend", action="append", help="default: each that runs the op here")
+    bench.add_argument("--json", type=Path, metavar="FILE")
+    bench.add_argument("--plot", type=Path, metavar="FILE", help="needs matplotlib")
+    command(_cache, "show the disk cache").add_argument("--clear", action="store_true")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """0 for success, 1 for a failed check, and 2 for a command that could not be carried out."""
+    arguments = _parser().parse_args(argv)
+    arguments.set = dict(arguments.set)
+    console = Console(markup=False, highlight=False, soft_wrap=True)
+    try:
+        for path in arguments.plugin:
+            runpy.run_path(str(path)).get("register", lambda: None)()
+        return 0 if arguments.run(arguments, console) else 1
+    except (OprtError, OSError, ImportError) as error:
+        Console(stderr=True, markup=False, highlight=False, soft_wrap=True).print(f"oprt: {error}")
+        return 2

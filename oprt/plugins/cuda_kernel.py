@@ -1,0 +1,158 @@
+"""Raw CUDA C++, compiled with NVRTC at first use."""
+
+from __future__ import annotations
+
+import json
+import linecache
+import numbers
+import re
+import struct
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from oprt.arrays.tensor import Tensor
+from oprt.caching import BoundedCache
+from oprt.dtypes import DType, as_dtype
+from oprt.errors import ArgumentTypeError, ArgumentValueError
+
+# Each dtype in C++, and its letter in signature.cuh.
+C_TYPES = {
+    DType.bool_: ("bool", "?"),
+    DType.int32: ("int", "i"),
+    DType.int64: ("long long", "q"),
+    DType.float16: ("__half", "e"),
+    DType.bfloat16: ("__nv_bfloat16", "E"),
+    DType.float32: ("float", "f"),
+    DType.float64: ("double", "d"),
+}
+_NAMES = {letter: name for name, letter in C_TYPES.values()} | {
+    "I": "unsigned",
+    "Q": "unsigned long long",
+    "*": "void",
+}
+_HEADERS = {"__half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h"}
+
+Dimensions = int | Sequence[int]
+
+
+class CudaKernel:
+    """The `__global__` function `name` in `source`. A compile error names the line in your file."""
+
+    def __init__(self, source: str, name: str) -> None:
+        if not (isinstance(source, str) and isinstance(name, str) and name.isidentifier()):
+            raise ArgumentTypeError("CudaKernel takes source text, and the name of a kernel in it.")
+        self.source, self.name = source, name
+        self._is_template = bool(re.search(rf"template\s*<[^;{{]*\b{name}\s*\(", source))
+        frame = sys._getframe(1)
+        file = frame.f_code.co_filename
+        before, found, _ = "".join(linecache.getlines(file)).partition(source)
+        line, file = (before.count("\n") + 1, file) if found else (1, name)
+        self._origin = f"#line {line} {json.dumps(file, ensure_ascii=False)}\n"
+        self._launchers: BoundedCache[Any, Callable[..., None]] = BoundedCache(256)
+
+    def compile(self, *template: Any, capability: tuple[int, int] = (9, 0)) -> list[str]:
+        """Compile for these template arguments, which needs no GPU. Returns the parameters' types."""
+        return [_spelled(*parameter) for parameter in self._compiled(template, capability)[2]]
+
+    def _compiled(
+        self, template: Sequence[Any], capability: tuple[int, int]
+    ) -> tuple[bytes, str, list[tuple[str, str]]]:
+        from oprt.cuda.compiler import compile_entry
+
+        arguments = [
+            str(each).lower() if isinstance(each, int) else C_TYPES[as_dtype(each)][0]
+            for each in template
+        ]
+        entry = f"{self.name}<{', '.join(arguments)}>" if arguments else self.name
+        headers = [
+            header for kind, header in _HEADERS.items() if kind in entry or kind[2:] in self.source
+        ]
+        text = "".join(f"#include <{header}>\n" for header in headers) + self._origin + self.source
+        text += '\n#line 1 "oprt"\n#include "signature.cuh"\n'
+        text += f"__device__ oprt_signature::Text<decltype({entry})> oprt_parameters;\n"
+        cubin, symbol = compile_entry(text, entry, capability, Path(__file__).parent)
+        match = re.search(rb"<oprt:>\0([VRW]*):([^;]*);", cubin)
+        assert match
+        return cubin, symbol, list(zip(match[1].decode(), match[2].decode(), strict=True))
+
+    def __call__(
+        self,
+        grid: Dimensions,
+        block: Dimensions,
+        /,
+        *arguments: Any,
+        stream: Any,
+        template: tuple[Any, ...] | None = None,
+        shared_bytes: int = 0,
+    ) -> None:
+        """Launch on the `stream` that a registered kernel was given, with tensors and numbers.
+
+        A template's argument is the first tensor's dtype, unless `template` gives dtypes and integers.
+        """
+        key, values = [stream.gpu, template, shared_bytes], []
+        for argument in arguments:
+            if type(argument) is Tensor:
+                spec = argument._spec
+                key += spec[1::2]  # Its dtype and device, and whether it may be written.
+                values.append(argument._address)
+            else:
+                key.append(type(argument))
+                values.append(argument)
+        launch = self._launchers.get(tuple(key)) or self._launchers.add(
+            tuple(key), self._launcher(arguments, stream.gpu, template, shared_bytes)
+        )
+        grid = (grid, 1, 1) if type(grid) is int else _in_three(grid)
+        block = (block, 1, 1) if type(block) is int else _in_three(block)
+        try:
+            launch(grid, block, stream, values)
+        except struct.error as error:
+            raise ArgumentValueError(
+                f"{self.name}: a size or an argument does not fit its type ({error})."
+            ) from None
+
+    def _launcher(
+        self, arguments: Sequence[Any], gpu: Any, template: Any, shared_bytes: int
+    ) -> Callable[..., None]:
+        from oprt.cuda.launching import launcher_of_any_grid
+
+        if template is None:
+            dtypes = [each._spec.dtype for each in arguments if isinstance(each, Tensor)]
+            template = dtypes[:1] if self._is_template else ()
+        cubin, symbol, parameters = self._compiled(template, gpu.info.capability)
+        if len(arguments) != len(parameters):
+            listed = ", ".join(_spelled(*parameter) for parameter in parameters)
+            raise ArgumentTypeError(
+                f"{self.name} takes {len(parameters)} arguments ({listed}), got {len(arguments)}."
+            )
+        for number, (argument, parameter) in enumerate(zip(arguments, parameters, strict=True)):
+            if not _fits(argument, *parameter, gpu.name):
+                got = type(argument).__name__
+                if isinstance(argument, Tensor):
+                    got = f"{'a' if argument._spec.writable else 'a read-only'} {argument._spec.dtype} tensor on {argument.device}"
+                raise ArgumentTypeError(
+                    f"{self.name}: argument {number} is {_spelled(*parameter)}, got {got}."
+                )
+        letters = [letter if kind == "V" else "Q" for kind, letter in parameters]
+        return launcher_of_any_grid(cubin, symbol, letters, shared_bytes)
+
+
+def _in_three(sizes: Any) -> tuple[int, ...]:
+    return (*sizes, 1, 1)[:3] if isinstance(sizes, Sequence) else (sizes, 1, 1)
+
+
+def _spelled(kind: str, letter: str) -> str:
+    return f"{'const ' * (kind == 'R')}{_NAMES[letter]}{'*' * (kind != 'V')}"
+
+
+def _fits(argument: Any, kind: str, letter: str, device: str) -> bool:
+    if kind == "V":
+        return letter not in "eE*" and isinstance(
+            argument, numbers.Real if letter in "fd" else numbers.Integral
+        )
+    if not isinstance(argument, Tensor) or argument.device != device:
+        return False
+    return letter in ("*", C_TYPES[argument._spec.dtype][1]) and (
+        kind == "R" or argument._spec.writable
+    )

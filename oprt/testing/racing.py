@@ -1,0 +1,162 @@
+"""Racing every GPU backend that runs an op."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from oprt import cuda
+from oprt.backends.registry import ranked
+from oprt.dtypes import as_result_dtype
+from oprt.errors import Unsupported
+from oprt.graph.op import Op
+from oprt.graph.registry import builtins, get_op
+from oprt.layout import Shape
+from oprt.planner.tuning import race
+from oprt.runtime.creation import asarray, empty
+from oprt.testing import launching
+from oprt.testing.samples import Subject, noise
+
+DEVICE = "cuda:0"
+
+
+@dataclass(frozen=True)
+class Timing:
+    """In seconds. `spread` is from the quickest round to the slowest, and `share` is floor / median."""
+
+    backend: str
+    median: float
+    spread: float
+    share: float
+    call: float
+    first_call: float
+
+
+@dataclass(frozen=True, repr=False)
+class Race:
+    op: str
+    card: str
+    work: str
+    floor: str
+    floor_seconds: float
+    timings: list[Timing]
+    declined: dict[str, str]
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{self.op}, {self.work}, on {self.card}. The floor is {self.floor}: {self.floor_seconds * 1e6:.1f} µs.",
+            f"{'backend':16}{'median µs':>10}{'spread':>8}{'of floor':>10}{'call µs':>9}{'first call ms':>15}",
+        ]
+        for each in self.timings:
+            kernel = f"{each.median * 1e6:10.1f}{each.spread * 1e6:8.1f}{each.share:10.0%}"
+            lines.append(
+                f"{each.backend:16}{kernel}{each.call * 1e6:9.1f}{each.first_call * 1e3:15.0f}"
+            )
+        return "\n".join(lines + [f"{name:16}{reason}" for name, reason in self.declined.items()])
+
+
+def _wall_seconds(call: Callable[[], Any], calls: int) -> float:
+    cuda.gpu(DEVICE).synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    cuda.gpu(DEVICE).synchronize()
+    return (time.perf_counter() - start) / calls
+
+
+def bench(
+    op: str | Op,
+    *,
+    dtype: Any = "float32",
+    shapes: Sequence[Shape] | None = None,
+    progress: Callable[[str], None] = lambda backend: None,
+    **attributes: Any,
+) -> Race:
+    """Time each backend's kernels, and apart from them a small call and the first, which compiles."""
+    subject, dtype = (
+        Subject(op if isinstance(op, Op) else get_op(op), attributes),
+        as_result_dtype(dtype),
+    )
+    gpu = cuda.gpu(DEVICE)
+
+    def tensors(shapes: Sequence[Shape]) -> list[Any]:
+        return [
+            asarray(np.resize(noise((65521,), dtype, seed), shape), device=DEVICE)
+            for seed, shape in enumerate(shapes)
+        ]
+
+    inputs = tensors(shapes or subject.shapes(16384, 4096, 1024))
+    small = inputs if shapes else tensors(subject.shapes(16, 64, 32))
+    outs = [empty(y.shape, y.dtype, DEVICE) for y in launching.results_of(subject, inputs)]
+    contenders, first_calls, declined = {}, {}, {}
+    for name in (backend.name for backend in ranked("cuda", ())):
+        progress(name)
+        try:
+            first_calls[name] = _wall_seconds(functools.partial(subject, *small, backend=name), 1)
+            contenders[name] = launching.prepared(subject, name, inputs, outs)
+        except Unsupported as refusal:
+            declined[name] = str(refusal)
+    floor, at_floor = _floor(subject, inputs, outs)
+    stream = gpu.default_stream
+    gpu.synchronize()
+    with gpu.current():
+        samples = race(
+            {
+                name: functools.partial(run, stream)
+                for name, run in (contenders | {"": at_floor}).items()
+            },
+            stream,
+        )
+    limit = statistics.median(samples.pop(""))
+    calls = {
+        name: functools.partial(subject.op, *small, backend=name, **attributes) for name in samples
+    }
+    rounds = [{name: _wall_seconds(call, 500) for name, call in calls.items()} for _ in range(7)]
+    timings = [
+        Timing(
+            name,
+            (median := statistics.median(each)),
+            max(each) - min(each),
+            limit / median,
+            statistics.median(r[name] for r in rounds),
+            first_calls[name],
+        )
+        for name, each in samples.items()
+    ]
+    work = f"{dtype} {', '.join(str(x.shape) for x in inputs)}"
+    return Race(
+        subject.op.name,
+        gpu.info.name,
+        work,
+        floor,
+        limit,
+        sorted(timings, key=lambda t: t.median),
+        declined,
+    )
+
+
+def _floor(
+    subject: Subject, inputs: list[Any], outs: list[Any]
+) -> tuple[str, Callable[[Any], None]]:
+    dtype = inputs[0].dtype
+    if (
+        not subject.is_pointwise
+        and len(inputs) > 1
+        and inputs[1].ndim == inputs[0].ndim == outs[0].ndim == 2
+    ):
+        a, b = inputs[0], inputs[1] if len(inputs[1]) == inputs[0].shape[1] else inputs[1].T
+        if (len(a), a.shape[1], b.shape[1]) == (len(outs[0]), len(b), outs[0].shape[1]):
+            return "the product alone", launching.prepared(
+                Subject(builtins["MatMul"], {}), None, [a, b], [empty(outs[0].shape, dtype, DEVICE)]
+            )
+    half = sum(x.size for x in (*inputs, *outs)) // 2
+    source = asarray(np.resize(noise((65521,), as_result_dtype(dtype), 0), half), device=DEVICE)
+    return "a copy of as many bytes", launching.prepared(
+        Subject(builtins["Identity"], {}), None, [source], [empty(half, dtype, DEVICE)]
+    )

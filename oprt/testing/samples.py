@@ -1,0 +1,112 @@
+"""Inputs for an op, the float64 result that they should give, and the error to allow."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from oprt.backends.contract import Slack
+from oprt.dtypes import DType
+from oprt.errors import ArgumentValueError, OprtError
+from oprt.graph.op import Op
+from oprt.graph.schema import REQUIRED
+from oprt.layout import Shape, dense_strides
+from oprt.runtime.context import plain_options
+from oprt.runtime.program import OpCall
+from oprt.specs import ArraySpec
+
+Array = np.ndarray[Any, Any]
+FLOORS = {"float16": 6e-8, "bfloat16": 1e-35, "float32": 1e-35, "float64": 1e-300}
+
+
+def as_list(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, tuple) else [result]
+
+
+class Subject:
+    """An op with its attributes."""
+
+    def __init__(self, op: Op, attributes: Mapping[str, Any]) -> None:
+        self.op, self.attributes = op, dict(attributes)
+        self.count = sum(each.default is REQUIRED for each in op.schema.inputs)
+        graph = self._traced([(3, 5)] * self.count)
+        self.is_pointwise = bool(graph and all(node.pointwise for node in graph.nodes))
+
+    def __call__(self, *inputs: Any, **options: Any) -> list[Any]:
+        return as_list(self.op(*inputs, **options, **self.attributes))
+
+    def _traced(self, shapes: Sequence[Shape]) -> Any:
+        specs = [ArraySpec(shape, DType.float32, dense_strides(shape), "cpu") for shape in shapes]
+        try:
+            return OpCall(self.op, [], self.attributes, None).trace(specs).graph
+        except OprtError as error:
+            self._refusal = error
+            return None
+
+    def shapes(self, m: int, k: int, n: int) -> list[Shape]:
+        """Shapes that it accepts, with as many optional inputs as fit: a layer's, or all alike."""
+        if self.is_pointwise:
+            return [(m, k)] * self.count
+        guesses: list[list[Shape]] = [
+            [(m, k), (k, n), (n,)],
+            [(m, k), (n, k), (n,)],
+            [(m, k), (n, k), (m, n)],
+            [(m, k), (k,), (k,)],
+            [(m, k)] * 8,
+        ]
+        for guess in guesses:
+            if self._traced(shapes := guess[: len(self.op.schema.inputs)]):
+                return shapes
+        raise ArgumentValueError(
+            f"found no input shapes for {self.op.name}. Give shapes=. ({self._refusal})"
+        )
+
+    def reference(self, inputs: Sequence[Array]) -> list[Array]:
+        wide = [np.asarray(x, np.float64) for x in inputs]
+        with plain_options():
+            return [np.asarray(y, np.float64) for y in self(*wide, device="cpu")]
+
+    def allowed_errors(
+        self, inputs: Sequence[Array], expected: list[Array], dtype: DType, slack: Slack
+    ) -> list[Array]:
+        """The accuracy rule for a pointwise op. For any other, roundings of the output's own scale."""
+        eps = 2.0**-7 if dtype is DType.bfloat16 else float(np.finfo(dtype.numpy).eps)
+        # In float64 the reference errs as much as what it judges.
+        unit = eps * {2: 1, 4: 8, 8: 16}[dtype.itemsize]
+        wide = [np.asarray(x, np.float64) for x in inputs]
+        scales = [np.abs(y) for y in expected]
+        for at in range(len(wide) * self.is_pointwise):
+            ahead, behind = (
+                self.reference([x * s if i == at else x for i, x in enumerate(wide)])
+                for s in (1 + 1e-7, 1 - 1e-7)
+            )
+            scales = [
+                s + np.nan_to_num(np.abs(a - b) / 2e-7, posinf=0)
+                for s, a, b in zip(scales, ahead, behind, strict=True)
+            ]
+        if not (self.is_pointwise and self.op.builtin):  # A user's formula may cancel.
+            typical = [np.median(each) if (each := s[np.isfinite(s)]).size else 0 for s in scales]
+            scales = [
+                (s + t) * (1 if self.is_pointwise else 4)
+                for s, t in zip(scales, typical, strict=True)
+            ]
+        reach = np.prod([np.maximum(1, np.abs(x)) for x in wide], 0) if self.is_pointwise else None
+        return [
+            unit * s
+            + FLOORS[dtype]
+            + slack.absolute * (np.maximum(1, s) if reach is None else reach)
+            for s in scales
+        ]
+
+
+def noise(shape: Shape, dtype: DType, seed: int) -> Array:
+    return np.asarray(np.random.default_rng(seed).standard_normal(shape) * 2).astype(dtype.numpy)
+
+
+def tails(dtype: DType) -> Array:
+    magnitudes = np.concatenate(
+        [[0], np.logspace(-8, 0, 200), np.linspace(1, 30, 400), np.logspace(1.5, 4.5, 100)]
+    )
+    return np.concatenate([magnitudes, -magnitudes]).astype(dtype.numpy)

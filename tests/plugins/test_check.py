@@ -1,0 +1,183 @@
+"""The checker passes what is right, and catches what is planted."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+import oprt
+from oprt import CudaKernel, register_kernel
+from oprt.cli import main
+from oprt.testing import check
+from tests.support import ROOT, random
+
+gpu = pytest.mark.gpu
+
+
+def failed(report):
+    assert not report.ok
+    return {failure.case: failure.problem for failure in report.failures}
+
+
+def on_cpu(op, formula, **attributes):
+    register_kernel(op, backend="planted", device="cpu")(
+        lambda *a, **k: np.copyto(a[-1], formula(*(x.astype(float) for x in a[:-1])), "unsafe")
+    )
+    return check(op, backend="planted", dtypes="float32", **attributes)
+
+
+@pytest.mark.parametrize(
+    ("backend", "op"),
+    [
+        ("numpy", "Mish"),
+        ("numpy", "Linear"),
+        ("numpy", "Softmax"),
+        *(
+            pytest.param("nvrtc", op, marks=gpu)
+            for op in ("PSmish", "GeluGradient", "Div", "LayerNormalization")
+        ),
+        *(pytest.param("cudnn", op, marks=gpu) for op in ("Elu", "SwishGradient")),
+        *(pytest.param("cublaslt", op, marks=gpu) for op in ("MatMul", "Linear")),
+    ],
+)
+def test_built_in_backends_pass(backend, op):
+    assert check(op, backend=backend)
+
+
+def test_zeros_are_caught_and_the_reproducer_repeats_it():
+    report = on_cpu("Softmax", np.zeros_like)
+    assert "plain" in failed(report)
+    assert failed(eval(report.failures[0].reproducer, {"oprt": oprt})) == {
+        "plain": failed(report)["plain"]
+    }
+
+
+def test_the_wrong_gelu_is_caught():
+    assert "plain" in failed(
+        on_cpu("Gelu", lambda x: x / (1 + np.exp(-np.sqrt(8 / np.pi) * (x + 0.044715 * x**3))))
+    )
+
+
+def test_cancellation_and_lost_nan_are_caught():
+    assert "tails" in failed(
+        on_cpu("Elu", lambda x: np.where(x >= 0, x, np.exp(x).astype("float32") - 1))
+    )
+    assert set(failed(on_cpu("Relu", lambda x: np.where(x > 0, x, 0)))) == {"infinities and NaN"}
+
+
+def test_the_legacy_gradient_is_caught_as_a_kernel_and_as_a_rule():
+    assert "plain" in failed(
+        on_cpu(
+            "FastGeLUGrad", lambda dy, x: oprt.ops.fast_gelu_grad(dy, x, legacy=True, device="cpu")
+        )
+    )
+    op = oprt.define_op("Legacy")(lambda x: oprt.ops.fast_gelu(x))
+    op.define_gradient(lambda x, dy: oprt.ops.fast_gelu_grad(dy, x, legacy=True))
+    assert set(failed(check(op, backend="numpy", dtypes="float32"))) == {"gradient"}
+
+
+def test_a_backend_that_declines_everything_has_not_passed():
+    register_kernel("Neg", backend="other", device="cpu")(lambda x, y: None)
+    assert not check("Elu", backend="other", dtypes="float32")
+
+
+def planted_psmish(
+    body="if (at < n)", blocks=lambda n: -(-n // 256), stream_of=lambda stream: stream
+):
+    kernel = CudaKernel(
+        f"""__global__ void psmish(const float* x, float* y, long long n) {{
+          const long long at = blockIdx.x * 256ll + threadIdx.x;
+          {body} {{ const double v = x[at]; y[at] = v < -700 ? 0 : v * tanh(log1p(exp(v))); }}
+        }}""",
+        "psmish",
+    )
+
+    @register_kernel("PSmish", backend="planted", dtypes="float32", contiguous=True)
+    def launch(x, y, *, stream, **attributes):
+        kernel(blocks(x.size), 256, x, y, x.size, stream=stream_of(stream))
+
+    return check("PSmish", backend="planted")
+
+
+@gpu
+def test_the_kernel_that_faults_are_planted_in_passes():
+    assert planted_psmish()
+
+
+@gpu
+def test_a_capped_grid_is_caught():
+    problems = failed(planted_psmish(blocks=lambda n: min(-(-n // 256), 65535)))
+    assert list(problems) == ["large"]
+    assert "never written" in problems["large"]
+
+
+@gpu
+def test_a_write_past_the_end_is_caught():
+    assert "wrote outside output 0" in failed(planted_psmish(body="if (at <= n)"))["one element"]
+
+
+@gpu
+def test_the_wrong_stream_is_caught():
+    problems = failed(planted_psmish(stream_of=lambda stream: stream.gpu.default_stream))
+    assert set(problems) == {"side stream", "graph capture"}
+
+
+@gpu
+def test_tuning_races_backends_and_algorithms_once(monkeypatch, tmp_path):
+    monkeypatch.setenv("OPRT_CACHE_DIR", str(tmp_path))
+    x, w = (oprt.asarray(random(*shape), "bfloat16") for shape in [(2048, 512), (512, 512)])
+    function = oprt.jit(
+        lambda x, w: oprt.ops.elu(oprt.ops.gelu_gradient(x, x @ w, approximate="tanh") @ w)
+    )
+    untuned = function(x, w).numpy().astype(float)
+    with oprt.options(tune=True):
+        first = oprt.explain(function, x, w)
+        assert np.linalg.norm(
+            function(x, w).numpy().astype(float) - untuned
+        ) < 0.01 * np.linalg.norm(untuned)
+        oprt.graph.registry.announce_change()
+        assert (
+            oprt.explain(function, x, w) == first
+        )  # The times themselves, so none was measured again.
+    assert set(first.steps[-1].timings) == {"nvrtc", "cudnn"}
+    assert all(word in str(first) for word in ("cublaslt 2", "two kernels"))
+
+
+def test_the_command_line(capsys, tmp_path):
+    (plugin := tmp_path / "zero.py").write_text(
+        "import oprt\noprt.register_kernel('Neg', backend='zero', device='cpu')(lambda x, y: y.fill(0))"
+    )
+    assert (
+        main(["check", "Elu", "--backend", "numpy", "--dtype", "float16", "--set", "alpha=2"]) == 0
+    )
+    assert main(["check", "Neg", "--plugin", str(plugin), "--dtype", "float32"]) == 1
+    assert main(["info"]) == main(["ops"]) == main(["ops", "Elu"]) == 0
+    assert main(["ops", "elu"]) == main(["check", "Neg", "--plugin", "missing.py"]) == 2
+    output, errors = capsys.readouterr()
+    for line in (
+        "Neg on zero: FAILED",
+        "Backend numpy: ran Elu",
+        r"\n Elu +yes +yes +yes",
+        r"Elu\(x, \*, alpha=1.0\)",
+    ):
+        assert re.search(line, output)
+    assert "Did you mean 'Elu'" in errors
+
+
+def test_the_cache_command(capsys, monkeypatch, tmp_path):
+    pytest.importorskip("cuda.core")
+    monkeypatch.setenv("OPRT_CACHE_DIR", str(tmp_path))
+    CudaKernel("__global__ void none() {}", "none").compile()
+    assert main(["cache"]) == main(["cache", "--clear"]) == 0
+    assert re.findall(r": (\d) kernels", capsys.readouterr().out) == ["1", "0"]
+
+
+@gpu
+def test_checking_and_racing_the_example(tmp_path):
+    plugin = ["--plugin", str(ROOT / "examples/elu_plugin.py")]
+    assert main(["check", "Elu", "--backend", "mine", *plugin]) == 0
+    assert main(["bench", "Elu", "Linear", *plugin, "--json", str(tmp_path / "races.json")]) == 0
+    elu, linear = json.loads((tmp_path / "races.json").read_text())
+    assert {timing["backend"] for timing in elu["timings"]} == {"nvrtc", "cudnn", "mine"}
+    assert (linear["floor"], list(elu["declined"])) == ("the product alone", ["cublaslt"])

@@ -1,0 +1,86 @@
+import re
+import runpy
+
+import numpy as np
+import pytest
+
+import oprt
+from oprt import CudaKernel, ops
+from tests.support import ROOT, random
+
+pytest.importorskip("cuda.core")
+REVERSE = """
+template <class T, int Scale> __global__ void reverse(const T* __restrict__ x, T* y, int n, double by) {
+  extern __shared__ double held[];
+  held[threadIdx.x + 8000] = x[threadIdx.x];
+  __syncthreads();
+  y[threadIdx.x] = T(held[n - 1 - threadIdx.x + 8000] * Scale + by);
+}
+"""
+
+
+def test_it_compiles_with_no_gpu():
+    assert CudaKernel(REVERSE, "reverse").compile("bfloat16", 2, capability=(8, 0)) == [
+        "const __nv_bfloat16*",
+        "__nv_bfloat16*",
+        "int",
+        "double",
+    ]
+    assert CudaKernel('extern "C" __global__ void none() {}', "none").compile() == []
+    assert (
+        runpy.run_path(ROOT / "examples/elu_plugin.py")["kernel"].compile("float16")[0]
+        == "const __half*"
+    )
+
+
+def test_a_compile_error_names_the_authors_line():
+    source = """
+    __global__ void broken(float* y) {
+      y[0] = misspelt;
+    }"""
+    line = test_a_compile_error_names_the_authors_line.__code__.co_firstlineno + 3
+    with pytest.raises(ValueError, match=rf'{re.escape(__file__)}\({line}\): error: .*"misspelt"'):
+        CudaKernel(source, "broken").compile()
+
+
+def as_neg(launch):
+    kernel = CudaKernel(REVERSE, "reverse")
+    options = {"template": ("float32", 2), "shared_bytes": 70_000}
+    oprt.register_kernel("Neg", backend="mine")(
+        lambda x, y, *, stream: kernel(1, (4, 1), *launch(x, y), stream=stream, **options)
+    )
+    return ops.neg(np.float32([1, 2, 3, 4]), backend="mine")
+
+
+@pytest.mark.gpu
+def test_templates_and_shared_memory():
+    assert as_neg(lambda x, y: (x, y, 4, 1)).tolist() == [9, 7, 5, 3]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("launch", "message"),
+    [
+        (
+            lambda x, y: (x, y, 4),
+            r"takes 4 arguments \(const float\*, float\*, int, double\), got 3",
+        ),
+        (lambda x, y: (y, x, 4, 1), r"argument 1 is float\*, got a read-only float32 tensor"),
+        (lambda x, y: (x, y, 4.0, 1), "argument 2 is int, got float"),
+        (lambda x, y: (x, y, 2**40, 1), "does not fit its type"),
+    ],
+)
+def test_arguments_are_checked(launch, message):
+    with pytest.raises(oprt.OprtError, match=message):
+        as_neg(launch)
+
+
+@pytest.mark.gpu
+def test_the_example_runs_in_a_replayed_pipeline():
+    runpy.run_path(ROOT / "examples/elu_plugin.py")
+    w, x = oprt.asarray(random(8, 8)), oprt.asarray(random(3, 8))
+    function = oprt.jit(lambda x, backend: ops.elu(x @ w, alpha=0.5, backend=backend) @ w)
+    for _ in range(4):
+        np.testing.assert_allclose(
+            function(x, "mine").numpy(), function(x, None).numpy(), 1e-4, 1e-5
+        )

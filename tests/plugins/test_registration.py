@@ -1,0 +1,158 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import oprt
+from oprt import ops, register_kernel
+from tests.support import ROOT, random, run_python
+
+
+def spy(op, **options):
+    """Registers a kernel that writes sevens, and returns the calls that it gets."""
+    calls = []
+
+    @register_kernel(op, backend="spy", device="cpu", **options)
+    def kernel(*arrays, **attributes):
+        calls.append((arrays[0].flags.c_contiguous, attributes))
+        arrays[-1][...] = 7
+
+    return calls
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    with oprt.options(device="cpu"):
+        yield
+
+
+def test_a_plugin_runs_when_asked_and_changes_no_default():
+    calls, x = spy("Elu", dtypes="float32", contiguous=True), random(4, 6)
+    assert (ops.elu(x[:, ::2], alpha=2, backend="spy") == 7).all()
+    assert ops.elu(x[:0], backend="spy").shape == (0, 6)
+    assert calls == [(True, {"alpha": 2.0})]
+    assert ops.elu(x).max() < 7
+    with oprt.prefer("spy"):
+        assert (ops.elu(x).max(), ops.elu(x.astype(float)).max()) == (7, x.max())
+    with pytest.raises(oprt.Unsupported, match=r"all float32\. Backends that can: numpy"):
+        ops.elu(x.astype(float), backend="spy")
+
+
+def test_it_inherits_the_gradient_and_vmap():
+    spy("Elu")
+    value, slope = oprt.value_and_grad(
+        lambda x: oprt.vmap(lambda row: ops.elu(row, backend="spy"))(x).sum()
+    )(np.ones((2, 3)))
+    assert (value, slope.tolist()) == (42, [[1] * 3] * 2)
+
+
+def test_a_composite_stays_whole_for_it_or_is_opened():
+    spy("LayerNormalization")
+    x = random(4, 6)
+    assert (oprt.jit(lambda x: ops.layer_norm(x * 2, None, x[0], backend="spy") + 1)(x) == 8).all()
+    with oprt.prefer("spy"):
+        assert (ops.layer_norm(x) == 7).all()
+        assert ops.layer_norm(x, x[0].astype(float)).max() < 7  # Declined, for its mixed dtypes.
+
+
+def test_registering_again_drops_the_old_plan():
+    for number in (1, 2):
+        register_kernel("Neg", backend="mine", device="cpu")(
+            lambda x, y, number=number: y.fill(number)
+        )
+        assert ops.neg([0.0], backend="mine") == number
+
+
+def test_an_op_with_no_formula():
+    running = oprt.declare_op("Running", reference=lambda x: x.cumsum(-1), batches=True)(
+        lambda x: x
+    )
+    running.define_gradient(lambda x, dy: running(dy[..., ::-1])[..., ::-1])
+    assert (
+        oprt.vmap(oprt.grad(lambda x: running(x).sum()))(np.ones((2, 3))).tolist()
+        == [[3, 2, 1]] * 2
+    )
+    assert oprt.testing.check("Running", backend="reference", dtypes="float32")
+    oprt.declare_op("Count")(lambda x: ((), "int64"))
+    with pytest.raises(oprt.Unsupported, match="No backend can run Count"):
+        oprt.run_op("Count", [1.0])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (
+            lambda: register_kernel("Elu", backend="b")(lambda x, y: 0),
+            r"takes \(x, out, \*, alpha, stream\)",
+        ),
+        (
+            lambda: register_kernel("Neg", backend="numpy", device="cpu")(lambda x, y: 0),
+            "no built-in one's",
+        ),
+        (lambda: register_kernel("Neg", backend="b", device="tpu")(lambda x, y: 0), "got 'tpu'"),
+        (lambda: oprt.register_backend(oprt.backends.Backend), "needs an instance"),
+    ],
+)
+def test_bad_registrations(call, message):
+    with pytest.raises(oprt.OprtError, match=message):
+        call()
+
+
+PLUGINS = {
+    "broken": "raise RuntimeError('no licence')",
+    "future": "OPRT_API = 99",
+    "greedy": "import oprt\nOPRT_API = 1\ndef register(): oprt.define_op('Half')(lambda x: x), oprt.define_op('Elu')(lambda x: x)",
+    "sound": "import oprt\nOPRT_API = 1\ndef register(): oprt.define_op('Twice')(lambda x: 2 * x)",
+}
+
+
+def test_a_bad_plugin_is_reported_and_stops_nothing(tmp_path):
+    (info := tmp_path / "plugins-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: plugins\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(
+        "\n".join(["[oprt.plugins]", *(f"{n} = {n}" for n in PLUGINS)])
+    )
+    for name, source in PLUGINS.items():
+        (tmp_path / f"{name}.py").write_text(source)
+    output = run_python(
+        """
+        import warnings, oprt
+        with warnings.catch_warnings(record=True) as caught:
+            print(oprt.run_op("Twice", [2.0]), oprt.get_op("Elu").builtin, "Half" in oprt.list_ops())
+        print(*(each.message for each in caught), sep="\\n")
+        """,
+        PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]),
+    ).splitlines()
+    assert output[0] == "[4.] True False"
+    assert [line.rpartition(": ")[2] for line in output[1:]] == [
+        "no licence",
+        "its OPRT_API is 99, and this oprt knows up to 1.",
+        "the name 'Elu' is already in use.",
+    ]
+
+
+def test_an_installed_package_is_found_through_its_entry_point(tmp_path):
+    pytest.importorskip("hatchling")
+    install = [
+        "pip",
+        "install",
+        "-q",
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-index",
+        "--target",
+        tmp_path,
+    ]
+    subprocess.run([sys.executable, "-m", *install, ROOT / "examples/triton_plugin"], check=True)
+    code = "import oprt; print(oprt.list_backends()[-1])"
+    assert run_python(code, PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path])) == "triton"
+
+
+@pytest.mark.gpu
+def test_the_triton_example(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.syspath_prepend(ROOT / "examples/triton_plugin")
+    __import__("oprt_triton").register()
+    assert oprt.testing.check("Sigmoid", backend="triton", dtypes=["bfloat16", "float32"])
