@@ -5,8 +5,21 @@ import pytest
 from tests.support import ROOT
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/pipelines.md"])
-def test_the_code_on_a_page_runs(page, device):
+def blocks_of(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
     assert blocks
-    exec(compile("\n".join(blocks), page, "exec"), {})
+    return blocks
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/pipelines.md"])
+def test_the_code_on_a_page_runs(page, device):
+    exec(compile("\n".join(blocks_of(page)), page, "exec"), {})
+
+
+@pytest.mark.parametrize("blocks", [[0, 2], pytest.param([0, 1], marks=pytest.mark.gpu)])
+def test_the_plugin_walk_runs(blocks):
+    pytest.importorskip("cuda.core")
+    code = blocks_of("docs/plugins.md")
+    scope = {}
+    exec("\n".join(code[at] for at in blocks), scope)
+    assert "simple" in scope["oprt"].list_backends()

@@ -64,6 +64,15 @@ class Tensor(Operators):
         return self._spec.shape
 
     @property
+    def size(self) -> int:
+        return math.prod(self._spec.shape)
+
+    @property
+    def strides(self) -> Strides:
+        """In elements, as in torch."""
+        return self._spec.strides
+
+    @property
     def dtype(self) -> np.dtype[Any]:
         return self._spec.dtype.numpy
 

@@ -42,7 +42,7 @@ def _run_nvrtc(source: str, options: Any, *entries: str) -> Any:
 
 
 def compile_cubin(source: str, capability: tuple[int, int], headers: Path) -> bytes:
-    """Machine code for generated `source`, which may include the files in `headers`. Needs no GPU."""
+    """Machine code for generated `source`, which may include `headers`. Needs no GPU."""
     settings = _settings(capability) | {"device_as_default_execution_space": True, "minimal": True}
 
     def make() -> bytes:
@@ -60,7 +60,7 @@ def compile_cubin(source: str, capability: tuple[int, int], headers: Path) -> by
 def compile_entry(
     source: str, entry: str, capability: tuple[int, int], headers: Path
 ) -> tuple[bytes, str]:
-    """Machine code for an author's source, and the symbol of the kernel `entry`, such as "f<float>"."""
+    """Machine code for an author's source, and the symbol of `entry`, such as `f<float>`."""
     settings, toolkit = _settings(capability), pathfinder.find_nvidia_header_directory("cudart")
 
     def make() -> bytes:

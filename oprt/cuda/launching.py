@@ -84,7 +84,7 @@ def launcher(
 def launcher_of_any_grid(
     cubin: bytes, symbol: str, letters: Sequence[str], shared_bytes: int
 ) -> Callable[..., None]:
-    """A function of (grid, block, stream, arguments). `letters` are the arguments' `struct` codes."""
+    """A function of (grid, block, stream, arguments). `letters` are their `struct` codes."""
     module = core.ObjectCode.from_cubin(cubin)
     handle = checked(driver.cuKernelGetFunction(module.get_kernel(symbol).handle))
     most_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

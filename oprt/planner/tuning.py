@@ -32,7 +32,7 @@ class _Ones:
 
 
 def race(contenders: Mapping[str, Callable[[], None]], stream: Any) -> dict[str, list[float]]:
-    """Each one's seconds a call, in every round. They take shuffled turns, as the card throttles."""
+    """Each one's seconds a call, in every round. Turns are shuffled, as the card throttles."""
     from oprt.cuda.timing import timed
 
     def sample(launch: Callable[[], None], calls: int) -> float:

@@ -16,6 +16,7 @@ from oprt.arrays.tensor import Tensor
 from oprt.caching import BoundedCache
 from oprt.dtypes import DType, as_dtype
 from oprt.errors import ArgumentTypeError, ArgumentValueError
+from oprt.graph.tracing import frozen
 
 # Each dtype in C++, and its letter in signature.cuh.
 C_TYPES = {
@@ -51,9 +52,10 @@ class CudaKernel:
         line, file = (before.count("\n") + 1, file) if found else (1, name)
         self._origin = f"#line {line} {json.dumps(file, ensure_ascii=False)}\n"
         self._launchers: BoundedCache[Any, Callable[..., None]] = BoundedCache(256)
+        self._last: tuple[Any, Any] = None, None
 
     def compile(self, *template: Any, capability: tuple[int, int] = (9, 0)) -> list[str]:
-        """Compile for these template arguments, which needs no GPU. Returns the parameters' types."""
+        """Compile for these template arguments, with no GPU, and list the parameters' types."""
         return [_spelled(*parameter) for parameter in self._compiled(template, capability)[2]]
 
     def _compiled(
@@ -89,20 +91,29 @@ class CudaKernel:
     ) -> None:
         """Launch on the `stream` that a registered kernel was given, with tensors and numbers.
 
-        A template's argument is the first tensor's dtype, unless `template` gives dtypes and integers.
+        `template` holds dtypes and integers. By default it is the first tensor's dtype.
         """
-        key, values = [stream.gpu, template, shared_bytes], []
+        kinds, values = [stream, template, shared_bytes], []
         for argument in arguments:
             if type(argument) is Tensor:
-                spec = argument._spec
-                key += spec[1::2]  # Its dtype and device, and whether it may be written.
+                kinds.append(argument._spec)
                 values.append(argument._address)
             else:
-                key.append(type(argument))
+                kinds.append(type(argument))
                 values.append(argument)
-        launch = self._launchers.get(tuple(key)) or self._launchers.add(
-            tuple(key), self._launcher(arguments, stream.gpu, template, shared_bytes)
-        )
+        last_kinds, launch = self._last
+        if kinds != last_kinds:
+            # Of a tensor, only its dtype, its device and whether it may be written matter.
+            key = (
+                stream.gpu,
+                frozen(template),
+                shared_bytes,
+                *(k[1::2] if isinstance(k, tuple) else k for k in kinds[3:]),
+            )
+            launch = self._launchers.get(key) or self._launchers.add(
+                key, self._launcher(arguments, stream.gpu, template, shared_bytes)
+            )
+            self._last = kinds, launch
         grid = (grid, 1, 1) if type(grid) is int else _in_three(grid)
         block = (block, 1, 1) if type(block) is int else _in_three(block)
         try:
@@ -130,7 +141,8 @@ class CudaKernel:
             if not _fits(argument, *parameter, gpu.name):
                 got = type(argument).__name__
                 if isinstance(argument, Tensor):
-                    got = f"{'a' if argument._spec.writable else 'a read-only'} {argument._spec.dtype} tensor on {argument.device}"
+                    access = "a" if argument._spec.writable else "a read-only"
+                    got = f"{access} {argument._spec.dtype} tensor on {argument.device}"
                 raise ArgumentTypeError(
                     f"{self.name}: argument {number} is {_spelled(*parameter)}, got {got}."
                 )

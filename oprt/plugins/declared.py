@@ -36,8 +36,8 @@ def declare_op(
     """Make a shape rule into the op `name`, whose kernels come from `register_kernel`.
 
     The rule takes the op's parameters, and returns the input that the result is like, or its
-    `(shape, dtype)`. `reference` is the op in NumPy, which runs it on the CPU and judges its kernels.
-    `batches` says that it treats a further leading axis as a batch, so that `vmap` can use it.
+    `(shape, dtype)`. `reference` is the op in NumPy, which runs it on the CPU and judges its
+    kernels. `batches` says that it treats a further leading axis as a batch, as `vmap` needs.
     """
 
     def declare(rule: Callable[..., Any]) -> Op:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -88,7 +89,7 @@ class _FunctionKernel(Kernel):
         floats = {name: value for name, value in attributes.items() if isinstance(value, Scalar)}
         self.scalars, self._float_names = list(floats.values()), list(floats)
         self._static = {name: value for name, value in attributes.items() if name not in floats}
-        self._keywords: tuple[Any, dict[str, Any]] = None, {}
+        self._last: tuple[Any, Any, Any, Any] = None, None, None, None
         self.source = f"{function.__module__}.{getattr(function, '__qualname__', function)}"
 
     def load(self, device: str) -> None:
@@ -114,19 +115,23 @@ class _FunctionKernel(Kernel):
         workspace: int,
         stream: Any,
     ) -> None:
-        bound, keywords = self._keywords
-        if bound is not scalars:
-            keywords = self._static | dict(zip(self._float_names, map(float, scalars), strict=True))
-            self._keywords = scalars, keywords
         addresses = [*inputs, *outputs]
+        # A loop comes back with the same addresses, and building the arguments is much of a call.
+        seen, bound, on, call = self._last
+        if addresses != seen or scalars is not bound or stream is not on:
+            call = self._with_arguments(addresses, scalars, stream)
+            self._last = addresses, scalars, stream, call
+        call()
+
+    def _with_arguments(self, addresses: list[int], scalars: Sequence[Any], stream: Any) -> Any:
+        keywords = self._static | dict(zip(self._float_names, map(float, scalars), strict=True))
         if stream is None:
             arrays = [spec and numpy_view(addresses[at], *spec[:3]) for at, spec in self._arguments]
-            self._function(*arrays, **keywords)
-        else:
-            tensors = [
-                spec and Tensor(addresses[at], spec, None, stream) for at, spec in self._arguments
-            ]
-            self._function(*tensors, stream=stream, **keywords)
+            return functools.partial(self._function, *arrays, **keywords)
+        tensors = [
+            spec and Tensor(addresses[at], spec, None, stream) for at, spec in self._arguments
+        ]
+        return functools.partial(self._function, *tensors, stream=stream, **keywords)
 
 
 def register_kernel(
@@ -140,9 +145,9 @@ def register_kernel(
 ) -> Callable[[Function], Function]:
     """Make the decorated function the kernel of `backend` for one op.
 
-    It is called as `function(*inputs, *outputs, stream=stream, **attributes)` with tensors, or on the
-    CPU with NumPy arrays and no stream. They are valid only during the call. `contiguous` asks for
-    row-major ones, aligned to 16 bytes. `tolerance` is an error that `testing.check` should allow.
+    It is called as `function(*inputs, *outputs, stream=stream, **attributes)` with tensors, or on
+    the CPU with NumPy arrays and no stream. They are valid only during the call. `contiguous` asks
+    for row-major ones, aligned to 16 bytes. `tolerance` is an error for `testing.check` to allow.
     """
     target = op if isinstance(op, Op) else get_op(op)
     kinds = list(map(as_result_dtype, [dtypes] if isinstance(dtypes, str) else dtypes))
@@ -151,7 +156,7 @@ def register_kernel(
         known = backends.get(backend)
         if isinstance(known, FunctionBackend) and known.device_type != device:
             raise ArgumentValueError(
-                f"the backend {backend!r} is for {known.device_type}. Use another name for {device}."
+                f"the backend {backend!r} is for {known.device_type}. Use another name."
             )
         keywords = [*target.schema.attributes, *["stream"] * (device == "cuda")]
         try:

@@ -24,7 +24,9 @@ from oprt.testing.samples import Array, Subject, noise, tails
 from oprt.testing.support import FLOATS
 
 GUARD = 4096  # Elements on each side of an array. More than a block of threads would overrun by.
-PATTERN = 0x7B  # Each byte of a guard band or an unwritten output. As a number it is huge.
+# The byte that fills an output and its guard bands, and another for an input's bands, so that an
+# overrun that copies one to the other still shows. As numbers, both are huge.
+PATTERN, INPUT_PATTERN = 0x7B, 0x79
 LARGE, PERIOD = 2**24 + 2**13, 4099
 
 
@@ -74,9 +76,9 @@ class _Guarded:
     ) -> None:
         size = int(np.prod(shape))
         self._span = slice(GUARD + shift, GUARD + shift + size * step, step)
-        self._before = np.full(
-            (size * step + 2 * GUARD + shift) * dtype.itemsize, PATTERN, np.uint8
-        ).view(dtype)
+        length = (size * step + 2 * GUARD + shift) * dtype.itemsize
+        filler = PATTERN if contents is None else INPUT_PATTERN
+        self._before = np.full(length, filler, np.uint8).view(dtype)
         if contents is not None:
             self._before[self._span] = contents.ravel()
         self._whole = asarray(self._before.copy(), device=device)
@@ -190,7 +192,8 @@ class _Cases:
                     str(float(x.ravel()[at])) for x in inputs if self.subject.is_pointwise
                 )
                 raise _WrongError(
-                    f"{element} is {wide[at]:.9g}, not {expected[at]:.9g}{f', for ({given})' * bool(given)}"
+                    f"{element} is {wide[at]:.9g}, not {expected[at]:.9g}"
+                    + f", for ({given})" * bool(given)
                 )
 
 
@@ -213,7 +216,7 @@ def _check_gradient(subject: Subject, shapes: Sequence[Shape] | None) -> None:
         expected = (loss_at(1e-7) - loss_at(-1e-7)) / 2e-7
     if not abs(slope - expected) <= 1e-5 * max(abs(expected), 1):
         raise _WrongError(
-            f"along a random direction the gradient is {slope:.7g}, and a finite difference {expected:.7g}"
+            f"along a random direction the gradient is {slope:.7g}, not {expected:.7g}"
         )
 
 

@@ -28,7 +28,7 @@ DEVICE = "cuda:0"
 
 @dataclass(frozen=True)
 class Timing:
-    """In seconds. `spread` is from the quickest round to the slowest, and `share` is floor / median."""
+    """In seconds. `spread` is the range over the rounds, and `share` is floor / median."""
 
     backend: str
     median: float
@@ -50,8 +50,9 @@ class Race:
 
     def __repr__(self) -> str:
         lines = [
-            f"{self.op}, {self.work}, on {self.card}. The floor is {self.floor}: {self.floor_seconds * 1e6:.1f} µs.",
-            f"{'backend':16}{'median µs':>10}{'spread':>8}{'of floor':>10}{'call µs':>9}{'first call ms':>15}",
+            f"{self.op}, {self.work}, on {self.card}",
+            f"The floor is {self.floor}: {self.floor_seconds * 1e6:.1f} µs",
+            "backend          median µs  spread  of floor  call µs  first call ms",
         ]
         for each in self.timings:
             kernel = f"{each.median * 1e6:10.1f}{each.spread * 1e6:8.1f}{each.share:10.0%}"
@@ -78,7 +79,7 @@ def bench(
     progress: Callable[[str], None] = lambda backend: None,
     **attributes: Any,
 ) -> Race:
-    """Time each backend's kernels, and apart from them a small call and the first, which compiles."""
+    """Time each backend's kernels and, apart, a small call and the first, which compiles."""
     subject, dtype = (
         Subject(op if isinstance(op, Op) else get_op(op), attributes),
         as_result_dtype(dtype),

@@ -71,7 +71,7 @@ class Subject:
     def allowed_errors(
         self, inputs: Sequence[Array], expected: list[Array], dtype: DType, slack: Slack
     ) -> list[Array]:
-        """The accuracy rule for a pointwise op. For any other, roundings of the output's own scale."""
+        """The accuracy rule for a pointwise op. For any other, a few roundings of its output."""
         eps = 2.0**-7 if dtype is DType.bfloat16 else float(np.finfo(dtype.numpy).eps)
         # In float64 the reference errs as much as what it judges.
         unit = eps * {2: 1, 4: 8, 8: 16}[dtype.itemsize]

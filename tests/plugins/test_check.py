@@ -146,7 +146,8 @@ def test_tuning_races_backends_and_algorithms_once(monkeypatch, tmp_path):
 
 def test_the_command_line(capsys, tmp_path):
     (plugin := tmp_path / "zero.py").write_text(
-        "import oprt\noprt.register_kernel('Neg', backend='zero', device='cpu')(lambda x, y: y.fill(0))"
+        "import oprt\n"
+        "oprt.register_kernel('Neg', backend='zero', device='cpu')(lambda x, y: y.fill(0))"
     )
     assert (
         main(["check", "Elu", "--backend", "numpy", "--dtype", "float16", "--set", "alpha=2"]) == 0
@@ -181,3 +182,13 @@ def test_checking_and_racing_the_example(tmp_path):
     elu, linear = json.loads((tmp_path / "races.json").read_text())
     assert {timing["backend"] for timing in elu["timings"]} == {"nvrtc", "cudnn", "mine"}
     assert (linear["floor"], list(elu["declined"])) == ("the product alone", ["cublaslt"])
+
+
+def test_an_overrun_that_copies_the_inputs_guard_band_is_caught():
+    def one_too_many(x, y):
+        longer = (np.lib.stride_tricks.as_strided(each, (each.size + 1,), (4,)) for each in (y, x))
+        np.copyto(*longer)
+
+    register_kernel("Identity", backend="planted", device="cpu")(one_too_many)
+    report = check("Identity", backend="planted", dtypes="float32", only="plain")
+    assert "wrote outside output 0" in failed(report)["plain"]

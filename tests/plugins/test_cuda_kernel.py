@@ -10,7 +10,8 @@ from tests.support import ROOT, random
 
 pytest.importorskip("cuda.core")
 REVERSE = """
-template <class T, int Scale> __global__ void reverse(const T* __restrict__ x, T* y, int n, double by) {
+template <class T, int Scale>
+__global__ void reverse(const T* __restrict__ x, T* y, int n, double by) {
   extern __shared__ double held[];
   held[threadIdx.x + 8000] = x[threadIdx.x];
   __syncthreads();

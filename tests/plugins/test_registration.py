@@ -103,7 +103,8 @@ def test_bad_registrations(call, message):
 PLUGINS = {
     "broken": "raise RuntimeError('no licence')",
     "future": "OPRT_API = 99",
-    "greedy": "import oprt\nOPRT_API = 1\ndef register(): oprt.define_op('Half')(lambda x: x), oprt.define_op('Elu')(lambda x: x)",
+    "greedy": "import oprt\nOPRT_API = 1\n"
+    "def register(): oprt.define_op('Half')(lambda x: x), oprt.define_op('Elu')(lambda x: x)",
     "sound": "import oprt\nOPRT_API = 1\ndef register(): oprt.define_op('Twice')(lambda x: 2 * x)",
 }
 
@@ -120,7 +121,8 @@ def test_a_bad_plugin_is_reported_and_stops_nothing(tmp_path):
         """
         import warnings, oprt
         with warnings.catch_warnings(record=True) as caught:
-            print(oprt.run_op("Twice", [2.0]), oprt.get_op("Elu").builtin, "Half" in oprt.list_ops())
+            twice = oprt.run_op("Twice", [2.0])
+        print(twice, oprt.get_op("Elu").builtin, "Half" in oprt.list_ops())
         print(*(each.message for each in caught), sep="\\n")
         """,
         PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]),
