@@ -17,8 +17,8 @@ from rich.table import Table
 
 import oprt
 from oprt import cuda, testing
-from oprt.backends.registry import get_backend
-from oprt.errors import DeviceError, OprtError
+from oprt.backends.registry import REFERENCE, get_backend
+from oprt.errors import ArgumentValueError, DeviceError, OprtError
 from oprt.plugins import discovery
 from oprt.testing import support
 
@@ -73,16 +73,24 @@ def _ops(arguments: Any, console: Console) -> bool:
     return True
 
 
+def _backends_to_check(op: str, attributes: dict[str, Any], console: Console) -> list[str]:
+    able = [
+        name
+        for name in oprt.list_backends()
+        if name != REFERENCE and support.runs(oprt.get_op(op), name, attributes) is not False
+    ]
+    here = [name for name in able if get_backend(name).device_type == "cpu" or cuda.is_available()]
+    if skipped := [name for name in able if name not in here]:
+        console.print(f"{op} is not checked on {', '.join(skipped)}: there is no GPU.")
+    if not here:
+        raise ArgumentValueError(f"no backend can run {op} here, so nothing was checked.")
+    return here
+
+
 def _check(arguments: Any, console: Console) -> bool:
     is_fine = True
     for op in arguments.ops:
-        backends = arguments.backend or [
-            name
-            for name in oprt.list_backends()
-            if (cuda.is_available() or get_backend(name).device_type == "cpu")
-            and support.runs(oprt.get_op(op), name, arguments.set) is not False
-        ]
-        for backend in backends:
+        for backend in arguments.backend or _backends_to_check(op, arguments.set, console):
             with console.status(f"{op} on {backend}") as status:
                 report = testing.check(
                     op,

@@ -83,7 +83,7 @@ class Backend(abc.ABC):
         return False
 
     def version(self) -> str:
-        """A tuning record made under another is not used."""
+        """A tuning record made under another is not used. With none, no record is kept."""
         return ""
 
     def slack(self, op: str, dtype: DType) -> Slack:

@@ -17,6 +17,7 @@ backends: dict[str, Backend] = {
     for backend in (CublasLtBackend(), NvrtcBackend(), CudnnBackend(), NumpyBackend())
 }
 BUILT_IN = tuple(backends)
+REFERENCE = "reference"  # The CPU backend that all declared ops' references share.
 
 
 def register_backend(backend: Backend) -> None:

@@ -81,14 +81,12 @@ def launcher(
     return launch
 
 
-def launcher_of_any_grid(
-    cubin: bytes, symbol: str, letters: Sequence[str], shared_bytes: int
-) -> Callable[..., None]:
-    """A function of (grid, block, stream, arguments). `letters` are their `struct` codes."""
+def launcher_of_any_grid(cubin: bytes, symbol: str, letters: Sequence[str]) -> Callable[..., None]:
+    """A function of (grid, block, shared bytes, stream, arguments of these `struct` codes)."""
     module = core.ObjectCode.from_cubin(cubin)
     handle = checked(driver.cuKernelGetFunction(module.get_kernel(symbol).handle))
     most_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    checked(driver.cuFuncSetAttribute(handle, most_shared, shared_bytes))
+    shared_limit = 0
     function, launch_kernel = (
         ctypes.c_void_p.from_param(int(handle)),
         _driver_library().cuLaunchKernelEx,
@@ -99,10 +97,15 @@ def launcher_of_any_grid(
     def launch(
         grid: Sequence[int],
         block: Sequence[int],
+        shared_bytes: int,
         stream: Any,
         arguments: Sequence[Any],
         _keep: Any = module,
     ) -> None:
+        nonlocal shared_limit
+        if shared_bytes > shared_limit:
+            checked(driver.cuFuncSetAttribute(handle, most_shared, shared_bytes))
+            shared_limit = shared_bytes
         memory, config, table = _buffer.parts
         pack(memory, 0, *grid, *block, shared_bytes, stream.handle, *arguments)
         if status := launch_kernel(config, function, table, None):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from oprt.errors import DeviceError, Unsupported
+from oprt.errors import DeviceError, OprtError, Unsupported
 from oprt.graph.ir import Graph, Parameters, Scalar
 from oprt.graph.op import Op
 from oprt.layout import Layout
@@ -109,8 +109,9 @@ class Plan:
             except MemoryError:
                 raise
             except Exception as error:
+                cause = error if isinstance(error, OprtError) else repr(error)
                 raise DeviceError(
-                    f"{', '.join(step.ops)} failed on {step.offer[1]}: {error}"
+                    f"{', '.join(step.ops)} failed on {step.offer[1]}: {cause}"
                 ) from error
 
 

@@ -116,6 +116,8 @@ def timings(candidates: Mapping[str, Sequence[Step]], device: str) -> dict[str, 
     from oprt import cuda
     from oprt.cuda import cache
 
+    if not all(get_backend(s.offer[1]).version() for each in candidates.values() for s in each):
+        return measure(candidates, device)  # Its author's next edit would leave a record stale.
     described = {name: [_described(s) for s in each] for name, each in candidates.items()}
     key = cache.digest(repr((FORMAT, cuda.gpu(device).info, described)).encode())
     seconds: dict[str, float] = json.loads(

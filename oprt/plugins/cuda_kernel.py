@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from oprt.arrays.tensor import Tensor
-from oprt.caching import BoundedCache
 from oprt.dtypes import DType, as_dtype
-from oprt.errors import ArgumentTypeError, ArgumentValueError
+from oprt.errors import ArgumentTypeError, ArgumentValueError, CompileError
 from oprt.graph.tracing import frozen
 
 # Each dtype in C++, and its letter in signature.cuh.
@@ -51,7 +50,8 @@ class CudaKernel:
         before, found, _ = "".join(linecache.getlines(file)).partition(source)
         line, file = (before.count("\n") + 1, file) if found else (1, name)
         self._origin = f"#line {line} {json.dumps(file, ensure_ascii=False)}\n"
-        self._launchers: BoundedCache[Any, Callable[..., None]] = BoundedCache(256)
+        # None is ever dropped, as a captured graph may still run its code.
+        self._launchers: dict[Any, Callable[..., None]] = {}
         self._last: tuple[Any, Any] = None, None
 
     def compile(self, *template: Any, capability: tuple[int, int] = (9, 0)) -> list[str]:
@@ -64,20 +64,34 @@ class CudaKernel:
         from oprt.cuda.compiler import compile_entry
 
         arguments = [
-            str(each).lower() if isinstance(each, int) else C_TYPES[as_dtype(each)][0]
+            str(each).lower() if isinstance(each, numbers.Integral) else C_TYPES[as_dtype(each)][0]
             for each in template
         ]
         entry = f"{self.name}<{', '.join(arguments)}>" if arguments else self.name
-        headers = [
+        headers = ["prelude.cuh"] + [
             header for kind, header in _HEADERS.items() if kind in entry or kind[2:] in self.source
         ]
         text = "".join(f"#include <{header}>\n" for header in headers) + self._origin + self.source
         text += '\n#line 1 "oprt"\n#include "signature.cuh"\n'
         text += f"__device__ oprt_signature::Text<decltype({entry})> oprt_parameters;\n"
-        cubin, symbol = compile_entry(text, entry, capability, Path(__file__).parent)
+        try:
+            cubin, symbol = compile_entry(text, entry, capability, Path(__file__).parent)
+        except CompileError as error:
+            if not str(error).startswith("oprt(2): error"):
+                raise
+            raise ArgumentValueError(
+                f"the source has no kernel {entry}. Check its name and template arguments."
+            ) from error
         match = re.search(rb"<oprt:>\0([VRW]*):([^;]*);", cubin)
         assert match
-        return cubin, symbol, list(zip(match[1].decode(), match[2].decode(), strict=True))
+        parameters = list(zip(match[1].decode(), match[2].decode(), strict=True))
+        for number, (kind, letter) in enumerate(parameters):
+            if kind == "V" and letter in "eE*":
+                raise ArgumentTypeError(
+                    f"{entry}: parameter {number} must be a pointer, a bool, an integer of 32 or "
+                    "64 bits, a float or a double."
+                )
+        return cubin, symbol, parameters
 
     def __call__(
         self,
@@ -93,7 +107,7 @@ class CudaKernel:
 
         `template` holds dtypes and integers. By default it is the first tensor's dtype.
         """
-        kinds, values = [stream, template, shared_bytes], []
+        kinds, values = [stream, template], []
         for argument in arguments:
             if type(argument) is Tensor:
                 kinds.append(argument._spec)
@@ -107,25 +121,22 @@ class CudaKernel:
             key = (
                 stream.gpu,
                 frozen(template),
-                shared_bytes,
-                *(k[1::2] if isinstance(k, tuple) else k for k in kinds[3:]),
+                *(k[1::2] if isinstance(k, tuple) else k for k in kinds[2:]),
             )
-            launch = self._launchers.get(key) or self._launchers.add(
-                key, self._launcher(arguments, stream.gpu, template, shared_bytes)
+            launch = self._launchers.get(key) or self._launchers.setdefault(
+                key, self._launcher(arguments, stream.gpu, template)
             )
             self._last = kinds, launch
         grid = (grid, 1, 1) if type(grid) is int else _in_three(grid)
         block = (block, 1, 1) if type(block) is int else _in_three(block)
         try:
-            launch(grid, block, stream, values)
+            launch(grid, block, shared_bytes, stream, values)
         except struct.error as error:
             raise ArgumentValueError(
                 f"{self.name}: a size or an argument does not fit its type ({error})."
             ) from None
 
-    def _launcher(
-        self, arguments: Sequence[Any], gpu: Any, template: Any, shared_bytes: int
-    ) -> Callable[..., None]:
+    def _launcher(self, arguments: Sequence[Any], gpu: Any, template: Any) -> Callable[..., None]:
         from oprt.cuda.launching import launcher_of_any_grid
 
         if template is None:
@@ -147,7 +158,7 @@ class CudaKernel:
                     f"{self.name}: argument {number} is {_spelled(*parameter)}, got {got}."
                 )
         letters = [letter if kind == "V" else "Q" for kind, letter in parameters]
-        return launcher_of_any_grid(cubin, symbol, letters, shared_bytes)
+        return launcher_of_any_grid(cubin, symbol, letters)
 
 
 def _in_three(sizes: Any) -> tuple[int, ...]:
@@ -160,9 +171,7 @@ def _spelled(kind: str, letter: str) -> str:
 
 def _fits(argument: Any, kind: str, letter: str, device: str) -> bool:
     if kind == "V":
-        return letter not in "eE*" and isinstance(
-            argument, numbers.Real if letter in "fd" else numbers.Integral
-        )
+        return isinstance(argument, numbers.Real if letter in "fd" else numbers.Integral)
     if not isinstance(argument, Tensor) or argument.device != device:
         return False
     return letter in ("*", C_TYPES[argument._spec.dtype][1]) and (

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from oprt.backends.registry import REFERENCE
 from oprt.dtypes import DType, as_result_dtype
 from oprt.errors import ArgumentTypeError
 from oprt.graph.ir import Binding, Value
@@ -15,10 +16,10 @@ from oprt.ops.define import register_users_op
 from oprt.plugins.functions import register_kernel
 from oprt.transforms.batching import all_batched
 
-REFERENCE = "reference"  # The CPU backend that runs declared ops' references.
-
 
 class Declared(Primitive):
+    has_reference = False
+
     def _record(self, binding: Binding) -> Values:
         result = self._call_function(binding)
         if not isinstance(result, Value):
@@ -53,6 +54,7 @@ def declare_op(
         if batches:
             op.define_batching(batched)
         if reference:
+            op.has_reference = True
             every = {dtype.widened for dtype in DType}
             register_kernel(op, backend=REFERENCE, device="cpu", dtypes=every)(on_cpu)
         return op

@@ -7,7 +7,7 @@ import threading
 import warnings
 from typing import Any
 
-from oprt.backends.registry import backends
+from oprt.backends.registry import REFERENCE, backends
 from oprt.errors import ArgumentValueError
 from oprt.graph import registry
 from oprt.graph.tracing import recording_into
@@ -48,7 +48,9 @@ def _try_to_load(entry: Any) -> str | None:
             )
         plugin.register()
         for table, old in zip(tables, before, strict=True):
-            if taken := [name for name in old if table[name] is not old[name]]:
+            if taken := [
+                name for name in old if name != REFERENCE and table[name] is not old[name]
+            ]:
                 raise ArgumentValueError(f"the name {taken[0]!r} is already in use.")
     except Exception as error:  # Undo what it did, and go on with the others.
         for table, old in zip(tables, before, strict=True):

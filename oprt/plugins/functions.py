@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
+
 from oprt.arrays.tensor import Tensor
 from oprt.backends.contract import Backend, Kernel, Region, Slack
 from oprt.backends.registry import backends, register_backend
@@ -19,6 +21,7 @@ from oprt.graph.registry import get_op
 from oprt.specs import ArraySpec, DeviceInfo, numpy_view
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_ARRAYS = (Tensor, np.ndarray)
 
 
 @dataclass(frozen=True)
@@ -40,9 +43,13 @@ class FunctionBackend(Backend):
     def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
         node, *others = region.graph.nodes
         dtypes = [dtype for op, dtype in self.entries if op is node.op]
-        if others or not dtypes:
+        if others:
+            raise Unsupported("it runs one op at a time")
+        if not dtypes:
+            is_stale = any(op.name == node.op.name for op, _ in self.entries)
             raise Unsupported(
-                "it runs one op at a time" if others else f"it has no kernel for {node.op.name}"
+                f"it has no kernel for {node.op.name}"
+                + ", which was defined again. Register the kernel again too" * is_stale
             )
         tensors = [
             v
@@ -121,7 +128,9 @@ class _FunctionKernel(Kernel):
         if addresses != seen or scalars is not bound or stream is not on:
             call = self._with_arguments(addresses, scalars, stream)
             self._last = addresses, scalars, stream, call
-        call()
+        result = call()
+        if isinstance(result, _ARRAYS) and not any(result is each for each in call.args):
+            raise ArgumentTypeError("a kernel must write to the output that it is given.")
 
     def _with_arguments(self, addresses: list[int], scalars: Sequence[Any], stream: Any) -> Any:
         keywords = self._static | dict(zip(self._float_names, map(float, scalars), strict=True))
@@ -147,7 +156,8 @@ def register_kernel(
 
     It is called as `function(*inputs, *outputs, stream=stream, **attributes)` with tensors, or on
     the CPU with NumPy arrays and no stream. They are valid only during the call. `contiguous` asks
-    for row-major ones, aligned to 16 bytes. `tolerance` is an error for `testing.check` to allow.
+    for row-major ones, aligned to 16 bytes. `testing.check` allows an error of `tolerance` times
+    max(1, |x|).
     """
     target = op if isinstance(op, Op) else get_op(op)
     kinds = list(map(as_result_dtype, [dtypes] if isinstance(dtypes, str) else dtypes))

@@ -12,9 +12,9 @@ import numpy as np
 from oprt.arrays.tensor import Tensor
 from oprt.backends.registry import get_backend
 from oprt.dtypes import DType, as_result_dtype
-from oprt.errors import OprtError, Unsupported
+from oprt.errors import ArgumentValueError, OprtError, Unsupported
 from oprt.graph.op import Composite, Op
-from oprt.graph.registry import get_op
+from oprt.graph.registry import builtins, get_op
 from oprt.layout import Shape
 from oprt.runtime.context import plain_options
 from oprt.runtime.creation import asarray
@@ -28,6 +28,7 @@ GUARD = 4096  # Elements on each side of an array. More than a block of threads 
 # overrun that copies one to the other still shows. As numbers, both are huge.
 PATTERN, INPUT_PATTERN = 0x7B, 0x79
 LARGE, PERIOD = 2**24 + 2**13, 4099
+OFFSET = 96  # Past where exp overflows in float32.
 
 
 class _WrongError(Exception):
@@ -114,30 +115,54 @@ class _Cases:
         yield "plain", lambda: run(self.inputs())
         yield "misaligned", lambda: run(self.inputs(), shift=1)
         yield "strided", lambda: run(self.inputs(), step=2)
+        if (other := self.subject.with_other_floats()).attributes != self.subject.attributes:
+            cases = _Cases(other, self.backend, self.dtype, self._given)
+            yield "other attributes", lambda: cases.run(self.inputs())
         if not self._given:
             yield "odd sizes", lambda: run(self.inputs(37, 131, 5))
             yield "one element", lambda: run(self.inputs(1, 1, 1))
-            yield "empty", lambda: run(self.inputs(0, 8, 4))
+            yield "empty", self.empty
             yield "large", self.large
         if self.subject.is_pointwise:
-            yield "tails", lambda: run(self.led_by(tails(self.dtype)))
+            yield "in place", lambda: run(self.inputs(), in_place=True)
+            yield "tails", lambda: self.in_each_input(tails(self.dtype))
             if not self.slack.finite_only:
                 ends = np.tile([np.inf, -np.inf, np.nan], 33).astype(self.dtype.numpy)
-                yield "infinities and NaN", lambda: run(self.led_by(ends))
+                yield "infinities and NaN", lambda: self.in_each_input(ends)
+        else:
+            yield "offset", self.offset
+            if not self._given:  # Rounding grows as the root of a sum's length.
+                yield "long rows", lambda: run(self.inputs(136, 36 * 64, 264), conditioning=6)
         if self.device != "cpu":
             yield "side stream", lambda: run(self.inputs(), how=launching.behind_other_work)
             yield "graph capture", lambda: run(self.inputs(), how=launching.from_a_graph)
 
-    def led_by(self, first: Array) -> list[Array]:
+    def with_input(self, at: int, special: Array) -> list[Array]:
         return [
-            first,
-            *(noise(first.shape, self.dtype, seed) for seed in range(1, self.subject.count)),
+            special if seed == at else noise(special.shape, self.dtype, seed)
+            for seed in range(self.subject.count)
         ]
+
+    def in_each_input(self, special: Array) -> None:
+        for at in range(self.subject.count):
+            self.run(self.with_input(at, special))
+
+    def empty(self) -> None:
+        try:
+            self.subject.reference(inputs := self.inputs(0, 8, 4))
+        except OprtError:
+            return  # The op itself refuses, as ArgMax does.
+        self.run(inputs)
+
+    def offset(self) -> None:
+        first, *others = self.inputs()
+        self.run([(first + OFFSET).astype(first.dtype), *others], conditioning=OFFSET / 2)
 
     def large(self) -> None:
         if not self.subject.is_pointwise:
             return self.run(self.inputs(70_000, 8, 8))
-        return self.run(self.led_by(noise((PERIOD,), self.dtype, 0)), repeats=-(-LARGE // PERIOD))
+        period = self.with_input(0, noise((PERIOD,), self.dtype, 0))
+        return self.run(period, repeats=-(-LARGE // PERIOD))
 
     def run(
         self,
@@ -146,6 +171,8 @@ class _Cases:
         shift: int = 0,
         step: int = 1,
         repeats: int = 1,
+        conditioning: float = 1,
+        in_place: bool = False,
         how: Any = launching.plainly,
     ) -> None:
         subject = self.subject
@@ -158,15 +185,17 @@ class _Cases:
         targets = [
             guarded(y.shape, y.dtype.numpy, None) for y in launching.results_of(subject, tensors)
         ]
+        if in_place and targets[0].tensor.dtype == tensors[0].dtype:
+            targets[0] = sources[0]
         how(subject, self.backend, tensors, [each.tensor for each in targets])
         for number, source in enumerate(sources):
-            source.read(f"input {number}", is_output=False)
+            source.read(f"input {number}", is_output=source is targets[0])
         for number, target in enumerate(targets):
             found = target.read(f"output {number}", is_output=True)
             self.compare(
                 found.reshape(repeats, -1),
                 expected[number].ravel(),
-                allowed[number].ravel(),
+                allowed[number].ravel() * conditioning,
                 inputs,
             )
 
@@ -212,6 +241,8 @@ def _check_gradient(subject: Subject, shapes: Sequence[Shape] | None) -> None:
         return float(loss([x + step * d for x, d in zip(inputs, directions, strict=True)]))
 
     with plain_options(device="cpu"):
+        if not np.isfinite(loss_at(0)):  # Outside its domain, as for Log.
+            inputs = [np.abs(x) + 0.5 for x in inputs]
         slope = sum((g * d).sum() for g, d in zip(grad(loss)(inputs), directions, strict=True))
         expected = (loss_at(1e-7) - loss_at(-1e-7)) / 2e-7
     if not abs(slope - expected) <= 1e-5 * max(abs(expected), 1):
@@ -237,6 +268,8 @@ def check(
     subject = Subject(op if isinstance(op, Op) else get_op(op), attributes)
     report = Report(subject.op.name, get_backend(backend).name)
     kinds = list(map(as_result_dtype, [dtypes] if isinstance(dtypes, str) else dtypes))
+    if others := [dtype for dtype in kinds if not dtype.is_floating]:
+        raise ArgumentValueError(f"check takes floating dtypes, got {others[0]}.")
     cases = [
         (name, dtype, run)
         for dtype in kinds
@@ -245,10 +278,13 @@ def check(
     subject.reference(
         [noise(shape, DType.float64, 0) for shape in shapes or subject.shapes(2, 3, 4)]
     )
-    if subject.op.gradient_rule or isinstance(subject.op, Composite):
+    has_gradient = subject.op.gradient_rule or isinstance(subject.op, Composite)
+    if has_gradient and subject.op is not builtins["StopGradient"]:
         cases.append(
             ("gradient", DType.float64, functools.partial(_check_gradient, subject, shapes))
         )
+    if only not in (None, *(names := dict.fromkeys(case[0] for case in cases))):
+        raise ArgumentValueError(f"there is no case {only!r}. There are: {', '.join(names)}.")
     for name, dtype, run in cases:
         if only not in (None, name):
             continue

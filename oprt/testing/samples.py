@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from oprt.backends.contract import Slack
+from oprt.backends.registry import REFERENCE
 from oprt.dtypes import DType
 from oprt.errors import ArgumentValueError, OprtError
 from oprt.graph.op import Op
 from oprt.graph.schema import REQUIRED
 from oprt.layout import Shape, dense_strides
-from oprt.runtime.context import plain_options
+from oprt.plugins.declared import Declared
+from oprt.runtime.context import plain_options, prefer
 from oprt.runtime.program import OpCall
 from oprt.specs import ArraySpec
 
@@ -32,10 +34,35 @@ class Subject:
         self.op, self.attributes = op, dict(attributes)
         self.count = sum(each.default is REQUIRED for each in op.schema.inputs)
         graph = self._traced([(3, 5)] * self.count)
-        self.is_pointwise = bool(graph and all(node.pointwise for node in graph.nodes))
+        self.is_pointwise = bool(graph) and (
+            all(node.pointwise for node in graph.nodes) or self._acts_pointwise()
+        )
 
     def __call__(self, *inputs: Any, **options: Any) -> list[Any]:
         return as_list(self.op(*inputs, **options, **self.attributes))
+
+    def _acts_pointwise(self) -> bool:
+        """Only its reference can tell of a declared op: does a part give a part of the whole?"""
+        if self.op.builtin:
+            return False
+        inputs = [noise((3, 5), DType.float64, seed) for seed in range(self.count)]
+        try:
+            whole, part = self.reference(inputs), self.reference([x[1, 1:4] for x in inputs])
+        except OprtError:
+            return False
+        return all(
+            (y.shape, z.shape) == ((3, 5), (3,)) and np.allclose(y[1, 1:4], z, equal_nan=True)
+            for y, z in zip(whole, part, strict=True)
+        )
+
+    def with_other_floats(self) -> Subject:
+        """Each float attribute that was left at its default, changed."""
+        changed = {
+            name: 0.75 * each.default or 0.25
+            for name, each in self.op.schema.attributes.items()
+            if type(each.default) is float
+        }
+        return Subject(self.op, changed | self.attributes)
 
     def _traced(self, shapes: Sequence[Shape]) -> Any:
         specs = [ArraySpec(shape, DType.float32, dense_strides(shape), "cpu") for shape in shapes]
@@ -60,12 +87,18 @@ class Subject:
             if self._traced(shapes := guess[: len(self.op.schema.inputs)]):
                 return shapes
         raise ArgumentValueError(
-            f"found no input shapes for {self.op.name}. Give shapes=. ({self._refusal})"
+            f"found no floating inputs for {self.op.name}. Give shapes=. ({self._refusal})"
         )
 
     def reference(self, inputs: Sequence[Array]) -> list[Array]:
         wide = [np.asarray(x, np.float64) for x in inputs]
-        with plain_options():
+        graph = self._traced([x.shape for x in wide])
+        declared = (
+            [node.op for node in graph.nodes if isinstance(node.op, Declared)] if graph else []
+        )
+        if unjudged := [op.name for op in declared if not op.has_reference]:
+            raise ArgumentValueError(f"to check {unjudged[0]}, give declare_op a reference.")
+        with plain_options(), prefer("numpy", *[REFERENCE] * bool(declared)):
             return [np.asarray(y, np.float64) for y in self(*wide, device="cpu")]
 
     def allowed_errors(
@@ -92,7 +125,8 @@ class Subject:
                 (s + t) * (1 if self.is_pointwise else 4)
                 for s, t in zip(scales, typical, strict=True)
             ]
-        reach = np.prod([np.maximum(1, np.abs(x)) for x in wide], 0) if self.is_pointwise else None
+        sizes = [np.maximum(1, np.nan_to_num(np.abs(x), posinf=0)) for x in wide]
+        reach = np.prod(sizes, 0) if self.is_pointwise else None
         return [
             unit * s
             + FLOORS[dtype]

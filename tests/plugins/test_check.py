@@ -30,9 +30,7 @@ def on_cpu(op, formula, **attributes):
 @pytest.mark.parametrize(
     ("backend", "op"),
     [
-        ("numpy", "Mish"),
-        ("numpy", "Linear"),
-        ("numpy", "Softmax"),
+        *(("numpy", op) for op in ("Mish", "Linear", "Softmax", "Log", "ArgMax", "SeluGradient")),
         *(
             pytest.param("nvrtc", op, marks=gpu)
             for op in ("PSmish", "GeluGradient", "Div", "LayerNormalization")
@@ -75,6 +73,51 @@ def test_the_legacy_gradient_is_caught_as_a_kernel_and_as_a_rule():
     op = oprt.define_op("Legacy")(lambda x: oprt.ops.fast_gelu(x))
     op.define_gradient(lambda x, dy: oprt.ops.fast_gelu_grad(dy, x, legacy=True))
     assert set(failed(check(op, backend="numpy", dtypes="float32"))) == {"gradient"}
+
+
+def softmax(x, columns=None):
+    powers = np.exp(x - x.max(-1, keepdims=True))
+    return powers / powers[:, :columns].sum(-1, keepdims=True)
+
+
+@pytest.mark.parametrize(
+    ("op", "formula", "case"),
+    [
+        ("Elu", lambda x: np.where(x >= 0, x, np.expm1(x)), "other attributes"),
+        ("Add", lambda a, b: a + b.clip(-12, 12), "tails"),
+        ("Softmax", lambda x: softmax(x, 256), "long rows"),
+        ("Softmax", lambda x: (e := np.exp(x.astype("f4"))) / e.sum(-1, keepdims=True), "offset"),
+    ],
+)
+def test_faults_that_plain_inputs_hide_are_caught(op, formula, case):
+    assert on_cpu(op, formula, only="plain")
+    assert case in failed(on_cpu(op, formula, only=case))
+
+
+def test_a_kernel_that_fails_in_place_is_caught():
+    @register_kernel("Neg", backend="planted", device="cpu")
+    def neg(x, y):
+        y[...] = 0
+        y -= x
+
+    assert set(failed(check("Neg", backend="planted", dtypes="float32"))) == {"in place"}
+
+
+def test_a_declared_op_is_judged_by_its_reference_alone():
+    oprt.declare_op("Cube", reference=lambda x: x**3)(lambda x: x)
+    assert "tails" in failed(on_cpu("Cube", lambda x: x.clip(-12, 12) ** 3, only="tails"))
+    oprt.declare_op("Unknown")(lambda x: x)
+    with pytest.raises(ValueError, match="give declare_op a reference"):
+        on_cpu("Unknown", np.zeros_like)
+
+
+def test_checking_nothing_is_an_error():
+    oprt.declare_op("Cube", reference=lambda x: x**3)(lambda x: x)
+    assert main(["check", "Cube"]) == 2
+    with pytest.raises(ValueError, match="no case 'tail'"):
+        check("Elu", backend="numpy", only="tail")
+    with pytest.raises(ValueError, match="floating dtypes, got int32"):
+        check("Neg", backend="numpy", dtypes="int32")
 
 
 def test_a_backend_that_declines_everything_has_not_passed():

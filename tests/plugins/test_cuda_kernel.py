@@ -44,6 +44,16 @@ def test_a_compile_error_names_the_authors_line():
         CudaKernel(source, "broken").compile()
 
 
+def test_ordinary_cuda_compiles_and_a_wrong_entry_is_named():
+    source = "template <class T, int N> __global__ void f(T* y, int64_t n, T a) { *y = -INFINITY; }"
+    assert CudaKernel(source, "f").compile("float32", np.int64(4))[1] == "long long"
+    with pytest.raises(TypeError, match="parameter 2 must be"):
+        CudaKernel(source, "f").compile("float16", 4)
+    for name in "fg":
+        with pytest.raises(ValueError, match=f"has no kernel {name}<float>"):
+            CudaKernel(source, name).compile("float32")
+
+
 def as_neg(launch):
     kernel = CudaKernel(REVERSE, "reverse")
     options = {"template": ("float32", 2), "shared_bytes": 70_000}

@@ -65,6 +65,18 @@ def test_registering_again_drops_the_old_plan():
         assert ops.neg([0.0], backend="mine") == number
 
 
+def test_authors_mistakes_are_named():
+    register_kernel("Neg", backend="mine", device="cpu")(lambda x, y: -x)
+    with pytest.raises(oprt.OprtError, match="must write to the output"):
+        ops.neg([1.0], backend="mine")
+    register_kernel("Neg", backend="mine", device="cpu")(lambda x, y: {}[0])
+    with pytest.raises(oprt.OprtError, match=r"Neg failed on mine: KeyError\(0\)"):
+        ops.neg([1.0], backend="mine")
+    register_kernel(oprt.define_op("Mine")(lambda x: x * 2), backend="mine", device="cpu")(np.abs)
+    with pytest.raises(oprt.Unsupported, match="defined again"):
+        oprt.declare_op("Mine")(lambda x: x)([1.0], backend="mine")
+
+
 def test_an_op_with_no_formula():
     running = oprt.declare_op("Running", reference=lambda x: x.cumsum(-1), batches=True)(
         lambda x: x
@@ -105,6 +117,11 @@ PLUGINS = {
     "future": "OPRT_API = 99",
     "greedy": "import oprt\nOPRT_API = 1\n"
     "def register(): oprt.define_op('Half')(lambda x: x), oprt.define_op('Elu')(lambda x: x)",
+    **{
+        name: "import oprt\nOPRT_API = 1\n"
+        f"def register(): oprt.declare_op('{name}', reference=abs)(lambda x: x)"
+        for name in ("one", "other")
+    },
     "sound": "import oprt\nOPRT_API = 1\ndef register(): oprt.define_op('Twice')(lambda x: 2 * x)",
 }
 
