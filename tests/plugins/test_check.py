@@ -129,16 +129,19 @@ def planted_psmish(
     body="if (at < n)", blocks=lambda n: -(-n // 256), stream_of=lambda stream: stream
 ):
     kernel = CudaKernel(
-        f"""__global__ void psmish(const float* x, float* y, long long n) {{
+        f"""__global__ void psmish(const float* x, float* y, long long n, double a, double b) {{
           const long long at = blockIdx.x * 256ll + threadIdx.x;
-          {body} {{ const double v = x[at]; y[at] = v < -700 ? 0 : v * tanh(log1p(exp(v))); }}
+          {body} {{
+            const double v = x[at];
+            y[at] = b * v < -700 ? 0 : a * v * tanh(log1p(exp(b * v)));
+          }}
         }}""",
         "psmish",
     )
 
     @register_kernel("PSmish", backend="planted", dtypes="float32", contiguous=True)
-    def launch(x, y, *, stream, **attributes):
-        kernel(blocks(x.size), 256, x, y, x.size, stream=stream_of(stream))
+    def launch(x, y, *, stream, alpha, beta, precision):
+        kernel(blocks(x.size), 256, x, y, x.size, alpha, beta, stream=stream_of(stream))
 
     return check("PSmish", backend="planted")
 
