@@ -13,6 +13,7 @@ import numpy as np
 from oprt.arrays.tensor import Tensor
 from oprt.backends.contract import Backend, Kernel, Region, Slack
 from oprt.backends.registry import backends, register_backend
+from oprt.caching import BoundedCache
 from oprt.dtypes import DType, as_result_dtype
 from oprt.errors import ArgumentTypeError, ArgumentValueError, Unsupported
 from oprt.graph.ir import Binding, Node, Scalar
@@ -96,7 +97,7 @@ class _FunctionKernel(Kernel):
         floats = {name: value for name, value in attributes.items() if isinstance(value, Scalar)}
         self.scalars, self._float_names = list(floats.values()), list(floats)
         self._static = {name: value for name, value in attributes.items() if name not in floats}
-        self._last: tuple[Any, Any, Any, Any] = None, None, None, None
+        self._calls: BoundedCache[tuple[int, ...], tuple[Any, Any, Any]] = BoundedCache(16)
         self.source = f"{function.__module__}.{getattr(function, '__qualname__', function)}"
 
     def load(self, device: str) -> None:
@@ -122,17 +123,17 @@ class _FunctionKernel(Kernel):
         workspace: int,
         stream: Any,
     ) -> None:
-        addresses = [*inputs, *outputs]
-        # A loop comes back with the same addresses, and building the arguments is much of a call.
-        seen, bound, on, call = self._last
-        if addresses != seen or scalars is not bound or stream is not on:
+        addresses = (*inputs, *outputs)
+        # A loop takes turns among a few addresses, and building the arguments is much of a call.
+        bound, on, call = self._calls.get(addresses) or (None, None, None)
+        if call is None or scalars is not bound or stream is not on:
             call = self._with_arguments(addresses, scalars, stream)
-            self._last = addresses, scalars, stream, call
+            self._calls.add(addresses, (scalars, stream, call))
         result = call()
         if isinstance(result, _ARRAYS) and not any(result is each for each in call.args):
             raise ArgumentTypeError("a kernel must write to the output that it is given.")
 
-    def _with_arguments(self, addresses: list[int], scalars: Sequence[Any], stream: Any) -> Any:
+    def _with_arguments(self, addresses: Sequence[int], scalars: Sequence[Any], stream: Any) -> Any:
         keywords = self._static | dict(zip(self._float_names, map(float, scalars), strict=True))
         if stream is None:
             arrays = [spec and numpy_view(addresses[at], *spec[:3]) for at, spec in self._arguments]

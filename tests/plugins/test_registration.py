@@ -65,6 +65,16 @@ def test_registering_again_drops_the_old_plan():
         assert ops.neg([0.0], backend="mine") == number
 
 
+def test_each_call_gets_its_own_arrays_and_numbers():
+    register_kernel("Elu", backend="mine", device="cpu")(
+        lambda x, y, *, alpha: np.multiply(x, alpha, out=y)
+    )
+    inputs, out = [np.ones(3), np.full(3, 5.0)], np.empty(3)
+    for alpha in (2.0, 2.0, 3.0):
+        for x in inputs:
+            assert (ops.elu(x, alpha=alpha, backend="mine", out=out) == alpha * x).all()
+
+
 def test_authors_mistakes_are_named():
     register_kernel("Neg", backend="mine", device="cpu")(lambda x, y: -x)
     with pytest.raises(oprt.OprtError, match="must write to the output"):
