@@ -18,7 +18,7 @@ def _digest_of_headers(directory: Path) -> bytes:
 
 def _settings(capability: tuple[int, int]) -> dict[str, Any]:
     return {
-        "arch": "sm_{}{}".format(*capability),
+        "arch": "sm_{}{}".format(*capability) + "a" * (capability == (9, 0)),  # For wgmma.
         "std": "c++17",
         "no_cache": libraries.CUDA_MAJOR >= 13 or None,  # NVRTC's own would only repeat ours.
     }
@@ -74,7 +74,11 @@ def compile_entry(
     return cubin, symbol.decode()
 
 
+def module_of(cubin: bytes) -> Any:
+    """Its `get_kernel(name)` is valid while it is kept."""
+    return core.ObjectCode.from_cubin(cubin)
+
+
 @functools.lru_cache(maxsize=2048)
 def load_module(source: str, capability: tuple[int, int], headers: Path) -> Any:
-    """The compiled source. Its `get_kernel(name)` is valid while it is kept."""
-    return core.ObjectCode.from_cubin(compile_cubin(source, capability, headers))
+    return module_of(compile_cubin(source, capability, headers))

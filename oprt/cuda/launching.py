@@ -8,22 +8,21 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from cuda import core
 from cuda.bindings import driver
 
 from oprt.cuda.status import checked
 from oprt.dtypes import DType
 
 MAX_ARGUMENTS = 512
-# Each argument takes a slot of 8 bytes. Addresses count as int64.
-_SLOTS = {
-    DType.bool_: "?7x",
-    DType.int32: "i4x",
+# Each type's code in `struct`. Addresses count as int64.
+LETTERS = {
+    DType.bool_: "?",
+    DType.int32: "i",
     DType.int64: "q",
-    DType.float32: "f4x",
+    DType.float32: "f",
     DType.float64: "d",
 }
 
@@ -45,9 +44,22 @@ class _Buffer(threading.local):
 _buffer = _Buffer()
 
 
+def _slots(letters: Iterable[str]) -> str:
+    """Each argument starts at a slot of 8 bytes."""
+    return "".join(f"{letter}{-struct.calcsize(letter) % 8}x" for letter in letters)
+
+
 @functools.cache
 def _driver_library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
+
+
+@functools.cache
+def _early_start() -> Any:
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
 
 
 def launcher(
@@ -64,7 +76,7 @@ def launcher(
     function = ctypes.c_void_p.from_param(int(checked(driver.cuKernelGetFunction(kernel.handle))))
     launch_kernel = _driver_library().cuLaunchKernelEx
     dimensions = _DIMENSIONS.pack(*grid, 1, *block, 1, 0)
-    pack = struct.Struct(_CONFIG.format + "".join(_SLOTS[dtype] for dtype in types)).pack_into
+    pack = struct.Struct(_CONFIG.format + _slots(LETTERS[dtype] for dtype in types)).pack_into
 
     def launch(
         inputs: Sequence[int],
@@ -81,34 +93,48 @@ def launcher(
     return launch
 
 
-def launcher_of_any_grid(cubin: bytes, symbol: str, letters: Sequence[str]) -> Callable[..., None]:
-    """A function of (grid, block, shared bytes, stream, arguments of these `struct` codes)."""
-    module = core.ObjectCode.from_cubin(cubin)
+def binder(
+    module: Any, symbol: str, letters: Sequence[str], *, starts_early: bool = False
+) -> Callable[..., Callable[[], None]]:
+    """A function from (grid, block, shared bytes, stream, arguments) to a launch, packed and ready.
+
+    `letters` are the arguments' `struct` codes. Only the last may be longer than a slot. A kernel
+    that `starts_early` must itself wait for the one before it, with `griddepcontrol.wait`.
+    """
     handle = checked(driver.cuKernelGetFunction(module.get_kernel(symbol).handle))
     most_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     shared_limit = 0
-    function, launch_kernel = (
-        ctypes.c_void_p.from_param(int(handle)),
-        _driver_library().cuLaunchKernelEx,
-    )
-    slots = "".join(f"{letter}{8 - struct.calcsize(letter)}x" for letter in letters)
-    pack = struct.Struct(f"{_DIMENSIONS.format}Q16x{slots}").pack_into
+    function = ctypes.c_void_p.from_param(int(handle))
+    launch_kernel = _driver_library().cuLaunchKernelEx
+    attributes = struct.pack("=QI", _early_start().getPtr(), 1) if starts_early else b""
+    # The config, the arguments, and a table of their addresses.
+    layout = struct.Struct(f"{_DIMENSIONS.format}Q16s{_slots(letters)}{len(letters)}Q")
+    memory_type, table_bytes = ctypes.c_int64 * (layout.size // 8), 8 * len(letters)
 
-    def launch(
+    def bind(
         grid: Sequence[int],
         block: Sequence[int],
         shared_bytes: int,
         stream: Any,
         arguments: Sequence[Any],
         _keep: Any = module,
-    ) -> None:
+    ) -> Callable[[], None]:
         nonlocal shared_limit
         if shared_bytes > shared_limit:
             checked(driver.cuFuncSetAttribute(handle, most_shared, shared_bytes))
             shared_limit = shared_bytes
-        memory, config, table = _buffer.parts
-        pack(memory, 0, *grid, *block, shared_bytes, stream.handle, *arguments)
-        if status := launch_kernel(config, function, table, None):
-            checked((driver.CUresult(status),))
+        memory = memory_type()
+        first = ctypes.addressof(memory) + _CONFIG.size
+        layout.pack_into(
+            memory, 0, *grid, *block, shared_bytes, stream.handle, attributes,
+            *arguments, *range(first, first + table_bytes, 8),
+        )  # fmt: skip
+        config, table = ctypes.byref(memory), ctypes.byref(memory, layout.size - table_bytes)
 
-    return launch
+        def launch() -> None:
+            if status := launch_kernel(config, function, table, None):
+                checked((driver.CUresult(status),))
+
+        return launch
+
+    return bind

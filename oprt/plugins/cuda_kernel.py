@@ -8,11 +8,14 @@ import numbers
 import re
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from oprt.arrays.tensor import Tensor
+from oprt.caching import BoundedCache
 from oprt.dtypes import DType, as_dtype
 from oprt.errors import ArgumentTypeError, ArgumentValueError, CompileError
 from oprt.graph.tracing import frozen
@@ -35,6 +38,7 @@ _NAMES = {letter: name for name, letter in C_TYPES.values()} | {
 _HEADERS = {"__half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h"}
 
 Dimensions = int | Sequence[int]
+_Binder = Callable[..., Callable[[], None]]
 
 
 class CudaKernel:
@@ -51,8 +55,9 @@ class CudaKernel:
         line, file = (before.count("\n") + 1, file) if found else (1, name)
         self._origin = f"#line {line} {json.dumps(file, ensure_ascii=False)}\n"
         # None is ever dropped, as a captured graph may still run its code.
-        self._launchers: dict[Any, Callable[..., None]] = {}
-        self._last: tuple[Any, Any] = None, None
+        self._binders: dict[Any, _Binder] = {}
+        # A loop repeats a few calls exactly, and checking and packing them is much of their cost.
+        self._launches: BoundedCache[Any, Callable[[], None]] = BoundedCache(64)
 
     def compile(self, *template: Any, capability: tuple[int, int] = (9, 0)) -> list[str]:
         """Compile for these template arguments, with no GPU, and list the parameters' types."""
@@ -107,37 +112,35 @@ class CudaKernel:
 
         `template` holds dtypes and integers. By default it is the first tensor's dtype.
         """
-        kinds, values = [stream, template], []
-        for argument in arguments:
-            if type(argument) is Tensor:
-                kinds.append(argument._spec)
-                values.append(argument._address)
-            else:
-                kinds.append(type(argument))
-                values.append(argument)
-        last_kinds, launch = self._last
-        if kinds != last_kinds:
-            # Of a tensor, only its dtype, its device and whether it may be written matter.
-            key = (
-                stream.gpu,
-                frozen(template),
-                *(k[1::2] if isinstance(k, tuple) else k for k in kinds[2:]),
-            )
-            launch = self._launchers.get(key) or self._launchers.setdefault(
-                key, self._launcher(arguments, stream.gpu, template)
-            )
-            self._last = kinds, launch
-        grid = (grid, 1, 1) if type(grid) is int else _in_three(grid)
-        block = (block, 1, 1) if type(block) is int else _in_three(block)
+        call = (grid, block, stream, template, shared_bytes, *arguments)
         try:
-            launch(grid, block, shared_bytes, stream, values)
+            launch = self._launches[call]
+        except (KeyError, TypeError):
+            launch = self._bound(*call)
+            if all(map(_may_be_remembered, call)):
+                self._launches.add(call, launch)
+        launch()
+
+    def _bound(
+        self, grid: Any, block: Any, stream: Any, template: Any, shared_bytes: Any, *arguments: Any
+    ) -> Callable[[], None]:
+        # Of a tensor, only its dtype, its device and whether it may be written matter.
+        kinds = [each._spec[1::2] if type(each) is Tensor else type(each) for each in arguments]
+        key = (stream.gpu, frozen(template), *kinds)
+        bind = self._binders.get(key) or self._binders.setdefault(
+            key, self._binder(arguments, stream.gpu, template)
+        )
+        values = [each._address if type(each) is Tensor else each for each in arguments]
+        try:
+            return bind(_in_three(grid), _in_three(block), shared_bytes, stream, values)
         except struct.error as error:
             raise ArgumentValueError(
                 f"{self.name}: a size or an argument does not fit its type ({error})."
             ) from None
 
-    def _launcher(self, arguments: Sequence[Any], gpu: Any, template: Any) -> Callable[..., None]:
-        from oprt.cuda.launching import launcher_of_any_grid
+    def _binder(self, arguments: Sequence[Any], gpu: Any, template: Any) -> _Binder:
+        from oprt.cuda.compiler import module_of
+        from oprt.cuda.launching import binder
 
         if template is None:
             dtypes = [each._spec.dtype for each in arguments if isinstance(each, Tensor)]
@@ -158,7 +161,17 @@ class CudaKernel:
                     f"{self.name}: argument {number} is {_spelled(*parameter)}, got {got}."
                 )
         letters = [letter if kind == "V" else "Q" for kind, letter in parameters]
-        return launcher_of_any_grid(cubin, symbol, letters)
+        return binder(module_of(cubin), symbol, letters)
+
+
+def _may_be_remembered(argument: Any) -> bool:
+    """A key must keep no memory alive, must not change, and cannot tell 0.0 from -0.0."""
+    if isinstance(argument, Tensor):
+        return argument._owner is None
+    if isinstance(argument, tuple):
+        return all(map(_may_be_remembered, argument))
+    is_a_zero = isinstance(argument, float | np.floating) and argument == 0
+    return isinstance(argument, Hashable) and not is_a_zero
 
 
 def _in_three(sizes: Any) -> tuple[int, ...]:

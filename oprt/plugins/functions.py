@@ -129,7 +129,8 @@ class _FunctionKernel(Kernel):
         if call is None or scalars is not bound or stream is not on:
             call = self._with_arguments(addresses, scalars, stream)
             self._calls.add(addresses, (scalars, stream, call))
-        result = call()
+        if (result := call()) is None:
+            return
         if isinstance(result, _ARRAYS) and not any(result is each for each in call.args):
             raise ArgumentTypeError("a kernel must write to the output that it is given.")
 
