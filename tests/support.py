@@ -60,10 +60,10 @@ def explain_on_gpu(op, *specs, backend=None, prefer=(), **attributes):
     return Explanation.of(plan, "cuda:0")
 
 
-def plan_on_gpu(function, *specs, info=HOPPER):
+def plan_on_gpu(function, *specs, info=HOPPER, prefer=()):
     """The plan of a function of arrays, for a GPU. This needs no GPU."""
     graph, _ = record_on(specs, lambda *inputs: traced_results(function(*inputs))[0], Closure())
-    return Plan(graph, _layouts(graph, specs), None, Target(info))
+    return Plan(graph, _layouts(graph, specs), None, Target(info, prefer=prefer))
 
 
 def _layouts(graph, specs):
@@ -76,11 +76,11 @@ def compile_for_gpus(graph, inputs, outs):
     for info in (AMPERE, HOPPER):
         for step in Plan(graph, *layouts, Target(info)).steps:
             if step.offer[1] == "nvrtc":
-                _compile(step.kernel.source, info.capability)
+                assert_compiles(step.kernel.source, info.capability)
 
 
 @functools.cache
-def _compile(source, capability):
+def assert_compiles(source, capability):
     from oprt.cuda.compiler import compile_cubin
 
     assert compile_cubin(source, capability, HEADERS).startswith(b"\x7fELF")

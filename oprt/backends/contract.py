@@ -40,6 +40,9 @@ class Kernel(abc.ABC):
     scalars: Sequence[Scalar] = ()  # The host numbers that `check` and `launch` are given.
     workspace_bytes: int = 0  # Read after `load`.
     source: str | None = None  # Shown by `explain`.
+    # Why it is likely to be slower than other routes. It then runs only if its backend is named or
+    # preferred, or if it wins in tuning.
+    drawback: str | None = None
 
     def load(self, device: str) -> None:  # noqa: B027
         """Do the set-up that needs the device, which is current. May raise `Unsupported`."""

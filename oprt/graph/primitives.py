@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oprt.dtypes import DType
-from oprt.graph.ir import Binding, Node, Scalar, Value, held_in
+from oprt.graph.ir import Binding, Node, Origin, Scalar, Value, held_in
 from oprt.graph.op import Primitive, Rule
+from oprt.graph.registry import builtins
 from oprt.graph.tracing import Values, current_trace
 from oprt.layout import Strides, broadcast_shapes, checked_shape
 
@@ -99,6 +100,10 @@ def read_as(scalar: Scalar, dtype: DType) -> Scalar:
         literal=scalar.literal,
         key=dtype,
     )
+
+
+def copy_node(source: Value, target: Value, origin: Origin) -> Node:
+    return Node(builtins["Identity"], (source,), ("x",), {}, (target,), None, True, origin)
 
 
 class Reduction(Primitive):

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 
 from oprt.graph.ir import Graph, Node, Scalar, Value
 from oprt.graph.op import MAX_OPERANDS
-from oprt.graph.primitives import read_as
+from oprt.graph.primitives import copy_node, read_as
 from oprt.layout import Shape, sliced
-from oprt.planner.placement import Place, copy_node
+from oprt.planner.placement import Place
 
 
 def copies_for(

@@ -7,18 +7,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from oprt.backends.contract import Backend, Region
-from oprt.backends.registry import get_backend, ranked
+from oprt.backends.registry import get_backend, preferred, ranked
 from oprt.errors import Unsupported
 from oprt.graph.ir import Graph, Node, Origin, Value
 from oprt.graph.op import Op
+from oprt.graph.primitives import copy_node
 from oprt.layout import dense_strides
 from oprt.planner import tuning
 from oprt.planner.assembly import copies_for
 from oprt.planner.dataflow import Dataflow
-from oprt.planner.fusion import Fuser, Group
-from oprt.planner.placement import Place, copy_node
+from oprt.planner.placement import Place
 from oprt.planner.steps import Offer, Step, Target
-from oprt.planner.tails import sums_beside, tail_of
 
 
 class MustOpenError(Exception):
@@ -28,68 +27,30 @@ class MustOpenError(Exception):
         self.op = op
 
 
-class Chooser:
+def named_backend(nodes: Sequence[Node]) -> str | None:
+    """The backend that was asked for. Copies and casts on its behalf may go to any."""
+    converts = all(node.builtin in ("Identity", "Cast") for node in nodes)
+    return None if converts else nodes[0].origin.backend
+
+
+class Offers:
     def __init__(self, flow: Dataflow, target: Target) -> None:
         self._flow, self._target = flow, target
         self._backends = ranked(target.info.type, target.prefer)
         self._device = target.device or ""
-        self._is_tuning = target.tune and self._device.startswith("cuda")
+        self.is_tuning = target.tune and self._device.startswith("cuda")
         self._turns = itertools.count()
-        self._left_out: dict[Node, dict[str, str]] = {}  # Why a product's tail ended before a node.
+        self.left_out: dict[Node, dict[str, str]] = {}  # Why a product's tail ended before a node.
 
-    def steps(self) -> list[Step]:
-        settled: dict[Group, list[Step]] = {}
-        taken: set[Node] = set()
-        for node in self._flow.placement.nodes:
-            if node.builtin == "MatMul":
-                group, settled_steps = self._product(node, taken)
-                settled[group] = settled_steps
-                taken.update(group.nodes)
-        flow = self._flow
-        groups = Fuser(flow, settled).groups()
-        # A result that each of its readers works out for itself never reaches memory.
-        stored = flow.delivered | {flow.root(value) for group in groups for value in group.inputs}
-        steps = []
-        for group in groups:
-            steps += settled.get(group) or self._whole_or_singly(flow.in_order(group.nodes), stored)
-        self._require_named_backends_ran(steps)
-        return steps
+    def timings(self, candidates: Mapping[str, Sequence[Step]]) -> dict[str, float]:
+        return tuning.timings(candidates, self._device)
 
-    def _product(self, product: Node, taken: set[Node]) -> tuple[Group, list[Step]]:
-        """The product with as much of its surroundings as some backend takes."""
-        flow = self._flow
-        tail = tail_of(product, flow, taken)
-        for length in range(len(tail), 0, -1):
-            nodes, declined = [product, *tail[:length]], dict[str, str]()
-            steps = self._offer(nodes, declined)
-            if steps and not self._loses_to_two_kernels(steps, nodes, declined):
-                return Group(nodes, flow.position[nodes[-1]]), steps
-            self._left_out[nodes[-1]] = declined
-        for total, restated in sums_beside(product, flow, taken):
-            nodes, declined = [product, total], {}
-            steps = self._offer(nodes, declined, shown=[product, restated])
-            if steps and not self._loses_to_two_kernels(steps, nodes, declined):
-                return Group(nodes, flow.position[product]), steps
-            self._left_out[total] = declined
-        return Group([product], flow.position[product]), self._alone(product)
+    def up_to_first_for(self, node: Node) -> list[Backend]:
+        """The backends in their order, as far as the first that takes `node` alone."""
+        able = (at for at, backend in enumerate(self._backends) if self._accepts(backend, node))
+        return self._backends[: next(able, len(self._backends)) + 1]
 
-    def _loses_to_two_kernels(
-        self, steps: list[Step], nodes: list[Node], declined: dict[str, str]
-    ) -> bool:
-        """The backward epilogues sometimes do, which only tuning can tell."""
-        is_backward = nodes[-1].builtin in ("GeluGradient", "GeluBackward", "ReduceSum")
-        if not (self._is_tuning and is_backward) or self._named_backend(nodes):
-            return False
-        apart = [step for node in nodes for step in self._alone(node)]
-        seconds = tuning.timings({"epilogue": steps, "two kernels": apart}, self._device)
-        steps[-1].timings |= seconds
-        if seconds["epilogue"] <= seconds["two kernels"]:
-            return False
-        figures = " against ".join(f"{each * 1e6:.1f}" for each in seconds.values())
-        declined[steps[-1].offer[1]] = f"its epilogue is slower than two kernels: {figures} µs"
-        return True
-
-    def _whole_or_singly(self, nodes: list[Node], stored: set[Value]) -> list[Step]:
+    def whole_or_singly(self, nodes: list[Node], stored: set[Value]) -> list[Step]:
         if nodes[0].builtin == "Assemble":
             copies = copies_for(nodes[0], self._flow.placement.places)
             return [step for graph, places in copies for step in self._copies(graph, places)]
@@ -97,13 +58,13 @@ class Chooser:
         graph = Graph(self._flow.inputs(nodes), tuple(nodes), outputs)
         if len(nodes) > 1 and (steps := self._offer_graph(graph, self._places(graph), {})):
             return steps
-        return [step for node in nodes for step in self._alone(node)]
+        return [step for node in nodes for step in self.alone(node)]
 
-    def _alone(self, node: Node) -> list[Step]:
+    def alone(self, node: Node) -> list[Step]:
         declined: dict[str, str] = {}
-        if steps := self._offer([node], declined):
+        if steps := self.offer([node], declined):
             return steps
-        name, named = node.origin.name, self._named_backend([node])
+        name, named = node.origin.name, named_backend([node])
         if named is None and node.body and not node.pointwise:
             raise MustOpenError(node.op)
         if named is None:
@@ -125,22 +86,6 @@ class Chooser:
             return bool(refusal.unless_dense)
         return True
 
-    @staticmethod
-    def _named_backend(nodes: Sequence[Node]) -> str | None:
-        """The backend that was asked for. Copies and casts on its behalf may go to any."""
-        converts = all(node.builtin in ("Identity", "Cast") for node in nodes)
-        return None if converts else nodes[0].origin.backend
-
-    def _require_named_backends_ran(self, steps: list[Step]) -> None:
-        ran = {(node.origin, step.offer[1]) for step in steps for node in step.nodes}
-        for step in steps:
-            for origin in (node.origin for node in step.nodes):
-                if origin.backend and (origin, origin.backend) not in ran:
-                    raise Unsupported(
-                        f"{origin.name} cannot run on {origin.backend!r}: it has no kernel that "
-                        f"only copies or casts. Backends that can: {step.offer[1]}."
-                    )
-
     def _graph(
         self, nodes: Sequence[Node], shown: Sequence[Node]
     ) -> tuple[Graph, dict[Value, Place]]:
@@ -156,18 +101,26 @@ class Chooser:
         layouts = {value: self._flow.placement.layout(place) for value, place in places.items()}
         return Region(graph, layouts, self._target.allow_tf32)
 
-    def _offer(
-        self, nodes: Sequence[Node], declined: dict[str, str], shown: Sequence[Node] | None = None
+    def offer(
+        self,
+        nodes: Sequence[Node],
+        declined: dict[str, str],
+        shown: Sequence[Node] | None = None,
+        among: Sequence[Backend] = (),
     ) -> list[Step] | None:
         graph, places = self._graph(nodes, shown or nodes)
-        return self._offer_graph(graph, places, declined)
+        return self._offer_graph(graph, places, declined, among)
 
     def _offer_graph(
-        self, graph: Graph, places: dict[Value, Place], declined: dict[str, str]
+        self,
+        graph: Graph,
+        places: dict[Value, Place],
+        declined: dict[str, str],
+        among: Sequence[Backend] = (),
     ) -> list[Step] | None:
         """The steps of the first backend that takes the region. `declined` gains the refusals."""
-        turn, named = next(self._turns), self._named_backend(graph.nodes)
-        backends = [get_backend(named)] if named else self._backends
+        turn, named = next(self._turns), named_backend(graph.nodes)
+        backends = [get_backend(named)] if named else among or self._backends
         if wish := graph.nodes[0].origin.backend:
             backends = sorted(backends, key=lambda backend: backend.name != wish)
         accepted: dict[str, list[Step]] = {}
@@ -178,13 +131,13 @@ class Chooser:
                 )
             except Unsupported as refusal:
                 declined[backend.name] = str(refusal)
-            if accepted and not self._is_tuning:
+            if accepted and not self.is_tuning:
                 break
         if not accepted:
             return None
         steps = self._quickest(accepted, turn)
         for node in graph.nodes:
-            declined |= self._left_out.get(node, {})
+            declined |= self.left_out.get(node, {})
         for step in steps:
             if step.offer[0] == turn:
                 step.declined = {
@@ -195,14 +148,14 @@ class Chooser:
     def _quickest(self, accepted: dict[str, list[Step]], turn: int) -> list[Step]:
         """The first choice or, when tuning, the winner among every backend's kernels."""
         candidates = dict(accepted)
-        for name, steps in accepted.items() if self._is_tuning else ():
+        for name, steps in accepted.items() if self.is_tuning else ():
             (own,) = (step for step in steps if step.offer[0] == turn)
             for number, kernel in enumerate(own.kernel.alternatives(), 2):
                 other = replace(own, kernel=kernel, timings={})
                 candidates[f"{name} {number}"] = [other if step is own else step for step in steps]
         if len(candidates) == 1:
             return next(iter(candidates.values()))
-        seconds = tuning.timings(candidates, self._device)
+        seconds = self.timings(candidates)
         winner = candidates[min(seconds, key=seconds.__getitem__)]
         next(step for step in winner if step.offer[0] == turn).timings = seconds
         return winner
@@ -249,6 +202,9 @@ class Chooser:
             raise Unsupported(target.vetoes[offer])
         region = self._region(graph, places)
         kernel = backend.prepare(region, target.info)
+        is_wanted = backend.name in (graph.nodes[0].origin.backend, *preferred(target.prefer))
+        if kernel.drawback and not (is_wanted or self.is_tuning):
+            raise Unsupported(kernel.drawback)
         if target.device:
             kernel.load(target.device)
         inputs, outputs = ([places[v] for v in values] for values in (graph.inputs, graph.outputs))

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from oprt.graph.ir import Graph, Node, Origin, Scalar, Value
-from oprt.graph.primitives import View
-from oprt.graph.registry import builtins
+from oprt.graph.primitives import View, copy_node
 from oprt.layout import (
     Layout,
     Strides,
@@ -25,10 +24,6 @@ class Place(NamedTuple):
     root: Value
     strides: Strides
     offset: int = 0
-
-
-def copy_node(source: Value, target: Value, origin: Origin) -> Node:
-    return Node(builtins["Identity"], (source,), ("x",), {}, (target,), None, True, origin)
 
 
 class Placement:

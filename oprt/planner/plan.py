@@ -14,9 +14,11 @@ from oprt.graph.op import Op
 from oprt.layout import Layout
 from oprt.planner.buffers import Arena
 from oprt.planner.dataflow import Dataflow
+from oprt.planner.fusion import Fuser
 from oprt.planner.lowering import lowered
-from oprt.planner.offers import Chooser, MustOpenError
+from oprt.planner.offers import MustOpenError, Offers
 from oprt.planner.placement import Place, Placement
+from oprt.planner.products import settle_products
 from oprt.planner.steps import Offer, Step, Target
 
 Numbers = list[list[Any]]  # The values of each step's scalars.
@@ -123,9 +125,33 @@ def _chosen(
         whole = lowered(graph, lambda node: node.op not in declined and target.claims(node))
         placement = Placement(whole, inputs, outs)
         try:
-            return placement, Chooser(Dataflow(placement), target).steps()
+            return placement, _steps(Dataflow(placement), target)
         except MustOpenError as error:
             declined.add(error.op)
+
+
+def _steps(flow: Dataflow, target: Target) -> list[Step]:
+    offers = Offers(flow, target)
+    settled = settle_products(flow, offers)
+    groups = Fuser(flow, settled).groups()
+    # A result that each of its readers works out for itself never reaches memory.
+    stored = flow.delivered | {flow.root(value) for group in groups for value in group.inputs}
+    steps = []
+    for group in groups:
+        steps += settled.get(group) or offers.whole_or_singly(flow.in_order(group.nodes), stored)
+    _require_named_backends_ran(steps)
+    return steps
+
+
+def _require_named_backends_ran(steps: list[Step]) -> None:
+    ran = {(node.origin, step.offer[1]) for step in steps for node in step.nodes}
+    for step in steps:
+        for origin in (node.origin for node in step.nodes):
+            if origin.backend and (origin, origin.backend) not in ran:
+                raise Unsupported(
+                    f"{origin.name} cannot run on {origin.backend!r}: it has no kernel that "
+                    f"only copies or casts. Backends that can: {step.offer[1]}."
+                )
 
 
 def _picker(slots: list[int]) -> Callable[[list[int]], Sequence[int]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
 from oprt.graph.ir import Node, Value
@@ -13,29 +13,41 @@ from oprt.planner.dataflow import Dataflow
 MAX_TAIL = 16
 
 
-def tail_of(product: Node, flow: Dataflow, taken: Container[Node]) -> list[Node]:
-    """The pointwise ops that follow a product, up to the first other use of any of their results.
+def with_tail(products: Sequence[Node], flow: Dataflow, taken: Container[Node]) -> list[Node]:
+    """Products and the pointwise ops that follow, up to the first other use of any result.
 
     Any prefix can therefore run in the place of its last node.
     """
-    nodes, waiting, node = [product], list[int](), product
+    first, nodes = products[0], list[Node]()
+    waiting = [flow.position[product] for product in products]
     results: set[Value] = set()
-    while len(nodes) <= MAX_TAIL:
-        for value in node.outputs:
-            results.add(value)
-            for reader in flow.readers[value]:
-                heapq.heappush(waiting, flow.position[reader])
-        while waiting and waiting[0] <= flow.position[node]:
-            heapq.heappop(waiting)
-        if not waiting:
-            break
-        node = flow.placement.nodes[waiting[0]]
-        fits = node.pointwise and node.outputs[0].shape == product.outputs[0].shape
-        same_backend = node.origin.backend == product.origin.backend
-        if not (fits and same_backend) or node in taken or flow.views_any(node.arrays, results):
+    while waiting and len(nodes) <= MAX_TAIL:
+        node = flow.placement.nodes[heapq.heappop(waiting)]
+        if nodes and node is nodes[-1]:
+            continue
+        fits = node.pointwise or node in products
+        alike = node.outputs[0].shape == first.outputs[0].shape
+        alike = alike and node.origin.backend == first.origin.backend
+        if not (fits and alike) or node in taken or flow.views_any(node.arrays, results):
             break
         nodes.append(node)
-    return nodes[1:]
+        results.update(node.outputs)
+        for value in node.outputs:
+            for reader in flow.readers[value]:
+                heapq.heappush(waiting, flow.position[reader])
+    return nodes
+
+
+def gated_layer(product: Node, flow: Dataflow, taken: Container[Node]) -> list[Node] | None:
+    """With a later product of the same x, if their tails meet, as in act(x @ v) * (x @ w)."""
+    a, own = product.inputs[0], set(with_tail([product], flow, taken))
+    for twin in flow.readers[flow.root(a)][:MAX_TAIL]:
+        is_twin = twin.builtin == "MatMul" and twin.inputs[0] is a and twin is not product
+        if is_twin and twin not in taken and flow.position[twin] > flow.position[product]:
+            nodes = with_tail([product, twin], flow, taken)
+            if own.intersection(with_tail([twin], flow, taken), nodes):
+                return nodes
+    return None
 
 
 def sums_beside(

@@ -11,6 +11,7 @@ from oprt import ops
 from tests.support import plan_on_gpu, random, spec
 
 X, ROW, SQUARE = (spec(*shape, dtype="bfloat16") for shape in [(1024, 384), (384,), (384, 384)])
+TALL = spec(65536, 384, dtype="bfloat16")
 FULL = 1024 * 384 * 2
 
 
@@ -72,6 +73,32 @@ def test_one_kernel_and_no_intermediate(function, specs):
 )
 def test_products_take_their_tails(function, expected):
     assert launches(function, X, SQUARE, ROW) == expected
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x, w, b: ops.psmish(ops.linear(x, w, b)) * 2 + x, ["nvrtc"]),
+        (lambda x, w, b: ops.fused_linear_activation(x, w, b, activation="PSmish"), ["nvrtc"]),
+        (lambda x, w, b: ops.gelu(x @ w[:, :192]) * (x @ w[:, 192:]), ["nvrtc"]),
+        (lambda x, w, b: ops.relu(ops.linear(x, w, b)), ["RELU_BIAS"]),
+        (lambda x, w, b: ops.linear(x, w, b) + x, ["BIAS"]),
+        (lambda x, w, b: ops.softmax(ops.elu(ops.linear(x, w, b))), ["BIAS", "nvrtc"]),
+        (lambda x, w, b: (ops.elu(x @ w), ops.elu(x @ w.T)), ["nvrtc", "nvrtc"]),
+        (lambda x, w, b: ops.elu(ops.linear(x, w, b, backend="cublaslt")), ["BIAS", "nvrtc"]),
+    ],
+)
+def test_large_products_take_any_tail_that_saves_a_launch(function, expected):
+    assert launches(function, TALL, SQUARE, ROW) == expected
+
+
+def test_training_has_no_separate_activation_pass():
+    def step(w1, b1, w2, x, dy):
+        y, pullback = oprt.vjp(lambda *p: ops.psmish(ops.linear(x, *p[:2])) @ p[2], w1, b1, w2)
+        return y, pullback(dy)
+
+    steps = plan_on_gpu(step, SQUARE, ROW, SQUARE, TALL, TALL).steps
+    assert [step.nodes[0].builtin for step in steps] == ["MatMul"] * 5
 
 
 def test_training_uses_the_backward_epilogues():

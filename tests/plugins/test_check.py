@@ -186,7 +186,7 @@ def test_tuning_races_backends_and_algorithms_once(monkeypatch, tmp_path):
         assert (
             oprt.explain(function, x, w) == first
         )  # The times themselves, so none was measured again.
-    assert set(first.steps[-1].timings) == {"nvrtc", "cudnn"}
+        assert set(oprt.explain("Elu", x).steps[0].timings) == {"nvrtc", "cudnn"}
     assert all(word in str(first) for word in ("cublaslt 2", "two kernels"))
 
 

@@ -1,17 +1,29 @@
 """Linear layers in bfloat16, under sustained load."""
 
-from collections.abc import Iterator
+import math
+import random
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F  # noqa: N812
 
-from oprt import jit, ops
+from oprt import define_op, explain, jit, ops, vjp
 
 from .pointwise import PSMISH, psmish
-from .timing import Result, checked_race, compiled, mean_of
+from .timing import Result, checked_race, compiled, mean_of, wall_time
 
 SHAPES = [(16384, 768, 3072), (8192, 1024, 4096), (4096, 4096, 16384), (32768, 384, 1536)]
+OTHER_SHAPES = [
+    (1, 4096, 4096), (7, 768, 3072), (64, 8192, 1024), (128, 384, 1536), (333, 1000, 1000),
+    (512, 4096, 11008), (1000, 2048, 2048), (1024, 768, 3072), (2048, 1024, 1024),
+    (2049, 512, 4104), (3000, 1536, 384), (4096, 128, 512), (4097, 4096, 1024), (5000, 264, 1000),
+    (8192, 8192, 256), (12345, 776, 2056), (16384, 64, 64), (20000, 3072, 768),
+    (65535, 256, 136), (65536, 512, 2048),
+]  # fmt: skip
+
+library_linear = partial(ops.linear, backend="cublaslt")  # Naming it keeps the tail apart.
 
 
 def layer(m: int, k: int, n: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -33,16 +45,97 @@ def epilogues(compilers: bool) -> Iterator[Result]:
         yield Result(f"Linear + tanh GELU, {shape}", times, "torch", 1.03)
 
 
-def activations_after(compilers: bool) -> Iterator[Result]:
-    ours = jit(lambda x, w, b: ops.psmish(ops.linear(x, w, b), **PSMISH))
-    theirs = compiled(lambda x, w, b: psmish(F.linear(x, w, b)))
+def any_activation(compilers: bool) -> Iterator[Result]:
+    works: dict[str, tuple[Callable[..., Any], Callable[..., Any], float]] = {
+        "PSmish": (partial(ops.psmish, **PSMISH), psmish, 1.05),
+        "FastGelu": (ops.fast_gelu, lambda z: z * torch.sigmoid(1.702 * z), 1.05),
+        "Elu": (ops.elu, F.elu, 1.05),
+        "erf Gelu": (ops.gelu, F.gelu, 1.15),
+    }
+    for name, (ours, theirs, bar) in works.items():
+        fused = jit(lambda x, w, b, ours=ours: ours(ops.linear(x, w, b)))
+        yield from _beside_linear(f"Linear + {name}", fused, theirs, bar)
+    yield from _beside_linear(
+        "Linear on our kernel", partial(ops.linear, backend="nvrtc"), lambda z: z, 0.95
+    )
+
+
+def _beside_linear(work: str, ours: Any, reference: Any, bar: float) -> Iterator[Result]:
     results = []
     for shape in SHAPES:
         inputs = layer(*shape)
         contenders = {"oprt": partial(ours, *inputs), "linear alone": partial(F.linear, *inputs)}
-        if compilers:
-            contenders["torch.compile"] = partial(theirs, *inputs)
-        times = checked_race(contenders, psmish(F.linear(*inputs).float()), sustained=True)
-        results.append(Result(f"Linear + PSmish, {shape}", times, list(contenders)[-1]))
+        times = checked_race(contenders, reference(F.linear(*inputs).float()), sustained=True)
+        results.append(Result(f"{work}, {shape}", times, "linear alone"))
     yield from results
-    yield mean_of("Linear + PSmish", results, 0.78 if compilers else None)
+    yield mean_of(work, results, bar)
+
+
+def formulas(compilers: bool) -> Iterator[Result]:
+    """Each is held to the quicker of its peers, at every shape."""
+    serf = define_op("Serf")(lambda x: x * ops.erf(ops.softplus(x)))
+    works: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
+        "Linear + a user's Serf": (
+            lambda linear, x, w, b: serf(linear(x, w, b)),
+            lambda x, w, b: (z := F.linear(x, w, b)) * torch.erf(F.softplus(z)),
+        ),
+        "SwiGLU": (
+            lambda linear, x, w, v: ops.swish(linear(x, w)) * linear(x, v),
+            lambda x, w, v: F.silu(F.linear(x, w)) * F.linear(x, v),
+        ),
+    }
+    for work, (ours, theirs) in works.items():
+        for shape in SHAPES:
+            x, w, b = layer(*shape)
+            inputs = x, w, layer(*shape)[1] if work == "SwiGLU" else b
+            contenders = {
+                "oprt": partial(jit(partial(ours, ops.linear)), *inputs),
+                "two kernels": partial(jit(partial(ours, library_linear)), *inputs),
+            }
+            if compilers:
+                contenders["torch.compile"] = partial(compiled(theirs), *inputs)
+            expected = theirs(*(each.float() for each in inputs))
+            times = checked_race(contenders, expected, sustained=True, rounds=5)
+            yield Result(f"{work}, {shape}", times, min(list(times)[1:], key=times.__getitem__), 1)
+
+
+def training(compilers: bool) -> Iterator[Result]:
+    m, k, n = SHAPES[0]
+    (x, w1, b1), (_, w2, b2) = layer(m, k, n), layer(1, n, k)
+    inputs = x, w1, b1, w2, b2
+
+    def step(activation: Any, dy: Any, *inputs: Any) -> Any:
+        def mlp(x: Any, w1: Any, b1: Any, w2: Any, b2: Any) -> Any:
+            return ops.linear(activation(ops.linear(x, w1, b1)), w2, b2)
+
+        y, pullback = vjp(mlp, *inputs)
+        return *pullback(dy), y
+
+    dy, leaf = torch.randn_like(x), x.float().requires_grad_()
+    F.linear(psmish(F.linear(leaf, w1.float(), b1.float())), w2.float()).backward(dy.float())
+    contenders = {
+        "oprt": partial(jit(partial(step, partial(ops.psmish, **PSMISH))), dy, *inputs),
+        "no activation": partial(jit(partial(step, lambda z: z)), dy, *inputs),
+    }
+    times = checked_race(contenders, leaf.grad, sustained=True, rounds=11)
+    yield Result(f"PSmish MLP, forward and backward, {SHAPES[0]}", times, "no activation", 1.15)
+
+
+def other_shapes(compilers: bool) -> Iterator[Result]:
+    """A small one would wait for the host under sustained load, so its GPU time is taken alone."""
+    ours = jit(lambda x, w, b: ops.psmish(ops.linear(x, w, b), **PSMISH))
+    apart = jit(lambda x, w, b: ops.psmish(library_linear(x, w, b), **PSMISH))
+    for shape in OTHER_SHAPES:
+        inputs = layer(*shape)
+        contenders = {"oprt": partial(ours, *inputs), "two kernels": partial(apart, *inputs)}
+        expected, is_large = psmish(F.linear(*inputs).float()), math.prod(shape) > 3e10
+        times = checked_race(contenders, expected, sustained=is_large)
+        launches = len(explain(ours, *inputs).steps)
+        yield Result(f"Linear + PSmish in {launches}, {shape}", times, "two kernels", 1.05)
+
+
+def new_epilogue(compilers: bool) -> Iterator[Result]:
+    inputs, scale = layer(*SHAPES[0]), random.random()  # A literal, which no cache has seen.
+    fresh = define_op("Fresh")(lambda x: ops.psmish(x) * scale)
+    seconds = wall_time(partial(jit(lambda *xs: fresh(ops.linear(*xs))), *inputs), 1) / 1e6
+    yield Result("First call of a new epilogue", {"oprt": seconds, "limit": 2}, "limit", 1, "s")

@@ -3,6 +3,7 @@
 from oprt.backends.contract import Backend, Kernel, Region
 from oprt.backends.nest import LoopNest
 from oprt.backends.nvrtc.indexing import indexing_kernel
+from oprt.backends.nvrtc.matmul import matmul_kernel
 from oprt.backends.nvrtc.pointwise import pointwise_kernel
 from oprt.backends.nvrtc.reduce import reduction_kernel
 from oprt.errors import Unsupported
@@ -18,6 +19,8 @@ class NvrtcBackend(Backend):
             raise Unsupported("its kernels need compute capability 8.0 (Ampere) or later")
         if region.graph.nodes[0].builtin in ("Take", "ScatterAdd"):
             return indexing_kernel(region, device)
+        if region.graph.nodes[0].builtin == "MatMul":
+            return matmul_kernel(region, device)
         nest = LoopNest.of(region)
         return (reduction_kernel if nest.axes else pointwise_kernel)(nest, device)
 

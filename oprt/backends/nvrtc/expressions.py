@@ -34,7 +34,7 @@ SPELLINGS = {
     "Not": "!{}",
     "Where": "{} ? {} : {}",
 }
-HAVE_QUICK_FORMS = {"Exp", "Expm1", "Log", "Log1p", "Tanh", "Erfc", "Sqrt", "Rsqrt"}
+HAVE_QUICK_FORMS = {"Exp", "Expm1", "Log", "Log1p", "Tanh", "Erf", "Erfc", "Sqrt", "Rsqrt"}
 
 
 def literal(number: float, dtype: DType) -> str:

@@ -152,20 +152,24 @@ class Source:
         scalars = [scalar for _, scalar in self.expressions.scalars]
         numbers, operands = tuple(self.numbers.values()), len(self.nest.operands)
         return GeneratedKernel(
-            self._text(), device, launches, operands, numbers, scalars, workspace_bytes
+            self.text(self.nest.operands),
+            device,
+            launches,
+            operands,
+            numbers,
+            scalars,
+            workspace_bytes,
         )
 
-    def _text(self) -> str:
-        inputs = len(self.nest.graph.inputs)
-        pointers = [
-            f"{'const ' * (at < inputs)}{value.dtype}* p{at}"
-            for at, value in enumerate(self.nest.operands)
-        ]
+    def text(self, operands: Iterable[Value], *more_parameters: str) -> str:
+        inputs = set(self.nest.graph.inputs)
+        pointers = [f"{'const ' * (v in inputs)}{v.dtype}* {self.pointer(v)}" for v in operands]
         parameters = [
             *pointers,
             *(f"{scalar.dtype} {name}" for name, scalar in self.expressions.scalars),
             "int64* workspace",
             *(f"int64 {name}" for name in self.numbers),
+            *more_parameters,
         ]
         rows = [", ".join(parameters[at : at + 4]) for at in range(0, len(parameters), 4)]
         signature = "    " + ",\n    ".join(rows)

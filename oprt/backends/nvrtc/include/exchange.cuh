@@ -1,6 +1,6 @@
 // Joining one value from each thread of a team: part of a warp, a block, or a cluster of blocks.
 #pragma once
-#include "elements.cuh"
+#include "barriers.cuh"
 
 namespace oprt {
 
@@ -26,17 +26,13 @@ template <int Threads, int Blocks, int Totals> struct Exchange {
     return all[index];
   }
 
-  static INLINE uint32 address(const void* shared) { return __cvta_generic_to_shared(shared); }
+  static INLINE Barrier barrier_of(Mailbox& box) { return {shared_address(&box.barrier)}; }
 
   // No block may send before its peers have started, and have set their barriers up.
   static INLINE void begin() {
     if constexpr (Blocks > 1) {
-      for (int index = threadIdx.x; index < 2 * Totals; index += Threads)
-        asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(address(&mailbox(index).barrier)) : "memory");
-      asm volatile(
-          "fence.mbarrier_init.release.cluster;"
-          "barrier.cluster.arrive.relaxed;"
-          "barrier.cluster.wait;" ::: "memory");
+      for (int index = threadIdx.x; index < 2 * Totals; index += Threads) barrier_of(mailbox(index)).reset(1);
+      meet_cluster();
     }
   }
 
@@ -49,7 +45,7 @@ template <int Threads, int Blocks, int Totals> struct Exchange {
       uint64& slot = box.from_warp[blockIdx.x % Blocks * warps + threadIdx.x / 32];
       uint64 bits = 0;
       memcpy(&bits, &value, sizeof value);
-      if constexpr (Blocks > 1) send(address(&slot), address(&box.barrier), bits);
+      if constexpr (Blocks > 1) send(shared_address(&slot), barrier_of(box), bits);
       else if (threadIdx.x % 32 == 0) slot = bits;
     }
     return value;
@@ -62,7 +58,7 @@ template <int Threads, int Blocks, int Totals> struct Exchange {
   template <class Op, class T> static INLINE T collect(T value, int id, int turn) {
     if constexpr (parts > 1) {
       Mailbox& box = mailbox(2 * id + turn % 2);
-      if constexpr (Blocks > 1) wait(address(&box.barrier), turn / 2 % 2);
+      if constexpr (Blocks > 1) barrier_of(box).wait(turn / 2 % 2);
       const auto part = [&](int index) { return load<T>(&box.from_warp[index]); };
       // A few parts are quicker to read than to shuffle.
       constexpr int lanes = parts <= 8 ? 1 : parts <= 64 ? 8 : 32;
@@ -76,27 +72,16 @@ template <int Threads, int Blocks, int Totals> struct Exchange {
   }
 
   // A cluster-wide barrier would also wait for this thread's loads and stores. This does not.
-  static INLINE void send(uint32 slot, uint32 barrier, uint64 bits) {
+  static INLINE void send(uint32 slot, Barrier barrier, uint64 bits) {
     const uint32 peer = threadIdx.x % 32;
-    if (threadIdx.x == 0)
-      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
-                   ::"r"(barrier), "n"(8 * parts) : "memory");
+    if (threadIdx.x == 0) barrier.arrive_expecting(8 * parts);
     if (peer < Blocks)
       asm volatile(
           "{ .reg .b32 part, count;"
           "  mapa.shared::cluster.u32 part, %0, %2;"
           "  mapa.shared::cluster.u32 count, %1, %2;"
           "  st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [part], %3, [count]; }"
-          ::"r"(slot), "r"(barrier), "r"(peer), "l"(bits) : "memory");
-  }
-
-  static INLINE void wait(uint32 barrier, uint32 phase) {
-    for (uint32 is_full = 0; !is_full;)
-      asm volatile(
-          "{ .reg .pred full;"
-          "  mbarrier.try_wait.parity.shared.b64 full, [%1], %2;"
-          "  selp.u32 %0, 1, 0, full; }"
-          : "=r"(is_full) : "r"(barrier), "r"(phase) : "memory");
+          ::"r"(slot), "r"(barrier.address), "r"(peer), "l"(bits) : "memory");
   }
 };
 

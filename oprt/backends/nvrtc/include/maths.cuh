@@ -95,7 +95,7 @@ INLINE float divide(float x, float y) {
 INLINE float exp(float x) { return exp2_of_normal(x * LOG2_E); }
 INLINE float log(float x) { return __logf(x); }
 
-// These three switch to a series near zero, where the closed form cancels.
+// These four switch to a series near zero, where the closed form cancels.
 INLINE float expm1(float x) {
   const float series = x * (1 + x * 0.5f), closed = exp(x) - 1;
   return fabsf(x) < 0.01f ? series : closed;
@@ -108,6 +108,12 @@ INLINE float tanh(float x) {
   const float series = x * (1 - x * x * (1 / 3.f));
   const float closed = 1 - 2 * reciprocal_of_normal(1 + exp2_of_normal(x * (2 * LOG2_E)));
   return fabsf(x) < 0.08f ? series : closed;
+}
+INLINE float erf(float x) {
+  const float a = fabsf(x);  // The fit is of log2(1 - erf(a)), and falls without bound.
+  const float closed = 1 - exp2_of_normal(a * polynomial(a, -1.62790821f, -0.918376454f,
+      -0.148937065f, 0.0297973913f, -0.00299614323f));
+  return a < 0.008f ? x * 1.12837917f : copysignf(closed, x);
 }
 
 INLINE float erfc(float x) {

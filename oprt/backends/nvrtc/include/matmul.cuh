@@ -1,0 +1,182 @@
+// formula(a @ b, ...) for 16-bit matrices on Hopper, with the formula hidden behind the products.
+//
+// One block stays on each multiprocessor and works through many tiles. Its producer thread keeps a
+// ring of stages filled from a and b. Its consumer warpgroups each own a whole tile, and take turns
+// at the tensor cores: while one multiplies, the others apply the formula to the sums they hold.
+// The two blocks of a cluster take tiles one above the other, and each loads half of b for both.
+#pragma once
+#include "epilogue.cuh"
+#include "wgmma.cuh"
+
+namespace oprt {
+
+constexpr int SHARED_BYTES = 227 << 10;
+
+struct Sizes { int m, n, k; };
+
+// A gated layer has two products. Each takes half of the tile's columns, from a b of its own.
+template <class Element, int Rows, int Columns, int Consumers, int Products, bool AAlongK, bool BAlongK>
+struct Tiling {
+  using T = Element;
+  using Share = oprt::Share<Rows / 64, Columns / 64 / Products>;
+  using Sums = oprt::Sums<Share, Products>;
+  static constexpr int bands = Rows / 64, consumers = Consumers;
+  static constexpr int a_bytes = Rows * BOX_ROW_BYTES, stage_bytes = (Rows + Columns) * BOX_ROW_BYTES;
+  static constexpr bool a_along_k = AAlongK, b_along_k = BAlongK;
+  static constexpr int GROUP = 8;
+
+  Sizes sizes;
+
+  INLINE int steps() const { return (sizes.k + BOX_WIDTH - 1) / BOX_WIDTH; }
+  INLINE uint32 down() const { return (sizes.m + 2 * Rows - 1) / (2 * Rows); }
+  INLINE uint32 across() const { return (sizes.n + Share::columns - 1) / Share::columns; }
+  INLINE uint32 index(int turn) const { return blockIdx.x / 2 + turn * (gridDim.x / 2); }
+  INLINE bool has(int turn) const { return index(turn) < down() * across(); }
+
+  // The block's tile on this turn. Clusters go down a few rows of tiles before they move across, so
+  // that those running together share their operands in the L2 cache.
+  INLINE Corner operator[](int turn) const {
+    const uint32 top = index(turn) / (GROUP * across()) * GROUP;
+    const uint32 within = index(turn) - top * across(), height = min(down() - top, GROUP);
+    return {int(2 * (top + within % height) + blockIdx.x % 2) * Rows, int(within / height) * Share::columns};
+  }
+
+  // Starts the loads for 64 values of k. `maps` has that of a, and then that of each b.
+  static INLINE void load(const TensorMap* maps, Corner tile, int k, uint32 stage, Barrier full) {
+    full.arrive_expecting(stage_bytes);
+#pragma unroll
+    for (int band = 0; band < bands; ++band) {
+      const int m = tile.row + 64 * band;
+      maps[0].load(AAlongK ? m : k, AAlongK ? k : m, stage + band * SQUARE_BYTES, full);
+    }
+    const int half = blockIdx.x % 2 * 32;
+#pragma unroll
+    for (int square = 0; square < Columns / 64; ++square) {
+      const int n = tile.column + square % Share::across * 64;
+      const uint32 target = stage + a_bytes + square * SQUARE_BYTES + half * BOX_ROW_BYTES;
+      maps[1 + square / Share::across].load_for_pair((BAlongK ? n : k) + half, BAlongK ? k : n, target, full);
+    }
+  }
+};
+
+// A place in the ring. The stages come first in memory, and then two barriers for each.
+template <int Stages, int StageBytes> struct Ring {
+  static constexpr int stages = Stages;
+  uint32 memory, slot, lap;
+
+  INLINE uint32 stage() const { return memory + slot * StageBytes; }
+  INLINE Barrier full() const { return {memory + Stages * StageBytes + 16 * slot}; }
+  INLINE Barrier empty() const { return {full().address + 8}; }
+  INLINE void advance() {
+    if (++slot == Stages) slot = 0, ++lap;
+  }
+  INLINE void skip(uint32 steps) { lap += (slot + steps) / Stages, slot = (slot + steps) % Stages; }
+
+  // The other block writes here too, so each warp tells both.
+  INLINE void release() const {
+    if (lane_of_warp() < 2) empty().arrive_in(lane_of_warp());
+  }
+};
+
+template <class Tiling, class Ring> INLINE void produce(Tiling tiles, const TensorMap* maps, Ring ring) {
+  for (int turn = 0; tiles.has(turn); ++turn) {
+    const Corner tile = tiles[turn];
+    for (int step = 0; step < tiles.steps(); ++step, ring.advance()) {
+      ring.empty().wait(~ring.lap % 2);
+      Tiling::load(maps, tile, step * BOX_WIDTH, ring.stage(), ring.full());
+    }
+  }
+  // The block must outlive the other block's last arrivals at its barriers.
+  for (int step = 0; step < Ring::stages; ++step, ring.advance()) ring.empty().wait(~ring.lap % 2);
+}
+
+// The tensor cores pass from one consumer to the next through a named barrier for each.
+INLINE void await_turn(int consumer) {
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + consumer), "n"(2 * WARPGROUP) : "memory");
+}
+INLINE void grant_turn(int consumer) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(1 + consumer), "n"(2 * WARPGROUP) : "memory");
+}
+
+template <class Tiling, class Ring>
+INLINE void sum_tile(Tiling tiles, int turn, Ring& ring, typename Tiling::Sums& sums) {
+  if (turn > 0) await_turn(turn % Tiling::consumers);
+  Ring previous = ring;
+#pragma unroll 1
+  for (int step = 0; step < tiles.steps(); ++step, previous = ring, ring.advance()) {
+    ring.full().wait(ring.lap % 2);
+    const Descriptor stage = Descriptor::of(ring.stage());
+    open_batch();
+#pragma unroll
+    for (int slice = 0; slice < BOX_WIDTH / 16; ++slice) {
+#pragma unroll
+      for (int band = 0; band < Tiling::bands; ++band) {
+        const Descriptor a = stage.slice<Tiling::a_along_k>(band * SQUARE_BYTES, slice);
+        const Descriptor b = stage.slice<Tiling::b_along_k>(Tiling::a_bytes, slice);
+        start_product<typename Tiling::T, Tiling::a_along_k, Tiling::b_along_k>(
+            sums.bands[band], a, b, step > 0 || slice > 0);
+      }
+    }
+    close_batch();
+    wait_for_batches<1>();  // One batch stays in flight, so the tensor cores never wait for this loop.
+    if (step > 0) previous.release();
+  }
+  if (tiles.has(turn + 1)) grant_turn((turn + 1) % Tiling::consumers);
+  wait_for_batches<0>();
+  previous.release();
+#pragma unroll
+  for (auto& band : sums.bands) have_arrived(band);
+}
+
+template <class Tiling, class Ring, class Formula, class... Operands>
+INLINE void consume(Tiling tiles, int warp, Ring ring, Formula formula, Operands&... operands) {
+  using Share = typename Tiling::Share;
+  ring.skip(warp / 4 * tiles.steps());
+  for (int turn = warp / 4; tiles.has(turn); turn += Tiling::consumers) {
+    const Corner tile = tiles[turn];
+    const Share share{{tile.row + warp % 4 * PIECE_ROWS, tile.column}};
+    (operands.request(share), ...);
+    typename Tiling::Sums sums;
+    sum_tile(tiles, turn, ring, sums);
+    ring.skip((Tiling::consumers - 1) * tiles.steps());
+    finish(share, sums, formula, operands...);
+  }
+  take_from_tma();
+}
+
+template <class Tiling, class Operand> constexpr int scratch_of() {
+  const int bytes = Operand::template scratch_bytes<typename Tiling::Share>(4 * Tiling::consumers);
+  return (bytes + SWIZZLE_BYTES - 1) / SWIZZLE_BYTES * SWIZZLE_BYTES;
+}
+
+template <class Tiling, int Maps, class Formula, class... Operands>
+INLINE void multiply(Tiling tiles, const TensorMaps<Maps>& maps, Formula formula, Operands... operands) {
+  extern __shared__ __align__(SWIZZLE_BYTES) char shared[];
+  constexpr int warps = 4 * Tiling::consumers, scratch_bytes = (scratch_of<Tiling, Operands>() + ...);
+  constexpr int stages = (SHARED_BYTES - scratch_bytes) / (Tiling::stage_bytes + 16);
+  static_assert(stages >= 2);
+  using Stages = Ring<stages, Tiling::stage_bytes>;
+  const Stages ring{shared_address(shared) + scratch_bytes};
+
+  if (threadIdx.x < stages) {
+    const Stages own{ring.memory, threadIdx.x};
+    own.full().reset(1), own.empty().reset(2 * 4);
+  }
+  if (threadIdx.x < Maps) maps.of[threadIdx.x].warm();
+  meet_cluster();
+  // All of the above may overlap the end of the kernel before, as the next one's start may ours.
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // The shuffle tells the compiler that it is uniform.
+  if (warp >= warps) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
+    if (warp == warps && is_elected()) produce(tiles, maps.of, ring);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(480 / Tiling::consumers));
+    char* scratch = shared;
+    ((operands.template attach<typename Tiling::Share>(scratch, warp, warps), scratch += scratch_of<Tiling, Operands>()), ...);
+    consume(tiles, warp, ring, formula, operands...);
+  }
+}
+
+}  // namespace oprt

@@ -1,0 +1,19 @@
+"""Matrix products on Hopper, with any pointwise formula as their epilogue.
+
+`problem` reads the region, `tilings` chooses a tile and judges the kernel's chances, and `kernel`
+writes the source around matmul.cuh.
+"""
+
+from oprt.backends.contract import Kernel, Region
+from oprt.backends.nvrtc.matmul.kernel import MatmulKernel
+from oprt.backends.nvrtc.matmul.problem import read_problem
+from oprt.backends.nvrtc.matmul.tilings import tilings_for
+from oprt.errors import Unsupported
+from oprt.specs import DeviceInfo
+
+
+def matmul_kernel(region: Region, device: DeviceInfo) -> Kernel:
+    if device.capability != (9, 0):
+        raise Unsupported("its matmul needs a Hopper GPU (compute capability 9.0)")
+    problem = read_problem(region)
+    return MatmulKernel(problem, tilings_for(problem)[0], device)

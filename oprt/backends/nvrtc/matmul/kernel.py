@@ -1,0 +1,114 @@
+"""The source and the launch of a product with its epilogue."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from oprt.backends.contract import Kernel
+from oprt.backends.nvrtc.matmul.problem import Access, Matrix, Problem
+from oprt.backends.nvrtc.matmul.tilings import Tiling, drawback_of, tilings_for
+from oprt.backends.nvrtc.source import HEADERS, Source, braced, call
+from oprt.graph.ir import Value
+from oprt.specs import DeviceInfo
+
+# As in matmul.cuh and epilogue.cuh.
+SHARED_BYTES = 227 << 10
+A_BOX_ROWS, B_BOX_ROWS, PIECE_ROWS = 64, 32, 16
+
+
+class MatmulKernel(Kernel):
+    """Sizes and strides are arguments, so a new M compiles nothing."""
+
+    def __init__(self, problem: Problem, tiling: Tiling, device: DeviceInfo) -> None:
+        self._problem, self.tiling, self._device = problem, tiling, device
+        self._mapped = [
+            (problem.a.stored, A_BOX_ROWS),
+            *((b.stored, B_BOX_ROWS) for b in problem.bs),
+        ]
+        self._pointed: list[Value] = []
+        self._block = (128 * (tiling.consumers + 1), 1, 1)
+        self._grid = (2 * min(tiling.pairs(problem), device.multiprocessors // 2), 1, 1)
+        self.drawback = drawback_of(problem, tiling, device)
+
+        source = Source(problem.epilogue, "matmul.cuh")
+        bounds = f"__launch_bounds__({self._block[0]}, 1) __cluster_dims__(2)"
+        self._entry = source.add_entry("matmul", bounds, self._body(source))
+        maps = f"const __grid_constant__ TensorMaps<{len(self._mapped)}> maps"
+        self.source: str = source.text(self._pointed, maps)
+        self.scalars = [scalar for _, scalar in source.expressions.scalars]
+        self._numbers = tuple(source.numbers.values())
+
+    def _body(self, source: Source) -> list[str]:
+        problem = self._problem
+        sizes = [f"int({source.number(name, getattr(problem, name))})" for name in "mnk"]
+        settings = [problem.a.stored.value.dtype, *self.tiling, len(problem.bs)]
+        settings += [problem.a.along_k, problem.bs[0].along_k]
+        tiles = (
+            f"const Tiling<{', '.join(map(str, settings)).lower()}> tiles{braced(braced(*sizes))};"
+        )
+        formula, _ = source.formula("formula", problem.epilogue.sweeps[0], {})
+        operands = [self._operand(source, *operand) for operand in problem.operands]
+        return [tiles, *formula, *call("multiply(tiles, maps, formula", operands)]
+
+    def _operand(self, source: Source, matrix: Matrix, access: Access) -> str:
+        value = matrix.value
+        pointer = source.pointer(value)
+
+        def stride(name: str) -> str:
+            step = getattr(matrix, name)
+            return str(step) if step in (0, 1) else source.number(f"{pointer}_{name}", step)
+
+        if access in (Access.TiledInput, Access.TiledOutput):
+            fields = [f"maps.of[{len(self._mapped)}]"]
+            self._mapped.append((matrix, PIECE_ROWS))
+        else:
+            self._pointed.append(value)
+            if access is Access.RowVector:
+                fields = [pointer, stride("across"), "int(n)"]
+            else:
+                fields = [pointer, stride("down"), stride("across"), "{int(m), int(n)}"]
+        return f"{access.name}<{value.dtype}>{braced('{}', *fields)}"
+
+    def load(self, device: str) -> None:
+        from oprt.cuda.compiler import load_module
+        from oprt.cuda.launching import LETTERS, binder
+        from oprt.cuda.tensor_maps import MAP_BYTES, tensor_map
+
+        graph = self._problem.region.graph
+        places = {value: at for at, value in enumerate(graph.inputs + graph.outputs)}
+        self._pointers = [places[value] for value in self._pointed]
+        self._tensor_map = tensor_map
+        self._maps = [
+            (places[matrix.value], (matrix.rows, matrix.columns, 2 * matrix.down, box_rows))
+            for matrix, box_rows in self._mapped
+        ]
+        letters = ["q"] * len(self._pointers) + [LETTERS[scalar.dtype] for scalar in self.scalars]
+        letters += ["q"] * (1 + len(self._numbers)) + [f"{MAP_BYTES * len(self._maps)}s"]
+        module = load_module(self.source, self._device.capability, HEADERS)
+        self._bind = binder(module, self._entry, letters, starts_early=True)
+        self._loaded_on = device
+
+    def candidates(self) -> list[Kernel]:
+        """A kernel for each tiling, the likeliest first."""
+        return [
+            MatmulKernel(self._problem, each, self._device) for each in tilings_for(self._problem)
+        ]
+
+    def alternatives(self) -> list[Kernel]:
+        others = self.candidates()[1:]
+        for other in others:
+            other.load(self._loaded_on)
+        return others
+
+    def launch(
+        self,
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        scalars: Sequence[Any],
+        workspace: int,
+        stream: Any,
+    ) -> None:
+        addresses = [*inputs, *outputs]
+        pointers = [addresses[at] for at in self._pointers]
+        maps = b"".join([self._tensor_map(addresses[at], *layout) for at, layout in self._maps])
+        arguments = [*pointers, *scalars, workspace, *self._numbers, maps]
+        self._bind(self._grid, self._block, SHARED_BYTES, stream, arguments)()

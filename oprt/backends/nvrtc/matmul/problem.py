@@ -1,0 +1,163 @@
+"""Reading a region as one or two products, and a formula over their sums."""
+
+import enum
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from oprt.backends.contract import Region
+from oprt.backends.nest import LoopNest
+from oprt.backends.nvrtc.source import ceil_div
+from oprt.dtypes import DType
+from oprt.errors import Unsupported
+from oprt.graph.ir import Graph, Value
+from oprt.graph.primitives import copy_node
+from oprt.layout import FULL_ALIGNMENT, Layout, Shape, broadcast_strides, collapse, dense_strides
+
+MAX_SIZE = 2**31 - 2**10  # Coordinates have 32 bits, and the last tile overhangs.
+ALIGNED = FULL_ALIGNMENT // 2  # TMA's 16 bytes, in elements.
+
+
+class Matrix(NamedTuple):
+    """An array with all its axes but the last as rows. Strides count elements."""
+
+    value: Value
+    rows: int
+    columns: int
+    down: int
+    across: int
+    alignment: int
+
+    @property
+    def transposed(self) -> "Matrix":
+        return Matrix(self.value, self.columns, self.rows, self.across, self.down, self.alignment)
+
+    @property
+    def is_full(self) -> bool:
+        return bool(self.down and self.across)
+
+    @property
+    def suits_tma(self) -> bool:
+        is_aligned = self.alignment == FULL_ALIGNMENT and self.down % ALIGNED == 0
+        return self.across == 1 and self.columns <= self.down < 2**39 and is_aligned
+
+
+class Factor(NamedTuple):
+    stored: Matrix
+    along_k: bool  # Whether the rows that it is stored in run along k.
+
+
+class Access(enum.Enum):
+    """How the epilogue reaches an operand. Each is a struct in epilogue.cuh."""
+
+    RowVector = enum.auto()
+    TiledInput = enum.auto()
+    TiledOutput = enum.auto()
+    PlainInput = enum.auto()
+    PlainOutput = enum.auto()
+
+
+# At most this many 16 KB of shared memory. What is past the budget is accessed plainly.
+SCRATCH = {Access.TiledOutput: 1, Access.TiledInput: 2, Access.RowVector: 1}
+SCRATCH_BUDGET = 8
+
+
+@dataclass(frozen=True)
+class Problem:
+    region: Region
+    m: int
+    n: int
+    k: int
+    a: Factor
+    bs: list[Factor]  # Two in a gated layer.
+    epilogue: LoopNest  # Its first inputs are the sums of each product.
+    operands: list[tuple[Matrix, Access]]  # The rest of its inputs, and then its outputs.
+
+
+def read_problem(region: Region) -> Problem:
+    products = [node for node in region.graph.nodes if node.builtin == "MatMul"]
+    a, shape = products[0].inputs[0], products[0].outputs[0].shape
+    bs = [node.inputs[1] for node in products]
+    if a.dtype not in (DType.float16, DType.bfloat16):
+        raise Unsupported("its matmul takes float16 and bfloat16")
+    if any(b.size != math.prod(b.shape[-2:]) for b in bs):
+        raise Unsupported("its matmul takes no batch of right-hand matrices")
+    if not region.layouts.keys() >= set(bs):
+        raise Unsupported("one product cannot use the other's result")
+    m, (k, n) = math.prod(shape[:-1]), bs[0].shape[-2:]
+    if max(m, n, k) > MAX_SIZE:
+        raise Unsupported(f"its matmul takes no size past {MAX_SIZE:,}")
+
+    epilogue = _epilogue(region)
+    if epilogue.reductions:
+        raise Unsupported("its matmul has only pointwise epilogues")
+    left = _factor(_matrix(region, a, a.shape))
+    rights = [_factor(_matrix(region, b, b.shape).transposed) for b in bs]
+    if len({each.along_k for each in rights}) > 1:
+        raise Unsupported("both weights of a gated layer must lie the same way")
+    matrices = [_matrix(region, value, shape) for value in epilogue.operands[len(bs) :]]
+    return Problem(region, m, n, k, left, rights, epilogue, _accesses(region, matrices, shape))
+
+
+def _epilogue(region: Region) -> LoopNest:
+    """The region with each product replaced by an input, which stands for its sums."""
+    graph, layouts = region.graph, dict(region.layouts)
+    sums, nodes = [], []
+    for node in graph.nodes:
+        if node.builtin == "MatMul":
+            (result,) = node.outputs
+            sums.append(Value(result.shape, result.dtype))
+            layouts[sums[-1]] = Layout(dense_strides(result.shape))
+            node = copy_node(sums[-1], result, node.origin)
+        nodes.append(node)
+    whole = LoopNest.of(Region(Graph((*sums, *graph.inputs), tuple(nodes), graph.outputs), layouts))
+    used = whole.inputs_for([value for sweep in whole.sweeps for value in sweep.values])
+    if used[: len(sums)] != sums:
+        raise Unsupported("the formula does not use the product")
+    return LoopNest.of(Region(Graph(tuple(used), tuple(nodes), graph.outputs), layouts))
+
+
+def _matrix(region: Region, value: Value, shape: Shape) -> Matrix:
+    """`value`, broadcast to `shape`."""
+    strides, alignment = region.layouts[value]
+    *_, across = strides = broadcast_strides(value.shape, strides, len(shape))
+    loops = collapse(shape, [strides], range(len(shape) - 1))
+    if len(loops) > 1:
+        can_copy = value.shape == shape
+        raise Unsupported("it needs evenly spaced rows", unless_dense=[value] * can_copy)
+    # A lone row is given the stride of dense ones, so that M = 1 needs no kernel of its own.
+    down = loops[0].strides[0] if loops else shape[-1] * (value.shape == shape)
+
+    return Matrix(value, math.prod(shape[:-1]), shape[-1], down, across, alignment)
+
+
+def _factor(matrix: Matrix) -> Factor:
+    """`matrix` has k as its columns."""
+    if matrix.rows == 1:  # Its stride is never used.
+        matrix = matrix._replace(down=ceil_div(matrix.columns, ALIGNED) * ALIGNED)
+    for factor in (Factor(matrix, True), Factor(matrix.transposed, False)):
+        if factor.stored.suits_tma:
+            return factor
+    # With no contiguous axis it must be copied anyway, whichever backend runs it.
+    can_copy = 1 not in (matrix.down, matrix.across)
+    raise Unsupported(
+        "its matmul needs matrices whose rows start at multiples of 16 bytes",
+        unless_dense=[matrix.value] * can_copy,
+    )
+
+
+def _accesses(region: Region, matrices: list[Matrix], shape: Shape) -> list[tuple[Matrix, Access]]:
+    budget, operands = SCRATCH_BUDGET, []
+    for matrix in reversed(matrices):  # Outputs first.
+        is_output = matrix.value in set(region.graph.outputs)
+        access = plain = Access.PlainOutput if is_output else Access.PlainInput
+        # TMA writes whole 16 bytes, so a row must not end within them.
+        if matrix.value.dtype.itemsize == 2 and matrix.suits_tma and shape[-1] % ALIGNED == 0:
+            access = Access.TiledOutput if is_output else Access.TiledInput
+        elif matrix.across and not matrix.down:
+            access = Access.RowVector
+        if SCRATCH.get(access, 0) > budget:
+            access = plain
+        budget -= SCRATCH.get(access, 0)
+        operands.append((matrix, access))
+    return operands[::-1]
