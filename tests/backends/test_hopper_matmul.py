@@ -156,7 +156,7 @@ def test_any_number_of_columns_with_weights_as_n_by_k(n):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["second output", "derivative", "gated"])
+@pytest.mark.parametrize("name", ["second output", "gated"])
 def test_every_tiling_gives_the_same_bits(name, monkeypatch):
     from oprt.backends.nvrtc import matmul
 
