@@ -82,7 +82,7 @@ class Backend(abc.ABC):
         """A kernel for the whole region, or raise `Unsupported(reason)`. Needs no device."""
 
     def claims(self, node: Node) -> bool:
-        """Whether, when named or preferred, it wants this composite whole and not its formula."""
+        """Whether it wants this composite whole, not its formula. A plugin must be asked for."""
         return False
 
     def version(self) -> str:

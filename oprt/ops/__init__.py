@@ -36,6 +36,7 @@ from oprt.ops.activations import (
     swish_gradient,
     tanh_gradient,
 )
+from oprt.ops.attention import attention
 from oprt.ops.layers import (
     fc,
     fc_gradient,
@@ -103,6 +104,7 @@ __all__ = [
     "add",
     "argmax",
     "atan",
+    "attention",
     "cast",
     "ceil",
     "celu",

@@ -10,7 +10,6 @@ from oprt.backends.contract import Backend, Region
 from oprt.backends.registry import get_backend, preferred, ranked
 from oprt.errors import Unsupported
 from oprt.graph.ir import Graph, Node, Origin, Value
-from oprt.graph.op import Op
 from oprt.graph.primitives import copy_node
 from oprt.layout import dense_strides
 from oprt.planner import tuning
@@ -23,13 +22,13 @@ from oprt.planner.steps import Offer, Step, Target
 class MustOpenError(Exception):
     """A composite was kept whole for a backend that then declined it."""
 
-    def __init__(self, op: Op) -> None:
-        self.op = op
+    def __init__(self, node: Node, declined: dict[str, str]) -> None:
+        self.node, self.declined = node, declined
 
 
 def named_backend(nodes: Sequence[Node]) -> str | None:
     """The backend that was asked for. Copies and casts on its behalf may go to any."""
-    converts = all(node.builtin in ("Identity", "Cast") for node in nodes)
+    converts = all(node.builtin in ("Identity", "Cast", "MaskToBias") for node in nodes)
     return None if converts else nodes[0].origin.backend
 
 
@@ -66,7 +65,8 @@ class Offers:
             return steps
         name, named = node.origin.name, named_backend([node])
         if named is None and node.body and not node.pointwise:
-            raise MustOpenError(node.op)
+            claimants = [each.name for each in self._backends if each.claims(node)]
+            raise MustOpenError(node, {name: declined[name] for name in claimants})
         if named is None:
             reasons = "; ".join(f"{backend}: {reason}" for backend, reason in declined.items())
             raise Unsupported(f"No backend can run {name} on {self._target.info.type}. {reasons}.")

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from oprt.errors import DeviceError, OprtError, Unsupported
-from oprt.graph.ir import Graph, Parameters, Scalar
-from oprt.graph.op import Op
+from oprt.graph.ir import Graph, Node, Origin, Parameters, Scalar
 from oprt.layout import Layout
 from oprt.planner.buffers import Arena
 from oprt.planner.dataflow import Dataflow
@@ -120,14 +119,29 @@ class Plan:
 def _chosen(
     graph: Graph, inputs: Sequence[Layout], outs: Sequence[Layout] | None, target: Target
 ) -> tuple[Placement, list[Step]]:
-    declined: set[Op] = set()
+    refused: dict[Hashable, dict[str, str]] = {}  # One refusal stands for all alike composites.
+    reasons: dict[Origin, dict[str, str]] = {}
+
+    def is_claimed(node: Node) -> bool:
+        if _kind(node) in refused:
+            reasons[node.origin] = refused[_kind(node)]
+        return _kind(node) not in refused and target.claims(node)
+
     while True:
-        whole = lowered(graph, lambda node: node.op not in declined and target.claims(node))
-        placement = Placement(whole, inputs, outs)
+        placement = Placement(lowered(graph, is_claimed), inputs, outs)
         try:
-            return placement, _steps(Dataflow(placement), target)
+            steps = _steps(Dataflow(placement), target)
+            break
         except MustOpenError as error:
-            declined.add(error.op)
+            refused[_kind(error.node)] = error.declined
+    for step in steps:
+        for origin in reasons.keys() & {node.origin for node in step.nodes}:
+            step.declined |= reasons.pop(origin)
+    return placement, steps
+
+
+def _kind(node: Node) -> Hashable:
+    return node.op, *((value.shape, value.dtype) for value in node.inputs)
 
 
 def _steps(flow: Dataflow, target: Target) -> list[Step]:

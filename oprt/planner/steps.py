@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from oprt.backends.contract import Kernel, Region
-from oprt.backends.registry import get_backend, preferred
+from oprt.backends.registry import BUILT_IN, get_backend, preferred
 from oprt.graph.ir import Node
 from oprt.layout import Shape
 from oprt.planner.placement import Place
@@ -28,11 +28,11 @@ class Target:
     tune: bool = False
 
     def claims(self, node: Node) -> bool:
-        """Whether a backend that was named, or else preferred, wants the composite whole."""
+        """Whether the named backend, or else a preferred or built-in one, wants it whole."""
         named = node.origin.backend
         if node.pointwise and not named:  # It stays whole anyway, and may join a chain.
             return False
-        backends = map(get_backend, [named] if named else preferred(self.prefer))
+        backends = map(get_backend, [named] if named else [*preferred(self.prefer), *BUILT_IN])
         return any(each.device_type == self.info.type and each.claims(node) for each in backends)
 
 

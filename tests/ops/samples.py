@@ -27,6 +27,13 @@ def alike(function, *shapes):
     return Sample(function, function, shapes)
 
 
+def attended(q, k, v, bias=0, scale=None, causal=False):
+    k, v = (x.repeat(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    scores = q @ k.swapaxes(-1, -2) * (scale or q.shape[-1] ** -0.5) + bias
+    scores = np.where(np.tri(*scores.shape[-2:]), scores, -np.inf) if causal else scores
+    return scipy.special.softmax(scores, -1) @ v
+
+
 ROWS = np.array([[2, 0], [-1, 2]])
 LABELS = np.array([4, 0, 2])
 
@@ -85,6 +92,14 @@ SAMPLES = {
         ops.softmax_cross_entropy,
         lambda x, p: -(p * scipy.special.log_softmax(x, -1)).sum(-1),
         [(3, 5), (3, 5)],
+    ),
+    "attention": Sample(
+        ops.attention, attended, [(2, 4, 3, 8), (2, 2, 5, 8), (2, 2, 5, 8), (3, 5)]
+    ),
+    "causal attention": Sample(
+        lambda q, k, v: ops.attention(q, k, v, scale=0.5, causal=True),
+        lambda q, k, v: attended(q, k, v, 0, 0.5, True),
+        [(2, 3, 4), (2, 3, 4), (2, 3, 2)],
     ),
     "linear": Sample(
         lambda x, w, b: ops.tanh(ops.linear(x, w, b)),

@@ -1,11 +1,13 @@
-"""cuDNN's activations. They are slower and less exact than the generated kernels."""
+"""cuDNN's attention, and its activations, which are slower and less exact than generated ones."""
 
 import numpy as np
 
 from oprt.backends.contract import Backend, Kernel, Region, Slack
 from oprt.backends.cudnn.activation import MODES, ActivationKernel
+from oprt.backends.cudnn.attention import OPS, AttentionKernel
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
+from oprt.graph.ir import Node
 from oprt.specs import DeviceInfo
 
 
@@ -13,10 +15,15 @@ class CudnnBackend(Backend):
     name = "cudnn"
     device_type = "cuda"
 
+    def claims(self, node: Node) -> bool:
+        return node.builtin in OPS
+
     def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
         node, *others = region.graph.nodes
         if others:
             raise Unsupported("cuDNN runs one activation at a time")
+        if node.builtin in OPS:
+            return AttentionKernel(region, node)
         mode = MODES.get((node.builtin or "").removesuffix("Gradient"))
         if mode is None:
             raise Unsupported("cuDNN has no such activation")

@@ -1,13 +1,18 @@
 """One activation, forward or backward, through a cuDNN descriptor."""
 
 import ctypes
-import functools
-import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from oprt.backends.contract import Kernel, Region
-from oprt.backends.cudnn.binding import PROPAGATE_NAN, TENSOR_NCHW, Activation, Data, cudnn
+from oprt.backends.cudnn.binding import (
+    PROPAGATE_NAN,
+    TENSOR_NCHW,
+    Activation,
+    Data,
+    cudnn,
+    handle_for,
+)
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Scalar, Value
@@ -36,12 +41,6 @@ MODES = {
     "Elu": Mode(Activation.ELU, ("alpha",)),
     "Swish": Mode(Activation.SWISH, ("beta",)),
 }
-
-
-@functools.cache
-def _handle(device: str) -> tuple[ctypes.c_void_p, threading.Lock]:
-    """A device's handle, and its lock: the stream is part of the handle's state."""
-    return cudnn.create("Create", "Destroy"), threading.Lock()
 
 
 def _unlike(region: Region, strides: Strides) -> list[Value]:
@@ -94,7 +93,7 @@ class ActivationKernel(Kernel):
 
     def load(self, device: str) -> None:
         self.describe()
-        self._handle, self._lock = _handle(device)
+        self._handle, self._lock = handle_for(device)
 
     def set_coefficient(self, coefficient: float) -> None:
         if coefficient != self._coefficient:

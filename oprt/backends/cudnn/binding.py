@@ -1,6 +1,8 @@
 """cuDNN's activation interface. Names are the header's, less their prefix."""
 
 import enum
+import functools
+import threading
 from ctypes import c_double, c_int, c_void_p
 
 from oprt.backends.foreign import CLibrary
@@ -43,3 +45,9 @@ cudnn = CLibrary(
     },
     declines=lambda status: 3000 <= status < 4000,
 )
+
+
+@functools.cache
+def handle_for(device: str) -> tuple[c_void_p, threading.Lock]:
+    """A device's handle, and its lock: the stream is part of the handle's state."""
+    return cudnn.create("Create", "Destroy"), threading.Lock()

@@ -1,0 +1,153 @@
+import numpy as np
+import pytest
+
+import oprt
+from oprt import ops
+from tests.ops.samples import attended
+from tests.support import assert_close_by_norm, plan_on_gpu, random, spec, wide
+
+# Batch, heads, groups, queries, keys, width; the mask's shape and dtype; whether it is causal.
+CASES = {
+    "plain": ((2, 4, 4, 64, 96, 32), None, False),
+    "causal": ((2, 2, 2, 130, 130, 64), None, True),
+    "causal, more keys": ((1, 2, 2, 40, 72, 64), None, True),
+    "grouped": ((2, 6, 2, 48, 48, 128), None, True),
+    "padding": ((3, 2, 2, 37, 37, 32), ((3, 1, 1, 37), "bool"), False),
+    "additive": ((2, 3, 3, 40, 56, 16), ((3, 40, 56), None), False),
+    "float32 mask": ((2, 2, 2, 33, 51, 8), ((33, 51), "float32"), True),
+    "one query": ((2, 4, 1, 1, 77, 64), ((2, 1, 1, 77), "bool"), False),
+    "one key": ((1, 1, 1, 1, 1, 8), None, False),
+    "narrow": ((2, 2, 2, 9, 9, 12), None, False),
+}
+
+
+def reference_gradients(q, k, v, bias, causal, dy):
+    repeats, scale = q.shape[1] // k.shape[1], q.shape[-1] ** -0.5
+    weights = attended(
+        q, k, np.broadcast_to(np.eye(k.shape[2]), (*k.shape[:3], k.shape[2])), bias, None, causal
+    )
+    along = dy @ v.repeat(repeats, 1).swapaxes(2, 3)
+    scores = weights * (along - (weights * along).sum(-1, keepdims=True)) * scale
+    shared = scores.swapaxes(2, 3) @ q, weights.swapaxes(2, 3) @ dy
+    dk, dv = (x.reshape(len(x), -1, repeats, *x.shape[2:]).sum(2) for x in shared)
+    return scores @ k.repeat(repeats, 1), dk, dv
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_values_and_gradients(device, name):
+    (batch, heads, groups, queries, keys, width), masking, causal = CASES[name]
+    dtype = ["float16", "bfloat16"][list(CASES).index(name) % 2]
+    q, dy = (random(batch, heads, queries, width, dtype=dtype, seed=seed) for seed in (0, 1))
+    k, v = (random(batch, groups, keys, width, dtype=dtype, seed=seed) for seed in (2, 3))
+    mask, bias = None, 0
+    if masking:
+        mask = random(*masking[0])
+        mask = mask > -0.5 if masking[1] == "bool" else mask.astype(masking[1] or dtype)
+        bias = np.where(mask, 0, -np.inf) if masking[1] == "bool" else wide(mask)
+
+    @oprt.jit
+    def both(q, k, v, mask, dy):
+        y, pullback = oprt.vjp(lambda *qkv: ops.attention(*qkv, mask, causal=causal), q, k, v)
+        return y, *pullback(dy)
+
+    exact = [wide(x) for x in (q, k, v)]
+    expected = (
+        attended(*exact, bias, None, causal),
+        *reference_gradients(*exact, bias, causal, wide(dy)),
+    )
+    for result, right in zip(both(q, k, v, mask, dy), expected, strict=True):
+        np.testing.assert_allclose(wide(result), right, 0.03, 0.04)
+        if keys > 1:
+            assert_close_by_norm(result, right, dtype)
+    assert_close_by_norm(ops.attention(q, k, v, mask, causal=causal), expected[0], dtype)
+    if device == "cuda" and name not in ("narrow", "one key", "one query"):
+        explained = oprt.explain(both, q, k, v, mask, dy)
+        assert [step.backend for step in explained.steps].count("cudnn") == 2, explained
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_query_with_no_key_gives_zeros(device, dtype):
+    q, k, v = (random(2, 2, 16, 32, dtype=dtype, seed=seed) for seed in range(3))
+    mask = np.ones((2, 1, 16, 16), bool)
+    mask[0, 0, 3] = False
+    y, pullback = oprt.vjp(lambda *qkv: ops.attention(*qkv, mask), q, k, v)
+    dq, dk, dv = pullback(np.ones_like(y))
+    assert not y[0, :, 3].any()
+    assert not dq[0, :, 3].any()
+    assert all(np.isfinite(x).all() and x.any() for x in (y, dq, dk, dv))
+
+
+def test_a_new_scale_and_only_one_gradient(device):
+    q, k, v = (random(2, 2, 24, 32, dtype="float16", seed=seed) for seed in range(3))
+    for scale in (0.3, -0.1):
+        expected = attended(wide(q), wide(k), wide(v), scale=scale)
+        assert_close_by_norm(ops.attention(q, k, v, scale=scale), expected, "float16")
+    dk = oprt.grad(lambda k: ops.attention(q, k, v).sum())(k)
+    expected = reference_gradients(wide(q), wide(k), wide(v), 0, False, np.ones(q.shape))[1]
+    assert_close_by_norm(dk, expected, "float16")
+
+
+def self_attention(packed, padding):
+    batch, length, _ = packed.shape
+    q, k, v = packed.reshape(batch, length, 3, 4, 32).transpose(2, 0, 3, 1, 4)
+    return (
+        ops.attention(q, k, v, padding[:, None, None])
+        .transpose(0, 2, 1, 3)
+        .reshape(batch, length, -1)
+    )
+
+
+def test_strided_heads_need_no_copy(device):
+    steps = plan_on_gpu(
+        self_attention, spec(2, 24, 384, dtype="float16"), spec(2, 24, dtype="float16")
+    ).steps
+    assert [step.offer[1] for step in steps] == ["cudnn"]
+    packed, padding = random(2, 24, 384, dtype="float16"), random(2, 24, dtype="float16")
+    q, k, v = wide(packed).reshape(2, 24, 3, 4, 32).transpose(2, 0, 3, 1, 4)
+    expected = (
+        attended(q, k, v, wide(padding)[:, None, None]).transpose(0, 2, 1, 3).reshape(2, 24, -1)
+    )
+    assert_close_by_norm(oprt.jit(self_attention)(packed, padding), expected, "float16")
+
+
+def test_any_rank_and_empty_arrays(device):
+    q, k, v = (random(3, 2, 2, 5, 8, seed=seed) for seed in range(3))
+    exact = [wide(x) for x in (q, k, v)]
+    assert_close_by_norm(
+        ops.attention(q, k[0], v[0]), attended(exact[0], *(x[0] for x in exact[1:])), "float32"
+    )
+    assert_close_by_norm(
+        ops.attention(q[0, 0, 0], k[0, 0, 0], v[0, 0, 0]), attended(*exact)[0, 0, 0], "float32"
+    )
+    half = q.astype("float16")
+    assert ops.attention(half[:0], half[:0], half[:0]).shape == (0, 2, 2, 5, 8)
+    assert not ops.attention(half, half[..., :0, :], half[..., :0, :]).any()
+
+
+def test_explain_says_why_cudnn_stands_back():
+    steps = plan_on_gpu(ops.attention, *[spec(2, 4, 64, 32)] * 3).steps
+    assert [step.offer[1] for step in steps] == ["cublaslt", "nvrtc", "cublaslt"]
+    assert "takes float16 and bfloat16" in steps[0].declined["cudnn"]
+
+
+@pytest.mark.gpu
+def test_naming_cudnn():
+    q, mask = random(1, 2, 16, 32, dtype="float16"), np.tri(16, dtype=bool)
+    expected = attended(*[wide(q)] * 3, causal=True)
+    assert_close_by_norm(ops.attention(q, q, q, mask, backend="cudnn"), expected, "float16")
+    with pytest.raises(oprt.Unsupported, match="float16 and bfloat16"):
+        ops.attention(*[wide(q)] * 3, backend="cudnn")
+
+
+@pytest.mark.parametrize(
+    ("shapes", "mask", "message"),
+    [
+        ([(4, 8), (5, 7), (5, 8)], None, r"needs q \[..., L, E\]"),
+        ([(3, 4, 8), (2, 5, 8), (2, 5, 8)], None, "multiple of k's"),
+        ([(4, 8), (5, 8), (5, 8)], np.ones((5, 4), bool), "does not broadcast to the scores"),
+        ([(4, 8), (5, 8), (5, 8)], np.ones((4, 5), int), "Use mask != 0"),
+    ],
+)
+def test_errors(shapes, mask, message):
+    with pytest.raises(oprt.OprtError, match=message):
+        ops.attention(*(random(*shape) for shape in shapes), mask)
