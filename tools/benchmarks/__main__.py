@@ -6,11 +6,13 @@ from pathlib import Path
 
 import torch
 
-from . import matmul, overheads, pipelines, plugins, pointwise, report, rows
+from . import matmul, models, overheads, pipelines, plugins, pointwise, report, rows
 
 SUITES = {
     suite.__name__: suite
     for suite in (
+        models.minilm,  # First, so that its first call is the process's.
+        models.attention,
         pointwise.activations,
         pointwise.gradients,
         pointwise.layouts,
