@@ -126,7 +126,7 @@ def _attend_gradient(
     causal: bool,
 ) -> Any:
     """Only cuDNN reads the forward op's outputs, so no gradient ever reaches them from here."""
-    gradients = pull_back(lambda *qkv: _formula(*qkv, bias, scale, causal)[0], (q, k, v), dy)
+    gradients = pull_back(lambda q, k, v: _formula(q, k, v, bias, scale, causal)[0], (q, k, v), dy)
     return [each.transpose(HEADS_INSIDE) for each in gradients]
 
 

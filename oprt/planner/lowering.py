@@ -115,8 +115,9 @@ def _before_reshape(node: Node, inputs: Values) -> Values | None:
         if source is value or value.shape != shape or producer is None:
             continue
         only_unit_axes = [n for n in shape if n != 1] == [n for n in source.shape if n != 1]
+        is_a_layer = producer.inputs[-1].ndim == 2 and shape[-1:] == source.shape[-1:]
         fuses = producer.pointwise or isinstance(producer.op, Reduction)
-        if not (fuses or (producer.builtin == "MatMul" and only_unit_axes)):
+        if not (fuses or (producer.builtin == "MatMul" and (only_unit_axes or is_a_layer))):
             continue
         unchanged = [(), *[shape[-1:]] * (shape[-1:] == source.shape[-1:])]
         if all(x.shape == shape or x.shape in unchanged for x in inputs):

@@ -19,6 +19,7 @@ from oprt.planner.offers import MustOpenError, Offers
 from oprt.planner.placement import Place, Placement
 from oprt.planner.products import settle_products
 from oprt.planner.steps import Offer, Step, Target
+from oprt.planner.tails import with_tails_drawn_up
 
 Numbers = list[list[Any]]  # The values of each step's scalars.
 
@@ -129,6 +130,7 @@ def _chosen(
 
     while True:
         placement = Placement(lowered(graph, is_claimed), inputs, outs)
+        placement.nodes = with_tails_drawn_up(Dataflow(placement))
         try:
             steps = _steps(Dataflow(placement), target)
             break

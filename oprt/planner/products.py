@@ -37,7 +37,7 @@ class _Product:
         refusals: dict[str, str] = {}  # Each backend's first, which is of the longest region.
         for nodes, shown in self._regions():
             declined: dict[str, str] = {}
-            among = () if self._saves_a_launch(nodes[-1]) else self._usual
+            among = () if self._saves_work(nodes) else self._usual
             steps = self._offers.offer(nodes, declined, shown, among)
             if steps and not self._loses_to_two_kernels(steps, nodes, declined):
                 break
@@ -63,12 +63,20 @@ class _Product:
         for total, restated in sums_beside(self._node, *context):
             yield [self._node, total], [self._node, restated]
 
-    def _saves_a_launch(self, last: Node) -> bool:
-        """If not, a kernel that follows anyway can do the work, and no other backend is asked."""
-        flow = self._flow
+    def _saves_work(self, nodes: list[Node]) -> bool:
+        """If not, only the backend that takes the bare product is asked."""
+        flow, last = self._flow, nodes[-1]
         readers = [reader for value in last.outputs for reader in flow.readers[value]]
         is_followed = all(each.pointwise or isinstance(each.op, Reduction) for each in readers)
-        return not (is_followed and flow.delivered.isdisjoint(last.outputs))
+        if is_followed and flow.delivered.isdisjoint(last.outputs):
+            return False  # By a kernel that could do this work too.
+        # Later pointwise kernels could work these out again from the product, and not read them.
+        kept = [
+            value
+            for value in flow.outputs(nodes[:-1], inside=nodes)
+            if value not in flow.delivered and all(each.pointwise for each in flow.readers[value])
+        ]
+        return len(kept) < 2 * sum(node.builtin == "MatMul" for node in nodes)
 
     def _loses_to_two_kernels(
         self, steps: list[Step], nodes: list[Node], declined: dict[str, str]

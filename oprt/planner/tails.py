@@ -13,6 +13,26 @@ from oprt.planner.dataflow import Dataflow
 MAX_TAIL = 16
 
 
+def with_tails_drawn_up(flow: Dataflow) -> list[Node]:
+    """The nodes, with each that combines a product's tail with earlier results right behind it.
+
+    A gradient is traced between other products, which would cut its tail short.
+    """
+    places: dict[Node, tuple[int, ...]] = {}
+    in_a_tail: set[Node] = set()
+    for node, position in flow.position.items():
+        producers = list(filter(None, (flow.producer.get(flow.root(v)) for v in node.arrays)))
+        last = max(producers, key=places.__getitem__, default=None)
+        places[node] = (position,)
+        if last and last in in_a_tail and node.pointwise:
+            if len(set(node.arrays)) > 1 or flow.position[last] == position - 1:
+                places[node] = (places[last][0], position)
+                in_a_tail.add(node)
+        elif node.builtin == "MatMul":
+            in_a_tail.add(node)
+    return sorted(places, key=places.__getitem__)
+
+
 def with_tail(products: Sequence[Node], flow: Dataflow, taken: Container[Node]) -> list[Node]:
     """Products and the pointwise ops that follow, up to the first other use of any result.
 
@@ -27,7 +47,7 @@ def with_tail(products: Sequence[Node], flow: Dataflow, taken: Container[Node]) 
             continue
         fits = node.pointwise or node in products
         alike = node.outputs[0].shape == first.outputs[0].shape
-        alike = alike and node.origin.backend == first.origin.backend
+        alike = alike and node.origin.backend in (None, first.origin.backend)
         if not (fits and alike) or node in taken or flow.views_any(node.arrays, results):
             break
         nodes.append(node)

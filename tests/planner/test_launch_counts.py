@@ -8,7 +8,7 @@ import pytest
 
 import oprt
 from oprt import ops
-from tests.support import plan_on_gpu, random, spec
+from tests.support import AMPERE, HOPPER, plan_on_gpu, random, spec
 
 X, ROW, SQUARE = (spec(*shape, dtype="bfloat16") for shape in [(1024, 384), (384,), (384, 384)])
 TALL = spec(65536, 384, dtype="bfloat16")
@@ -81,6 +81,8 @@ def test_products_take_their_tails(function, expected):
         (lambda x, w, b: ops.psmish(ops.linear(x, w, b)) * 2 + x, ["nvrtc"]),
         (lambda x, w, b: ops.fused_linear_activation(x, w, b, activation="PSmish"), ["nvrtc"]),
         (lambda x, w, b: ops.gelu(x @ w[:, :192]) * (x @ w[:, 192:]), ["nvrtc"]),
+        (lambda x, w, b: ops.mish(ops.linear(x, w, b, backend="nvrtc")), ["nvrtc"]),
+        (lambda x, w, b: ops.mish((x @ w).reshape(8, -1, 384)), ["nvrtc"]),
         (lambda x, w, b: ops.relu(ops.linear(x, w, b)), ["RELU_BIAS"]),
         (lambda x, w, b: ops.linear(x, w, b) + x, ["BIAS"]),
         (lambda x, w, b: ops.softmax(ops.elu(ops.linear(x, w, b))), ["BIAS", "nvrtc"]),
@@ -99,6 +101,24 @@ def test_training_has_no_separate_activation_pass():
 
     steps = plan_on_gpu(step, SQUARE, ROW, SQUARE, TALL, TALL).steps
     assert [step.nodes[0].builtin for step in steps] == ["MatMul"] * 5
+
+
+def test_a_gated_layers_gradient_is_in_its_products():
+    def layer(x, v, w, down):
+        return (ops.swish(x @ v) * (x @ w)) @ down
+
+    steps = plan_on_gpu(backward_of(layer), TALL, SQUARE, SQUARE, SQUARE, TALL).steps
+    assert all(step.nodes[0].builtin == "MatMul" for step in steps)
+
+
+def test_an_inline_formula_keeps_no_more_for_training_than_without_the_generated_matmul():
+    def layer(x, w, down):
+        z = x @ w
+        return 0.5 * z * (1 + ops.tanh(0.79 * (z + 0.044 * z * z * z))) @ down
+
+    specs = TALL, SQUARE, SQUARE, TALL
+    ours, plain = (plan_on_gpu(backward_of(layer), *specs, info=gpu) for gpu in (HOPPER, AMPERE))
+    assert ours.arena_bytes <= plain.arena_bytes
 
 
 def test_training_uses_the_backward_epilogues():

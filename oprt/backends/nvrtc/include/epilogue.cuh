@@ -225,11 +225,12 @@ INLINE void finish(Share share, Sums<Share, Products>& sums, Formula formula, Op
     for (int pair = 0; pair < PAIRS; ++pair) {
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
-        const int lane = 2 * pair + side;
+        const int element = 2 * pair + side;
         if constexpr (Products == 1)
-          formula(lane, sums.at(0, 0, lane), operands.at(share, piece, pair, side)...);
+          formula(element, sums.at(0, 0, element), operands.at(share, piece, pair, side)...);
         else
-          formula(lane, sums.at(0, 0, lane), sums.at(0, 1, lane), operands.at(share, piece, pair, side)...);
+          formula(element, sums.at(0, 0, element), sums.at(0, 1, element),
+                  operands.at(share, piece, pair, side)...);
       }
       (operands.keep(share, piece, pair), ...);
     }

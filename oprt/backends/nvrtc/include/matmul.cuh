@@ -11,6 +11,9 @@
 namespace oprt {
 
 constexpr int SHARED_BYTES = 227 << 10;
+constexpr int PRODUCER_REGISTERS = 24, CONSUMERS_REGISTERS = 480;  // Of 512 for a thread of each role.
+constexpr int RELEASING_WARPS = 2 * 4;  // One consumer in each block of the cluster reads a stage.
+constexpr int GROUP = 8;                // The rows of tile pairs that are finished together.
 
 struct Sizes { int m, n, k; };
 
@@ -23,7 +26,6 @@ struct Tiling {
   static constexpr int bands = Rows / 64, consumers = Consumers;
   static constexpr int a_bytes = Rows * BOX_ROW_BYTES, stage_bytes = (Rows + Columns) * BOX_ROW_BYTES;
   static constexpr bool a_along_k = AAlongK, b_along_k = BAlongK;
-  static constexpr int GROUP = 8;
 
   Sizes sizes;
 
@@ -160,7 +162,7 @@ INLINE void multiply(Tiling tiles, const TensorMaps<Maps>& maps, Formula formula
 
   if (threadIdx.x < stages) {
     const Stages own{ring.memory, threadIdx.x};
-    own.full().reset(1), own.empty().reset(2 * 4);
+    own.full().reset(1), own.empty().reset(RELEASING_WARPS);
   }
   if (threadIdx.x < Maps) maps.of[threadIdx.x].warm();
   meet_cluster();
@@ -169,10 +171,10 @@ INLINE void multiply(Tiling tiles, const TensorMaps<Maps>& maps, Formula formula
 
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // The shuffle tells the compiler that it is uniform.
   if (warp >= warps) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
     if (warp == warps && is_elected()) produce(tiles, maps.of, ring);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(480 / Tiling::consumers));
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMERS_REGISTERS / Tiling::consumers));
     char* scratch = shared;
     ((operands.template attach<typename Tiling::Share>(scratch, warp, warps), scratch += scratch_of<Tiling, Operands>()), ...);
     consume(tiles, warp, ring, formula, operands...);

@@ -56,6 +56,10 @@ class Access(enum.Enum):
     PlainInput = enum.auto()
     PlainOutput = enum.auto()
 
+    @property
+    def is_plain(self) -> bool:
+        return self in (Access.PlainInput, Access.PlainOutput)
+
 
 # At most this many 16 KB of shared memory. What is past the budget is accessed plainly.
 SCRATCH = {Access.TiledOutput: 1, Access.TiledInput: 2, Access.RowVector: 1}
@@ -85,8 +89,8 @@ def read_problem(region: Region) -> Problem:
     if not region.layouts.keys() >= set(bs):
         raise Unsupported("one product cannot use the other's result")
     m, (k, n) = math.prod(shape[:-1]), bs[0].shape[-2:]
-    if max(m, n, k) > MAX_SIZE:
-        raise Unsupported(f"its matmul takes no size past {MAX_SIZE:,}")
+    if not k or max(m, n, k) > MAX_SIZE:
+        raise Unsupported(f"its matmul takes sizes from 1 to {MAX_SIZE:,}")
 
     epilogue = _epilogue(region)
     if epilogue.reductions:
@@ -122,9 +126,10 @@ def _matrix(region: Region, value: Value, shape: Shape) -> Matrix:
     strides, alignment = region.layouts[value]
     *_, across = strides = broadcast_strides(value.shape, strides, len(shape))
     loops = collapse(shape, [strides], range(len(shape) - 1))
+    if len(loops) > 1 and value.shape == shape:
+        raise Unsupported("its matmul needs evenly spaced rows", unless_dense=[value])
     if len(loops) > 1:
-        can_copy = value.shape == shape
-        raise Unsupported("it needs evenly spaced rows", unless_dense=[value] * can_copy)
+        raise Unsupported(f"its matmul cannot broadcast {value!r} over only some leading axes")
     # A lone row is given the stride of dense ones, so that M = 1 needs no kernel of its own.
     down = loops[0].strides[0] if loops else shape[-1] * (value.shape == shape)
 
@@ -138,8 +143,8 @@ def _factor(matrix: Matrix) -> Factor:
     for factor in (Factor(matrix, True), Factor(matrix.transposed, False)):
         if factor.stored.suits_tma:
             return factor
-    # With no contiguous axis it must be copied anyway, whichever backend runs it.
-    can_copy = 1 not in (matrix.down, matrix.across)
+    # Such a view must be copied anyway, whichever backend runs it.
+    can_copy = min(matrix.down, matrix.across) != 1
     raise Unsupported(
         "its matmul needs matrices whose rows start at multiples of 16 bytes",
         unless_dense=[matrix.value] * can_copy,

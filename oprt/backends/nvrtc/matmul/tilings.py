@@ -51,33 +51,41 @@ def tilings_for(problem: Problem) -> list[Tiling]:
         return [ROOMY]
     if len(problem.bs) > 1:
         return [ROOMY, CROWDED]
-    fills = WIDE.across(problem) * WIDE.columns <= 1.05 * ROOMY.across(problem) * ROOMY.columns
-    is_short = 150 * _instructions(problem) <= problem.k
-    return [WIDE, CROWDED, ROOMY] if fills and is_short else [CROWDED, ROOMY, WIDE]
+    if 150 * _instructions(problem) > problem.k:
+        return [CROWDED, ROOMY, WIDE]
+    fills = WIDE.across(problem) * WIDE.columns <= 1.01 * problem.n
+    return [WIDE, ROOMY, CROWDED] if fills else [ROOMY, WIDE, CROWDED]
 
 
 def drawback_of(problem: Problem, tiling: Tiling, device: DeviceInfo) -> str | None:
     """The library is credited with filling the GPU perfectly, so a close call goes to it."""
-    products, matrices = len(problem.bs), [each for each in problem.operands if each[0].is_full]
-    plain = sum(access in (Access.PlainInput, Access.PlainOutput) for _, access in matrices)
+    products, instructions = len(problem.bs), _instructions(problem)
+    matrices = {matrix: access for matrix, access in problem.operands if matrix.is_full}
+    plain = [matrix.value for matrix, access in matrices.items() if access.is_plain]
     multiplying = PER_K * problem.k * products
-    finishing = PER_INSTRUCTION * _instructions(problem) + PER_PLAIN_MATRIX * plain
+
+    moved = 2 * products + sum(matrix.value.dtype.itemsize / 2 for matrix in matrices)
+    second = max(PER_OPERAND * moved, PER_INSTRUCTION * min(instructions, 50))
+    tiles = problem.m * problem.n / TILE / device.multiprocessors
+    apart = tiles * (multiplying + second) + SECOND_LAUNCH
 
     area = tiling.rows * tiling.columns / products / TILE
     turns = ceil_div(tiling.pairs(problem), device.multiprocessors // 2)
-    turn = multiplying + max(finishing - multiplying / 4, 0)  # They compete for instruction slots.
-    fused = area * (turns * turn + 2 * finishing)  # Nothing hides the last tile's formula.
 
-    moved = 2 * products + sum(matrix.value.dtype.itemsize // 2 for matrix, _ in matrices)
-    tiles = problem.m * problem.n / TILE / device.multiprocessors
-    second = max(PER_OPERAND * moved, PER_INSTRUCTION * min(_instructions(problem), 50))
-    apart = tiles * (multiplying + second) + SECOND_LAUNCH
-    if fused <= apart:
+    def fused(finishing: float) -> float:
+        turn = multiplying + max(finishing - multiplying / 4, 0)  # They share instruction slots.
+        return area * (turns * turn + 2 * finishing)  # Nothing hides the last tile's formula.
+
+    formula = PER_INSTRUCTION * instructions
+    if fused(formula + PER_PLAIN_MATRIX * len(plain)) <= apart:
         return None
-    cause = "too few tiles to fill the GPU"
-    if area * turns < 1.2 * tiles:
-        cause = "a matrix that is not 16-bit with aligned rows" if plain else "a long formula"
-    return f"with {cause}, its matmul is likely to be slower than two kernels"
+    if fused(formula) <= apart:
+        cause = f"it would move {plain[0]!r} element by element"
+    elif fused(min(formula, 1)) <= apart and instructions > 30:
+        cause = "the formula is long"
+    else:
+        cause = "its tiles would leave much of the GPU idle"
+    return f"its matmul is likely to be slower than two kernels, as {cause}"
 
 
 def _instructions(problem: Problem) -> int:
