@@ -27,8 +27,8 @@ LETTERS = {
 }
 
 
-# A CUlaunchConfig: the grid, block and shared memory, then the stream, and no attributes.
-_DIMENSIONS, _CONFIG = struct.Struct("=7I4x"), struct.Struct("=32sQ16x")
+# A CUlaunchConfig: the grid, block and shared memory, then the stream, then the attributes.
+_DIMENSIONS, _CONFIG = struct.Struct("=7I4x"), struct.Struct("=32sQ16s")
 
 
 class _Buffer(threading.local):
@@ -54,6 +54,13 @@ def _driver_library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
+def _attributes(starts_early: bool) -> bytes:
+    """Such a kernel must itself wait for the one before. Older drivers cannot capture it."""
+    if not starts_early or checked(driver.cuDriverGetVersion()) < 12030:
+        return b""
+    return struct.pack("=QI", _early_start().getPtr(), 1)
+
+
 @functools.cache
 def _early_start() -> Any:
     attribute = driver.CUlaunchAttribute()
@@ -68,6 +75,8 @@ def launcher(
     block: tuple[int, int],
     types: Sequence[DType],
     fixed: Sequence[int],
+    *,
+    starts_early: bool = False,
 ) -> Callable[..., None]:
     """A function with the signature of `Kernel.launch`, for the current GPU.
 
@@ -75,7 +84,7 @@ def launcher(
     """
     function = ctypes.c_void_p.from_param(int(checked(driver.cuKernelGetFunction(kernel.handle))))
     launch_kernel = _driver_library().cuLaunchKernelEx
-    dimensions = _DIMENSIONS.pack(*grid, 1, *block, 1, 0)
+    dimensions, attributes = _DIMENSIONS.pack(*grid, 1, *block, 1, 0), _attributes(starts_early)
     pack = struct.Struct(_CONFIG.format + _slots(LETTERS[dtype] for dtype in types)).pack_into
 
     def launch(
@@ -86,7 +95,18 @@ def launcher(
         stream: Any,
     ) -> None:
         memory, config, table = _buffer.parts
-        pack(memory, 0, dimensions, stream.handle, *inputs, *outputs, *scalars, workspace, *fixed)
+        pack(
+            memory,
+            0,
+            dimensions,
+            stream.handle,
+            attributes,
+            *inputs,
+            *outputs,
+            *scalars,
+            workspace,
+            *fixed,
+        )
         if status := launch_kernel(config, function, table, None):
             checked((driver.CUresult(status),))
 
@@ -98,15 +118,14 @@ def binder(
 ) -> Callable[..., Callable[[], None]]:
     """A function from (grid, block, shared bytes, stream, arguments) to a launch, packed and ready.
 
-    `letters` are the arguments' `struct` codes. Only the last may be longer than a slot. A kernel
-    that `starts_early` must itself wait for the one before it, with `griddepcontrol.wait`.
+    `letters` are the arguments' `struct` codes. Only the last may be longer than a slot.
     """
     handle = checked(driver.cuKernelGetFunction(module.get_kernel(symbol).handle))
     most_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     shared_limit = 0
     function = ctypes.c_void_p.from_param(int(handle))
     launch_kernel = _driver_library().cuLaunchKernelEx
-    attributes = struct.pack("=QI", _early_start().getPtr(), 1) if starts_early else b""
+    attributes = _attributes(starts_early)
     # The config, the arguments, and a table of their addresses.
     layout = struct.Struct(f"{_DIMENSIONS.format}Q16s{_slots(letters)}{len(letters)}Q")
     memory_type, table_bytes = ctypes.c_int64 * (layout.size // 8), 8 * len(letters)

@@ -135,7 +135,8 @@ def _(
     q: Value, k: Value, v: Value, bias: Value | None, dy: Value, _: Value, **attributes: Any
 ) -> Any:
     outputs = _attend(q, k, v, bias, **attributes)
-    gradients = _attend_gradient(q, k, v, *outputs, dy, bias, **attributes)
+    rows = None if bias is None else expand(bias, (q.shape[2], 1))  # As cuDNN needs them.
+    gradients = _attend_gradient(q, k, v, *outputs, dy, rows, **attributes)
     if bias is not None:
         (bias,) = pull_back(lambda own: _formula(q, k, v, own, **attributes)[0], (bias,), dy)
     return *(each.transpose(HEADS_INSIDE) for each in gradients), bias

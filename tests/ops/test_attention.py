@@ -13,6 +13,8 @@ CASES = {
     "causal, more keys": ((1, 2, 2, 40, 72, 64), None, True),
     "grouped": ((2, 6, 2, 48, 48, 128), None, True),
     "padding": ((3, 2, 2, 37, 37, 32), ((3, 1, 1, 37), "bool"), False),
+    "even padding": ((3, 2, 2, 200, 200, 64), ((3, 1, 1, 200), "bool"), False),
+    "odd mask": ((2, 2, 2, 35, 139, 32), ((2, 1, 35, 139), None), False),
     "additive": ((2, 3, 3, 40, 56, 16), ((3, 40, 56), None), False),
     "float32 mask": ((2, 2, 2, 33, 51, 8), ((33, 51), "float32"), True),
     "one query": ((2, 4, 1, 1, 77, 64), ((2, 1, 1, 77), "bool"), False),
@@ -75,6 +77,15 @@ def test_a_query_with_no_key_gives_zeros(device, dtype):
     assert not y[0, :, 3].any()
     assert not dq[0, :, 3].any()
     assert all(np.isfinite(x).all() and x.any() for x in (y, dq, dk, dv))
+
+
+def test_a_row_of_very_low_scores(device):
+    q, k, v = (random(1, 2, 192, 64, dtype="float16", seed=seed) for seed in range(3))
+    mask = np.zeros((192, 192), "float16")
+    mask[5] = -200
+    dq = oprt.grad(lambda q: ops.attention(q, k, v, mask).sum())(q)
+    expected = reference_gradients(wide(q), wide(k), wide(v), 0, False, np.ones(q.shape))[0]
+    assert_close_by_norm(dq, expected, "float16")
 
 
 def test_a_new_scale_and_only_one_gradient(device):

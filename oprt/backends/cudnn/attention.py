@@ -31,7 +31,8 @@ class Operand(NamedTuple):
 
 class AttentionKernel(Kernel):
     def __init__(self, region: Region, node: Node) -> None:
-        values = dict(zip(node.names, node.inputs, strict=True))
+        # An input with no name is a constant that only the formula needs.
+        values = {name: v for name, v in zip(node.names, node.inputs, strict=True) if name}
         scale = values.pop("scale")
         _require_supported(values, scale)
         values |= dict(zip(OPS[node.op.name], node.outputs, strict=True))
@@ -52,7 +53,7 @@ class AttentionKernel(Kernel):
                 self._spare_offsets.append(self._spare_bytes)
                 self._spare_bytes += -(-value.size * value.dtype.itemsize // GRANULE) * GRANULE
             layout = region.layouts.get(value, Layout(dense_strides(value.shape)))
-            described.append(_operand(name, value, layout.strides))
+            described.append(_operand(name, value, layout.strides, "dy" in values))
             if layout.alignment < FULL_ALIGNMENT or not _suits_cudnn(described[-1]):
                 awkward.append(value)
         if awkward:
@@ -61,6 +62,10 @@ class AttentionKernel(Kernel):
         assert isinstance(scale, Scalar)
         self.scalars = [read_as(scale, DType.float32)]
         self.source = f"cuDNN graph, {'sdpa_backward' if 'dy' in values else 'sdpa'}"
+
+    def check(self, scalars: Sequence[Any]) -> None:
+        if not 0 < scalars[0] < math.inf:  # It would give NaN.
+            raise Unsupported("cuDNN needs a positive scale")
 
     def load(self, device: str) -> None:
         self._graph = _built(device, self._operands, self._causal)
@@ -96,13 +101,16 @@ def _require_supported(values: dict[str, Value], scale: Value) -> None:
         raise Unsupported("cuDNN takes no empty array, and none of 2**31 elements")
     if "bias" in values and values["bias"].shape[-1] != values["k"].shape[-2]:
         raise Unsupported("cuDNN needs a mask with an element for each key")
+    if {"bias", "dy"} <= values.keys() and values["k"].shape[-2] % 128 == 64:
+        raise Unsupported("with a mask and this many keys, cuDNN's gradient can be NaN")
 
 
-def _operand(name: str, value: Value, strides: Strides) -> Operand:
+def _operand(name: str, value: Value, strides: Strides, is_backward: bool) -> Operand:
     order = (0, 2, 1, 3) if name in HEADS_INSIDE else range(4)
     sizes, steps = ([each[axis] for axis in order] for each in (value.shape, strides))
     if name == "bias":  # An expanded mask is read as the small one that it is.
-        sizes[:3] = [size if step else 1 for size, step in zip(sizes[:3], steps, strict=False)]
+        for axis in range(2 if is_backward else 3):  # Backward, cuDNN needs a row for each query.
+            sizes[axis] = sizes[axis] if steps[axis] else 1
     for axis in reversed(range(4)):  # cuDNN checks even the strides that it never steps by.
         if sizes[axis] == 1:
             steps[axis] = math.prod(sizes[axis + 1 : axis + 2] + steps[axis + 1 : axis + 2])

@@ -4,6 +4,7 @@ import math
 
 from oprt.backends.nest import LoopNest
 from oprt.backends.nvrtc.source import (
+    FOLLOW,
     GeneratedKernel,
     Launch,
     Source,
@@ -43,7 +44,7 @@ def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
         else:
             place = braced(source.pointer(value), braced(str(step)))
             holders.append(source.holder(value, 0, width if step else 1, depth) + place)
-    body = [source.space("space", loops, index), *formula]
+    body = [FOLLOW, source.space("space", loops, index), *formula]
     body += call(f"map<{THREADS}, {width}, {depth}>(space, formula", holders)
     entry = source.add_entry("map", f"__launch_bounds__({THREADS})", body)
     blocks = ceil_div(count, THREADS * width * depth)

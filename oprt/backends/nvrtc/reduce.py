@@ -5,7 +5,15 @@ from collections.abc import Iterable, Sequence
 
 from oprt.backends.nest import LoopNest, Store, Sweep
 from oprt.backends.nvrtc.expressions import literal
-from oprt.backends.nvrtc.source import GeneratedKernel, Launch, Source, braced, call, indented
+from oprt.backends.nvrtc.source import (
+    FOLLOW,
+    GeneratedKernel,
+    Launch,
+    Source,
+    braced,
+    call,
+    indented,
+)
 from oprt.backends.nvrtc.walks import Walk, choose_walk, walk_over_parts
 from oprt.graph.ir import Node, Value
 from oprt.graph.primitives import Reduction
@@ -50,7 +58,9 @@ class _Writer:
     def _launch(self, name: str, walk: Walk, body: list[str]) -> Launch:
         bounds = f"__launch_bounds__({math.prod(walk.block)}, {walk.resident_blocks})"
         cluster = f" __cluster_dims__({walk.blocks})" * (walk.blocks > 1)
-        return Launch(self.source.add_entry(name, bounds + cluster, body), walk.grid, walk.block)
+        return Launch(
+            self.source.add_entry(name, bounds + cluster, [FOLLOW, *body]), walk.grid, walk.block
+        )
 
     def _opening(self, walk: Walk, kept: str, folded: str) -> list[str]:
         index = self.source.index_type

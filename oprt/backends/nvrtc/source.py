@@ -19,6 +19,7 @@ from oprt.layout import FULL_ALIGNMENT, Axis, extent
 from oprt.specs import DeviceInfo
 
 HEADERS = Path(__file__).parent / "include"
+FOLLOW = "follow_previous_kernel();"
 _INT32_REACH = 2**31 - 2**26  # Leaves room for the threads that start past the end.
 
 
@@ -210,7 +211,14 @@ class GeneratedKernel(Kernel):
 
         self._module = load_module(self.source, self._capability, HEADERS)
         self._launchers = [
-            launcher(self._module.get_kernel(entry), grid, block, self._types, self._numbers)
+            launcher(
+                self._module.get_kernel(entry),
+                grid,
+                block,
+                self._types,
+                self._numbers,
+                starts_early=self._capability >= (9, 0),
+            )
             for entry, grid, block in self._launches
         ]
         if len(self._launchers) == 1:  # Saves a call on the hottest path.

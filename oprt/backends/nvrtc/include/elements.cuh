@@ -31,6 +31,14 @@ template <class T> constexpr bool is_half = sizeof(T) != sizeof(Computed<T>);
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 
+// On Hopper a kernel starts before the one ahead of it has ended, which hides the launch. It must
+// call this before it touches global memory.
+INLINE void follow_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 template <class T> INLINE T widen(T x) { return x; }
 INLINE float widen(bfloat16 x) { return __uint_as_float(uint32(x.bits) << 16); }
 INLINE float widen(float16 x) {

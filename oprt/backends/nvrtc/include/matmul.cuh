@@ -166,8 +166,7 @@ INLINE void multiply(Tiling tiles, const TensorMaps<Maps>& maps, Formula formula
   }
   if (threadIdx.x < Maps) maps.of[threadIdx.x].warm();
   meet_cluster();
-  // All of the above may overlap the end of the kernel before, as the next one's start may ours.
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  follow_previous_kernel();
 
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // The shuffle tells the compiler that it is uniform.
   if (warp >= warps) {
