@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -37,6 +38,7 @@ class Prepared(NamedTuple):
 # Each key begins with its program.
 traces: BoundedCache[Any, Traced] = BoundedCache(1024)
 plans: BoundedCache[Any, Prepared] = BoundedCache(1024)
+_uploads: weakref.WeakValueDictionary[tuple[Tensor, str], Tensor] = weakref.WeakValueDictionary()
 
 
 class Site:
@@ -70,7 +72,7 @@ class Site:
             if self.outs:
                 with naming(self.program):
                     require_fit(self.outs, traced.graph)
-            constants = [moved(each, self.device, self.stream) for each in traced.constants]
+            constants = list(map(self._on_device, traced.constants))
             target = Target(
                 device_info(self.device), self.device, prefer, allow_tf32, dict(vetoes), tune
             )
@@ -85,6 +87,15 @@ class Site:
             inputs = [spec.layout for spec in (*(each._spec for each in constants), *self.inputs)]
             plan = Plan(graph, inputs, [spec.layout for spec in self.outs], target)
         return plans.add(key, Prepared(replace(traced, graph=graph, constants=constants), plan))
+
+    def _on_device(self, constant: Tensor) -> Tensor:
+        """Plans share one copy of a constant, which is freed with the last of them."""
+        if constant.device == self.device:
+            return constant
+        key = (constant, self.device)
+        if (copy := _uploads.get(key)) is None:
+            copy = _uploads[key] = moved(constant, self.device, self.stream)
+        return copy
 
     def _run_once(self, inputs: list[Tensor], target: Target, graph: Graph) -> list[Tensor]:
         plan = Plan(graph, [each._spec.layout for each in inputs], None, target)
