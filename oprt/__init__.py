@@ -1,6 +1,6 @@
 """A GPU operator runtime: write an op once, as a formula, and run it on the fastest backend."""
 
-from oprt import backends, nn, ops, testing
+from oprt import backends, nn, onnx, ops, testing
 from oprt.arrays.tensor import Tensor
 from oprt.backends.registry import list_backends, register_backend
 from oprt.errors import OprtError, Unsupported
@@ -46,6 +46,7 @@ __all__ = [
     "list_ops",
     "memory_stats",
     "nn",
+    "onnx",
     "ops",
     "options",
     "prefer",

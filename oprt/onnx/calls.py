@@ -1,0 +1,143 @@
+"""What a saved file holds beside standard ONNX: its version, and the op behind each function."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from onnx import FunctionProto, ModelProto
+
+from oprt.dtypes import DType
+from oprt.errors import ArgumentValueError, Unsupported
+from oprt.graph.ir import Binding, Node, Scalar, Value
+from oprt.graph.op import as_outputs
+from oprt.graph.registry import builtins
+from oprt.graph.tracing import Values
+from oprt.layout import Shape
+
+DOMAIN = "oprt"
+VERSION = 1
+VERSION_KEY = "oprt.format_version"
+CALL_KEY = "oprt.call"
+
+
+def require_known_version(model: ModelProto) -> None:
+    for entry in model.metadata_props:
+        if entry.key == VERSION_KEY and entry.value not in map(str, range(1, VERSION + 1)):
+            raise Unsupported(
+                f"it has oprt's format version {entry.value}, and this release reads up to "
+                f"{VERSION}. Upgrade oprt."
+            )
+
+
+class Call(NamedTuple):
+    """One use of an op, which a function's metadata holds as JSON.
+
+    Each operand is [parameter] for the function's next input, or [parameter, number, dtype] for a
+    number, where a Python number has no dtype.
+    """
+
+    name: str
+    builtin: bool  # Whether the built-in op of this name can stand in for the function's body.
+    operands: Sequence[Sequence[Any]]
+    attributes: dict[str, Any]
+
+    @classmethod
+    def of_node(cls, node: Node) -> Call:
+        operands = [
+            [name, _number(value), None if value.weak else value.dtype]
+            if isinstance(value, Scalar)
+            else [name]
+            for name, value in zip(node.names, node.inputs, strict=True)
+        ]
+        # A file cannot say that an array is weak, so the op might promote it differently.
+        inputs = {each.name for each in node.op.schema.inputs}
+        has_weak_array = any(
+            name in inputs and value.weak and not isinstance(value, Scalar)
+            for name, value in zip(node.names, node.inputs, strict=True)
+        )
+        builtin = builtins.get(node.op.name) is node.op and _is_all_ours(node)
+        return cls(node.op.name, builtin and not has_weak_array, operands, dict(node.attributes))
+
+    @classmethod
+    def of_function(cls, function: FunctionProto) -> Call | None:
+        texts = [entry.value for entry in function.metadata_props if entry.key == CALL_KEY]
+        if function.domain != DOMAIN or not texts:
+            return None
+        try:
+            call = cls(**json.loads(texts[0]))
+            if sum(len(operand) == 1 for operand in call.operands) != len(function.input):
+                raise ValueError("its operands are not the function's inputs")
+            attributes = {name: _decoded(value) for name, value in call.attributes.items()}
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise ArgumentValueError(f"{CALL_KEY} of {function.name} is damaged: {error}") from None
+        return call._replace(name=str(call.name), attributes=attributes)
+
+    def to_json(self) -> str:
+        return json.dumps(self._asdict(), default=_encoded)
+
+    @property
+    def is_at_hand(self) -> bool:
+        """A later release may have saved a built-in op that this one lacks."""
+        return self.builtin and self.name in builtins
+
+    def record(self, inputs: Sequence[Value]) -> Values:
+        op, arrays = builtins[self.name], iter(inputs)
+        names = tuple(name for name, *_ in self.operands)
+        operands = tuple(_scalar(*rest) if rest else next(arrays) for _, *rest in self.operands)
+        if not _stays_in_bounds(self.name, operands, self.attributes):
+            raise ArgumentValueError(f"{CALL_KEY} is damaged: it does not fit {operands}.")
+        positional, keywords = op.schema.arguments(Binding(operands, names, self.attributes))
+        return as_outputs(op(*positional, **keywords))
+
+
+def _stays_in_bounds(name: str, inputs: Values, attributes: dict[str, Any]) -> bool:
+    """The internal primitives trust their callers, so what a file asks of them is checked here."""
+    match name, inputs, attributes:
+        case "Assemble", parts, {"shape": tuple(shape), "windows": tuple(windows)}:
+            return len(parts) == len(windows) and all(
+                part.dtype is parts[0].dtype and _is_window(window, shape, part.shape)
+                for part, window in zip(parts, windows, strict=True)
+            )
+        case "Take" | "ScatterAdd", (array, indices), _ if (array.ndim, indices.ndim) == (4, 2):
+            count = indices.shape[1] if name == "Take" else array.shape[2]
+            return indices.dtype in ("int32", "int64") and indices.shape == (len(array), count)
+    return name not in ("Assemble", "Take", "ScatterAdd", "Window")
+
+
+def _is_window(window: Any, whole: Shape, part: Shape) -> bool:
+    return len(window) == len(whole) == len(part) and all(
+        isinstance(taken, range)
+        and len(taken) == count
+        and (not taken or (taken[0] in range(size) and taken[-1] in range(size)))
+        for taken, size, count in zip(window, whole, part, strict=True)
+    )
+
+
+def _is_all_ours(node: Node) -> bool:
+    """A built-in op may call a user's op by name, as an epilogue does."""
+    return node.op.builtin and all(map(_is_all_ours, node.body.nodes if node.body else ()))
+
+
+def _number(scalar: Scalar) -> bool | int | float:
+    number = scalar.evaluate(())
+    if scalar.dtype is DType.bool_:
+        return bool(number)
+    return float(number) if scalar.dtype.is_floating else int(number)
+
+
+def _scalar(number: bool | int | float, dtype: str | None) -> Any:
+    return Scalar.of(number) if dtype is None else Scalar.of(number).astype(dtype)
+
+
+def _encoded(attribute: Any) -> Any:
+    if isinstance(attribute, range):
+        return {"range": [attribute.start, attribute.stop, attribute.step]}
+    return attribute.item() if hasattr(attribute, "item") else str(attribute)
+
+
+def _decoded(attribute: Any) -> Any:
+    if isinstance(attribute, dict) and "range" in attribute:
+        return range(*attribute["range"])
+    return tuple(map(_decoded, attribute)) if isinstance(attribute, list) else attribute

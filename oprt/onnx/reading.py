@@ -1,0 +1,103 @@
+"""From a file to a checked graph and its weights."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+from onnx import GraphProto, ModelProto, TensorProto, helper
+from onnx.checker import ValidationError
+from onnx.shape_inference import InferenceError, infer_shapes
+
+from oprt.arrays.tensor import Tensor, from_numpy
+from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
+from oprt.onnx.calls import require_known_version
+from oprt.onnx.constants import SMALL
+from oprt.onnx.resolving import require_supported
+from oprt.onnx.tensors import array_of, dtype_of
+
+
+class Source(NamedTuple):
+    """A model whose weights have been taken out, and are declared among its inputs."""
+
+    model: ModelProto
+    weights: dict[str, Tensor]  # On the CPU.
+
+
+def read(path_or_model: str | os.PathLike[str] | ModelProto) -> Source:
+    if not isinstance(path_or_model, str | os.PathLike | ModelProto):
+        got = type(path_or_model).__name__
+        raise ArgumentTypeError(f"load takes a path or an onnx.ModelProto, got {got}.")
+    is_model = isinstance(path_or_model, ModelProto)
+    try:
+        return _checked(_copied(path_or_model) if is_model else _parsed(Path(path_or_model)))
+    except OprtError as error:
+        error.within(f"Cannot load {'the model' if is_model else path_or_model}")
+        raise
+
+
+def _copied(model: ModelProto) -> ModelProto:
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
+def _parsed(path: Path) -> ModelProto:
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise ArgumentValueError(f"{error.strerror}.") from error
+    except DecodeError:
+        raise ArgumentValueError("it is not an ONNX model, or it is truncated.") from None
+    try:
+        # This refuses absolute paths, "..", and links.
+        onnx.load_external_data_for_model(model, str(path.absolute().parent))
+    except (ValidationError, ValueError, OSError) as error:
+        raise ArgumentValueError(
+            f"its weights must be whole, plain files inside the model's folder. {error}"
+        ) from None
+    return model
+
+
+def _checked(model: ModelProto) -> Source:
+    if not (model.graph.output and model.opset_import):
+        raise ArgumentValueError("it is not an ONNX model, or it is truncated.")
+    require_known_version(model)
+    # Without its weights a model is quick to check, and is under protobuf's limit of 2 GB.
+    stored = _take_weights(model.graph)
+    try:
+        require_supported(infer_shapes(model))
+        onnx.checker.check_model(model)
+    except (ValidationError, InferenceError, UnicodeDecodeError) as error:
+        raise ArgumentValueError(f"it is not a valid ONNX model. {error}") from None
+    return Source(model, {name: _weight(tensor) for name, tensor in stored.items()})
+
+
+def _take_weights(graph: GraphProto) -> dict[str, TensorProto]:
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    graph.ClearField("initializer")
+    for at, node in reversed(list(enumerate(graph.node))):
+        # Some exporters keep weights in nodes.
+        is_constant = node.op_type == "Constant" and len(node.attribute) == len(node.output) == 1
+        if is_constant and math.prod((tensor := node.attribute[0].t).dims) > SMALL:
+            stored[node.output[0]] = tensor
+            del graph.node[at]
+    declared = {each.name for each in graph.input}
+    graph.input.extend(
+        helper.make_tensor_value_info(name, tensor.data_type, tensor.dims)
+        for name, tensor in stored.items()
+        if name not in declared
+    )
+    return stored
+
+
+def _weight(tensor: TensorProto) -> Tensor:
+    dtype = dtype_of(tensor.data_type)
+    array = np.require(array_of(tensor), requirements=["C", "ALIGNED"])
+    array.flags.writeable = False
+    return from_numpy(array, dtype)
