@@ -73,8 +73,10 @@ def _checked(model: ModelProto) -> Source:
     try:
         require_supported(infer_shapes(model))
         onnx.checker.check_model(model)
-    except (ValidationError, InferenceError, UnicodeDecodeError) as error:
+    except (ValidationError, InferenceError) as error:
         raise ArgumentValueError(f"it is not a valid ONNX model. {error}") from None
+    except (TypeError, UnicodeDecodeError) as error:  # protobuf gives such a name as bytes.
+        raise ArgumentValueError("it is not a valid ONNX model. A name is not UTF-8.") from error
     return Source(model, {name: _weight(tensor) for name, tensor in stored.items()})
 
 

@@ -196,8 +196,10 @@ def test_a_file_cut_anywhere_is_refused(tmp_path):
 
 def test_what_is_not_a_model_is_refused(tmp_path):
     (tmp_path / "page.onnx").write_text("<html>Not found</html>")
+    (tmp_path / "bent.onnx").write_bytes(layer().SerializeToString().replace(b"Tanh", b"T\xe1nh"))
     for source, message in [
         (tmp_path / "page.onnx", "not an ONNX model"),
+        (tmp_path / "bent.onnx", "not UTF-8"),
         (tmp_path / "absent.onnx", "No such file"),
         (tmp_path, "Is a directory"),
         (b"bytes", "takes a path"),
