@@ -23,6 +23,15 @@ from oprt.runtime.transforms import GradOperation, grad, value_and_grad, vjp, vm
 
 __version__ = "0.1.0"
 
+
+def __getattr__(name: str) -> object:
+    if name != "torch":  # It loads PyTorch, so only when it is asked for.
+        raise AttributeError(f"module 'oprt' has no attribute {name!r}")
+    import oprt.torch
+
+    return oprt.torch
+
+
 __all__ = [
     "CudaKernel",
     "GradOperation",

@@ -1,11 +1,23 @@
-"""A bounded dictionary for the caches on the call path."""
+"""A bounded dictionary for the caches on the call path, and a weak one of callables."""
 
+import itertools
 import threading
+import weakref
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
+
+enrolled: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_serial = itertools.count()
+
+
+def enrol(function: Any) -> str:
+    """A string to find it by, for torch.compile's graphs, which can hold no other object."""
+    token = f"#{next(_serial)}"
+    enrolled[token] = function
+    return token
 
 
 class BoundedCache(dict[K, V]):

@@ -32,6 +32,10 @@ class DeviceError(OprtError, RuntimeError):
     """A GPU is missing or unusable, or a call to it failed."""
 
 
+class NotANumberError(OprtError, FloatingPointError):
+    """Under `options(debug=True)`, a step has made a NaN."""
+
+
 class CompileError(OprtError, ValueError):
     """NVRTC refused some source."""
 

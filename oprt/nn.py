@@ -6,7 +6,6 @@ same structure that holds the gradients.
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -169,13 +168,11 @@ class _Activation(Layer):
             cls._op, cls.__doc__ = op, op.doc
 
     def __init__(self, *values: Any, **attributes: Any) -> None:
-        schema = dataclasses.replace(self._op.schema, by_position=True)
         try:
-            schema.bind(("x", *values), attributes)
+            vars(self).update(self._op.schema.settings(values, attributes))
         except OprtError as error:
             error.within(self._op.name)
             raise
-        vars(self).update(schema.attributes_by_name(("x", *values), attributes)[1])
 
     def __call__(self, x: Any) -> Any:
         return self._op(x, **vars(self))

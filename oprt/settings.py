@@ -16,6 +16,7 @@ class Options(NamedTuple):
     allow_tf32: bool = False
     prefer: tuple[str, ...] = ()
     tune: bool = False
+    debug: bool = False
     is_profiled: bool = False
 
 
@@ -23,6 +24,7 @@ class _Thread(threading.local):
     options = Options()
     trace: Any = None
     profile: Any = None
+    autocast: Any = None  # While tracing for torch's autocast, the dtype of products.
 
 
 this_thread = _Thread()

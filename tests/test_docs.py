@@ -11,8 +11,13 @@ def blocks_of(page):
     return blocks
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/pipelines.md"])
-def test_the_code_on_a_page_runs(page, device):
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/guide.md", "docs/pipelines.md", "docs/onnx.md", "docs/pytorch.md"]
+)
+def test_the_code_on_a_page_runs(page, device, tmp_path, monkeypatch):
+    if page == "docs/pytorch.md":
+        pytest.importorskip("torch")
+    monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(blocks_of(page)), page, "exec"), {})
 
 

@@ -20,6 +20,10 @@ if TYPE_CHECKING:
     from oprt.cuda.device import Stream
 
 
+def _autocast_state() -> Hashable:
+    return tuple(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda"))
+
+
 class TorchLibrary(NativeLibrary):
     @staticmethod
     def describe(array: Any) -> tuple[Hashable, int]:
@@ -32,6 +36,7 @@ class TorchLibrary(NativeLibrary):
             address & 15 if address else None,
             array.requires_grad and torch.is_grad_enabled(),
             array.is_neg(),
+            torch._C._is_any_autocast_enabled() and _autocast_state(),
             forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None,
             # The public current_stream() builds an object, which takes twenty times as long.
             array.is_cuda and torch._C._cuda_getCurrentRawStream(device.index),
@@ -67,7 +72,8 @@ class TorchLibrary(NativeLibrary):
         has_tangent = forward_ad.unpack_dual(array).tangent is not None
         if has_tangent or (array.requires_grad and torch.is_grad_enabled()):
             raise ArgumentValueError(
-                "a torch tensor needs gradients, and the result would be cut off from autograd. "
+                "a torch tensor needs gradients, and this would cut it off from autograd, which "
+                "follows only ops and jitted functions, in reverse mode and with no out=. "
                 "Pass x.detach(), or call under torch.no_grad()."
             )
         if array.is_neg():

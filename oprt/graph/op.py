@@ -8,6 +8,7 @@ import textwrap
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+from oprt.caching import enrol
 from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, OprtError
 from oprt.graph import registry, seam, tracing
@@ -15,6 +16,7 @@ from oprt.graph.ir import Binding, Graph, Node, Origin, Scalar, Value
 from oprt.graph.schema import Schema
 from oprt.graph.tracing import Values, as_value, current_trace
 from oprt.layout import Shape, broadcasts_to, checked_shape
+from oprt.pickling import reduced
 from oprt.settings import this_thread
 
 # For one kernel. Past these it takes long to compile, and runs out of registers.
@@ -22,10 +24,13 @@ MAX_PRIMITIVES = 256
 MAX_OPERANDS = 24
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
+Kind = TypeVar("Kind", bound="Op")
 
 
 class Op(abc.ABC):
     """A named operation. Calling it runs it or, inside a formula, records it."""
+
+    _is_a_product = False  # Whether torch's autocast narrows its inputs.
 
     def __init__(
         self,
@@ -42,11 +47,18 @@ class Op(abc.ABC):
         self.builtin = builtin
         self.function = function
         self.gradient_rule: Callable[..., Any] | None = None
+        self._token = enrol(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if registry.builtins.get(self.name) is self:
             return registry.get_builtin, (self.name,)
-        return super().__reduce_ex__(protocol)
+        return reduced(self, self.function, super().__reduce_ex__(protocol))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _token=enrol(self))
+
+    def __deepcopy__(self, memo: Any) -> Op:
+        return self
 
     def __repr__(self) -> str:
         return f"<op {self.name}{self.schema}>"
@@ -69,6 +81,8 @@ class Op(abc.ABC):
             names = [name if name in self.schema.attributes else None for name in binding.names]
             values = tuple(map(as_value, binding.operands, names))
             with this_thread.trace.within(Origin(self.name, backend)):
+                if self._is_a_product and this_thread.autocast:
+                    values = tuple(map(_autocast, values, names))
                 outputs = self._record(binding._replace(operands=values))
         except OprtError as error:
             error.within(self.name)
@@ -99,6 +113,17 @@ class Op(abc.ABC):
         self.gradient_rule = rule
         registry.announce_change()
         return rule
+
+
+def autocasts(op: Kind) -> Kind:
+    """Mark an op that is mostly matrix products."""
+    op._is_a_product = True
+    return op
+
+
+def _autocast(value: Value, attribute: str | None) -> Any:
+    is_kept = attribute or value.dtype is DType.float64 or not value.dtype.is_floating
+    return value if is_kept else value.astype(this_thread.autocast)
 
 
 class Inferred(NamedTuple):

@@ -6,7 +6,7 @@ import inspect
 import numbers
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import numpy as np
@@ -168,6 +168,12 @@ class Schema:
             else:
                 static[name] = value
         return Binding(tuple(v for _, v in operands), tuple(n for n, _ in operands), static)
+
+    def settings(self, values: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+        """Every attribute's value, from those that a layer was given by position or by name."""
+        attributes = replace(self, inputs=(), variadic=False, by_position=True)
+        binding = attributes.bind(values, keywords)
+        return {name: attributes.arguments(binding)[1][name] for name in self.attributes}
 
     def arguments(self, binding: Binding) -> tuple[list[Any], dict[str, Any]]:
         """The inverse of `bind`: positional and keyword arguments for the op's function."""

@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from oprt.errors import ArgumentValueError
 from oprt.graph.closure import Closure
 from oprt.graph.ir import SCALAR_DTYPES, Binding, Check, Graph, Node, Origin, Scalar, Value
 from oprt.settings import this_thread
 
 if TYPE_CHECKING:
     from oprt.graph.op import Op
+
+MAX_NODES = 50_000  # Planning takes a millisecond or two for each.
 
 Values = tuple[Value, ...]
 Rewrite = Callable[[Node, Values], Sequence[Value]]
@@ -42,6 +45,11 @@ class Trace:
         origin = self.origin or Origin(op.name)
         key = (op, tuple(v.key for v in inputs), names, frozen(attributes), origin.backend)
         if key not in self.nodes:
+            if len(self.nodes) >= MAX_NODES:
+                raise ArgumentValueError(
+                    f"the traced function is past the limit of {MAX_NODES:,} ops. Call a jitted "
+                    "step from a Python loop, and do not trace the loop."
+                )
             outputs = tuple(
                 Value(v.shape, v.dtype, v.weak and not isinstance(v, Scalar)) for v in results
             )

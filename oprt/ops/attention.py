@@ -6,7 +6,7 @@ from typing import Any
 from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph.ir import Value
-from oprt.graph.op import Composite
+from oprt.graph.op import Composite, autocasts
 from oprt.layout import broadcast_shapes, broadcasts_to, padded
 from oprt.ops.define import builtin, internal
 from oprt.ops.pointwise import exp, floating_dtype, log, stop_gradient, where
@@ -18,6 +18,7 @@ from oprt.transforms.autodiff import pull_back
 HEADS_INSIDE = (0, 2, 1, 3)  # Between [batch, heads, length, width] and its like, either way.
 
 
+@autocasts
 @builtin(Composite, "Attention")
 def attention(
     q: Value,

@@ -98,6 +98,12 @@ class Plan:
                 raise VetoError(step.offer, str(refusal)) from None
         return numbers
 
+    def operands_of(self, step: int, addresses: list[int]) -> tuple[Sequence[int], Sequence[int]]:
+        """The addresses of one step's inputs and outputs."""
+        derived = [addresses[base] + offset for base, offset in self._derived]
+        _, inputs, outputs, *_ = self._launches[step]
+        return inputs(every := addresses[: self._supplied] + derived), outputs(every)
+
     def run(
         self, addresses: list[int], numbers: Numbers, stream: Any, steps: range | None = None
     ) -> None:

@@ -12,6 +12,7 @@ from oprt.graph.ir import Parameters
 from oprt.planner.plan import Numbers, VetoError
 from oprt.planner.steps import Offer
 from oprt.runtime import replay
+from oprt.runtime.debugging import run_checked
 from oprt.runtime.overlap import OverlapCheck
 from oprt.runtime.program import NUMBERS
 from oprt.runtime.site import Site, Vetoes, naming
@@ -47,11 +48,11 @@ class Call:
         self.repeat: Callable[[Sequence[Any]], list[Any] | None] | None = None
         self._fallbacks: dict[Offer, Call] = {}
         is_plain = len(self._allocators) == 1 and not (self._other_streams or self.constants)
-        is_profiled = site.options.is_profiled
+        is_watched = site.options.is_profiled or site.options.debug
         self._sole_launch = (
-            self.plan.sole_launch if is_plain and stream and not is_profiled else None
+            self.plan.sole_launch if is_plain and stream and not is_watched else None
         )
-        self._replays = site.program.replays and replay.pays(self.plan) and not is_profiled
+        self._replays = site.program.replays and replay.pays(self.plan) and not is_watched
 
     def learn_to_repeat(self, operands: Sequence[Any]) -> None:
         """Set `repeat`, which runs on operands just like these, and gives None for any others.
@@ -168,7 +169,9 @@ class Call:
         # The arena may be freed on return: memory is reused only in stream order.
         _arena, arena_address = self._allocate_arena() if self._allocate_arena else (None, 0)
         addresses.append(arena_address)
-        if self.site.options.is_profiled:
+        if self.site.options.debug:
+            run_checked(self.plan, addresses, numbers, stream)
+        elif self.site.options.is_profiled:
             this_thread.profile.run(self.plan, addresses, numbers, stream)
         else:
             self.plan.run(addresses, numbers, stream)

@@ -36,14 +36,16 @@ def options(
     stream: Any = None,
     allow_tf32: bool | None = None,
     tune: bool | None = None,
+    debug: bool | None = None,
 ) -> contextlib.AbstractContextManager[None]:
     """Change the options that are given, and keep the others.
 
     `device` is where NumPy arrays, lists and new tensors go. `stream` is a torch, CuPy or cuda.core
     stream, or a handle, to run on. `allow_tf32` lets float32 products round their inputs to TF32.
     `tune` races the GPU backends and algorithms for each new region, and keeps the times on disk.
+    `debug` waits after each step, and raises at the first that fails or makes a NaN.
     """
-    for name, flag in (("allow_tf32", allow_tf32), ("tune", tune)):
+    for name, flag in (("allow_tf32", allow_tf32), ("tune", tune), ("debug", debug)):
         if not isinstance(flag, bool | None):
             raise ArgumentTypeError(f"{name} must be True or False, got {flag!r}.")
     given = {
@@ -51,6 +53,7 @@ def options(
         "stream": None if stream is None else _handle_of(stream),
         "allow_tf32": allow_tf32,
         "tune": tune,
+        "debug": debug,
     }
     return changed(**{name: value for name, value in given.items() if value is not None})
 

@@ -23,6 +23,7 @@ from oprt.caching import BoundedCache
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph import registry
 from oprt.planner.explanation import Explanation
+from oprt.runtime import bridge, derived
 from oprt.runtime.call import Call
 from oprt.runtime.overlap import OverlapCheck, require_fit
 from oprt.runtime.program import NUMBERS, Program
@@ -46,9 +47,9 @@ def forget_programs(programs: Iterable[Program]) -> None:
     gone = set(programs)
     for program in gone:
         program.last_call = Program.last_call
-    for cache in (_calls, plans, traces):
-        cache.drop(lambda key: key[0] in gone)
-    replays.drop(lambda call: call.site.program in gone)
+    for cache in (_calls, plans, traces, derived.programs):
+        cache.drop(lambda key: key[0].root in gone)
+    replays.drop(lambda call: call.site.program.root in gone)
 
 
 registry.on_change.append(forget_plans)
@@ -73,11 +74,15 @@ def run(program: Program, operands: Sequence[Any], device: Any, outs: Sequence[A
     except Exception:  # An operand of another kind, or a bad one, whose error comes below.
         key, call = [], None
     if call is None:
+        if not (outs or program.is_derived) and bridge.is_needed(operands):
+            from oprt.runtime.bridge import eager
+
+            return eager.run(program, operands, device)
         staged = Staged(program, operands, device, outs)
         if not (key and addresses and staged.is_native):
             return staged.run()
         call = _calls.add(tuple(key), Call(staged.site))
-        if device is None and not outs and staged.has_one_library:
+        if device is None and not (outs or program.is_derived) and staged.has_one_library:
             call.learn_to_repeat(operands)
             _with_last_call.add(program)
     if call.repeat:
@@ -91,7 +96,8 @@ def run(program: Program, operands: Sequence[Any], device: Any, outs: Sequence[A
 def explain(
     program: Program, operands: Sequence[Any], device: Any, outs: Sequence[Any]
 ) -> Explanation:
-    staged = Staged(program, operands, device, outs)
+    with bridge.without_gradients():
+        staged = Staged(program, operands, device, outs)
     call, _ = staged.call().resolve(staged.parameters)
     return Explanation.of(call.plan, staged.site.device)
 

@@ -16,6 +16,7 @@ from oprt.graph.registry import get_op, visible
 from oprt.graph.tracing import frozen
 from oprt.planner.explanation import Explanation
 from oprt.runtime import dispatch
+from oprt.runtime.bridge import is_being_compiled
 from oprt.runtime.program import OpCall
 from oprt.settings import this_thread
 
@@ -50,6 +51,12 @@ def evaluate(
     device: Any,
     out: Any,
 ) -> Any:
+    if is_being_compiled():
+        from oprt.runtime.bridge.dynamo import call
+
+        return call(
+            op._token, inputs, {**keywords, "backend": backend, "device": device, "out": out}
+        )
     try:
         program = _programs[
             (op, backend, len(inputs), *keywords) if keywords else (op, backend, len(inputs))

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import types
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from oprt.caching import BoundedCache
+from oprt.caching import BoundedCache, enrol
 from oprt.errors import ArgumentTypeError
 from oprt.graph.closure import Closure
 from oprt.graph.tracing import Values, as_value, current_trace, frozen
+from oprt.pickling import reduced
 from oprt.planner.explanation import Explanation
 from oprt.runtime import dispatch, trees
+from oprt.runtime.bridge import is_being_compiled
 from oprt.runtime.program import OperandType, Program, Snapshots, Traced, record_on
 from oprt.settings import this_thread
 
@@ -25,12 +28,18 @@ def name_of(function: Any) -> str:
 class FunctionCall(Program):
     """A function, with the structure of its arguments, and those that are not operands."""
 
-    replays = True
+    replays = has_structured_results = True
 
     def __init__(self, owner: Jitted, arguments: trees.Template) -> None:
         # Weakly, as the caches hold this, and must not keep the function and its closure alive.
-        self._owner = weakref.proxy(owner)
+        self._owner = weakref.ref(owner)
         self.name, self._arguments = name_of(owner._function), arguments
+
+    @property
+    def owner(self) -> Jitted:
+        owner = self._owner()
+        assert owner
+        return owner
 
     def trace(self, types: Sequence[OperandType]) -> Traced:
         rebuild = None
@@ -38,10 +47,10 @@ class FunctionCall(Program):
         def record(*operands: Any) -> Values:
             nonlocal rebuild
             args, kwargs = self._arguments.fill(operands)
-            outputs, rebuild = trees.traced_results(self._owner._function(*args, **kwargs))
+            outputs, rebuild = trees.traced_results(self.owner._function(*args, **kwargs))
             return outputs
 
-        graph, captured = record_on(types, record, Closure(self._owner._snapshots.of))
+        graph, captured = record_on(types, record, Closure(self.owner._snapshots.of))
         return Traced(graph, [each.array for each in captured.values()], rebuild)
 
 
@@ -49,9 +58,18 @@ class Jitted:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._snapshots = function, Snapshots()
+        self._token = enrol(self)
         self._programs: BoundedCache[Any, FunctionCall] = BoundedCache(256)
         # Its plans hold the snapshots, which must not outlive it.
         weakref.finalize(self, dispatch.forget_programs, self._programs.values()).atexit = False
+
+    def __reduce__(self) -> Any:
+        return reduced(self, self._function, (Jitted, (self._function,)))
+
+    def __deepcopy__(self, memo: Any) -> Jitted:
+        """A function is shared, as by `copy`. A layer or a method is copied with its object."""
+        is_shared = isinstance(self._function, types.FunctionType | functools.partial)
+        return self if is_shared else Jitted(copy.deepcopy(self._function, memo))
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -59,6 +77,10 @@ class Jitted:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if this_thread.trace is not None:
             return self._inside_a_trace(args, kwargs)
+        if is_being_compiled():
+            from oprt.runtime.bridge.dynamo import call
+
+            return call(self._token, args, kwargs)
         leaves, structure = trees.flatten_quickly((args, kwargs))
         program = self._programs.get((structure, *map(type, leaves)))
         if program is None:

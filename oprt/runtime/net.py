@@ -131,12 +131,18 @@ def _record(
     return {name: blobs[name] for name in (unread if outputs is None else outputs)}
 
 
+def _jitted(entries: Sequence[Entry]) -> Jitted:
+    function = functools.partial(_record, entries)
+    function.__name__ = "Net"  # type: ignore[attr-defined]
+    return Jitted(function)
+
+
 class Net:
     """Ops over named blobs, which run fused, as a jitted function does."""
 
     def __init__(self) -> None:
         self._entries: list[Entry] = []
-        self._jitted: Jitted | None = None
+        self._jitted = _jitted(())
 
     def add(
         self,
@@ -184,7 +190,7 @@ class Net:
 
     def _append(self, entry: Entry) -> None:
         self._entries.append(entry)
-        self._jitted = None
+        self._jitted = _jitted(tuple(self._entries))
 
     def run(
         self, feeds: Mapping[str, Any], outputs: str | Iterable[str] | None = None
@@ -199,10 +205,6 @@ class Net:
     ) -> tuple[Jitted, tuple[Any, ...]]:
         if not isinstance(feeds, Mapping):
             raise ArgumentTypeError(f"feeds map blob names to arrays, got {type(feeds).__name__}.")
-        if self._jitted is None:
-            function = functools.partial(_record, tuple(self._entries))
-            function.__name__ = "Net"  # type: ignore[attr-defined]
-            self._jitted = Jitted(function)
         # The names go in the structure, where a call compares them fastest.
         return self._jitted, (
             dict(feeds),

@@ -105,6 +105,18 @@ class Program(abc.ABC):
     # The options of the latest call, and its `Call.repeat`. Callers try that before `dispatch.run`.
     last_call: tuple[Any, Any] = (None, None)
     replays = False  # Whether its launches may be captured as a CUDA graph.
+    is_derived = False  # Whether the bridge to torch has made it.
+    has_structured_results = False  # Whether its traces have a `rebuild`.
+
+    @property
+    def root(self) -> Program:
+        """The program that it is derived from, or else itself."""
+        return self
+
+    @property
+    def owner(self) -> object:
+        """What must stay alive for it to be traced again."""
+        return None
 
     def normalised(self, operands: Sequence[Any]) -> Sequence[Any]:
         """The operands, with each that should count as a number or as an array made one."""

@@ -23,7 +23,7 @@ from oprt.planner.plan import Plan
 from oprt.planner.steps import Offer, Target
 from oprt.runtime.folding import folded
 from oprt.runtime.overlap import require_fit
-from oprt.runtime.program import Program, Traced
+from oprt.runtime.program import OperandType, Program, Traced
 from oprt.settings import Options
 from oprt.specs import ArraySpec
 
@@ -68,7 +68,7 @@ class Site:
         if known := plans.get(key):
             return known
         with on_device_of(self.stream), recording_into(None), _collector_paused():
-            traced = self._trace()
+            traced = trace_of(self.program, self.types)
             if self.outs:
                 with naming(self.program):
                     require_fit(self.outs, traced.graph)
@@ -107,10 +107,11 @@ class Site:
         plan.run([each._address for each in inputs + made], plan.bind(()), self.stream)
         return made[:-1]
 
-    def _trace(self) -> Traced:
-        """Traces are shared between layouts and devices too."""
-        key = (self.program, *(x[:2] if isinstance(x, ArraySpec) else x for x in self.types))
-        return traces.get(key) or traces.add(key, self.program.trace(self.types))
+
+def trace_of(program: Program, types: Sequence[OperandType]) -> Traced:
+    """Traces are shared between layouts and devices too."""
+    key = (program, *(x[:2] if isinstance(x, ArraySpec) else x for x in types))
+    return traces.get(key) or traces.add(key, program.trace(types))
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from oprt.graph import tracing
 from oprt.graph.ir import Graph, Value
 from oprt.graph.tracing import Values, as_value
 from oprt.layout import as_integers, checked_axes
+from oprt.pickling import reduced
 from oprt.runtime import trees
 from oprt.runtime.jit import name_of
 from oprt.runtime.trees import Template
@@ -25,20 +27,29 @@ from oprt.transforms.batching import all_batched, batch
 Function = Callable[..., Any]
 
 
-def _transformed(kind: str, function: Function, record: Function) -> Function:
-    """`record` works under a trace. Outside one, the result makes its own."""
-    if not callable(function):
-        raise ArgumentTypeError(f"{kind} takes a function, got {function!r}.")
-    name = f"{kind}({name_of(function)})"
+class _Transformed:
+    """`record` works under a trace. Outside one, a call makes its own.
 
-    def transformed(*args: Any, **kwargs: Any) -> Any:
+    It pickles as its `recipe`: the function that made it, and that function's arguments.
+    """
+
+    def __init__(self, kind: str, function: Function, record: Function, recipe: Any = None) -> None:
+        if not callable(function):
+            raise ArgumentTypeError(f"{kind} takes a function, got {function!r}.")
+        self.__name__ = self.__qualname__ = f"{kind}({name_of(function)})"
+        self.__doc__, self._function = function.__doc__, function
+        self._record, self._recipe = record, recipe
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if this_thread.trace is None:
-            return run_untraced(record, name, args, kwargs)
-        return record(*args, **kwargs)
+            return run_untraced(self._record, self.__name__, args, kwargs)
+        return self._record(*args, **kwargs)
 
-    transformed.__name__ = transformed.__qualname__ = name
-    transformed.__doc__ = function.__doc__
-    return transformed
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        return reduced(self, self._function, self._recipe)
 
 
 def _subgraph(function: Callable[[Values], Any], inputs: Sequence[Value]) -> tuple[Graph, Template]:
@@ -117,7 +128,7 @@ def vjp(function: Function, /, *args: Any) -> tuple[Any, Function]:
         made.append((_Linearised(function, args), tracing.current_trace().closure))
         return made[0][0].record(args)[0]
 
-    result = _transformed("vjp", function, forward)(*args)
+    result = _Transformed("vjp", function, forward)(*args)
     ((linearised, closure),) = made
 
     def gradients(floats: Any, args: Any, flat: Any) -> Any:
@@ -128,7 +139,7 @@ def vjp(function: Function, /, *args: Any) -> tuple[Any, Function]:
     def pullback(cotangents: Any) -> Any:
         flat = tuple(linearised.results.matching(cotangents))
         with tracing.recording_into(None):
-            return _transformed("vjp", function, gradients)(
+            return _Transformed("vjp", function, gradients)(
                 tuple(closure.parameters or ()), args, flat
             )
 
@@ -172,7 +183,12 @@ def _value_and_grad(function: Function, argnums: int | Sequence[int]) -> Functio
 
 def value_and_grad(function: Function, argnums: int | Sequence[int] = 0) -> Function:
     """A function that gives `function`'s result, and its gradient as `grad` does."""
-    return _transformed("value_and_grad", function, _value_and_grad(function, argnums))
+    return _Transformed(
+        "value_and_grad",
+        function,
+        _value_and_grad(function, argnums),
+        (value_and_grad, (function, argnums)),
+    )
 
 
 def grad(function: Function, argnums: int | Sequence[int] = 0) -> Function:
@@ -181,7 +197,12 @@ def grad(function: Function, argnums: int | Sequence[int] = 0) -> Function:
     With a sequence of `argnums`, it is a tuple of gradients.
     """
     both = _value_and_grad(function, argnums)
-    return _transformed("grad", function, lambda *args, **kwargs: both(*args, **kwargs)[1])
+    return _Transformed(
+        "grad",
+        function,
+        lambda *args, **kwargs: both(*args, **kwargs)[1],
+        (grad, (function, argnums)),
+    )
 
 
 class GradOperation:
@@ -210,7 +231,7 @@ class GradOperation:
             gradients = pullback(args[-1] if self.sens_param else ones)
             return gradients if self.get_all else gradients[0]
 
-        return _transformed("GradOperation", function, record)
+        return _Transformed("GradOperation", function, record, (self, (function,)))
 
 
 def _axis_of_each_leaf(axes: Any, tree: Any, name: str) -> list[int | None]:
@@ -289,4 +310,4 @@ def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
             ]
         )
 
-    return _transformed("vmap", function, record)
+    return _Transformed("vmap", function, record, (vmap, (function, in_axes, out_axes)))

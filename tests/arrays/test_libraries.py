@@ -34,7 +34,11 @@ def test_a_tensor_that_needs_gradients_is_never_detached(torch, device):
     x = torch.nn.Parameter(torch.ones(3, device=device))
     with torch.no_grad():
         assert ops.neg(x).tolist() == [-1] * 3
-    for call in (lambda: ops.neg(x), lambda: ops.neg(x.detach(), out=x), lambda: oprt.asarray(x)):
+    for call in (
+        lambda: ops.neg(x, out=x.detach()),
+        lambda: ops.neg(x.detach(), out=x),
+        lambda: oprt.asarray(x),
+    ):
         with pytest.raises(ValueError, match="needs gradients"):
             call()
 
@@ -201,7 +205,8 @@ def test_a_call_that_resembles_the_last_is_told_apart(torch, device):
     assert ops.mul(square > 9, 2).dtype != ops.mul(square > 9, 2.0).dtype
     ops.neg(square), ops.neg(square)
     torch.testing.assert_close(ops.neg(square.cpu().numpy()), -square.cpu().numpy())
-    for wrong in (square.clone().requires_grad_(), torch._neg_view(square)):
-        ops.neg(square)
-        with pytest.raises(ValueError, match="Neg: a torch tensor"):
-            ops.neg(wrong)
+    ops.neg(square)
+    assert ops.neg(square.clone().requires_grad_()).requires_grad
+    ops.neg(square)
+    with pytest.raises(ValueError, match="Neg: a torch tensor"):
+        ops.neg(torch._neg_view(square))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from . import matmul, models, overheads, pipelines, plugins, pointwise, report, rows
+from . import matmul, models, overheads, pipelines, plugins, pointwise, report, rows, training
 
 SUITES = {
     suite.__name__: suite
@@ -22,6 +22,7 @@ SUITES = {
         matmul.training,
         matmul.other_shapes,
         matmul.new_epilogue,
+        training.autograd,
         pipelines.chains,
         rows.norms,
         rows.sums,

@@ -1,0 +1,29 @@
+"""The bridge to PyTorch's autograd, vmap, autocast and compiler. This module does not load torch.
+
+`rules` holds what they need to know of a program. `eager` hands that to torch as an autograd
+function, and `compiled` as a custom op, to which `dynamo` leads torch.compile.
+"""
+
+import contextlib
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+
+def is_being_compiled() -> bool:
+    """Whether torch.compile is reading this code, rather than Python running it."""
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
+def is_needed(operands: Sequence[Any]) -> bool:
+    """Whether torch must take part in the call, and not only lend its memory."""
+    kind = getattr(sys.modules.get("torch"), "Tensor", ())
+    if not (tensors := [each for each in operands if isinstance(each, kind)]):
+        return False
+    from oprt.runtime.bridge import rules
+
+    return rules.needs_torch(tensors) or rules.autocast_dtype(tensors[0]) is not None
+
+
+def without_gradients() -> contextlib.AbstractContextManager[Any]:
+    return sys.modules["torch"].no_grad() if "torch" in sys.modules else contextlib.nullcontext()

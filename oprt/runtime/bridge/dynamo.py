@@ -1,0 +1,74 @@
+"""What torch.compile reads in place of a call of an op or a jitted function."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from oprt.caching import enrolled
+
+_latest: dict[str, Any] = {}  # torch compiles under a lock.
+
+
+class _NamedTuples:
+    """The types of named tuples, as attributes, by which an outline can name them."""
+
+
+def call(token: str, args: Any, kwargs: Any) -> Any:
+    """A graph's node can give only tensors, so the rest of the result is rebuilt around them."""
+    tensors = _tensors_of_call(token, args, kwargs)
+    return _built(_latest_outline(), iter(tensors))
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _tensors_of_call(token: str, args: Any, kwargs: Any) -> list[Any]:
+    """torch.compile does not read this. It runs it on stand-ins, which reach the custom op."""
+    tensors: list[Any] = []
+    _latest["outline"] = _outline(enrolled[token](*_plain(args), **_plain(kwargs)), tensors)
+    return tensors
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _latest_outline() -> Any:
+    return _latest["outline"]
+
+
+def _plain(tree: Any) -> Any:
+    """Without torch's own containers and numbers. The graph then depends on each number's value."""
+    if isinstance(tree, dict):
+        return {name: _plain(branch) for name, branch in tree.items()}
+    if isinstance(tree, list) or type(tree) is tuple:
+        return (list if isinstance(tree, list) else tuple)(map(_plain, tree))
+    kinds: dict[type, Any] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+    return kinds[type(tree)](tree) if type(tree) in kinds else tree
+
+
+def _outline(tree: Any, tensors: list[Any]) -> tuple[Any, ...]:
+    """A kind, a detail and then the branches, in literals alone."""
+    if isinstance(tree, torch.Tensor):
+        tensors.append(tree)
+        return ("tensor",)
+    if isinstance(tree, dict):
+        return "dict", tuple(tree), *(_outline(branch, tensors) for branch in tree.values())
+    if not isinstance(tree, list | tuple):
+        return "constant", tree
+    branches = [_outline(branch, tensors) for branch in tree]
+    if not hasattr(tree, "_fields"):
+        return "list" if isinstance(tree, list) else "tuple", None, *branches
+    setattr(_NamedTuples, name := f"at_{id(type(tree))}", type(tree))
+    return "named", name, *branches
+
+
+def _built(outline: tuple[Any, ...], tensors: Iterator[Any]) -> Any:
+    kind, branches = outline[0], [_built(branch, tensors) for branch in outline[2:]]
+    if kind == "tensor":
+        return next(tensors)
+    if kind == "constant":
+        return outline[1]
+    if kind == "dict":
+        return dict(zip(outline[1], branches, strict=True))
+    if kind == "named":
+        return getattr(_NamedTuples, outline[1])(*branches)
+    return branches if kind == "list" else tuple(branches)

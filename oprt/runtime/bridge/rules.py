@@ -1,0 +1,97 @@
+"""A flat program's value, gradient and batching, on torch tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from oprt.dtypes import DType, as_dtype
+from oprt.runtime import dispatch
+from oprt.runtime.context import changed
+from oprt.runtime.derived import Batched, Gradient
+from oprt.runtime.program import OperandType, Program
+from oprt.settings import Options, this_thread
+from oprt.specs import ArraySpec
+
+Tensors = Sequence[Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """All of a call but its tensors."""
+
+    program: Program
+    numbers: tuple[Any, ...]
+    options: Options  # Autograd runs the backward pass on a thread of its own.
+    owner: object  # A program holds its function weakly, and the backward pass needs it.
+
+    def run(self, tensors: Tensors) -> list[Any]:
+        operands = [*tensors, *self.numbers]
+        if self.options == this_thread.options:
+            return list(dispatch.run(self.program, operands, None, ()))
+        with changed(**self.options._asdict()):
+            return list(dispatch.run(self.program, operands, None, ()))
+
+    def derived(self, program: Program) -> Work:
+        options = self.options._replace(stream=None, is_profiled=False)  # These end with the call.
+        return Work(program, self.numbers, options, self.owner)
+
+    def types(self, tensors: Tensors, size_of: Callable[[Any], int] = int) -> list[OperandType]:
+        """As far as tracing reads them."""
+        specs = [
+            ArraySpec(tuple(map(size_of, x.shape)), as_dtype(x.dtype), (), "") for x in tensors
+        ]
+        return [*specs, *map(type, self.numbers)]
+
+
+Apply = Callable[[Work, Tensors], Tensors]
+
+
+def gradients(
+    apply: Apply, work: Work, tensors: Tensors, wanted: Sequence[bool], cotangents: Tensors
+) -> list[Any]:
+    """From the inputs alone, and through `apply`, so that they can be differentiated in turn."""
+    present = tuple(dy is not None and dy.is_floating_point() for dy in cotangents)
+    given = [dy for dy, flag in zip(cotangents, present, strict=True) if flag]
+    if not given:
+        return [None] * len(tensors)
+    program = Gradient.of(work.program, (tuple(wanted), present))
+    found = iter(apply(work.derived(program), [*tensors, *given]))
+    return [next(found) if flag else None for flag in wanted]
+
+
+def batched(apply: Apply, work: Work, tensors: Tensors, axes: Sequence[int | None]) -> Tensors:
+    """Each result has the batch as its first axis."""
+    program = Batched.of(work.program, tuple(axis is not None for axis in axes))
+    moved = [
+        x if axis is None else x.movedim(axis, 0) for x, axis in zip(tensors, axes, strict=True)
+    ]
+    return apply(replace(work, program=program), moved)
+
+
+def example_size(size: Any) -> int:
+    """A symbolic size's present value, without making a compiled graph depend on it."""
+    return int(size.node.hint if isinstance(size, torch.SymInt) else size)
+
+
+def is_traced(tensor: Any) -> bool:
+    """Whether it stands for a tensor that a compiled graph will have."""
+    return bool(torch._subclasses.fake_tensor.is_fake(tensor))
+
+
+def needs_torch(tensors: Tensors) -> bool:
+    has_gradients, is_mapped = (
+        torch.is_grad_enabled(),
+        torch._C._functorch.is_functorch_wrapped_tensor,
+    )
+    return any((has_gradients and x.requires_grad) or is_mapped(x) or is_traced(x) for x in tensors)
+
+
+def autocast_dtype(tensor: Any) -> DType | None:
+    if not torch._C._is_any_autocast_enabled():
+        return None
+    kind = "cuda" if tensor.is_cuda else "cpu"
+    return as_dtype(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None

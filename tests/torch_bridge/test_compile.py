@@ -1,0 +1,114 @@
+import collections
+
+import pytest
+
+import oprt
+from oprt import ops
+from tests.support import run_python
+from tests.torch_bridge.test_autograd import CALLS, block, leaves
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture(autouse=True)
+def forget_compiled_code():
+    torch.compiler.reset()
+
+
+def with_gradients(function, inputs):
+    y = function(*inputs)
+    return y, torch.autograd.grad(y.sin().sum(), inputs)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_one_graph_both_ways(device, name):
+    ours, theirs, shapes = CALLS[name]
+    compiled = torch.compile(lambda *xs: ours(*xs) * 2, fullgraph=True, backend="aot_eager")
+    inputs = leaves(device, *shapes)
+    expected = with_gradients(lambda *xs: theirs(*xs) * 2, inputs)
+    torch.testing.assert_close(with_gradients(compiled, inputs), expected)
+
+
+def test_new_batch_sizes_share_one_graph(device):
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    ours, theirs, (_, *weights) = CALLS["jitted"]
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(ours, fullgraph=True, backend=counter)
+    for rows in range(2, 14):
+        inputs = leaves(device, (rows, 7, 4), *weights)
+        torch.testing.assert_close(with_gradients(compiled, inputs), with_gradients(theirs, inputs))
+    assert counter.frame_count == 2
+
+
+def test_sizes_that_follow_no_simple_rule_and_changing_floats(device):
+    halves = oprt.jit(lambda x, factor: ops.concat([x[1:], x]) * factor)
+    compiled = torch.compile(lambda x, f: halves(x, f).sum(0), fullgraph=True, backend="aot_eager")
+    for rows in (3, 4, 5):
+        (x,) = leaves(device, (rows, 2))
+        torch.testing.assert_close(compiled(x, rows / 2), (x[1:].sum(0) + x.sum(0)) * rows / 2)
+
+
+def test_nested_results_of_several_calls(device):
+    pair = collections.namedtuple("Pair", "left right")
+    nested = oprt.jit(lambda x: {"pair": pair(-x, [x * 2, None]), "count": len(x)})
+    net = oprt.Net().add("Relu", "x", "y")
+
+    def function(x):
+        return nested(x), ops.split(x, 2), nested(x[:2]), net.run({"x": x})
+
+    (x,) = leaves(device, (4,))
+    results = torch.compile(function, fullgraph=True, backend="aot_eager")(x)
+    assert torch.utils._pytree.tree_structure(results) == torch.utils._pytree.tree_structure(
+        function(x)
+    )
+    torch.testing.assert_close(results, function(x))
+
+
+def test_vmap_inside(device):
+    (x,) = leaves(device, (3, 4, 5))
+    compiled = torch.compile(
+        torch.vmap(lambda x: ops.softmax(x, 0), 1), fullgraph=True, backend="aot_eager"
+    )
+    torch.testing.assert_close(compiled(x), x.softmax(0).movedim(1, 0))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_inductor_with_autocast_and_channels_last(mode):
+    model = torch.nn.Sequential(
+        torch.nn.Conv2d(8, 16, 1),
+        oprt.torch.PSmish(learnable=True),
+        oprt.torch.FusedLinear(16, 32, activation="Mish"),
+    ).cuda()
+    x = torch.randn(4, 8, 16, 16, device="cuda").to(memory_format=torch.channels_last)
+
+    def step(function):
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = function(x).float().square().mean()
+        return loss, torch.autograd.grad(loss, list(model.parameters()))
+
+    compiled, expected = torch.compile(model, fullgraph=True, mode=mode), step(model)
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        torch.testing.assert_close(step(compiled), expected, rtol=0.03, atol=1e-3)
+
+
+def test_opcheck(device):
+    from oprt.runtime.bridge import compiled
+
+    x, w, b = leaves(device, (4, 3), (5, 4), (5,))
+    torch.compile(lambda: block({"w": w, "b": b}, x.T, 0.5), fullgraph=True, backend="eager")()
+    key = list(compiled.works)[-1]
+    inputs = [w, b, x.detach().T.requires_grad_()]
+    assert set(torch.library.opcheck(compiled.custom_op, (inputs, key)).values()) == {"SUCCESS"}
+
+
+def test_the_first_call_of_a_process_may_be_a_compiled_one():
+    printed = run_python("""
+        import oprt, torch, warnings
+        warnings.simplefilter("ignore")
+        plus = torch.compile(lambda x: oprt.ops.relu(x) + 1, fullgraph=True, backend="aot_eager")
+        print(plus(torch.tensor([-1.0, 2.0])).tolist())
+    """)
+    assert printed == "[1.0, 3.0]"
