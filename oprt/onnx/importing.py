@@ -80,7 +80,9 @@ class _Walk:
             branch = "then_branch" if self.folder.contents(inputs[0]).all() else "else_branch"
             return self.graph(attributes[branch].g, scope)
         if schema and name in CONVERTERS:
-            return self._convert(CONVERTERS[name], schema, inputs, attributes, len(node.output))
+            results = self._convert(CONVERTERS[name], schema, inputs, attributes, len(node.output))
+            if results:
+                return results
         if schema:
             bound = _bound(node, inputs, attributes)
             if body := resolving.standard_body(bound, schema, scope.opsets, [*map(_type, inputs)]):
@@ -105,7 +107,12 @@ class _Walk:
                 positional.append(value)
             elif value is not None:
                 keywords[name] = converter.as_keyword(name, self.folder.contents(value))
-        results = converter.function(*self._folded(positional), **keywords)
+        try:
+            results = converter.function(*self._folded(positional), **keywords)
+        except OprtError:
+            raise
+        except (TypeError, ValueError, IndexError) as error:  # ONNX's checker looks at no ranks.
+            raise ArgumentValueError(f"cannot take {positional} with {keywords!r:.200}.") from error
         return results if isinstance(results, tuple | list) else [results]
 
     def _folded(self, inputs: Operands) -> Operands:

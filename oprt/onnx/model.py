@@ -162,7 +162,7 @@ def _require_declared(name: str, value: Value, declared: TypeProto.Tensor) -> No
     fits = len(sizes) == value.ndim and all(
         isinstance(size, str) or size == got for size, got in zip(sizes, value.shape, strict=True)
     )
-    if not fits:
+    if declared.HasField("shape") and not fits:
         shape = ", ".join(str(size) or "?" for size in sizes)
         raise ArgumentValueError(
             f"the input {name!r} must have shape [{shape}], got {list(value.shape)}."

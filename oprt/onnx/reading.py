@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import MutableSequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -35,7 +36,11 @@ def read(path_or_model: str | os.PathLike[str] | ModelProto) -> Source:
         raise ArgumentTypeError(f"load takes a path or an onnx.ModelProto, got {got}.")
     is_model = isinstance(path_or_model, ModelProto)
     try:
-        return _checked(_copied(path_or_model) if is_model else _parsed(Path(path_or_model)))
+        model = _copied(path_or_model) if is_model else _parsed(Path(path_or_model))
+        _require_text(model)
+        if not is_model:
+            _fetch_weights(model, Path(path_or_model).absolute().parent)
+        return _checked(model)
     except OprtError as error:
         error.within(f"Cannot load {'the model' if is_model else path_or_model}")
         raise
@@ -49,19 +54,36 @@ def _copied(model: ModelProto) -> ModelProto:
 
 def _parsed(path: Path) -> ModelProto:
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
+        return onnx.load(path, format="protobuf", load_external_data=False)
     except OSError as error:
         raise ArgumentValueError(f"{error.strerror}.") from error
     except DecodeError:
         raise ArgumentValueError("it is not an ONNX model, or it is truncated.") from None
+
+
+def _require_text(message: Any) -> None:
+    """protobuf gives a string that is not UTF-8 as bytes, which nothing after this expects."""
+    for field in message.DESCRIPTOR.fields:
+        if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE) or field.name == "doc_string":
+            continue
+        value = getattr(message, field.name)
+        if not isinstance(value, MutableSequence):
+            value = [value] if message.HasField(field.name) else []
+        for each in value:
+            if isinstance(each, bytes):
+                raise ArgumentValueError(f"it is damaged: {each!r:.80} is not UTF-8.")
+            if field.type == field.TYPE_MESSAGE:
+                _require_text(each)
+
+
+def _fetch_weights(model: ModelProto, folder: Path) -> None:
     try:
         # This refuses absolute paths, "..", and links.
-        onnx.load_external_data_for_model(model, str(path.absolute().parent))
+        onnx.load_external_data_for_model(model, str(folder))
     except (ValidationError, ValueError, OSError) as error:
         raise ArgumentValueError(
             f"its weights must be whole, plain files inside the model's folder. {error}"
         ) from None
-    return model
 
 
 def _checked(model: ModelProto) -> Source:
@@ -72,12 +94,21 @@ def _checked(model: ModelProto) -> Source:
     stored = _take_weights(model.graph)
     try:
         require_supported(infer_shapes(model))
-        onnx.checker.check_model(model)
-    except (ValidationError, InferenceError) as error:
+        onnx.checker.check_model(_with_ranks(model))
+    except OprtError:
+        raise
+    except (ValidationError, InferenceError, ValueError) as error:
         raise ArgumentValueError(f"it is not a valid ONNX model. {error}") from None
-    except (TypeError, UnicodeDecodeError) as error:  # protobuf gives such a name as bytes.
-        raise ArgumentValueError("it is not a valid ONNX model. A name is not UTF-8.") from error
     return Source(model, {name: _weight(tensor) for name, tensor in stored.items()})
+
+
+def _with_ranks(model: ModelProto) -> ModelProto:
+    """The checker wants a rank for each input and output, which no runtime needs."""
+    copy = _copied(model)
+    for each in (*copy.graph.input, *copy.graph.output):
+        if each.type.HasField("tensor_type"):
+            each.type.tensor_type.shape.SetInParent()
+    return copy
 
 
 def _take_weights(graph: GraphProto) -> dict[str, TensorProto]:

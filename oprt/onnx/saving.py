@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+import shutil
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -87,6 +88,8 @@ def write(model: ModelProto, path: str | os.PathLike[str]) -> None:
     draft = target.parent / f".{uuid.uuid4().hex}.onnx"
     try:
         with draft.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
             file.write(model.SerializeToString())
             file.flush()
             os.fsync(file.fileno())
@@ -119,9 +122,19 @@ def _declared(name: str, value: Value) -> ValueInfoProto:
     return helper.make_tensor_value_info(name, ELEMENT_TYPES[value.dtype], value.shape)
 
 
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    """That of the function inside any `jit`, `grad` and `vmap`, which take what it takes."""
+    try:
+        return inspect.signature(function)
+    except ValueError:
+        if inner := getattr(function, "_function", None):
+            return _signature(inner)
+        return inspect.signature(lambda *args: None)
+
+
 def _input_names(function: Callable[..., Any], args: Sequence[Any]) -> list[str]:
     try:
-        bound = inspect.signature(function).bind(*args)
+        bound = _signature(function).bind(*args)
     except TypeError as error:
         raise ArgumentTypeError(
             f"cannot call {name_of(function)} on the examples: {error}."

@@ -1,3 +1,4 @@
+import contextlib
 import pickle
 
 import numpy as np
@@ -151,6 +152,30 @@ def test_integer_division_is_exact_beyond_53_bits(device):
     assert oprt.onnx.load(model)(a=a, b=b)["q"].tolist() == exact
 
 
+@pytest.mark.parametrize(
+    ("node", "shape", "reaches_cudnn"),
+    [
+        ("Attention(x, x, x)", (2, 4, 128, 64), True),
+        ("Attention<scale = 0.5, is_causal = 1>(x, x, x)", (2, 4, 128, 64), True),
+        ("Attention<q_num_heads = 4, kv_num_heads = 4>(x, x, x, mask)", (2, 128, 256), True),
+        ("Attention<softcap = 2.0>(x, x, x)", (2, 4, 128, 64), False),
+    ],
+)
+def test_plain_attention_is_one_launch_of_cudnn(node, shape, reaches_cudnn):
+    text = f"g (float16[] x, bool[128, 128] mask) => (float16[] y) {{ y = {node} }}"
+    model = oprt.onnx.load(parsed(text, 23))
+    specs = spec(*shape, dtype="float16"), spec(128, 128, dtype="bool")
+    steps = plan_on_gpu(lambda x, mask: model(x=x, mask=mask), *specs).steps
+    assert (steps[-1].offer[1] == "cudnn") == reaches_cudnn
+    assert not reaches_cudnn or len(steps) == 1 + ("mask" in node)
+
+
+def test_a_rank_need_not_be_declared():
+    model = oprt.onnx.load(parsed("g (float[] x) => (float[] y) { y = Neg(x) }"))
+    for x in (random(3), random(2, 3)):
+        np.testing.assert_array_equal(model(x=x)["y"], -x)
+
+
 def test_all_that_is_missing_is_named_in_one_error():
     model = parsed("""
         g (float[1, 1, 4] x, uint8[1] unused) => (float[1, 1, N] y) {
@@ -186,6 +211,12 @@ def test_inputs_are_checked(feeds, message):
         oprt.onnx.load(layer())(feeds)
 
 
+def test_an_operand_of_the_wrong_rank_names_its_node():
+    text = "g (float[4] x, int64[1, 1] at) => (float[N] y) { y = Slice(x, at, at) }"
+    with pytest.raises(oprt.OprtError, match=r"Slice: cannot take .*'starts': \[\[1]]"):
+        oprt.onnx.load(parsed(text))(x=random(4), at=[[1]])
+
+
 def test_a_file_cut_anywhere_is_refused(tmp_path):
     whole, path = layer().SerializeToString(), tmp_path / "cut.onnx"
     for size in range(whole.rindex(b"local") - 4):  # What follows is an opset that it does not use.
@@ -197,7 +228,11 @@ def test_a_file_cut_anywhere_is_refused(tmp_path):
 def test_what_is_not_a_model_is_refused(tmp_path):
     (tmp_path / "page.onnx").write_text("<html>Not found</html>")
     (tmp_path / "bent.onnx").write_bytes(layer().SerializeToString().replace(b"Tanh", b"T\xe1nh"))
+    mistyped = layer()
+    mistyped.graph.initializer[0].data_type = 71
+    mistyped.graph.input[0].type.tensor_type.elem_type = 71
     for source, message in [
+        (mistyped, "71"),
         (tmp_path / "page.onnx", "not an ONNX model"),
         (tmp_path / "bent.onnx", "not UTF-8"),
         (tmp_path / "absent.onnx", "No such file"),
@@ -228,6 +263,18 @@ def test_weights_are_read_from_a_whole_file_beside_the_model(tmp_path):
     W[:2].tofile(tmp_path / "w.bin")
     with pytest.raises(oprt.OprtError, match="must be whole"):
         oprt.onnx.load(path)
+
+
+@pytest.mark.filterwarnings("ignore:Ignoring unknown external data key")
+@pytest.mark.parametrize("bit", [0x40, 0x80])
+def test_a_flipped_bit_raises_only_our_errors(bit, tmp_path):
+    path = with_weights_at("w.bin", tmp_path)
+    W.tofile(tmp_path / "w.bin")
+    whole = path.read_bytes()
+    for at, byte in enumerate(whole):
+        path.write_bytes(whole[:at] + bytes([byte ^ bit]) + whole[at + 1 :])
+        with contextlib.suppress(oprt.OprtError):
+            oprt.onnx.load(path)(x=random(3, 4))
 
 
 @pytest.mark.parametrize("location", ["../w.bin", "{}/w.bin", "link.bin", "linked/w.bin"])

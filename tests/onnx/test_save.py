@@ -117,6 +117,21 @@ def test_floats_and_nested_arguments_become_named_inputs(path, device):
         assert_close_by_norm(results["output.1"], wide(x) / 4, "f2")
 
 
+@pytest.mark.parametrize(
+    "transform", [oprt.grad, oprt.vmap, lambda f: oprt.jit(oprt.vmap(oprt.grad(f)))]
+)
+def test_a_transformed_function_keeps_its_parameters_names(transform, path):
+    function, x = transform(lambda rows: ops.tanh(rows).sum()), random(3, 4)
+    oprt.onnx.save(function, path, x)
+    assert_close_by_norm(oprt.onnx.load(path)(rows=x)["output"], wide(function(x)), "float32")
+
+
+def test_a_private_file_stays_private(path):
+    path.touch(0o600)
+    oprt.onnx.save(ops.relu, path, random(3))
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
 def test_a_net_keeps_its_blobs_names_and_its_gradients(path, device):
     net = oprt.Net().add("FC", ["x", "w", "b"], "h").add("PSmish", "h", "y", beta=0.7)
     net.add_gradient_ops("y")

@@ -1,13 +1,15 @@
-"""Products and norms."""
+"""Products, attention and norms."""
 
 from typing import Any
 
 from oprt import ops
-from oprt.errors import Unsupported
+from oprt.dtypes import DType
+from oprt.errors import ArgumentValueError, Unsupported
 from oprt.graph.ir import Value
 from oprt.layout import checked_axes
 from oprt.onnx.operators.table import converts
 from oprt.onnx.tensors import dtype_of
+from oprt.ops.attention import HEADS_INSIDE
 from oprt.ops.products import swapped
 
 
@@ -32,6 +34,50 @@ def _gemm(
     if c is not None and beta:
         result = result + (c if beta == 1 else beta * c)
     return result.astype(a.dtype)
+
+
+@converts("Attention", ignoring=["qk_matmul_output_mode"])
+def _attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None = None,
+    *cache: Value | None,
+    is_causal: int,
+    softcap: float,
+    output_count: int,
+    scale: float | None = None,
+    q_num_heads: int = 0,
+    kv_num_heads: int = 0,
+    softmax_precision: int = 0,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+) -> Any:
+    """Only where it means what `ops.attention` does."""
+    has_cache = output_count > 1 or any(each is not None for each in cache)
+    has_window = max(left_window_size, right_window_size) >= 0
+    # ONNX adds an integer mask, and pads a short one where we would broadcast it.
+    has_plain_mask = mask is None or (
+        mask.dtype in (DType.bool_, q.dtype) and mask.shape[-1:] == k.shape[-2:-1]
+    )
+    has_our_dtypes = v.dtype is q.dtype and (
+        not softmax_precision or dtype_of(softmax_precision) in (q.dtype, q.dtype.computed_in)
+    )
+    if has_cache or has_window or softcap or not (has_plain_mask and has_our_dtypes):
+        return ()
+    if is_packed := q.ndim == 3:
+        q, k, v = map(_in_heads, (q, k, v), (q_num_heads, kv_num_heads, kv_num_heads))
+    y = ops.attention(q, k, v, mask, scale=scale, causal=bool(is_causal))
+    if not is_packed:
+        return y
+    batch, heads, length, width = y.shape
+    return y.transpose(HEADS_INSIDE).reshape(batch, length, heads * width)
+
+
+def _in_heads(x: Value, count: int) -> Any:
+    if x.ndim != 3 or count < 1 or x.shape[2] % count:
+        raise ArgumentValueError(f"cannot split {x.shape} into {count} heads.")
+    return x.reshape(*x.shape[:2], count, x.shape[2] // count).transpose(HEADS_INSIDE)
 
 
 @converts("LayerNormalization")

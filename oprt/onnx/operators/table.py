@@ -3,7 +3,8 @@
 Positional parameters take traced inputs. A keyword-only one takes the attribute of its name, with
 ONNX's default, or else the contents of the input of its name. So one `axes` serves the opsets in
 which it is an attribute and those in which it is an input. `opset` is the version of the op, and
-`output_count` the number of the node's outputs.
+`output_count` the number of the node's outputs. A converter that returns no results leaves the
+node to ONNX's function body.
 """
 
 from __future__ import annotations
