@@ -78,7 +78,11 @@ def resolved_shape(old: Shape, sizes: Any) -> Shape:
     """The shape that `old` is reshaped to, with a -1 filled in."""
     asked = as_integers(sizes, "shape")
     count, known = math.prod(old), math.prod(size for size in asked if size != -1)
-    fills = asked.count(-1) == 1 and known > 0
+    if -1 in asked and not known:
+        raise ArgumentValueError(
+            f"cannot reshape {old} to {asked}: beside 0, -1 could be any size."
+        )
+    fills = asked.count(-1) == 1
     new = checked_shape([count // known if fills and size == -1 else size for size in asked])
     if math.prod(new) != count:
         raise ArgumentValueError(f"cannot reshape {old}, with {count} elements, to {asked}.")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any, ClassVar
 
 import torch
 
 from oprt import ops
+from oprt.caching import enrolled
 from oprt.errors import ArgumentTypeError, OprtError
 from oprt.graph.op import Op
 from oprt.graph.registry import get_op
@@ -67,7 +67,7 @@ class Activation(torch.nn.Module):  # type: ignore[misc]
             )
         if taken := [name for name in settings if hasattr(self, name)]:
             raise ArgumentTypeError(f"{self.op.name}: a module has its own use for {taken[0]!r}.")
-        self._names = tuple(settings)
+        self._names, self._starts = tuple(settings), {name: settings[name] for name in learned}
         for name, value in settings.items():
             if name in learned:
                 value = torch.nn.Parameter(torch.tensor(value))
@@ -75,6 +75,10 @@ class Activation(torch.nn.Module):  # type: ignore[misc]
                 self.register_buffer(name, value)
             else:
                 setattr(self, name, value)
+
+    def reset_parameters(self) -> None:
+        for name, start in self._starts.items():
+            torch.nn.init.constant_(getattr(self, name), start)
 
     def settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._names}
@@ -93,7 +97,8 @@ class Activation(torch.nn.Module):  # type: ignore[misc]
 class FusedLinear(torch.nn.Linear):  # type: ignore[misc]
     """`torch.nn.Linear` and then an activation, in one kernel.
 
-    `activation` is an op, its name, an `Activation`, or "relu" or "gelu" (the tanh form).
+    `activation` is an op, its name, an `Activation`, or "relu" or "gelu" (the tanh form). Any
+    other module runs after the product, unfused.
     """
 
     def __init__(
@@ -104,40 +109,38 @@ class FusedLinear(torch.nn.Linear):  # type: ignore[misc]
         device: Any = None,
         dtype: Any = None,
         *,
-        activation: Activation | Op | str | None = None,
+        activation: torch.nn.Module | Op | str | None = None,
     ) -> None:
         if not isinstance(bias, bool | int):
             raise ArgumentTypeError(f"bias must be a bool. Did you mean activation={bias!r}?")
         super().__init__(in_features, out_features, bias, device, dtype)
         self.activation = _as_module(activation)
-        if self.activation:
-            self.activation.to(self.weight.device)
-        self._layer = _layer_with(self.activation.op if self.activation else None)
+        if self.activation is not None:
+            self.activation.to(device=device, dtype=dtype)
 
     def forward(self, x: Any) -> Any:
-        settings = {} if self.activation is None else self.activation.settings()
-        return self._layer(x, self.weight, self.bias, settings)
+        activation = self.activation
+        if isinstance(activation, Activation) and type(activation).forward is Activation.forward:
+            token, settings = activation.op._token, activation.settings()
+            return _fused_linear(x, self.weight, self.bias, token, settings)
+        y = ops.linear(x, self.weight, self.bias)
+        return y if activation is None else activation(y)
 
 
-def _as_module(activation: Any) -> Activation | None:
+def _as_module(activation: Any) -> Any:
     if activation in (None, "none"):
         return None
     if activation in ("relu", "gelu"):
         return Relu() if activation == "relu" else Gelu(approximate="tanh")
-    if not isinstance(activation, Activation | Op | str):
-        raise ArgumentTypeError(f"activation must be an oprt op or module, got {activation!r}.")
-    return activation if isinstance(activation, Activation) else Activation(activation)
+    if not isinstance(activation, torch.nn.Module | Op | str):
+        raise ArgumentTypeError(f"activation must be an op or a module, got {activation!r}.")
+    return activation if isinstance(activation, torch.nn.Module) else Activation(activation)
 
 
-@functools.lru_cache(maxsize=256)
-def _layer_with(activation: Op | None) -> Callable[..., Any]:
-    """Shared, so that a model's layers are traced and planned once."""
-    return jit(functools.partial(_linear_and, activation))
-
-
-def _linear_and(activation: Op | None, x: Any, weight: Any, bias: Any, settings: Any) -> Any:
-    y = ops.linear(x, weight, bias)
-    return activation(y, **settings) if activation else y
+@jit
+def _fused_linear(x: Any, weight: Any, bias: Any, activation: str, settings: Any) -> Any:
+    """The op comes as its token, since torch.compile can pass no other object."""
+    return enrolled[activation](ops.linear(x, weight, bias), **settings)
 
 
 class _BuiltIn(Activation):

@@ -20,8 +20,17 @@ if TYPE_CHECKING:
     from oprt.cuda.device import Stream
 
 
+_PROXY = torch._C._TorchDispatchModeKey.PROXY
+
+
 def _autocast_state() -> Hashable:
-    return tuple(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda"))
+    kinds = ("cpu", "cuda")
+    return tuple(torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k) for k in kinds)
+
+
+def _is_recorded() -> bool:
+    """By torch.jit.trace or make_fx, which would see our allocations and none of our kernels."""
+    return bool(torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY))
 
 
 class TorchLibrary(NativeLibrary):
@@ -35,7 +44,7 @@ class TorchLibrary(NativeLibrary):
             device,
             address & 15 if address else None,
             array.requires_grad and torch.is_grad_enabled(),
-            array.is_neg(),
+            array.is_neg() or _is_recorded(),
             torch._C._is_any_autocast_enabled() and _autocast_state(),
             forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None,
             # The public current_stream() builds an object, which takes twenty times as long.
@@ -75,6 +84,10 @@ class TorchLibrary(NativeLibrary):
                 "a torch tensor needs gradients, and this would cut it off from autograd, which "
                 "follows only ops and jitted functions, in reverse mode and with no out=. "
                 "Pass x.detach(), or call under torch.no_grad()."
+            )
+        if _is_recorded():
+            raise ArgumentValueError(
+                "torch cannot trace a call on real tensors. Use torch.compile."
             )
         if array.is_neg():
             raise ArgumentValueError("a torch tensor is lazily negated. Pass x.resolve_neg().")

@@ -38,7 +38,9 @@ def _count_gpus() -> tuple[int, str]:
     if status or not count.value:
         return 0, f"the NVIDIA driver found no GPU (status {status})"
     driver.cuDriverGetVersion(ctypes.byref(version))
-    if obstacle := _obstacle_in_packages(version.value // 1000):
+    with _lock:  # cuda.core replaces itself as it loads, so a second thread would see half of it.
+        obstacle = _obstacle_in_packages(version.value // 1000)
+    if obstacle:
         warnings.warn(f"oprt runs on the CPU although there is a GPU: {obstacle}.", stacklevel=2)
         return 0, obstacle
     return count.value, ""

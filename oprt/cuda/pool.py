@@ -10,7 +10,7 @@ from cuda import core
 from cuda.bindings import driver
 
 from oprt.cuda.status import checked
-from oprt.errors import OutOfMemoryError
+from oprt.errors import DeviceError, OutOfMemoryError
 
 if TYPE_CHECKING:
     from oprt.cuda.device import Stream
@@ -75,7 +75,7 @@ class Pool:
             except Exception as error:
                 # cuda.core has one private class for all driver errors: only the text differs.
                 if "CUDA_ERROR_OUT_OF_MEMORY" not in str(error):
-                    raise
+                    raise DeviceError(f"CUDA reported {error}") from error
         held = self._resource.attributes.used_mem_current
         room = "the device is full" if self._fits(size) else f"the limit is {self._limit:,} bytes"
         raise OutOfMemoryError(

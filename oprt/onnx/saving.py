@@ -122,19 +122,9 @@ def _declared(name: str, value: Value) -> ValueInfoProto:
     return helper.make_tensor_value_info(name, ELEMENT_TYPES[value.dtype], value.shape)
 
 
-def _signature(function: Callable[..., Any]) -> inspect.Signature:
-    """That of the function inside any `jit`, `grad` and `vmap`, which take what it takes."""
-    try:
-        return inspect.signature(function)
-    except ValueError:
-        if inner := getattr(function, "_function", None):
-            return _signature(inner)
-        return inspect.signature(lambda *args: None)
-
-
 def _input_names(function: Callable[..., Any], args: Sequence[Any]) -> list[str]:
     try:
-        bound = _signature(function).bind(*args)
+        bound = inspect.signature(function).bind(*args)
     except TypeError as error:
         raise ArgumentTypeError(
             f"cannot call {name_of(function)} on the examples: {error}."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 from oprt.caching import BoundedCache
 from oprt.dtypes import DType
@@ -23,15 +23,19 @@ from oprt.transforms.batching import all_batched, batch
 programs: BoundedCache[Any, Any] = BoundedCache(4096)
 
 
-class Derived(Program):
+Setting = TypeVar("Setting")
+Flags = tuple[bool, ...]
+
+
+class Derived(Program, Generic[Setting]):
     is_derived = True
 
-    def __init__(self, base: Program, setting: Any) -> None:
+    def __init__(self, base: Program, setting: Setting) -> None:
         self.base, self.setting = base, setting
         self.name, self.backend, self.replays = base.name, base.backend, base.replays
 
     @classmethod
-    def of(cls, base: Program, setting: Any) -> Self:
+    def of(cls, base: Program, setting: Setting) -> Self:
         key = (base, cls, setting)
         made: Self = programs.get(key) or programs.add(key, cls(base, setting))
         return made
@@ -40,9 +44,20 @@ class Derived(Program):
     def root(self) -> Program:
         return self.base.root
 
+    @property
+    def owner(self) -> object:
+        return self.base.owner
 
-class Autocast(Derived):
+
+class Autocast(Derived[DType]):
     """Its products take their operands in the 16-bit dtype that is its setting."""
+
+    def __init__(self, base: Program, setting: DType) -> None:
+        super().__init__(base, setting)
+        self.has_structured_results = base.has_structured_results
+
+    def normalised(self, operands: Sequence[Any]) -> Sequence[Any]:
+        return self.base.normalised(operands)
 
     def trace(self, types: Sequence[OperandType]) -> Traced:
         outer: DType | None = this_thread.autocast
@@ -53,7 +68,7 @@ class Autocast(Derived):
             this_thread.autocast = outer
 
 
-class Flat(Derived):
+class Flat(Derived[Flags]):
     """Takes the arrays first and then the numbers, and gives a list of arrays.
 
     Its setting says which of the base's operands are arrays.
@@ -67,7 +82,14 @@ class Flat(Derived):
         return trace_of(self.base, [next(arrays if flag else numbers) for flag in self.setting])
 
 
-class Gradient(Derived):
+class Pinned(Derived[Traced]):
+    """One trace of its base. A new one, after the caches have let go, might be another function."""
+
+    def trace(self, types: Sequence[OperandType]) -> Traced:
+        return self.setting
+
+
+class Gradient(Derived[tuple[Flags, Flags]]):
     """Of a flat program. Cotangents follow the arrays, and it gives the wanted arrays' gradients.
 
     Its setting says which arrays are wanted, and which outputs have a cotangent.
@@ -89,7 +111,7 @@ class Gradient(Derived):
         return _traced(types, record)
 
 
-class Batched(Derived):
+class Batched(Derived[Flags]):
     """Of a flat program. Its setting says which arrays have a batch as their first axis."""
 
     def trace(self, types: Sequence[OperandType]) -> Traced:

@@ -20,7 +20,7 @@ from oprt.arrays.lookup import HOST, TENSORS, describers, library_of
 from oprt.arrays.tensor import moved
 from oprt.backends.registry import get_backend
 from oprt.caching import BoundedCache
-from oprt.errors import ArgumentTypeError, ArgumentValueError
+from oprt.errors import ArgumentTypeError, ArgumentValueError, DeviceError
 from oprt.graph import registry
 from oprt.planner.explanation import Explanation
 from oprt.runtime import bridge, derived
@@ -37,7 +37,7 @@ _with_last_call: weakref.WeakSet[Program] = weakref.WeakSet()
 
 
 def forget_plans() -> None:
-    for cache in (_calls, plans, traces, replays):
+    for cache in (_calls, plans, traces, replays, derived.programs):
         cache.clear()
     for program in list(_with_last_call):
         program.last_call = Program.last_call
@@ -73,21 +73,30 @@ def run(program: Program, operands: Sequence[Any], device: Any, outs: Sequence[A
         call = _calls.get(tuple(key))
     except Exception:  # An operand of another kind, or a bad one, whose error comes below.
         key, call = [], None
-    if call is None:
-        if not (outs or program.is_derived) and bridge.is_needed(operands):
+    if call is None and not (outs or program.is_derived):
+        needs_torch, autocast = bridge.needs_of(operands)
+        if autocast:
+            program = derived.Autocast.of(program, autocast)
+        if needs_torch:
             from oprt.runtime.bridge import eager
 
             return eager.run(program, operands, device)
-        staged = Staged(program, operands, device, outs)
-        if not (key and addresses and staged.is_native):
-            return staged.run()
-        call = _calls.add(tuple(key), Call(staged.site))
-        if device is None and not (outs or program.is_derived) and staged.has_one_library:
-            call.learn_to_repeat(operands)
-            _with_last_call.add(program)
-    if call.repeat:
-        program.last_call = options, call.repeat
-    results = call.run(addresses, parameters)
+    try:
+        if call is None:
+            staged = Staged(program, operands, device, outs)
+            if not (key and addresses and staged.is_native):
+                return staged.run()
+            call = _calls.add(tuple(key), Call(staged.site))
+            if device is None and not (outs or program.is_derived) and staged.has_one_library:
+                call.learn_to_repeat(operands)
+                _with_last_call.add(program)
+        if call.repeat:
+            program.last_call = options, call.repeat
+        results = call.run(addresses, parameters)
+    except DeviceError as error:
+        if not str(error).startswith((program.name, "step ")):
+            error.within(program.name)
+        raise
     for out in outs:
         library_of(out).note_write(out)
     return outs or results

@@ -71,8 +71,13 @@ class Jitted:
         is_shared = isinstance(self._function, types.FunctionType | functools.partial)
         return self if is_shared else Jitted(copy.deepcopy(self._function, memo))
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+    def __set_name__(self, owner: type, name: str) -> None:
+        """Become a method. With `__get__`, torch 2.11 could not compile an object holding this."""
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return self(*args, **kwargs)
+
+        setattr(owner, name, functools.update_wrapper(method, self._function, updated=()))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if this_thread.trace is not None:

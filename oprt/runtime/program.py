@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import itertools
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -45,10 +46,11 @@ class Snapshots:
         self._copies: dict[int, Tensor] = {}
 
     def of(self, array: Any) -> Tensor:
-        if getattr(array, "requires_grad", False):
+        parameter = getattr(sys.modules.get("torch.nn"), "Parameter", ())
+        if getattr(array, "requires_grad", False) or isinstance(array, parameter):
             raise ArgumentValueError(
-                "it closes over a torch tensor that needs gradients, which a snapshot would lose. "
-                "Pass the tensor as an argument, or close over x.detach()."
+                "it closes over a torch parameter, or a tensor that needs gradients, which a "
+                "snapshot would lose. Pass the tensor as an argument, or close over x.detach()."
             )
         if (copy := self._copies.get(id(array))) is None:
             view = library_of(array).view(array)

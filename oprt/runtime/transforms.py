@@ -37,8 +37,8 @@ class _Transformed:
         if not callable(function):
             raise ArgumentTypeError(f"{kind} takes a function, got {function!r}.")
         self.__name__ = self.__qualname__ = f"{kind}({name_of(function)})"
-        self.__doc__, self._function = function.__doc__, function
-        self._record, self._recipe = record, recipe
+        self.__doc__ = function.__doc__
+        self.__wrapped__, self._record, self._recipe = function, record, recipe
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if this_thread.trace is None:
@@ -49,7 +49,7 @@ class _Transformed:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> Any:
-        return reduced(self, self._function, self._recipe)
+        return reduced(self, self.__wrapped__, self._recipe)
 
 
 def _subgraph(function: Callable[[Values], Any], inputs: Sequence[Value]) -> tuple[Graph, Template]:

@@ -37,6 +37,16 @@ def test_a_fork_works_before_cuda_starts_and_says_spawn_after():
     assert printed == "[-1.]\nTrue"
 
 
+@gpu
+def test_many_threads_may_make_the_first_call():
+    printed = run_python("""
+        import concurrent.futures, oprt
+        with concurrent.futures.ThreadPoolExecutor(8) as pool:
+            print(sum(pool.map(oprt.ops.neg, [[1.0]] * 8)))
+    """)
+    assert printed == "[-8.]"
+
+
 @needs_nvrtc
 def test_sixteen_processes_fill_one_cache(tmp_path):
     def compiles(_=None):

@@ -109,6 +109,32 @@ def test_results_that_have_no_gradient(device):
     assert (results["scale"], results["best"].requires_grad) == (0.5, False)
 
 
+def test_the_backward_pass_is_of_the_function_that_ran(device):
+    (x,), factors = leaves(device, (2,)), [2]
+    y = oprt.jit(lambda x: x * factors[0])(x)
+    factors[0] = 3
+    oprt.graph.registry.announce_change()
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [2, 2]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_what_would_lose_a_gradient_or_a_kernel_is_refused(device):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x = torch.ones(3, device=device)
+    frozen = torch.nn.Parameter(x, requires_grad=False)
+    for call, message in [
+        (lambda: oprt.jit(lambda x: x * frozen)(x), "Pass the tensor as an argument"),
+        (lambda: make_fx(lambda x: ops.tanh(x))(x), "Use torch.compile"),
+        (lambda: torch.jit.trace(lambda x: ops.tanh(x), x), "Use torch.compile"),
+        (lambda: torch.func.hessian(lambda x: ops.tanh(x).sum())(x), "Use jacrev"),
+        (lambda: torch.export.export(oprt.torch.Tanh(), (x,)), "Use oprt.onnx.save"),
+    ]:
+        ops.tanh(x), ops.tanh(x)
+        with pytest.raises(oprt.OprtError, match=message):
+            call()
+
+
 def test_channels_last_is_kept_both_ways(device):
     x = (
         torch.randn(2, 8, 5, 5, device=device)
@@ -126,6 +152,8 @@ def test_autocast_with_float32_parameters(device, dtype):
     for _ in range(2):
         with torch.no_grad():
             assert ours(x, w, b, beta).dtype == ops.linear(x, w).dtype == torch.float32
+            with torch.autocast(device, torch.float16):
+                assert ops.linear(x, w).dtype == torch.float16
             with torch.autocast(device, dtype):
                 assert ours(x, w, b, beta).dtype == ops.linear(x, w).dtype == dtype
                 assert ops.elu(x).dtype == torch.float32

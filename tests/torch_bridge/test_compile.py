@@ -32,7 +32,8 @@ def test_one_graph_both_ways(device, name):
 def test_new_batch_sizes_share_one_graph(device):
     from torch._dynamo.testing import CompileCounterWithBackend
 
-    ours, theirs, (_, *weights) = CALLS["jitted"]
+    _, theirs, (_, *weights) = CALLS["jitted"]
+    ours = oprt.jit(lambda x, w, b: block({"w": w, "b": b}, x, 0.5)["y"])
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(ours, fullgraph=True, backend=counter)
     for rows in range(2, 14):
@@ -63,6 +64,54 @@ def test_nested_results_of_several_calls(device):
         function(x)
     )
     torch.testing.assert_close(results, function(x))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_what_is_not_used_has_no_gradient(device, is_compiled):
+    both = oprt.jit(lambda x, y: (x * 2, ops.sqrt(x * y)))
+    x, y = (torch.zeros(2, device=device, requires_grad=True) for _ in range(2))
+    first = torch.compile(lambda: both(x, y)[0], backend="aot_eager", disable=not is_compiled)
+    first().sum().backward()
+    assert (x.grad.tolist(), y.grad) == ([2, 2], None)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: (x * 2, len(x)), lambda x: (x[:512] * 2,), lambda x: (x[:16] * 2,)]
+)
+def test_sizes_are_never_guessed_wrong(function):
+    def mean(x, jitted=oprt.jit(function)):  # noqa: B008
+        y, *count = jitted(x)
+        return y.sum() / (count[0] if count else len(y))
+
+    compiled = torch.compile(mean, fullgraph=True, backend="aot_eager")
+    assert [compiled(torch.ones(n)).item() for n in (3, 4, 40, 1000, 900, 100)] == [2] * 6
+
+
+def test_a_size_that_breaks_the_rule_later_is_an_error():
+    jitted = oprt.jit(lambda x: x[:1] * 2 if len(x) == 7 else x * 2)
+    compiled = torch.compile(lambda x: jitted(x).mean(), backend="aot_eager", dynamic=True)
+    assert compiled(torch.ones(5)) == 2
+    with pytest.raises(ValueError, match="dynamic=False"):
+        compiled(torch.ones(7))
+
+
+def test_debug_and_a_changing_tensor_attribute_need_no_compiling():
+    beta = torch.tensor(1.0)
+    compiled = torch.compile(
+        lambda x: ops.sqrt(ops.swish(x, beta=beta)), fullgraph=True, backend="aot_eager"
+    )
+    for step in range(12):
+        expected = torch.sigmoid(beta.fill_(step)).sqrt()
+        torch.testing.assert_close(compiled(torch.ones(())), expected)
+    with oprt.options(debug=True), pytest.raises(FloatingPointError, match="Sqrt"):
+        compiled(-torch.ones(()))
+
+
+def test_func_grad_inside(device):
+    x = torch.randn(5, device=device)
+    slope = torch.func.grad(lambda x: ops.tanh(x).sum())
+    compiled = torch.compile(slope, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x), 1 - x.tanh() ** 2)
 
 
 def test_vmap_inside(device):

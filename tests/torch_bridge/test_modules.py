@@ -67,6 +67,22 @@ def test_fused_linear_has_the_state_of_a_linear(device):
         torch.testing.assert_close(fused(x), F.mish(plain(x)))
 
 
+@pytest.mark.parametrize("other", [lambda: oprt.torch.Tanh(), torch.nn.Tanh])
+def test_a_fused_linears_activation_can_be_replaced(other):
+    layer, x = oprt.torch.FusedLinear(4, 3, activation="Relu"), torch.randn(5, 4)
+    layer(x)
+    layer.activation = other()
+    torch.testing.assert_close(layer(x), F.linear(x, layer.weight, layer.bias).tanh())
+
+
+def test_starting_on_the_meta_device():
+    with torch.device("meta"):
+        activation = oprt.torch.PSmish(1.5, learnable=True)
+        layer = oprt.torch.FusedLinear(4, 3, dtype=torch.float64, activation=activation)
+    layer.to_empty(device="cpu").apply(lambda module: module.reset_parameters())
+    assert (activation.alpha.item(), activation.alpha.dtype) == (1.5, torch.float64)
+
+
 def test_every_activation_of_nn_has_a_module():
     names = set(oprt.nn.__all__) - {"Layer", "LayerNorm", "Sequential", "FusedLinear"}
     x = torch.linspace(-3, 3, 9)
@@ -83,7 +99,7 @@ def test_every_activation_of_nn_has_a_module():
         (lambda: oprt.torch.Elu(alpah=1), "Did you mean 'alpha'"),
         (lambda: oprt.torch.Relu(learnable=True), r"float attributes are \[\]"),
         (lambda: oprt.torch.FusedLinear(2, 2, "Mish"), "Did you mean activation='Mish'"),
-        (lambda: oprt.torch.FusedLinear(2, 2, activation=torch.nn.ReLU()), "an oprt op or module"),
+        (lambda: oprt.torch.FusedLinear(2, 2, activation=torch.relu), "an op or a module"),
     ],
 )
 def test_errors(make, message):

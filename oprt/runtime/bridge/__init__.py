@@ -9,20 +9,22 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from oprt.dtypes import DType
+
 
 def is_being_compiled() -> bool:
     """Whether torch.compile is reading this code, rather than Python running it."""
     return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
-def is_needed(operands: Sequence[Any]) -> bool:
-    """Whether torch must take part in the call, and not only lend its memory."""
+def needs_of(operands: Sequence[Any]) -> tuple[bool, DType | None]:
+    """Whether torch must take part in the call, not only lend memory, and its autocast's dtype."""
     kind = getattr(sys.modules.get("torch"), "Tensor", ())
     if not (tensors := [each for each in operands if isinstance(each, kind)]):
-        return False
+        return False, None
     from oprt.runtime.bridge import rules
 
-    return rules.needs_torch(tensors) or rules.autocast_dtype(tensors[0]) is not None
+    return rules.needs_torch(tensors), rules.autocast_dtype(tensors[0])
 
 
 def without_gradients() -> contextlib.AbstractContextManager[Any]:

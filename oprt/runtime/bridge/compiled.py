@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import uuid
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,37 +11,49 @@ import torch
 from oprt.arrays.devices import device_name
 from oprt.arrays.lookup import TENSORS
 from oprt.arrays.tensor import Tensor
-from oprt.errors import OprtError
-from oprt.layout import Shape, memory_order
+from oprt.errors import ArgumentValueError
+from oprt.layout import memory_order
 from oprt.runtime.bridge import rules
 from oprt.runtime.bridge.rules import Tensors, Work, example_size
-from oprt.runtime.site import Site, trace_of
+from oprt.runtime.bridge.sizes import Rule, shapes_by, size_rule
+from oprt.runtime.site import Site
+from oprt.settings import this_thread
 
 # A compiled graph may run at any later time, so these are kept. A key is never used by another
 # process, whose graph torch's disk cache would otherwise take for this one's.
 works: dict[str, Work] = {}
+_rules: dict[str, Rule] = {}  # For those whose sizes may change.
 
 
 def apply(work: Work, tensors: Tensors) -> Tensors:
-    results: Tensors = custom_op(list(tensors), key_for(work))
+    if torch.compiler.is_exporting():
+        raise ArgumentValueError("torch.export cannot save an oprt call. Use oprt.onnx.save.")
+    works[key := f"{work.program.name}-{uuid.uuid4().hex}"] = work
+    results: Tensors = custom_op(list(tensors), key)
     return results
 
 
-def key_for(work: Work) -> str:
-    key = f"{work.program.name}-{uuid.uuid4().hex}"
-    works[key] = work
-    return key
-
-
 def _run(tensors: Tensors, key: str) -> list[Any]:
+    work, debug = works[key], this_thread.options.debug
+    if debug != work.options.debug:  # It must be able to examine a model that is already compiled.
+        work = replace(work, options=work.options._replace(debug=debug))
     with torch.no_grad():
-        return works[key].run(tensors)
+        results = work.run(tensors)
+    if key in _rules and [list(y.shape) for y in results] != shapes_by(_rules[key], tensors):
+        raise ArgumentValueError(
+            f"{work.program.name}: its results' sizes do not follow its inputs' as they did when "
+            "it was compiled. Compile with dynamic=False."
+        )
+    return results
 
 
 def _outputs(tensors: Tensors, key: str) -> list[Any]:
     """Empty tensors, laid out as the real plan lays its results out."""
     work, device = works[key], device_name(tensors[0].device)
-    operands: list[Any] = work.types(tensors, example_size)
+    rule = size_rule(work, tensors)
+    if any(isinstance(size, torch.SymInt) for x in tensors for size in x.shape):
+        _rules[key] = rule
+    operands: list[Any] = work.types(tensors)
     for at, x in enumerate(tensors):
         strides = tuple(map(example_size, x.stride()))
         operands[at] = Tensor(0, operands[at]._replace(strides=strides, device=device), None, None)
@@ -53,52 +65,21 @@ def _outputs(tensors: Tensors, key: str) -> list[Any]:
             dtype=getattr(torch, value.dtype),
             device=tensors[0].device,
         )
-        for shape, (value, strides) in zip(
-            _symbolic_shapes(work, tensors), plan.outputs, strict=True
-        )
+        for shape, (value, strides) in zip(shapes_by(rule, tensors), plan.outputs, strict=True)
     ]
-
-
-def _symbolic_shapes(work: Work, tensors: Tensors) -> list[list[Any]]:
-    """oprt traces plain sizes. Tripling a symbol shows which sizes are multiples of it."""
-
-    def shapes_with_tripled(name: str | None) -> list[Shape]:
-        types = work.types(tensors, lambda n: example_size(n) * (3 if str(n) == name else 1))
-        return [value.shape for value in trace_of(work.program, types).graph.outputs]
-
-    plain = shapes_with_tripled(None)
-    shapes: list[list[Any]] = [list(shape) for shape in plain]
-    places = [(at, axis) for at, shape in enumerate(plain) for axis in range(len(shape))]
-    symbols = {str(n): n for x in tensors for n in x.shape if isinstance(n, torch.SymInt)}
-    for name, symbol in symbols.items():
-        size = example_size(symbol)
-        with contextlib.suppress(OprtError, IndexError):
-            tripled = shapes_with_tripled(name)
-            changed = [(at, axis) for at, axis in places if tripled[at][axis] != plain[at][axis]]
-            if all(
-                tripled[at][axis] == 3 * plain[at][axis] and plain[at][axis] % size == 0
-                for at, axis in changed
-            ):
-                for at, axis in changed:
-                    shapes[at][axis] = shapes[at][axis] // size * symbol
-                continue
-        int(symbol)  # Pins it: another size will compile again.
-    return shapes
 
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:  # torch passes these by name.
     tensors, ctx.key = inputs
     ctx.save_for_backward(*tensors)
+    ctx.set_materialize_grads(False)
 
 
 def _backward(context: Any, cotangents: Tensors) -> tuple[Any, None]:
-    work, wanted = works[context.key], context.needs_input_grad[0]
-    return rules.gradients(apply, work, context.saved_tensors, wanted, cotangents), None
-
-
-def _batched(_: Any, axes: Any, tensors: Tensors, key: str) -> tuple[Any, Any]:
-    results = rules.batched(apply, works[key], tensors, axes[0])
-    return results, [0] * len(results)
+    work, tensors, wanted = works[context.key], context.saved_tensors, context.needs_input_grad[0]
+    return rules.gradients(
+        apply, work, work.traced(tensors).graph, tensors, wanted, cotangents
+    ), None
 
 
 custom_op = torch.library.custom_op(
@@ -106,4 +87,3 @@ custom_op = torch.library.custom_op(
 )
 custom_op.register_fake(_outputs)
 custom_op.register_autograd(_backward, setup_context=_save)
-custom_op.register_vmap(_batched)

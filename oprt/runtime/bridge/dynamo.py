@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from oprt.caching import enrolled
 
@@ -26,7 +27,11 @@ def call(token: str, args: Any, kwargs: Any) -> Any:
 def _tensors_of_call(token: str, args: Any, kwargs: Any) -> list[Any]:
     """torch.compile does not read this. It runs it on stand-ins, which reach the custom op."""
     tensors: list[Any] = []
-    _latest["outline"] = _outline(enrolled[token](*_plain(args), **_plain(kwargs)), tensors)
+    result = enrolled[token](*_plain(args), **_plain(kwargs))
+    _latest["outline"] = _outline(result, tensors)
+    if any(isinstance(leaf, int | float) for leaf in tree_leaves(result)):
+        for leaf in tree_leaves((args, kwargs)):  # A number may come from a size, so pin them all.
+            _plain(list(getattr(leaf, "shape", ())))
     return tensors
 
 

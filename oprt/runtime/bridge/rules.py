@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,14 +12,27 @@ from typing import Any
 import torch
 
 from oprt.dtypes import DType, as_dtype
+from oprt.errors import ArgumentValueError
+from oprt.graph.ir import Graph
 from oprt.runtime import dispatch
 from oprt.runtime.context import changed
 from oprt.runtime.derived import Batched, Gradient
-from oprt.runtime.program import OperandType, Program
+from oprt.runtime.program import OperandType, Program, Traced
+from oprt.runtime.site import trace_of
 from oprt.settings import Options, this_thread
 from oprt.specs import ArraySpec
 
 Tensors = Sequence[Any]
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+
+
+def example_size(size: Any) -> int:
+    """A symbolic size's present value, without making a compiled graph depend on it."""
+    known: int | None = size if type(size) is int else size.node.hint
+    if known is None:
+        raise ArgumentValueError("oprt cannot be compiled on a size that depends on the data.")
+    return known
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,28 +55,47 @@ class Work:
         options = self.options._replace(stream=None, is_profiled=False)  # These end with the call.
         return Work(program, self.numbers, options, self.owner)
 
-    def types(self, tensors: Tensors, size_of: Callable[[Any], int] = int) -> list[OperandType]:
+    def types(
+        self, tensors: Tensors, size_of: Callable[[Any], int] = example_size
+    ) -> list[OperandType]:
         """As far as tracing reads them."""
         specs = [
             ArraySpec(tuple(map(size_of, x.shape)), as_dtype(x.dtype), (), "") for x in tensors
         ]
         return [*specs, *map(type, self.numbers)]
 
+    def traced(self, tensors: Tensors, size_of: Callable[[Any], int] = example_size) -> Traced:
+        return trace_of(self.program, self.types(tensors, size_of))
+
 
 Apply = Callable[[Work, Tensors], Tensors]
 
 
 def gradients(
-    apply: Apply, work: Work, tensors: Tensors, wanted: Sequence[bool], cotangents: Tensors
+    apply: Apply,
+    work: Work,
+    graph: Graph,
+    tensors: Tensors,
+    needed: Sequence[bool],
+    cotangents: Tensors,
 ) -> list[Any]:
     """From the inputs alone, and through `apply`, so that they can be differentiated in turn."""
     present = tuple(dy is not None and dy.is_floating_point() for dy in cotangents)
     given = [dy for dy, flag in zip(cotangents, present, strict=True) if flag]
-    if not given:
+    wanted = tuple(map(operator.and_, needed, _reached(graph, present)[-len(tensors) :]))
+    if not any(wanted):
         return [None] * len(tensors)
-    program = Gradient.of(work.program, (tuple(wanted), present))
+    program = Gradient.of(work.program, (wanted, present))
     found = iter(apply(work.derived(program), [*tensors, *given]))
     return [next(found) if flag else None for flag in wanted]
+
+
+@functools.lru_cache(maxsize=1024)
+def _reached(graph: Graph, outputs: tuple[bool, ...]) -> list[bool]:
+    """The inputs that these outputs use. An optimizer treats no gradient otherwise than zeros."""
+    chosen = list(itertools.compress(graph.outputs, outputs))
+    used = {*chosen, *(value for node in graph.needed_for(chosen) for value in node.inputs)}
+    return [value in used for value in graph.inputs]
 
 
 def batched(apply: Apply, work: Work, tensors: Tensors, axes: Sequence[int | None]) -> Tensors:
@@ -72,22 +107,17 @@ def batched(apply: Apply, work: Work, tensors: Tensors, axes: Sequence[int | Non
     return apply(replace(work, program=program), moved)
 
 
-def example_size(size: Any) -> int:
-    """A symbolic size's present value, without making a compiled graph depend on it."""
-    return int(size.node.hint if isinstance(size, torch.SymInt) else size)
-
-
 def is_traced(tensor: Any) -> bool:
     """Whether it stands for a tensor that a compiled graph will have."""
-    return bool(torch._subclasses.fake_tensor.is_fake(tensor))
+    is_plain = type(tensor) in _PLAIN and not _is_transformed(tensor)
+    return not is_plain and bool(torch._subclasses.fake_tensor.is_fake(tensor))
 
 
 def needs_torch(tensors: Tensors) -> bool:
-    has_gradients, is_mapped = (
-        torch.is_grad_enabled(),
-        torch._C._functorch.is_functorch_wrapped_tensor,
+    has_gradients = torch.is_grad_enabled()
+    return any(
+        (has_gradients and x.requires_grad) or _is_transformed(x) or is_traced(x) for x in tensors
     )
-    return any((has_gradients and x.requires_grad) or is_mapped(x) or is_traced(x) for x in tensors)
 
 
 def autocast_dtype(tensor: Any) -> DType | None:
