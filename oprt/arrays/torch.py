@@ -66,7 +66,7 @@ class TorchLibrary(NativeLibrary):
         def recognise(arrays: Sequence[Any]) -> list[int] | None:
             if not matches(*arrays) or stream_of(index) != stream or forward_ad._current_level >= 0:
                 return None
-            if needs_no_grad and torch.is_grad_enabled():
+            if (needs_no_grad and torch.is_grad_enabled()) or _is_recorded():
                 return None
             addresses = []
             for array in arrays:
