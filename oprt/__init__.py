@@ -27,8 +27,10 @@ __version__ = "0.1.0"
 def __getattr__(name: str) -> object:
     if name != "torch":  # It loads PyTorch, so only when it is asked for.
         raise AttributeError(f"module 'oprt' has no attribute {name!r}")
-    import oprt.torch
-
+    try:
+        import oprt.torch
+    except ModuleNotFoundError as error:
+        raise AttributeError("oprt.torch needs PyTorch.") from error
     return oprt.torch
 
 

@@ -18,7 +18,7 @@ from rich.table import Table
 import oprt
 from oprt import cuda, testing
 from oprt.backends.registry import REFERENCE, get_backend
-from oprt.errors import ArgumentValueError, DeviceError, OprtError
+from oprt.errors import ArgumentValueError, DeviceError, OprtError, require_package
 from oprt.plugins import discovery
 from oprt.testing import support
 
@@ -138,6 +138,7 @@ def _plot(races: Sequence[Any], path: Path) -> None:
 
 
 def _cache(arguments: Any, console: Console) -> bool:
+    require_package("cuda")
     from oprt.cuda import cache
 
     store = cache.store(cache.directory())
@@ -168,6 +169,7 @@ def _shape(text: str) -> tuple[int, ...]:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("oprt", description="A GPU operator runtime.")
+    parser.add_argument("--version", action="version", version=oprt.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(run: Any, summary: str) -> argparse.ArgumentParser:

@@ -1,6 +1,7 @@
 """Every error that oprt raises, and the wording that they share."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
 
 
@@ -36,6 +37,10 @@ class NotANumberError(OprtError, FloatingPointError):
     """Under `options(debug=True)`, a step has made a NaN."""
 
 
+class MissingPackageError(OprtError, ImportError):
+    """An optional dependency is not installed."""
+
+
 class CompileError(OprtError, ValueError):
     """NVRTC refused some source."""
 
@@ -54,6 +59,11 @@ class Unsupported(OprtError, ValueError):  # noqa: N818
     def __init__(self, reason: str, *, unless_dense: Iterable[object] = ()) -> None:
         super().__init__(reason)
         self.unless_dense = tuple(unless_dense)
+
+
+def require_package(name: str, extras: str = "the extra cu12 or cu13") -> None:
+    if importlib.util.find_spec(name) is None:
+        raise MissingPackageError(f"this needs the {name} package. Install oprt with {extras}.")
 
 
 def hint(name: object, known: Iterable[str], *, otherwise: str = "") -> str:

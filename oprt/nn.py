@@ -52,7 +52,8 @@ class Layer:
     Attributes that hold no array are settings: they must be hashable, and get no gradient.
     """
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
         register: Any = optree.register_pytree_node
         register(cls, _take_apart, cls._put_together, namespace=trees.NAMESPACE)
 
@@ -78,17 +79,21 @@ class Layer:
 
     def __repr__(self) -> str:
         def shown(value: Any) -> str:
-            return f"{value.dtype}{list(value.shape)}" if hasattr(value, "shape") else repr(value)
+            return f"{value.dtype}{list(value.shape)}" if _is_an_array(value) else repr(value)
 
         return (
             f"{type(self).__name__}({', '.join(f'{k}={shown(v)}' for k, v in vars(self).items())})"
         )
 
 
+def _is_an_array(value: Any) -> bool:
+    return trees.is_array(value) and hasattr(value, "shape")
+
+
 def _has_arrays(value: Any) -> bool:
     if isinstance(value, list | tuple | dict):
         return any(map(_has_arrays, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, Layer) or hasattr(value, "shape")
+    return isinstance(value, Layer) or _is_an_array(value) or isinstance(value, np.floating)
 
 
 def _take_apart(layer: Any) -> Any:

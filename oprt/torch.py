@@ -120,11 +120,16 @@ class FusedLinear(torch.nn.Linear):  # type: ignore[misc]
 
     def forward(self, x: Any) -> Any:
         activation = self.activation
-        if isinstance(activation, Activation) and type(activation).forward is Activation.forward:
+        if isinstance(activation, Activation) and _is_only_its_op(activation):
             token, settings = activation.op._token, activation.settings()
             return _fused_linear(x, self.weight, self.bias, token, settings)
         y = ops.linear(x, self.weight, self.bias)
         return y if activation is None else activation(y)
+
+
+def _is_only_its_op(module: Activation) -> bool:
+    has_hooks = module._forward_hooks or module._forward_pre_hooks
+    return type(module).forward is Activation.forward and not has_hooks
 
 
 def _as_module(activation: Any) -> Any:

@@ -64,7 +64,7 @@ class Tensor(Operators):
         return self._spec.shape
 
     @property
-    def size(self) -> int:
+    def size(self) -> int:  # One step shorter than the inherited one, for plugins' sake.
         return math.prod(self._spec.shape)
 
     @property
@@ -109,6 +109,9 @@ class Tensor(Operators):
     def __float__(self) -> float:
         return float(self.item())
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
     def __repr__(self) -> str:
         contents = np.array2string(self.numpy(), separator=", ", prefix="Tensor(")
         return f"Tensor({contents}, dtype={self._spec.dtype}, device={self.device!r})"
@@ -129,6 +132,8 @@ class Tensor(Operators):
 
     __iadd__, __isub__ = _in_place("Add"), _in_place("Sub")
     __imul__, __itruediv__ = _in_place("Mul"), _in_place("Div")
+    __ipow__, __iand__ = _in_place("Pow"), _in_place("And")
+    __ior__, __ixor__ = _in_place("Or"), _in_place("Xor")
 
     def _transposed(self, axes: Any) -> Tensor:
         axes = layout.checked_permutation(axes, self.ndim)

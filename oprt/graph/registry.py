@@ -35,6 +35,7 @@ def get_op(name: str) -> Op:
     """The op with this name. It has a `.schema`, a `.formula` and a `.doc`, and can be called."""
     if not (isinstance(name, str) and (name in visible or name in list_ops())):
         way_out = hint(name, visible, otherwise="oprt.list_ops() names them all.")
+        way_out = "Pass its name, not the op." if callable(name) else way_out
         raise UnknownNameError(f"Unknown op {name!r}. {way_out}")
     return visible[name]
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from oprt.errors import OprtError
+from oprt.errors import require_package
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -18,21 +17,12 @@ if TYPE_CHECKING:
 __all__ = ["load", "save"]
 
 
-class MissingPackageError(OprtError, ImportError):
-    """An optional dependency is not installed."""
-
-
-def _require_onnx() -> None:
-    if importlib.util.find_spec("onnx") is None:
-        raise MissingPackageError("oprt.onnx needs the onnx package: pip install 'oprt[onnx]'.")
-
-
 def load(path_or_model: str | os.PathLike[str] | ModelProto) -> Model:
     """An ONNX model as a jitted function, from named inputs to a dict of outputs.
 
     Call it with keywords, or with one mapping. Any of its `.weights` may be passed by name too.
     """
-    _require_onnx()
+    require_package("onnx", "the extra onnx")
     from oprt.onnx.model import Model
     from oprt.onnx.reading import read
 
@@ -46,7 +36,7 @@ def save(
 
     Arrays and floats among them become the file's inputs. A net takes the arguments of its `run`.
     """
-    _require_onnx()
+    require_package("onnx", "the extra onnx")
     from oprt.onnx.saving import model_of, write
 
     write(model_of(fn_or_net, example_args), path)

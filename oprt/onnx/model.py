@@ -81,8 +81,8 @@ class Model(Jitted):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._attempt(super().__call__, args, kwargs)
 
-    def explain(self, args: Any, kwargs: Any) -> Explanation:
-        explain = super().explain
+    def _explain(self, args: Any, kwargs: Any) -> Explanation:
+        explain = super()._explain
         explanation: Explanation = self._attempt(lambda feeds: explain((feeds,), {}), args, kwargs)
         return explanation
 

@@ -17,7 +17,7 @@ import numpy as np
 from oprt.arrays.tensor import Tensor
 from oprt.caching import BoundedCache
 from oprt.dtypes import DType, as_dtype
-from oprt.errors import ArgumentTypeError, ArgumentValueError, CompileError
+from oprt.errors import ArgumentTypeError, ArgumentValueError, CompileError, require_package
 from oprt.graph.tracing import frozen
 
 # Each dtype in C++, and its letter in signature.cuh.
@@ -66,6 +66,7 @@ class CudaKernel:
     def _compiled(
         self, template: Sequence[Any], capability: tuple[int, int]
     ) -> tuple[bytes, str, list[tuple[str, str]]]:
+        require_package("cuda")
         from oprt.cuda.compiler import compile_entry
 
         arguments = [

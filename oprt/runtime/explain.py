@@ -19,7 +19,7 @@ def explain(target: str | Callable[..., Any] | Net, /, *args: Any, **kwargs: Any
     """
     if isinstance(target, Net):
         jitted, arguments = target._bound(*args, **kwargs)
-        return jitted.explain(arguments, {})
+        return jitted._explain(arguments, {})
     if isinstance(target, Op) or not callable(target):
         return explain_op(target if isinstance(target, Op) else get_op(target), *args, **kwargs)
-    return (target if isinstance(target, Jitted) else Jitted(target)).explain(args, kwargs)
+    return (target if isinstance(target, Jitted) else Jitted(target))._explain(args, kwargs)

@@ -105,7 +105,7 @@ class Jitted:
         finally:
             closure.snapshot = outer
 
-    def explain(self, args: Any, kwargs: Any) -> Explanation:
+    def _explain(self, args: Any, kwargs: Any) -> Explanation:
         return dispatch.explain(*self._bind((args, kwargs)), None, ())
 
     def _bind(self, arguments: Any) -> tuple[FunctionCall, list[Any]]:

@@ -141,7 +141,7 @@ class Net:
     """Ops over named blobs, which run fused, as a jitted function does."""
 
     def __init__(self) -> None:
-        self._entries: list[Entry] = []
+        self._entries: tuple[Entry, ...] = ()
         self._jitted = _jitted(())
 
     def add(
@@ -189,8 +189,8 @@ class Net:
         return dict(gradients)
 
     def _append(self, entry: Entry) -> None:
-        self._entries.append(entry)
-        self._jitted = _jitted(tuple(self._entries))
+        self._entries += (entry,)
+        self._jitted = _jitted(self._entries)
 
     def run(
         self, feeds: Mapping[str, Any], outputs: str | Iterable[str] | None = None

@@ -51,13 +51,18 @@ def is_operand(leaf: Any) -> bool:
 
 def refuse_hidden_arrays(leaves: Iterable[Any]) -> None:
     """Arrays inside any other kind of object would go stale, or stay traced values."""
-    for leaf in leaves:
-        is_plain = hasattr(leaf, "__name__") or not hasattr(leaf, "__dict__")
-        if not is_plain and any(map(is_array, flatten_quickly(vars(leaf))[0])):
+    pending, seen = [(leaf, leaf) for leaf in leaves if not is_array(leaf)], set()
+    while pending:
+        leaf, outermost = pending.pop()
+        if is_array(leaf):
             raise ArgumentTypeError(
-                f"oprt cannot see the arrays inside a {type(leaf).__name__}. Keep them in dicts, "
-                "tuples, named tuples, lists or a subclass of oprt.nn.Layer."
+                f"oprt cannot see the arrays inside a {type(outermost).__name__}. Keep them in "
+                "dicts, tuples, named tuples, lists or a subclass of oprt.nn.Layer."
             )
+        if not hasattr(leaf, "__name__") and id(leaf) not in seen:
+            seen.add(id(leaf))
+            attributes = object.__getstate__(leaf)  # Its dict and its slots.
+            pending += [(inner, outermost) for inner in flatten_quickly(attributes)[0]]
 
 
 class Template:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from oprt import cuda
 from oprt.arrays.tensor import Tensor
 from oprt.backends.registry import get_backend
 from oprt.dtypes import DType, as_result_dtype
@@ -267,6 +268,8 @@ def check(
     """
     subject = Subject(op if isinstance(op, Op) else get_op(op), attributes)
     report = Report(subject.op.name, get_backend(backend).name)
+    if get_backend(backend).device_type == "cuda":
+        cuda.gpu("cuda:0")  # So that a missing GPU is not blamed on the kernel.
     kinds = list(map(as_result_dtype, [dtypes] if isinstance(dtypes, str) else dtypes))
     if others := [dtype for dtype in kinds if not dtype.is_floating]:
         raise ArgumentValueError(f"check takes floating dtypes, got {others[0]}.")

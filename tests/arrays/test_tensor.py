@@ -106,3 +106,12 @@ def test_a_broadcast_host_array(device):
 
 def test_built_in_ops_pickle_by_name():
     assert pickle.loads(pickle.dumps(oprt.ops.elu)) is oprt.ops.elu
+
+
+def test_every_in_place_operator_writes_through_a_view(device):
+    numbers, flags = oprt.asarray([1.0, 2.0, 3.0]), oprt.asarray([True, True, False])
+    some_numbers, some_flags = numbers[1:], flags[1:]
+    some_numbers **= 2
+    some_flags ^= True
+    assert (numbers.numpy().tolist(), flags.numpy().tolist()) == ([1, 4, 9], [True, False, True])
+    assert f"{numbers[2]:.1f}" == "9.0"

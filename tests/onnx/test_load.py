@@ -44,7 +44,7 @@ def test_importing_oprt_does_not_import_onnx():
         except oprt.OprtError as error:
             print(error)
     """
-    assert "oprt[onnx]" in run_python(code)
+    assert "the extra onnx" in run_python(code)
 
 
 def test_each_batch_size_shares_one_copy_of_the_weights(device):

@@ -1,6 +1,7 @@
 import functools
 import gc
 import re
+import typing
 import weakref
 from types import SimpleNamespace
 
@@ -169,6 +170,22 @@ def test_arrays_hidden_in_other_objects_are_refused():
         oprt.jit(lambda holder: holder)(SimpleNamespace(w=random(3)))
     with pytest.raises(TypeError, match="arrays inside a SimpleNamespace"):
         oprt.jit(lambda x: SimpleNamespace(w=x))(random(3))
+
+    class Slotted:
+        __slots__ = ("inner", "itself")
+
+    outer = Slotted()
+    outer.inner, outer.itself = [SimpleNamespace(w=random(3))], outer
+    with pytest.raises(TypeError, match="arrays inside a Slotted"):
+        oprt.jit(lambda holder: holder.inner[0].w)(outer)
+
+
+def test_a_layer_may_be_generic_and_keep_a_dtype():
+    class Typed(oprt.nn.Layer, typing.Generic[typing.AnyStr]):
+        def __init__(self):
+            self.dtype, self.w = np.dtype("float32"), np.ones(2)
+
+    assert repr(Typed[str]()).startswith("Typed(dtype=dtype('float32'), w=float64[2]")
 
 
 def test_a_transform_sees_the_same_snapshots(device):

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 
@@ -95,3 +97,9 @@ def test_equal_blobs_have_gradients_of_their_own(device):
     product = oprt.Net().add("Mul", ["a", "b"], "y")
     product.add_gradient_ops("y")
     assert oprt.jit(lambda x: product.run({"a": x, "b": x * 3})["a_grad"])([1.0]) == 3
+
+
+def test_a_copy_grows_alone():
+    net = oprt.Net().add("Neg", "x", "y")
+    copy.copy(net).add("Abs", "y", "z")
+    assert "Abs" not in repr(net)

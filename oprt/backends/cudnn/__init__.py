@@ -21,7 +21,7 @@ class CudnnBackend(Backend):
     def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
         node, *others = region.graph.nodes
         if others:
-            raise Unsupported("cuDNN runs one activation at a time")
+            raise Unsupported("cuDNN runs one op at a time")
         if node.builtin in OPS:
             return AttentionKernel(region, node)
         mode = MODES.get((node.builtin or "").removesuffix("Gradient"))
