@@ -170,3 +170,10 @@ def test_constants_are_folded(device):
     function, x = oprt.jit(lambda x: x * ops.softmax(table @ table)[0]), random(8)
     assert [step.ops for step in oprt.explain(function, x).steps] == [("Mul",)]
     np.testing.assert_allclose(function(x), x * ops.softmax(table @ table)[0].numpy(), 1e-5)
+
+
+def test_only_kernels_with_few_or_busy_blocks_start_early():
+    specs = spec(1024), spec(2**26, dtype="bfloat16"), spec(2**26)
+    kernels = [plan_on_gpu(ops.elu, each).steps[0].kernel for each in specs]
+    assert [kernel.starts_early for kernel in kernels] == [True, True, False]
+    assert kernels[0].source == kernels[2].source

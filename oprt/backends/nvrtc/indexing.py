@@ -13,7 +13,6 @@ using namespace oprt;
 extern "C" __global__ void oprt_{name}(
     const {element}* source, const {index}* indices, {element}* result, int64*,
     int64 batch, int64 before, int64 size, int64 after, int64 count) {{
-  follow_previous_kernel();
   {call}(source, indices, result, {{batch, before, size, after, count}});
 }}
 """

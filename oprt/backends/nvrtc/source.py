@@ -19,7 +19,9 @@ from oprt.layout import FULL_ALIGNMENT, Axis, extent
 from oprt.specs import DeviceInfo
 
 HEADERS = Path(__file__).parent / "include"
-FOLLOW = "follow_previous_kernel();"
+FOLLOW = "if (starts_early) follow_previous_kernel();"
+# Starting early saves a microsecond or two, but blocks then start no quicker than one in 1.2 ns.
+FEW_BLOCKS, BUSY_BLOCK_BYTES = 2048, 8192
 _INT32_REACH = 2**31 - 2**26  # Leaves room for the threads that start past the end.
 
 
@@ -150,6 +152,11 @@ class Source:
     def kernel(
         self, device: DeviceInfo, *launches: Launch, workspace_bytes: int = 0
     ) -> GeneratedKernel:
+        blocks = math.prod(launches[0].grid)
+        moved = sum(value.size * value.dtype.itemsize for value in self.nest.operands)
+        pays = blocks <= FEW_BLOCKS or moved >= blocks * BUSY_BLOCK_BYTES
+        starts_early = pays and device.capability >= (9, 0)
+        self.number("starts_early", starts_early)
         scalars = [scalar for _, scalar in self.expressions.scalars]
         numbers, operands = tuple(self.numbers.values()), len(self.nest.operands)
         return GeneratedKernel(
@@ -160,6 +167,7 @@ class Source:
             numbers,
             scalars,
             workspace_bytes,
+            starts_early,
         )
 
     def text(self, operands: Iterable[Value], *more_parameters: str) -> str:
@@ -198,7 +206,9 @@ class GeneratedKernel(Kernel):
         numbers: Sequence[int],
         scalars: Sequence[Scalar] = (),
         workspace_bytes: int = 0,
+        starts_early: bool = False,
     ) -> None:
+        self.starts_early = starts_early
         self.source: str = source
         self.scalars, self.workspace_bytes = scalars, workspace_bytes
         self._capability, self._launches, self._numbers = device.capability, launches, numbers
@@ -217,7 +227,7 @@ class GeneratedKernel(Kernel):
                 block,
                 self._types,
                 self._numbers,
-                starts_early=self._capability >= (9, 0),
+                starts_early=self.starts_early,
             )
             for entry, grid, block in self._launches
         ]

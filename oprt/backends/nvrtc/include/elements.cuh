@@ -31,7 +31,7 @@ template <class T> constexpr bool is_half = sizeof(T) != sizeof(Computed<T>);
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 
-// On Hopper a kernel starts before the one ahead of it has ended, which hides the launch. It must
+// On Hopper a kernel may start before the one ahead of it has ended, which hides the launch. It must
 // call this before it touches global memory.
 INLINE void follow_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
