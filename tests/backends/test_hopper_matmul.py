@@ -5,8 +5,10 @@ import pytest
 
 import oprt
 from oprt import cuda, ops
+from oprt.backends.nvrtc import matmul
+from oprt.backends.nvrtc.matmul.tilings import tilings_for
 from tests import support
-from tests.support import AMPERE, assert_close_by_norm, eps, plan_on_gpu, random, spec, wide
+from tests.support import AMPERE, HOPPER, assert_close_by_norm, eps, plan_on_gpu, random, spec, wide
 
 HALVES = ["float16", "bfloat16"]
 
@@ -64,6 +66,11 @@ EPILOGUES = {
         lambda x, w, a, b, c, d, e, f: ((x @ w * a + b) * c + d) * e + f,
         lambda x, w, a, b, c, d, e, f: ((x @ w * a + b) * c + d) * e + f,
     ),
+    "shared memory full of inputs": (
+        "mmmm",
+        lambda x, w, a, b, c, d: ((x @ w * a + b) * c + d).astype("float32"),
+        lambda x, w, a, b, c, d: (x @ w * a + b) * c + d,
+    ),
 }
 
 
@@ -71,6 +78,16 @@ EPILOGUES = {
 def needs_hopper_or_no_gpu():
     if cuda.is_available() and cuda.gpu("cuda:0").info.capability != (9, 0):
         pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(params=["small tile", "large tile"])
+def either_tile(request, monkeypatch):
+    """Each is tried on the other's shapes too, as tuning may choose it there."""
+
+    def reordered(*arguments):
+        return sorted(tilings_for(*arguments)[:2], reverse=request.param == "large tile")
+
+    monkeypatch.setattr(matmul, "tilings_for", reordered)
 
 
 def operands(kinds, m, k, n, dtype, order="CF"):
@@ -127,14 +144,15 @@ def test_compiles_for_hopper(name, dtype, order):
     kinds, function, _ = EPILOGUES[name]
     specs = specs_of(operands(kinds, 256, 64, 128, dtype, order))
     (step,) = plan_on_gpu(function, *specs, prefer=("nvrtc",)).steps
-    for kernel in step.kernel.candidates():
-        support.assert_compiles(kernel.source, (9, 0))
+    problem = matmul.read_problem(step.region)
+    for tiling in tilings_for(problem, HOPPER):
+        support.assert_compiles(matmul.MatmulKernel(problem, [tiling], HOPPER).source, (9, 0))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", EPILOGUES)
 @pytest.mark.parametrize("dtype", HALVES)
-def test_random_shapes(name, dtype):
+def test_random_shapes(name, dtype, either_tile):
     rng = np.random.default_rng(list(EPILOGUES).index(name))
     sizes = [(1, 8, 8), (257, 72, 264), (5000, 200, 1608)]
     sizes += [(rng.integers(1, 700), *(8 * rng.integers(1, 90, 2))) for _ in range(5)]
@@ -145,38 +163,37 @@ def test_random_shapes(name, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["activation", "gated", "derivative"])
 @pytest.mark.parametrize("order", ["CC", "FC", "FF"])
-def test_either_factor_may_be_transposed(name, order):
+def test_either_factor_may_be_transposed(name, order, either_tile):
     check(name, 520, 328, 392, "bfloat16", order)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("n", [1, 7, 250, 1001])
-def test_any_number_of_columns_with_weights_as_n_by_k(n):
+def test_any_number_of_columns_with_weights_as_n_by_k(n, either_tile):
     check("vectors and a residual", 300, 136, n, "float16")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["second output", "gated"])
 def test_every_tiling_gives_the_same_bits(name, monkeypatch):
-    from oprt.backends.nvrtc import matmul
-
     kinds, function, reference = EPILOGUES[name]
     arrays = operands(kinds, 9000, 328, 1672, "bfloat16")
     (step,) = plan_on_gpu(function, *specs_of(arrays), prefer=("nvrtc",)).steps
     results = []
-    for kernel in step.kernel.candidates():
-        monkeypatch.setattr(matmul, "tilings_for", lambda _, kernel=kernel: [kernel.tiling])
+    for tiling in tilings_for(matmul.read_problem(step.region), HOPPER):
+        monkeypatch.setattr(matmul, "tilings_for", lambda *_, tiling=tiling: [tiling])
         results.append(run_in_one_launch(lambda *xs: function(*xs), arrays))
         assert_right(results[-1], reference(*map(wide, arrays)), "bfloat16")
         np.testing.assert_array_equal(wide(results[-1]), wide(results[0]))
-    assert len(results) > 1
+    assert len(results) > 2
 
 
 @pytest.mark.gpu
-def test_windows_of_larger_arrays():
+@pytest.mark.parametrize("rows", [100, 3000])
+def test_windows_of_larger_arrays(rows):
     x, w, b, out = (
         oprt.asarray(random(*shape, dtype="float16"))
-        for shape in [(3, 100, 160), (256, 200), (500,), (3, 100, 256)]
+        for shape in [(3, rows, 160), (256, 200), (500,), (3, rows, 256)]
     )
     expected = wide(out)
     x, w, b = x[..., 16:91], w[8:211, 8:83], b[1:407:2]  # Ragged, but their rows are aligned.
@@ -186,7 +203,7 @@ def test_windows_of_larger_arrays():
 
 
 @pytest.mark.gpu
-def test_nan_and_infinity_stay_in_their_row_and_column():
+def test_nan_and_infinity_stay_in_their_row_and_column(either_tile):
     x, w, b = operands("r", 300, 72, 264, "bfloat16")
     x[7, 71], x[299, 0], w[3, 263], b[5] = np.nan, np.inf, np.nan, -np.inf
     result = wide(run_in_one_launch(lambda x, w, b: ops.elu(x @ w + b), [x, w, b]))
@@ -197,7 +214,7 @@ def test_nan_and_infinity_stay_in_their_row_and_column():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["activation", "derivative", "gated"])
-def test_a_thousand_runs_give_the_same_bits(name):
+def test_a_thousand_runs_give_the_same_bits(name, either_tile):
     kinds, function, _ = EPILOGUES[name]
     arrays = [oprt.asarray(x) for x in operands(kinds, 6000, 200, 1400, "bfloat16")]
     jitted, first = oprt.jit(function), run_in_one_launch(function, arrays)
@@ -207,7 +224,7 @@ def test_a_thousand_runs_give_the_same_bits(name):
 
 
 @pytest.mark.gpu
-def test_each_layer_waits_for_the_one_before():
+def test_each_layer_waits_for_the_one_before(either_tile):
     x, w, b = operands("r", 4000, 256, 256, "float16")
     expected = wide(x)
     for _ in range(12):
@@ -232,15 +249,26 @@ def test_a_new_m_compiles_nothing():
         for m in (2, 3, 1000, 65536)
     ]
     assert len({plan.steps[0].kernel.source for plan in plans}) == 1
+    assert [plan.steps[0].kernel.tiling.rows for plan in plans] == [64, 64, 64, 128]
+
+
+@pytest.mark.parametrize(
+    ("name", "m", "k", "n"),
+    [("activation", 1, 768, 3072), ("activation", 128, 384, 1536), ("gated", 16, 4096, 4096)],
+)
+def test_a_small_layer_is_one_launch_without_being_asked(name, m, k, n):
+    kinds, function, _ = EPILOGUES[name]
+    (step,) = plan_on_gpu(function, *specs_of(operands(kinds, m, k, n, "float16"))).steps
+    assert step.offer[1] == "nvrtc"
 
 
 @pytest.mark.parametrize(
     ("m", "k", "dtype", "info", "reason"),
     [
         (16384, 768, "bfloat16", AMPERE, "needs a Hopper GPU"),
-        (16384, 768, "float32", support.HOPPER, "takes float16 and bfloat16"),
-        (16384, 770, "bfloat16", support.HOPPER, "multiples of 16 bytes"),
-        (4, 8192, "bfloat16", support.HOPPER, "likely to be slower"),
+        (16384, 768, "float32", HOPPER, "takes float16 and bfloat16"),
+        (16384, 770, "bfloat16", HOPPER, "multiples of 16 bytes"),
+        (4, 8192, "bfloat16", HOPPER, "likely to be slower"),
     ],
 )
 def test_explain_says_why_two_kernels_run(m, k, dtype, info, reason):

@@ -54,8 +54,8 @@ def test_a_named_backend_gets_dense_copies_of_views():
         ({"activation": "relu"}, ["RELU_BIAS"]),
         ({"activation": "gelu"}, ["GELU_BIAS"]),
         ({"activation": "gelu", "reserve_space": True}, ["GELU_AUX_BIAS"]),
-        ({"activation": "Gelu"}, ["BIAS", "nvrtc"]),
-        ({"activation": "PSmish", "reserve_space": True}, ["BIAS", "nvrtc"]),
+        ({"activation": "Gelu"}, ["nvrtc"]),
+        ({"activation": "PSmish", "reserve_space": True}, ["nvrtc"]),
     ],
 )
 def test_epilogues(attributes, expected):
@@ -64,7 +64,7 @@ def test_epilogues(attributes, expected):
 
 def test_explain_says_why_an_epilogue_was_not_used():
     text = str(explain_on_gpu("FusedGemmEpilogue", X, Y, BIAS, activation="Gelu"))
-    assert "2 launches on cuda:0" in text
+    assert "1 launch on cuda:0" in text
     assert "not cublaslt: its GELU is the tanh form, and this is the erf form" in text
 
 

@@ -4,35 +4,35 @@
 // ring of stages filled from a and b. Its consumer warpgroups each own a whole tile, and take turns
 // at the tensor cores: while one multiplies, the others apply the formula to the sums they hold.
 // The two blocks of a cluster take tiles one above the other, and each loads half of b for both.
+// A small product has nothing to hide behind, so its blocks work alone, with one consumer each.
 #pragma once
 #include "epilogue.cuh"
 #include "wgmma.cuh"
 
 namespace oprt {
 
-constexpr int SHARED_BYTES = 227 << 10;
 constexpr int PRODUCER_REGISTERS = 24, CONSUMERS_REGISTERS = 480;  // Of 512 for a thread of each role.
-constexpr int RELEASING_WARPS = 2 * 4;  // One consumer in each block of the cluster reads a stage.
-constexpr int GROUP = 8;                // The rows of tile pairs that are finished together.
+constexpr int GROUP = 8;  // The rows of clusters' tiles that are finished together.
 
 struct Sizes { int m, n, k; };
 
 // A gated layer has two products. Each takes half of the tile's columns, from a b of its own.
-template <class Element, int Rows, int Columns, int Consumers, int Products, bool AAlongK, bool BAlongK>
+template <class Element, int Rows, int Columns, int Consumers, int Blocks, int SharedBytes,
+          int Products, bool AAlongK, bool BAlongK>
 struct Tiling {
   using T = Element;
   using Share = oprt::Share<Rows / 64, Columns / 64 / Products>;
   using Sums = oprt::Sums<Share, Products>;
-  static constexpr int bands = Rows / 64, consumers = Consumers;
+  static constexpr int bands = Rows / 64, consumers = Consumers, blocks = Blocks, shared_bytes = SharedBytes;
   static constexpr int a_bytes = Rows * BOX_ROW_BYTES, stage_bytes = (Rows + Columns) * BOX_ROW_BYTES;
-  static constexpr bool a_along_k = AAlongK, b_along_k = BAlongK;
+  static constexpr bool a_along_k = AAlongK, b_along_k = BAlongK, takes_turns = Consumers > 1;
 
   Sizes sizes;
 
   INLINE int steps() const { return (sizes.k + BOX_WIDTH - 1) / BOX_WIDTH; }
-  INLINE uint32 down() const { return (sizes.m + 2 * Rows - 1) / (2 * Rows); }
+  INLINE uint32 down() const { return (sizes.m + Blocks * Rows - 1) / (Blocks * Rows); }
   INLINE uint32 across() const { return (sizes.n + Share::columns - 1) / Share::columns; }
-  INLINE uint32 index(int turn) const { return blockIdx.x / 2 + turn * (gridDim.x / 2); }
+  INLINE uint32 index(int turn) const { return blockIdx.x / Blocks + turn * (gridDim.x / Blocks); }
   INLINE bool has(int turn) const { return index(turn) < down() * across(); }
 
   // The block's tile on this turn. Clusters go down a few rows of tiles before they move across, so
@@ -40,7 +40,8 @@ struct Tiling {
   INLINE Corner operator[](int turn) const {
     const uint32 top = index(turn) / (GROUP * across()) * GROUP;
     const uint32 within = index(turn) - top * across(), height = min(down() - top, GROUP);
-    return {int(2 * (top + within % height) + blockIdx.x % 2) * Rows, int(within / height) * Share::columns};
+    const uint32 row = Blocks * (top + within % height) + blockIdx.x % Blocks;
+    return {int(row) * Rows, int(within / height) * Share::columns};
   }
 
   // Starts the loads for 64 values of k. `maps` has that of a, and then that of each b.
@@ -51,18 +52,20 @@ struct Tiling {
       const int m = tile.row + 64 * band;
       maps[0].load(AAlongK ? m : k, AAlongK ? k : m, stage + band * SQUARE_BYTES, full);
     }
-    const int half = blockIdx.x % 2 * 32;
+    const int half = blockIdx.x % Blocks * 32;
 #pragma unroll
     for (int square = 0; square < Columns / 64; ++square) {
       const int n = tile.column + square % Share::across * 64;
       const uint32 target = stage + a_bytes + square * SQUARE_BYTES + half * BOX_ROW_BYTES;
-      maps[1 + square / Share::across].load_for_pair((BAlongK ? n : k) + half, BAlongK ? k : n, target, full);
+      const TensorMap& b = maps[1 + square / Share::across];
+      if constexpr (Blocks == 1) b.load(BAlongK ? n : k, BAlongK ? k : n, target, full);
+      else b.load_for_pair((BAlongK ? n : k) + half, BAlongK ? k : n, target, full);
     }
   }
 };
 
 // A place in the ring. The stages come first in memory, and then two barriers for each.
-template <int Stages, int StageBytes> struct Ring {
+template <int Stages, int StageBytes, int Blocks> struct Ring {
   static constexpr int stages = Stages;
   uint32 memory, slot, lap;
 
@@ -74,9 +77,9 @@ template <int Stages, int StageBytes> struct Ring {
   }
   INLINE void skip(uint32 steps) { lap += (slot + steps) / Stages, slot = (slot + steps) % Stages; }
 
-  // The other block writes here too, so each warp tells both.
+  // Every block of the cluster writes here, so each warp tells them all.
   INLINE void release() const {
-    if (lane_of_warp() < 2) empty().arrive_in(lane_of_warp());
+    if (lane_of_warp() < Blocks) empty().arrive_in(lane_of_warp());
   }
 };
 
@@ -88,7 +91,7 @@ template <class Tiling, class Ring> INLINE void produce(Tiling tiles, const Tens
       Tiling::load(maps, tile, step * BOX_WIDTH, ring.stage(), ring.full());
     }
   }
-  // The block must outlive the other block's last arrivals at its barriers.
+  // The block must outlive the cluster's last arrivals at its barriers.
   for (int step = 0; step < Ring::stages; ++step, ring.advance()) ring.empty().wait(~ring.lap % 2);
 }
 
@@ -102,7 +105,7 @@ INLINE void grant_turn(int consumer) {
 
 template <class Tiling, class Ring>
 INLINE void sum_tile(Tiling tiles, int turn, Ring& ring, typename Tiling::Sums& sums) {
-  if (turn > 0) await_turn(turn % Tiling::consumers);
+  if (Tiling::takes_turns && turn > 0) await_turn(turn % Tiling::consumers);
   Ring previous = ring;
 #pragma unroll 1
   for (int step = 0; step < tiles.steps(); ++step, previous = ring, ring.advance()) {
@@ -123,7 +126,7 @@ INLINE void sum_tile(Tiling tiles, int turn, Ring& ring, typename Tiling::Sums& 
     wait_for_batches<1>();  // One batch stays in flight, so the tensor cores never wait for this loop.
     if (step > 0) previous.release();
   }
-  if (tiles.has(turn + 1)) grant_turn((turn + 1) % Tiling::consumers);
+  if (Tiling::takes_turns && tiles.has(turn + 1)) grant_turn((turn + 1) % Tiling::consumers);
   wait_for_batches<0>();
   previous.release();
 #pragma unroll
@@ -155,14 +158,15 @@ template <class Tiling, int Maps, class Formula, class... Operands>
 INLINE void multiply(Tiling tiles, const TensorMaps<Maps>& maps, Formula formula, Operands... operands) {
   extern __shared__ __align__(SWIZZLE_BYTES) char shared[];
   constexpr int warps = 4 * Tiling::consumers, scratch_bytes = (scratch_of<Tiling, Operands>() + ...);
-  constexpr int stages = (SHARED_BYTES - scratch_bytes) / (Tiling::stage_bytes + 16);
+  constexpr int stages = (Tiling::shared_bytes - scratch_bytes) / (Tiling::stage_bytes + 16);
   static_assert(stages >= 2);
-  using Stages = Ring<stages, Tiling::stage_bytes>;
+  using Stages = Ring<stages, Tiling::stage_bytes, Tiling::blocks>;
   const Stages ring{shared_address(shared) + scratch_bytes};
 
   if (threadIdx.x < stages) {
     const Stages own{ring.memory, threadIdx.x};
-    own.full().reset(1), own.empty().reset(RELEASING_WARPS);
+    own.full().reset(1);
+    own.empty().reset(4 * Tiling::blocks);  // The warps of one consumer in each block read a stage.
   }
   if (threadIdx.x < Maps) maps.of[threadIdx.x].warm();
   meet_cluster();
@@ -170,10 +174,12 @@ INLINE void multiply(Tiling tiles, const TensorMaps<Maps>& maps, Formula formula
 
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // The shuffle tells the compiler that it is uniform.
   if (warp >= warps) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
+    if constexpr (Tiling::takes_turns)
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
     if (warp == warps && is_elected()) produce(tiles, maps.of, ring);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMERS_REGISTERS / Tiling::consumers));
+    if constexpr (Tiling::takes_turns)
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMERS_REGISTERS / Tiling::consumers));
     char* scratch = shared;
     ((operands.template attach<typename Tiling::Share>(scratch, warp, warps), scratch += scratch_of<Tiling, Operands>()), ...);
     consume(tiles, warp, ring, formula, operands...);

@@ -24,9 +24,10 @@ struct Descriptor {
 };
 
 // PTX has no arrays, so each width of the instruction must name all its registers.
-#define NAMES_64 \
+#define NAMES_32 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
-  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31" \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_64 NAMES_32 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define NAMES_96 NAMES_64 \
@@ -34,7 +35,8 @@ struct Descriptor {
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define SUMS_4(at) "+f"(sums[at]), "+f"(sums[at + 1]), "+f"(sums[at + 2]), "+f"(sums[at + 3])
 #define SUMS_16(at) SUMS_4(at), SUMS_4(at + 4), SUMS_4(at + 8), SUMS_4(at + 12)
-#define SUMS_64 SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48)
+#define SUMS_32 SUMS_16(0), SUMS_16(16)
+#define SUMS_64 SUMS_32, SUMS_16(32), SUMS_16(48)
 #define SUMS_96 SUMS_64, SUMS_16(64), SUMS_16(80)
 #define WGMMA(type, count, n, adds_at, a_at, b_at, flip_a_at, flip_b_at)                           \
   asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %" #adds_at ", 0;"                            \
@@ -43,8 +45,9 @@ struct Descriptor {
                : SUMS_##count                                                                      \
                : "r"(int(adds)), "l"(a.bits()), "l"(b.bits()),                                     \
                  "n"(int(!AAlongK)), "n"(int(!BAlongK)))
-#define WGMMA_OF_ANY_WIDTH(type)                                       \
-  if constexpr (Count == 64) WGMMA(type, 64, 128, 64, 65, 66, 67, 68); \
+#define WGMMA_OF_ANY_WIDTH(type)                                            \
+  if constexpr (Count == 32) WGMMA(type, 32, 64, 32, 33, 34, 35, 36);       \
+  else if constexpr (Count == 64) WGMMA(type, 64, 128, 64, 65, 66, 67, 68); \
   else WGMMA(type, 96, 192, 96, 97, 98, 99, 100);
 
 // Starts sums = a @ b, or sums += a @ b, for 64 rows, 2 * Count columns and one slice of k.

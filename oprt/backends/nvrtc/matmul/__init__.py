@@ -16,4 +16,4 @@ def matmul_kernel(region: Region, device: DeviceInfo) -> Kernel:
     if device.capability != (9, 0):
         raise Unsupported("its matmul needs a Hopper GPU (compute capability 9.0)")
     problem = read_problem(region)
-    return MatmulKernel(problem, tilings_for(problem)[0], device)
+    return MatmulKernel(problem, tilings_for(problem, device)[:2], device)

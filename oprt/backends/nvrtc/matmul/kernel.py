@@ -11,43 +11,46 @@ from oprt.graph.ir import Value
 from oprt.specs import DeviceInfo
 
 # As in matmul.cuh and epilogue.cuh.
-SHARED_BYTES = 227 << 10
-A_BOX_ROWS, B_BOX_ROWS, PIECE_ROWS = 64, 32, 16
+SQUARE_ROWS, PIECE_ROWS = 64, 16
 
 
 class MatmulKernel(Kernel):
-    """Sizes and strides are arguments, so a new M compiles nothing."""
+    """It launches the first of its tilings.
 
-    def __init__(self, problem: Problem, tiling: Tiling, device: DeviceInfo) -> None:
-        self._problem, self.tiling, self._device = problem, tiling, device
+    The others are compiled with it, and sizes and strides are arguments, so that a new M compiles
+    nothing.
+    """
+
+    def __init__(self, problem: Problem, tilings: Sequence[Tiling], device: DeviceInfo) -> None:
+        self._problem, self._device = problem, device
+        self.tiling = tiling = tilings[0]
         self._mapped = [
-            (problem.a.stored, A_BOX_ROWS),
-            *((b.stored, B_BOX_ROWS) for b in problem.bs),
+            (problem.a.stored, SQUARE_ROWS),
+            *((b.stored, SQUARE_ROWS // tiling.blocks) for b in problem.bs),
         ]
         self._pointed: list[Value] = []
-        self._block = (128 * (tiling.consumers + 1), 1, 1)
-        self._grid = (2 * min(tiling.pairs(problem), device.multiprocessors // 2), 1, 1)
+        self._grid, self._block = (tiling.grid(problem, device), 1, 1), (tiling.threads, 1, 1)
         self.drawback = drawback_of(problem, tiling, device)
 
         source = Source(problem.epilogue, "matmul.cuh")
-        bounds = f"__launch_bounds__({self._block[0]}, 1) __cluster_dims__(2)"
-        self._entry = source.add_entry("matmul", bounds, self._body(source))
+        sizes = braced(*(f"int({source.number(name, getattr(problem, name))})" for name in "mnk"))
+        formula, _ = source.formula("formula", problem.epilogue.sweeps[0], {})
+        operands = [self._operand(source, *operand) for operand in problem.operands]
+        body = [*formula, *call("multiply(tiles, maps, formula", operands)]
+        entries = {each: self._add_entry(source, each, sizes, body) for each in sorted(tilings)}
+        self._entry = entries[tiling]
         maps = f"const __grid_constant__ TensorMaps<{len(self._mapped)}> maps"
         self.source: str = source.text(self._pointed, maps)
         self.scalars = [scalar for _, scalar in source.expressions.scalars]
         self._numbers = tuple(source.numbers.values())
 
-    def _body(self, source: Source) -> list[str]:
-        problem = self._problem
-        sizes = [f"int({source.number(name, getattr(problem, name))})" for name in "mnk"]
-        settings = [problem.a.stored.value.dtype, *self.tiling, len(problem.bs)]
-        settings += [problem.a.along_k, problem.bs[0].along_k]
-        tiles = (
-            f"const Tiling<{', '.join(map(str, settings)).lower()}> tiles{braced(braced(*sizes))};"
-        )
-        formula, _ = source.formula("formula", problem.epilogue.sweeps[0], {})
-        operands = [self._operand(source, *operand) for operand in problem.operands]
-        return [tiles, *formula, *call("multiply(tiles, maps, formula", operands)]
+    def _add_entry(self, source: Source, tiling: Tiling, sizes: str, body: list[str]) -> str:
+        a, bs = self._problem.a, self._problem.bs
+        settings = [a.stored.value.dtype, *tiling, len(bs), a.along_k, bs[0].along_k]
+        tiles = f"const Tiling<{', '.join(map(str, settings)).lower()}> tiles{braced(sizes)};"
+        cluster = f" __cluster_dims__({tiling.blocks})" * (tiling.blocks > 1)
+        bounds = f"__launch_bounds__({tiling.threads}, 1){cluster}"
+        return source.add_entry(f"matmul_{tiling.rows}x{tiling.columns}", bounds, [tiles, *body])
 
     def _operand(self, source: Source, matrix: Matrix, access: Access) -> str:
         value = matrix.value
@@ -87,14 +90,9 @@ class MatmulKernel(Kernel):
         self._bind = binder(module, self._entry, letters, starts_early=True)
         self._loaded_on = device
 
-    def candidates(self) -> list[Kernel]:
-        """A kernel for each tiling, the likeliest first."""
-        return [
-            MatmulKernel(self._problem, each, self._device) for each in tilings_for(self._problem)
-        ]
-
-    def alternatives(self) -> list[Kernel]:
-        others = self.candidates()[1:]
+    def alternatives(self) -> Sequence[Kernel]:
+        tilings = tilings_for(self._problem, self._device)[1:]
+        others = [MatmulKernel(self._problem, [each], self._device) for each in tilings]
         for other in others:
             other.load(self._loaded_on)
         return others
@@ -111,4 +109,4 @@ class MatmulKernel(Kernel):
         pointers = [addresses[at] for at in self._pointers]
         maps = b"".join([self._tensor_map(addresses[at], *layout) for at, layout in self._maps])
         arguments = [*pointers, *scalars, workspace, *self._numbers, maps]
-        self._bind(self._grid, self._block, SHARED_BYTES, stream, arguments)()
+        self._bind(self._grid, self._block, self.tiling.shared_bytes, stream, arguments)()
