@@ -20,6 +20,9 @@ CASES = {
     "one query": ((2, 4, 1, 1, 77, 64), ((2, 1, 1, 77), "bool"), False),
     "one key": ((1, 1, 1, 1, 1, 8), None, False),
     "narrow": ((2, 2, 2, 9, 9, 12), None, False),
+    "brief, grouped and causal": ((2, 6, 2, 24, 40, 64), None, True),
+    "brief, one query": ((2, 4, 2, 1, 45, 64), ((2, 1, 1, 45), "bool"), False),
+    "brief and wide": ((1, 2, 2, 13, 16, 256), ((13, 16), None), False),
 }
 
 
@@ -62,15 +65,16 @@ def test_values_and_gradients(device, name):
         if keys > 1:
             assert_close_by_norm(result, right, dtype)
     assert_close_by_norm(ops.attention(q, k, v, mask, causal=causal), expected[0], dtype)
-    if device == "cuda" and name not in ("narrow", "one key", "one query"):
+    if device == "cuda" and queries > 1 and name != "narrow":
         explained = oprt.explain(both, q, k, v, mask, dy)
         assert [step.backend for step in explained.steps].count("cudnn") == 2, explained
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-def test_a_query_with_no_key_gives_zeros(device, dtype):
-    q, k, v = (random(2, 2, 16, 32, dtype=dtype, seed=seed) for seed in range(3))
-    mask = np.ones((2, 1, 16, 16), bool)
+@pytest.mark.parametrize("length", [16, 160])  # cuDNN has another engine for each.
+def test_a_query_with_no_key_gives_zeros(device, dtype, length):
+    q, k, v = (random(2, 2, length, 32, dtype=dtype, seed=seed) for seed in range(3))
+    mask = np.ones((2, 1, length, length), bool)
     mask[0, 0, 3] = False
     y, pullback = oprt.vjp(lambda *qkv: ops.attention(*qkv, mask), q, k, v)
     dq, dk, dv = pullback(np.ones_like(y))

@@ -1,5 +1,6 @@
 """Attention, forward or backward, through cuDNN's graph API."""
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -18,6 +19,7 @@ OPS = {"Attend": ("result", "log_totals"), "AttendGradient": ("dq", "dk", "dv")}
 HEADS_INSIDE = ("result", "dy", "dq", "dk", "dv")  # These are [batch, length, heads, width].
 DATA_TYPES = {DType.float16: "HALF", DType.bfloat16: "BFLOAT16", DType.float32: "FLOAT"}
 GRANULE = 256
+BRIEF_HEAD, FEW_HEADS = 4096, 128  # In elements, and over the whole batch.
 
 
 class Operand(NamedTuple):
@@ -138,13 +140,30 @@ def _frontend() -> Any:
 def _built(device: str, operands: tuple[Operand, ...], causal: bool) -> Any:
     """Building takes most of a second, and a model's layers are alike."""
     cudnn, (handle, lock) = _frontend(), binding.handle_for(device)
-    with lock:
-        try:
+    refusals = cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError
+
+    def build(*, allow_workspace: bool) -> Any:
+        with lock:
             graph = described_graph(operands, causal, handle.value)
+            if not allow_workspace:
+                graph.deselect_workspace_greater_than(0)
             graph.build([cudnn.heur_mode.A])
-        except (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
-            raise Unsupported(f"cuDNN has no plan for it: {str(error).strip():.200}") from None
-    return graph
+        return graph
+
+    if _is_brief(operands):
+        with contextlib.suppress(*refusals):
+            return build(allow_workspace=False)
+    try:
+        return build(allow_workspace=True)
+    except refusals as error:
+        raise Unsupported(f"cuDNN has no plan for it: {str(error).strip():.200}") from None
+
+
+def _is_brief(operands: tuple[Operand, ...]) -> bool:
+    """cuDNN's first choice clears its workspace in a launch of its own, which brief work feels."""
+    shapes = {operand.name: operand.shape for operand in operands}
+    is_short = all(math.prod(shapes[name][2:]) <= BRIEF_HEAD for name in "qkv")
+    return "dy" not in shapes and is_short and math.prod(shapes["q"][:2]) <= FEW_HEADS
 
 
 def described_graph(operands: tuple[Operand, ...], causal: bool, handle: int | None) -> Any:
