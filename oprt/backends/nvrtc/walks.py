@@ -38,7 +38,7 @@ class Walk:
     is_one_batch: bool = False  # Whether a thread's whole share of a row fits its registers.
     is_full: bool = False  # Whether the row also fills them exactly.
     takes_turns: bool = False  # Whether each block takes many rows.
-    held: Sequence[Value] = ()  # The inputs that stay there for all the sweeps.
+    held: Sequence[Value] = ()  # The inputs in those registers that differ from row to row.
 
 
 def _count(loops: Sequence[Axis]) -> int:
@@ -101,7 +101,7 @@ def _rows(nest: LoopNest, kept: list[Axis], folded: list[Axis]) -> Walk:
 def _held_rows(nest: LoopNest, kept: list[Axis], folded: list[Axis], device: DeviceInfo) -> Walk:
     """Each row is read once, into the registers of as many threads as that takes."""
     width, length = _widest_pack(nest, kept + folded), _count(folded)
-    inputs = [value for value in nest.swept_operands if value in nest.graph.inputs]
+    inputs = nest.swept_inputs
     held = [v for v in inputs if any(loop.strides[nest.place[v]] for loop in kept)]
     team = power_of_two_from(ceil_div(length, HELD_ELEMENTS))
     blocks = min(ceil_div(team, TEAM_BLOCK), MAX_CLUSTER) if device.capability >= (9, 0) else 1
