@@ -66,9 +66,9 @@ def test_one_kernel_and_no_intermediate(function, specs):
         (lambda x, w, b: ops.relu(x @ w.T + b), ["RELU_BIAS"]),
         (lambda x, w, b: ops.relu(ops.fc(x.reshape(4, 256, 384), w, b, axis=2)), ["RELU_BIAS"]),
         (lambda x, w, b: oprt.vmap(lambda row: ops.relu(w @ row + b))(x), ["RELU_BIAS"]),
-        (lambda x, w, b: ops.linear(x, w, b) + ops.linear(x, w, b) * 2, ["BIAS", "nvrtc"]),
+        (lambda x, w, b: ops.linear(x, w, b) + ops.linear(x, w, b) * 2, ["nvrtc"]),
         (lambda x, w, b: ops.layer_norm(ops.linear(x, w, b) + x), ["BIAS", "nvrtc"]),
-        (lambda x, w, b: ops.psmish(ops.linear(x, w, b)) * 2, ["BIAS", "nvrtc"]),
+        (lambda x, w, b: ops.psmish(ops.linear(x, w, b)) * 2, ["nvrtc"]),
     ],
 )
 def test_products_take_their_tails(function, expected):
@@ -177,3 +177,6 @@ def test_only_kernels_with_few_or_busy_blocks_start_early():
     kernels = [plan_on_gpu(ops.elu, each).steps[0].kernel for each in specs]
     assert [kernel.starts_early for kernel in kernels] == [True, True, False]
     assert kernels[0].source == kernels[2].source
+    tables = [(spec(1000, 64), spec(count, dtype="int64")) for count in (128, 2**20)]
+    gathers = [plan_on_gpu(ops.gather, *each).steps[0].kernel for each in tables]
+    assert [kernel.starts_early for kernel in gathers] == [True, False]

@@ -1,7 +1,14 @@
 """The kernels for Gather and its gradient."""
 
 from oprt.backends.contract import Region
-from oprt.backends.nvrtc.source import GeneratedKernel, Launch, ceil_div, power_of_two_from
+from oprt.backends.nvrtc.source import (
+    FOLLOW,
+    GeneratedKernel,
+    Launch,
+    ceil_div,
+    power_of_two_from,
+    should_start_early,
+)
 from oprt.errors import Unsupported
 from oprt.layout import alignment_of, dense_strides, same_strides
 from oprt.specs import DeviceInfo
@@ -12,7 +19,8 @@ using namespace oprt;
 
 extern "C" __global__ void oprt_{name}(
     const {element}* source, const {index}* indices, {element}* result, int64*,
-    int64 batch, int64 before, int64 size, int64 after, int64 count) {{
+    int64 batch, int64 before, int64 size, int64 after, int64 count, int64 starts_early) {{
+  {follow}
   {call}(source, indices, result, {{batch, before, size, after, count}});
 }}
 """
@@ -40,7 +48,11 @@ def indexing_kernel(region: Region, device: DeviceInfo) -> GeneratedKernel:
         depth = min(power_of_two_from(ceil_div(after, 32)), 32)
         element, call = source.dtype, f"scatter_add<{depth}>"
         across, rows = 32, batch * before * size * ceil_div(after, 32 * depth)
-    text = SOURCE.format(name=node.builtin, element=element, index=indices.dtype, call=call)
+    text = SOURCE.format(
+        name=node.builtin, element=element, index=indices.dtype, follow=FOLLOW, call=call
+    )
     down = THREADS // across
     launch = Launch(f"oprt_{node.builtin}", (ceil_div(rows, down), 1), (across, down))
-    return GeneratedKernel(text, device, [launch], 3, (batch, before, size, after, count))
+    starts_early = should_start_early(launch, [result], device)
+    numbers = batch, before, size, after, count, starts_early
+    return GeneratedKernel(text, device, [launch], 3, numbers, starts_early=starts_early)

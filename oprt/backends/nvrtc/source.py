@@ -52,6 +52,12 @@ class Launch(NamedTuple):
     block: tuple[int, int]
 
 
+def should_start_early(launch: Launch, moved: Iterable[Value], device: DeviceInfo) -> bool:
+    blocks, size = math.prod(launch.grid), sum(v.size * v.dtype.itemsize for v in moved)
+    pays = blocks <= FEW_BLOCKS or size >= blocks * BUSY_BLOCK_BYTES
+    return pays and device.capability >= (9, 0)
+
+
 class Source:
     """A module under construction. All its entry points take the same arguments."""
 
@@ -152,10 +158,7 @@ class Source:
     def kernel(
         self, device: DeviceInfo, *launches: Launch, workspace_bytes: int = 0
     ) -> GeneratedKernel:
-        blocks = math.prod(launches[0].grid)
-        moved = sum(value.size * value.dtype.itemsize for value in self.nest.operands)
-        pays = blocks <= FEW_BLOCKS or moved >= blocks * BUSY_BLOCK_BYTES
-        starts_early = pays and device.capability >= (9, 0)
+        starts_early = should_start_early(launches[0], self.nest.operands, device)
         self.number("starts_early", starts_early)
         scalars = [scalar for _, scalar in self.expressions.scalars]
         numbers, operands = tuple(self.numbers.values()), len(self.nest.operands)
