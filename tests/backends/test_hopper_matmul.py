@@ -269,6 +269,7 @@ def test_a_small_layer_is_one_launch_without_being_asked(name, m, k, n):
         (16384, 768, "float32", HOPPER, "takes float16 and bfloat16"),
         (16384, 770, "bfloat16", HOPPER, "multiples of 16 bytes"),
         (4, 8192, "bfloat16", HOPPER, "likely to be slower"),
+        (640, 2048, "bfloat16", HOPPER, "likely to be slower"),
     ],
 )
 def test_explain_says_why_two_kernels_run(m, k, dtype, info, reason):

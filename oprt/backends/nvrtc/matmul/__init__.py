@@ -1,7 +1,7 @@
 """Matrix products on Hopper, with any pointwise formula as their epilogue.
 
-`problem` reads the region, `tilings` chooses a tile and judges the kernel's chances, and `kernel`
-writes the source around matmul.cuh.
+`problem` reads the region, `tilings` chooses a tile, `estimates` judges the kernel's chances, and
+`kernel` writes the source around matmul.cuh.
 """
 
 from oprt.backends.contract import Kernel, Region

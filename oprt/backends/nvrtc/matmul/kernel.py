@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from oprt.backends.contract import Kernel
+from oprt.backends.nvrtc.matmul.estimates import drawback_of
 from oprt.backends.nvrtc.matmul.problem import Access, Matrix, Problem
-from oprt.backends.nvrtc.matmul.tilings import Tiling, drawback_of, tilings_for
+from oprt.backends.nvrtc.matmul.tilings import Tiling, tilings_for
 from oprt.backends.nvrtc.source import HEADERS, Source, braced, call
 from oprt.graph.ir import Value
 from oprt.specs import DeviceInfo

@@ -10,12 +10,18 @@ from oprt.backends.nest import LoopNest
 from oprt.backends.nvrtc.source import ceil_div
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
-from oprt.graph.ir import Graph, Value
+from oprt.graph.ir import Graph, Node, Value
 from oprt.graph.primitives import copy_node
 from oprt.layout import FULL_ALIGNMENT, Layout, Shape, broadcast_strides, collapse, dense_strides
 
 MAX_SIZE = 2**31 - 2**10  # Coordinates have 32 bits, and the last tile overhangs.
 ALIGNED = FULL_ALIGNMENT // 2  # TMA's 16 bytes, in elements.
+
+# Roughly, for 16-bit results. Any other primitive takes one.
+INSTRUCTIONS = {"Identity": 0, "Neg": 0, "Abs": 0, "Exp": 2, "Div": 2, "Log": 4, "Sqrt": 4}
+INSTRUCTIONS |= {"Rsqrt": 4, "Expm1": 7, "Log1p": 7, "Tanh": 9, "Erfc": 11, "Erf": 11}
+# These have branches, whose latency the few warps of an epilogue cannot hide.
+BRANCHING = dict.fromkeys(["Sin", "Cos", "Tan", "Atan", "Sinh", "Cosh", "Pow"], 100)
 
 
 class Matrix(NamedTuple):
@@ -76,6 +82,17 @@ class Problem:
     bs: list[Factor]  # Two in a gated layer.
     epilogue: LoopNest  # Its first inputs are the sums of each product.
     operands: list[tuple[Matrix, Access]]  # The rest of its inputs, and then its outputs.
+
+    @property
+    def instructions(self) -> int:
+        """Of the formula, for each result."""
+        return sum(map(_instructions, self.epilogue.graph.nodes))
+
+
+def _instructions(node: Node) -> int:
+    own = (INSTRUCTIONS | BRANCHING).get(node.op.name, 1)
+    precision = {DType.float32: 3, DType.float64: 20}.get(node.outputs[0].dtype, 1)
+    return own * precision if 1 < own < 100 else own
 
 
 def read_problem(region: Region) -> Problem:

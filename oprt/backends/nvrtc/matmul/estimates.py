@@ -1,0 +1,68 @@
+"""Whether the kernel is likely to beat the library's product followed by a pointwise kernel.
+
+The times are microseconds on one multiprocessor for 128 x 128 results, fitted on an H200.
+"""
+
+from collections.abc import Callable
+
+from oprt.backends.nvrtc.matmul.problem import Problem
+from oprt.backends.nvrtc.matmul.tilings import Tiling
+from oprt.specs import DeviceInfo
+
+TILE = 128 * 128
+PER_K = 0.0056  # At the tensor cores.
+PER_OPERAND = 0.7  # To move a 16-bit matrix through a pointwise kernel.
+PER_INSTRUCTION = 0.075  # Of a formula, there or in an epilogue.
+PER_PLAIN_MATRIX = 3.0  # In an epilogue, without TMA.
+SECOND_LAUNCH = 1.2
+LONE_TURN_MARGIN = 1.2  # One product in one turn gains little, and on an H100 it can lose.
+
+# A small product takes the time of its launches, and of one block's loads.
+SMALL_LAUNCH = 2.3
+SMALL_PER_K = 0.0017  # For a tile of 64 x 64.
+LIBRARY_PER_K = 0.0008  # Its tiles can be narrower still, or split k.
+
+# The time of the library's route, and the fused kernel's for a given time of its epilogue.
+Estimate = tuple[float, Callable[[float], float]]
+
+
+def drawback_of(problem: Problem, tiling: Tiling, device: DeviceInfo) -> str | None:
+    estimate = _estimate_large if tiling.blocks > 1 else _estimate_small
+    apart, fused = estimate(problem, tiling, device)
+    plain = [each.value for each, access in problem.operands if each.is_full and access.is_plain]
+    formula = PER_INSTRUCTION * problem.instructions
+    if fused(formula + PER_PLAIN_MATRIX * len(plain)) <= apart:
+        return None
+    if fused(formula) <= apart:
+        cause = f"it would move {plain[0]!r} element by element"
+    elif fused(min(formula, 1)) <= apart and problem.instructions > 30:
+        cause = "the formula is long"
+    else:
+        cause = "its tiles would leave much of the GPU idle"
+    return f"its matmul is likely to be slower than two kernels, as {cause}"
+
+
+def _estimate_large(problem: Problem, tiling: Tiling, device: DeviceInfo) -> Estimate:
+    """The library is credited with filling the GPU perfectly, so a close call goes to it."""
+    products, turns = len(problem.bs), tiling.turns(problem, device)
+    multiplying = PER_K * problem.k * products
+    matrices = {matrix for matrix, _ in problem.operands if matrix.is_full}
+    moved = 2 * products + sum(matrix.value.dtype.itemsize / 2 for matrix in matrices)
+    second = max(PER_OPERAND * moved, PER_INSTRUCTION * min(problem.instructions, 50))
+    tiles = problem.m * problem.n / TILE / device.multiprocessors
+    area = tiling.rows * tiling.columns / products / TILE
+
+    def fused(finishing: float) -> float:
+        turn = multiplying * (LONE_TURN_MARGIN if turns == products == 1 else 1)
+        turn += max(finishing - multiplying / 4, 0)  # They share instruction slots.
+        return area * (turns * turn + 2 * finishing)  # Nothing hides the last tile's formula.
+
+    launches = SECOND_LAUNCH + SMALL_LAUNCH * (products - 1)
+    return tiles * (multiplying + second) + launches, fused
+
+
+def _estimate_small(problem: Problem, tiling: Tiling, device: DeviceInfo) -> Estimate:
+    products, turns = len(problem.bs), tiling.turns(problem, device)
+    loading = SMALL_PER_K * problem.k * (1 + products) / 2
+    apart = products * (SMALL_LAUNCH + LIBRARY_PER_K * problem.k) + SMALL_LAUNCH
+    return apart, lambda finishing: SMALL_LAUNCH + turns * (loading + finishing * 64 * 64 / TILE)
