@@ -124,13 +124,10 @@ class LoopNest:
         return [value for value in self.graph.inputs if value in used]
 
     @functools.cached_property
-    def swept_inputs(self) -> list[Value]:
-        return self.inputs_for([value for sweep in self.sweeps for value in sweep.values])
-
-    @functools.cached_property
     def swept_operands(self) -> list[Value]:
         """The operands that some sweep reads or writes."""
-        return self.swept_inputs + [store.output for sweep in self.sweeps for store in sweep.stores]
+        inputs = self.inputs_for([value for sweep in self.sweeps for value in sweep.values])
+        return inputs + [store.output for sweep in self.sweeps for store in sweep.stores]
 
     @functools.cached_property
     def order(self) -> list[int]:

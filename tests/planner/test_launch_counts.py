@@ -172,6 +172,19 @@ def test_constants_are_folded(device):
     np.testing.assert_allclose(function(x), x * ops.softmax(table @ table)[0].numpy(), 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("function", "at_once"),
+    [
+        (lambda x, r, w, b: ops.layer_norm(x, w, b), True),
+        (lambda x, r, w, b: ops.layer_norm(x + r, w, b), False),
+        (lambda x, r, w, b: ops.layer_norm(ops.layer_norm(x, w, b), w[::-1], b[::-1]), False),
+    ],
+)
+def test_vectors_are_loaded_with_the_row_only_where_registers_are_spare(function, at_once):
+    (step,) = plan_on_gpu(function, X, X, ROW, ROW).steps
+    assert (step.kernel.source.count("walk.batch.read(") == 1) == at_once
+
+
 def test_only_kernels_with_few_or_busy_blocks_start_early():
     specs = spec(1024), spec(2**26, dtype="bfloat16"), spec(2**26)
     kernels = [plan_on_gpu(ops.elu, each).steps[0].kernel for each in specs]

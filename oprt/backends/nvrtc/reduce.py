@@ -77,9 +77,7 @@ class _Writer:
 
     def _one_turn(self) -> list[str]:
         lines = self._opening(self.walk, "kept", "folded")
-        lines += self._holders(self.nest.swept_operands)
-        if self.walk.is_one_batch:
-            lines += self._read(self.nest.swept_inputs)
+        lines += [*self._holders(self.nest.swept_operands), *self._read(self.walk.held)]
         lines += ["walk.begin();", *self._sweeps(), "if (!walk.writes) return;"]
         if self.parted:
             place = "blockIdx.y * kept_count + walk.answers_for"
@@ -94,7 +92,7 @@ class _Writer:
         nest, held = self.nest, self.walk.held
         lanes = str(self.walk.depth * self.walk.width)
         before = self._opening(self.walk, "kept", "folded")
-        inputs = nest.swept_inputs
+        inputs = [value for value in nest.swept_operands if value in nest.graph.inputs]
         vectors = [value for value in inputs if value not in held]  # The same for every row.
         before += [*self._holders(held, "next"), *self._read(held, "next")]
         before += [*self._holders(vectors), *self._read(vectors), "walk.begin();"]
@@ -133,7 +131,9 @@ class _Writer:
             lines += [*map(self._running, direct), *formula]
             arguments = ", ".join([f"sweep{number}", *map(self._name, operands)])
             if self.walk.is_one_batch:
-                lines.append(f"walk.batch.apply({arguments});")
+                late = [v for v in self.nest.inputs_for(sweep.values) if v not in self.walk.held]
+                late = [] if self.walk.takes_turns else late
+                lines += [*self._read(late), f"walk.batch.apply({arguments});"]
             else:
                 lines.append(f"walk.sweep({arguments});")
             lines += [

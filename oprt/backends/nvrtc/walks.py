@@ -38,7 +38,7 @@ class Walk:
     is_one_batch: bool = False  # Whether a thread's whole share of a row fits its registers.
     is_full: bool = False  # Whether the row also fills them exactly.
     takes_turns: bool = False  # Whether each block takes many rows.
-    held: Sequence[Value] = ()  # The inputs in those registers that differ from row to row.
+    held: Sequence[Value] = ()  # The inputs that stay there for all the sweeps.
 
 
 def _count(loops: Sequence[Axis]) -> int:
@@ -101,7 +101,7 @@ def _rows(nest: LoopNest, kept: list[Axis], folded: list[Axis]) -> Walk:
 def _held_rows(nest: LoopNest, kept: list[Axis], folded: list[Axis], device: DeviceInfo) -> Walk:
     """Each row is read once, into the registers of as many threads as that takes."""
     width, length = _widest_pack(nest, kept + folded), _count(folded)
-    inputs = nest.swept_inputs
+    inputs = [value for value in nest.swept_operands if value in nest.graph.inputs]
     held = [v for v in inputs if any(loop.strides[nest.place[v]] for loop in kept)]
     team = power_of_two_from(ceil_div(length, HELD_ELEMENTS))
     blocks = min(ceil_div(team, TEAM_BLOCK), MAX_CLUSTER) if device.capability >= (9, 0) else 1
@@ -116,7 +116,10 @@ def _held_rows(nest: LoopNest, kept: list[Axis], folded: list[Axis], device: Dev
     # Vectors as long as a cluster's row fall out of the L1 cache, so blocks keep them in registers.
     takes_turns = bool(nest.crossing) or (blocks > 1 and len(held) < len(inputs))
     if not takes_turns and len(held) < 2:
-        return walk  # Its branches make it recompute, and the registers saved are worth more.
+        # Not full: its branches make it recompute, and the registers saved are worth more. There
+        # is then room to load a norm's two vectors with the row, which saves a wait for memory.
+        has_room = len(inputs) <= 3 and threads <= TEAM_BLOCK
+        return replace(walk, held=inputs) if has_room else walk
     # In a full walk a spare thread repeats the last row, which a column's sum would count twice.
     has_spares = _count(kept) % (walk.block[0] // threads) != 0
     is_full = length == threads * blocks * width * depth and not (nest.crossing and has_spares)
