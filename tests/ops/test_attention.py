@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -81,6 +82,18 @@ def test_a_query_with_no_key_gives_zeros(device, dtype, length):
     assert not y[0, :, 3].any()
     assert not dq[0, :, 3].any()
     assert all(np.isfinite(x).all() and x.any() for x in (y, dq, dk, dv))
+
+
+@pytest.mark.parametrize("length", [16, 160])
+def test_padding_with_the_lowest_bfloat16(device, length):
+    q, k, v = (random(2, 2, length, 32, dtype="bfloat16", seed=seed) for seed in range(3))
+    mask = np.zeros((2, 1, 1, length), "bfloat16")
+    mask[0, ..., 9:] = mask[1] = ml_dtypes.finfo("bfloat16").min
+    y = ops.attention(q, k, v, mask)
+    unpadded = attended(wide(q[:1]), wide(k[:1, :, :9]), wide(v[:1, :, :9]))
+    assert_close_by_norm(y[:1], unpadded, "bfloat16")
+    all_padding = 0 if device == "cuda" else wide(v[1]).mean(1, keepdims=True)
+    np.testing.assert_allclose(wide(y[1]) - all_padding, 0, atol=4e-3)
 
 
 def test_a_row_of_very_low_scores(device):

@@ -19,7 +19,8 @@ OPS = {"Attend": ("result", "log_totals"), "AttendGradient": ("dq", "dk", "dv")}
 HEADS_INSIDE = ("result", "dy", "dq", "dk", "dv")  # These are [batch, length, heads, width].
 DATA_TYPES = {DType.float16: "HALF", DType.bfloat16: "BFLOAT16", DType.float32: "FLOAT"}
 GRANULE = 256
-BRIEF_HEAD, FEW_HEADS = 4096, 128  # In elements, and over the whole batch.
+# The most heads in a batch, rows in a head and elements in a head that count as brief work.
+BRIEF_HEADS, BRIEF_LENGTH, BRIEF_ELEMENTS = 128, 128, 4096
 
 
 class Operand(NamedTuple):
@@ -162,8 +163,10 @@ def _built(device: str, operands: tuple[Operand, ...], causal: bool) -> Any:
 def _is_brief(operands: tuple[Operand, ...]) -> bool:
     """cuDNN's first choice clears its workspace in a launch of its own, which brief work feels."""
     shapes = {operand.name: operand.shape for operand in operands}
-    is_short = all(math.prod(shapes[name][2:]) <= BRIEF_HEAD for name in "qkv")
-    return "dy" not in shapes and is_short and math.prod(shapes["q"][:2]) <= FEW_HEADS
+    return "dy" not in shapes and all(
+        batch * heads <= BRIEF_HEADS and length <= min(BRIEF_LENGTH, BRIEF_ELEMENTS // width)
+        for batch, heads, length, width in map(shapes.__getitem__, "qkv")
+    )
 
 
 def described_graph(operands: tuple[Operand, ...], causal: bool, handle: int | None) -> Any:
