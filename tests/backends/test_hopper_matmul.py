@@ -154,7 +154,7 @@ def test_compiles_for_hopper(name, dtype, order):
 @pytest.mark.parametrize("dtype", HALVES)
 def test_random_shapes(name, dtype, either_tile):
     rng = np.random.default_rng(list(EPILOGUES).index(name))
-    sizes = [(1, 8, 8), (257, 72, 264), (5000, 200, 1608)]
+    sizes = [(1, 8, 8), (13, 1096, 136), (63, 72, 64), (257, 72, 264), (5000, 200, 1608)]
     sizes += [(rng.integers(1, 700), *(8 * rng.integers(1, 90, 2))) for _ in range(5)]
     for m, k, n in sizes:
         check(name, int(m), int(k), int(n), dtype)
@@ -165,6 +165,14 @@ def test_random_shapes(name, dtype, either_tile):
 @pytest.mark.parametrize("order", ["CC", "FC", "FF"])
 def test_either_factor_may_be_transposed(name, order, either_tile):
     check(name, 520, 328, 392, "bfloat16", order)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("order", ["CF", "FF"])
+def test_few_rows_ignore_what_the_last_kernel_left_in_shared_memory(order):
+    kinds, function, _ = EPILOGUES["activation"]
+    run_in_one_launch(function, [x * np.nan for x in operands(kinds, 512, 1024, 2048, "float16")])
+    check("activation", 8, 1024, 2048, "float16", order)
 
 
 @pytest.mark.gpu
@@ -269,6 +277,7 @@ def test_a_small_layer_is_one_launch_without_being_asked(name, m, k, n):
         (16384, 768, "float32", HOPPER, "takes float16 and bfloat16"),
         (16384, 770, "bfloat16", HOPPER, "multiples of 16 bytes"),
         (4, 8192, "bfloat16", HOPPER, "likely to be slower"),
+        (72, 2048, "bfloat16", HOPPER, "too few or too empty"),
         (640, 2048, "bfloat16", HOPPER, "likely to be slower"),
     ],
 )

@@ -1,6 +1,6 @@
 // formula(a @ b, ...) for 16-bit matrices on Hopper, with the formula hidden behind the products.
 //
-// One block stays on each multiprocessor and works through many tiles. Its producer thread keeps a
+// A block stays on its multiprocessor and works through many tiles. Its producer thread keeps a
 // ring of stages filled from a and b. Its consumer warpgroups each own a whole tile, and take turns
 // at the tensor cores: while one multiplies, the others apply the formula to the sums they hold.
 // The two blocks of a cluster take tiles one above the other, and each loads half of b for both.
@@ -44,9 +44,13 @@ struct Tiling {
     return {int(row) * Rows, int(within / height) * Share::columns};
   }
 
+  // Filling a box with zeros is slow, so where a has few rows, the host makes its box that short.
+  // The rest of the square is left as it is, and reaches only sums that are never stored.
+  INLINE int rows_left_out() const { return Rows == 64 && AAlongK ? max(Rows - sizes.m, 0) : 0; }
+
   // Starts the loads for 64 values of k. `maps` has that of a, and then that of each b.
-  static INLINE void load(const TensorMap* maps, Corner tile, int k, uint32 stage, Barrier full) {
-    full.arrive_expecting(stage_bytes);
+  INLINE void load(const TensorMap* maps, Corner tile, int k, uint32 stage, Barrier full) const {
+    full.arrive_expecting(stage_bytes - rows_left_out() * BOX_ROW_BYTES);
 #pragma unroll
     for (int band = 0; band < bands; ++band) {
       const int m = tile.row + 64 * band;
@@ -88,7 +92,7 @@ template <class Tiling, class Ring> INLINE void produce(Tiling tiles, const Tens
     const Corner tile = tiles[turn];
     for (int step = 0; step < tiles.steps(); ++step, ring.advance()) {
       ring.empty().wait(~ring.lap % 2);
-      Tiling::load(maps, tile, step * BOX_WIDTH, ring.stage(), ring.full());
+      tiles.load(maps, tile, step * BOX_WIDTH, ring.stage(), ring.full());
     }
   }
   // The block must outlive the cluster's last arrivals at its barriers.

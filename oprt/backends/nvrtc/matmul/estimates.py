@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from oprt.backends.nvrtc.matmul.problem import Problem
 from oprt.backends.nvrtc.matmul.tilings import Tiling
+from oprt.backends.nvrtc.source import ceil_div
 from oprt.specs import DeviceInfo
 
 TILE = 128 * 128
@@ -21,6 +22,7 @@ LONE_TURN_MARGIN = 1.2  # One product in one turn gains little, and on an H100 i
 SMALL_LAUNCH = 2.3
 SMALL_PER_K = 0.0017  # For a tile of 64 x 64.
 LIBRARY_PER_K = 0.0008  # Its tiles can be narrower still, or split k.
+PER_ZERO = 6e-7  # That TMA fills in past an edge. All multiprocessors share this rate.
 
 # The time of the library's route, and the fused kernel's for a given time of its epilogue.
 Estimate = tuple[float, Callable[[float], float]]
@@ -38,7 +40,7 @@ def drawback_of(problem: Problem, tiling: Tiling, device: DeviceInfo) -> str | N
     elif fused(min(formula, 1)) <= apart and problem.instructions > 30:
         cause = "the formula is long"
     else:
-        cause = "its tiles would leave much of the GPU idle"
+        cause = "its tiles would be too few or too empty"
     return f"its matmul is likely to be slower than two kernels, as {cause}"
 
 
@@ -64,5 +66,9 @@ def _estimate_large(problem: Problem, tiling: Tiling, device: DeviceInfo) -> Est
 def _estimate_small(problem: Problem, tiling: Tiling, device: DeviceInfo) -> Estimate:
     products, turns = len(problem.bs), tiling.turns(problem, device)
     loading = SMALL_PER_K * problem.k * (1 + products) / 2
+    rows_past = 0 if tiling.is_cut_short(problem) else -problem.m % 64
+    columns_past = -problem.n % 64 * products
+    past_edges = rows_past * tiling.across(problem) + columns_past * ceil_div(problem.m, 64)
+    fixed = SMALL_LAUNCH + PER_ZERO * past_edges * problem.k
     apart = products * (SMALL_LAUNCH + LIBRARY_PER_K * problem.k) + SMALL_LAUNCH
-    return apart, lambda finishing: SMALL_LAUNCH + turns * (loading + finishing * 64 * 64 / TILE)
+    return apart, lambda finishing: fixed + turns * (loading + finishing * 64 * 64 / TILE)

@@ -26,7 +26,7 @@ class MatmulKernel(Kernel):
         self._problem, self._device = problem, device
         self.tiling = tiling = tilings[0]
         self._mapped = [
-            (problem.a.stored, SQUARE_ROWS),
+            (problem.a.stored, problem.m if tiling.is_cut_short(problem) else SQUARE_ROWS),
             *((b.stored, SQUARE_ROWS // tiling.blocks) for b in problem.bs),
         ]
         self._pointed: list[Value] = []

@@ -18,7 +18,12 @@ class Tiling(NamedTuple):
 
     @property
     def threads(self) -> int:
-        return 128 * (self.consumers + 1)
+        """The producer is one warp, or a warpgroup where it hands its registers to several."""
+        return 128 * self.consumers + (128 if self.consumers > 1 else 32)
+
+    def is_cut_short(self, problem: Problem) -> bool:
+        """Whether it loads only the rows that a has. matmul.cuh has the same rule."""
+        return problem.m < self.rows == 64 and problem.a.along_k
 
     def across(self, problem: Problem) -> int:
         return ceil_div(problem.n * len(problem.bs), self.columns)
