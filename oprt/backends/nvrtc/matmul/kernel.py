@@ -1,11 +1,12 @@
 """The source and the launch of a product with its epilogue."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from oprt.backends.contract import Kernel
 from oprt.backends.nvrtc.matmul.estimates import drawback_of
-from oprt.backends.nvrtc.matmul.problem import Access, Matrix, Problem
+from oprt.backends.nvrtc.matmul.problem import Access, Matrix, Problem, read_problem
 from oprt.backends.nvrtc.matmul.tilings import Tiling, tilings_for
 from oprt.backends.nvrtc.source import HEADERS, Source, braced, call
 from oprt.graph.ir import Value
@@ -23,7 +24,8 @@ class MatmulKernel(Kernel):
     """
 
     def __init__(self, problem: Problem, tilings: Sequence[Tiling], device: DeviceInfo) -> None:
-        self._problem, self._device = problem, device
+        # The problem is not kept: its copy of the formula would be a third of a plan's objects.
+        self._region, self._device = problem.region, device
         self.tiling = tiling = tilings[0]
         self._mapped = [
             (problem.a.stored, problem.m if tiling.is_cut_short(problem) else SQUARE_ROWS),
@@ -38,20 +40,12 @@ class MatmulKernel(Kernel):
         formula, _ = source.formula("formula", problem.epilogue.sweeps[0], {})
         operands = [self._operand(source, *operand) for operand in problem.operands]
         body = [*formula, *call("multiply(tiles, maps, formula", operands)]
-        entries = {each: self._add_entry(source, each, sizes, body) for each in sorted(tilings)}
+        entries = {each: _add_entry(source, problem, each, sizes, body) for each in sorted(tilings)}
         self._entry = entries[tiling]
         maps = f"const __grid_constant__ TensorMaps<{len(self._mapped)}> maps"
         self.source: str = source.text(self._pointed, maps)
         self.scalars = [scalar for _, scalar in source.expressions.scalars]
         self._numbers = tuple(source.numbers.values())
-
-    def _add_entry(self, source: Source, tiling: Tiling, sizes: str, body: list[str]) -> str:
-        a, bs = self._problem.a, self._problem.bs
-        settings = [a.stored.value.dtype, *tiling, len(bs), a.along_k, bs[0].along_k]
-        tiles = f"const Tiling<{', '.join(map(str, settings)).lower()}> tiles{braced(sizes)};"
-        cluster = f" __cluster_dims__({tiling.blocks})" * (tiling.blocks > 1)
-        bounds = f"__launch_bounds__({tiling.threads}, 1){cluster}"
-        return source.add_entry(f"matmul_{tiling.rows}x{tiling.columns}", bounds, [tiles, *body])
 
     def _operand(self, source: Source, matrix: Matrix, access: Access) -> str:
         value = matrix.value
@@ -74,10 +68,10 @@ class MatmulKernel(Kernel):
 
     def load(self, device: str) -> None:
         from oprt.cuda.compiler import load_module
-        from oprt.cuda.launching import LETTERS, binder
+        from oprt.cuda.launching import LETTERS
         from oprt.cuda.tensor_maps import MAP_BYTES, tensor_map
 
-        graph = self._problem.region.graph
+        graph = self._region.graph
         places = {value: at for at, value in enumerate(graph.inputs + graph.outputs)}
         self._pointers = [places[value] for value in self._pointed]
         self._tensor_map = tensor_map
@@ -88,12 +82,13 @@ class MatmulKernel(Kernel):
         letters = ["q"] * len(self._pointers) + [LETTERS[scalar.dtype] for scalar in self.scalars]
         letters += ["q"] * (1 + len(self._numbers)) + [f"{MAP_BYTES * len(self._maps)}s"]
         module = load_module(self.source, self._device.capability, HEADERS)
-        self._bind = binder(module, self._entry, letters, starts_early=True)
+        self._bind = _shared_binder(device, module, self._entry, tuple(letters))
         self._loaded_on = device
 
     def alternatives(self) -> Sequence[Kernel]:
-        tilings = tilings_for(self._problem, self._device)[1:]
-        others = [MatmulKernel(self._problem, [each], self._device) for each in tilings]
+        problem = read_problem(self._region)
+        tilings = tilings_for(problem, self._device)[1:]
+        others = [MatmulKernel(problem, [each], self._device) for each in tilings]
         for other in others:
             other.load(self._loaded_on)
         return others
@@ -111,3 +106,22 @@ class MatmulKernel(Kernel):
         maps = b"".join([self._tensor_map(addresses[at], *layout) for at, layout in self._maps])
         arguments = [*pointers, *scalars, workspace, *self._numbers, maps]
         self._bind(self._grid, self._block, self.tiling.shared_bytes, stream, arguments)()
+
+
+@functools.lru_cache(maxsize=256)
+def _shared_binder(device: str, module: Any, entry: str, letters: tuple[str, ...]) -> Any:
+    """A model's layers are alike. The device, which must be the current one, is only a key."""
+    from oprt.cuda.launching import binder
+
+    return binder(module, entry, letters, starts_early=True)
+
+
+def _add_entry(
+    source: Source, problem: Problem, tiling: Tiling, sizes: str, body: list[str]
+) -> str:
+    a, bs = problem.a, problem.bs
+    settings = [a.stored.value.dtype, *tiling, len(bs), a.along_k, bs[0].along_k]
+    tiles = f"const Tiling<{', '.join(map(str, settings)).lower()}> tiles{braced(sizes)};"
+    cluster = f" __cluster_dims__({tiling.blocks})" * (tiling.blocks > 1)
+    bounds = f"__launch_bounds__({tiling.threads}, 1){cluster}"
+    return source.add_entry(f"matmul_{tiling.rows}x{tiling.columns}", bounds, [tiles, *body])
