@@ -28,6 +28,7 @@ from oprt.settings import Options
 from oprt.specs import ArraySpec
 
 Vetoes = tuple[tuple[Offer, str], ...]
+_MANY_OBJECTS = 10_000
 
 
 class Prepared(NamedTuple):
@@ -121,6 +122,8 @@ def _collector_paused() -> Iterator[None]:
     try:
         gc.disable()
         yield
+        if was_enabled and gc.get_count()[0] > _MANY_OBJECTS:
+            gc.collect(1)  # One scan ages them fully. Left alone, each young generation makes one.
     finally:
         if was_enabled:
             gc.enable()
