@@ -113,17 +113,17 @@ class CudaKernel:
 
         `template` holds dtypes and integers. By default it is the first tensor's dtype.
         """
-        call = (grid, block, stream, template, shared_bytes, *arguments)
+        call = (grid, block, arguments, stream, template, shared_bytes)
         try:
             launch = self._launches[call]
         except (KeyError, TypeError):
             launch = self._bound(*call)
-            if all(map(_may_be_remembered, call)):
+            if _may_be_remembered(call):
                 self._launches.add(call, launch)
         launch()
 
     def _bound(
-        self, grid: Any, block: Any, stream: Any, template: Any, shared_bytes: Any, *arguments: Any
+        self, grid: Any, block: Any, arguments: Any, stream: Any, template: Any, shared_bytes: Any
     ) -> Callable[[], None]:
         # Of a tensor, only its dtype, its device and whether it may be written matter.
         kinds = [each._spec[1::2] if type(each) is Tensor else type(each) for each in arguments]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ from oprt.graph.registry import get_op
 from oprt.specs import ArraySpec, DeviceInfo, numpy_view
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_ARRAYS = (Tensor, np.ndarray)
+_NO_CALL = (None, None, None, None)
 
 
 @dataclass(frozen=True)
@@ -97,7 +96,7 @@ class _FunctionKernel(Kernel):
         floats = {name: value for name, value in attributes.items() if isinstance(value, Scalar)}
         self.scalars, self._float_names = list(floats.values()), list(floats)
         self._static = {name: value for name, value in attributes.items() if name not in floats}
-        self._calls: BoundedCache[tuple[int, ...], tuple[Any, Any, Any]] = BoundedCache(16)
+        self._calls: BoundedCache[tuple[int, ...], tuple[Any, ...]] = BoundedCache(16)
         self.source = f"{function.__module__}.{getattr(function, '__qualname__', function)}"
 
     def load(self, device: str) -> None:
@@ -125,24 +124,29 @@ class _FunctionKernel(Kernel):
     ) -> None:
         addresses = (*inputs, *outputs)
         # A loop takes turns among a few addresses, and building the arguments is much of a call.
-        bound, on, call = self._calls.get(addresses) or (None, None, None)
-        if call is None or scalars is not bound or stream is not on:
-            call = self._with_arguments(addresses, scalars, stream)
-            self._calls.add(addresses, (scalars, stream, call))
-        if (result := call()) is None:
-            return
-        if isinstance(result, _ARRAYS) and not any(result is each for each in call.args):
-            raise ArgumentTypeError("a kernel must write to the output that it is given.")
+        bound, on, arrays, keywords = self._calls.get(addresses, _NO_CALL)
+        if scalars is not bound or stream is not on:
+            arrays, keywords = self._arguments_at(addresses, scalars, stream)
+            self._calls.add(addresses, (scalars, stream, arrays, keywords))
+        if (result := self._function(*arrays, **keywords)) is not None:
+            _require_no_new_array(result, arrays)
 
-    def _with_arguments(self, addresses: Sequence[int], scalars: Sequence[Any], stream: Any) -> Any:
+    def _arguments_at(
+        self, addresses: Sequence[int], scalars: Sequence[Any], stream: Any
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         keywords = self._static | dict(zip(self._float_names, map(float, scalars), strict=True))
         if stream is None:
             arrays = [spec and numpy_view(addresses[at], *spec[:3]) for at, spec in self._arguments]
-            return functools.partial(self._function, *arrays, **keywords)
+            return tuple(arrays), keywords
         tensors = [
             spec and Tensor(addresses[at], spec, None, stream) for at, spec in self._arguments
         ]
-        return functools.partial(self._function, *tensors, stream=stream, **keywords)
+        return tuple(tensors), keywords | {"stream": stream}
+
+
+def _require_no_new_array(result: Any, given: Sequence[Any]) -> None:
+    if isinstance(result, Tensor | np.ndarray) and not any(result is each for each in given):
+        raise ArgumentTypeError("a kernel must write to the output that it is given.")
 
 
 def register_kernel(
