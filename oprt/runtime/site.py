@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -21,6 +20,7 @@ from oprt.graph.tracing import recording_into
 from oprt.planner.lowering import lowered
 from oprt.planner.plan import Plan
 from oprt.planner.steps import Offer, Target
+from oprt.runtime.collector import collector_paused
 from oprt.runtime.folding import folded
 from oprt.runtime.overlap import require_fit
 from oprt.runtime.program import OperandType, Program, Traced
@@ -28,7 +28,6 @@ from oprt.settings import Options
 from oprt.specs import ArraySpec
 
 Vetoes = tuple[tuple[Offer, str], ...]
-_MANY_OBJECTS = 10_000
 
 
 class Prepared(NamedTuple):
@@ -68,7 +67,7 @@ class Site:
         key = (self.program, self.types, self.outs, self.device, prefer, allow_tf32, tune, vetoes)
         if known := plans.get(key):
             return known
-        with on_device_of(self.stream), recording_into(None), _collector_paused():
+        with on_device_of(self.stream), recording_into(None), collector_paused():
             traced = trace_of(self.program, self.types)
             if self.outs:
                 with naming(self.program):
@@ -113,20 +112,6 @@ def trace_of(program: Program, types: Sequence[OperandType]) -> Traced:
     """Traces are shared between layouts and devices too."""
     key = (program, *(x[:2] if isinstance(x, ArraySpec) else x for x in types))
     return traces.get(key) or traces.add(key, program.trace(types))
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A large graph is many objects and no garbage, which the collector would keep scanning."""
-    was_enabled = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-        if was_enabled and gc.get_count()[0] > _MANY_OBJECTS:
-            gc.collect(1)  # One scan ages them fully. Left alone, each young generation makes one.
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextlib.contextmanager

@@ -256,22 +256,3 @@ def test_a_short_soak():
     command = [sys.executable, "-m", "tools.soak", "--share", "0.02"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-
-
-@pytest.mark.parametrize("is_enabled", [True, False])
-def test_planning_a_large_graph_leaves_the_collector_as_the_user_set_it(is_enabled):
-    def chain(x):
-        for _ in range(500):
-            x = ops.elu(x)
-        return x
-
-    def collections():
-        return sum(generation["collections"] for generation in gc.get_stats())
-
-    try:
-        (gc.enable if is_enabled else gc.disable)()
-        before = collections()
-        oprt.explain(chain, random(4))
-        assert (gc.isenabled(), collections() > before) == (is_enabled, is_enabled)
-    finally:
-        gc.enable()
