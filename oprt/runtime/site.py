@@ -21,6 +21,7 @@ from oprt.planner.lowering import lowered
 from oprt.planner.plan import Plan
 from oprt.planner.steps import Offer, Target
 from oprt.runtime.collector import collector_paused
+from oprt.runtime.debugging import run_checked
 from oprt.runtime.folding import folded
 from oprt.runtime.overlap import require_fit
 from oprt.runtime.program import OperandType, Program, Traced
@@ -64,7 +65,8 @@ class Site:
     def prepare(self, vetoes: Vetoes) -> Prepared:
         """Plans are shared between streams and array libraries."""
         prefer, allow_tf32, tune = self.options.prefer, self.options.allow_tf32, self.options.tune
-        key = (self.program, self.types, self.outs, self.device, prefer, allow_tf32, tune, vetoes)
+        choices = (prefer, allow_tf32, tune, self.options.debug)
+        key = (self.program, self.types, self.outs, self.device, choices, vetoes)
         if known := plans.get(key):
             return known
         with on_device_of(self.stream), recording_into(None), collector_paused():
@@ -104,7 +106,8 @@ class Site:
         made = [allocate(spec, self.stream) for spec in specs]
         if self.stream:
             self.stream.gpu.synchronize()  # The inputs may come from any stream.
-        plan.run([each._address for each in inputs + made], plan.bind(()), self.stream)
+        run = run_checked if self.options.debug else Plan.run
+        run(plan, [each._address for each in inputs + made], plan.bind(()), self.stream)
         return made[:-1]
 
 

@@ -202,6 +202,15 @@ def test_debug_names_the_first_step_that_makes_a_nan(device):
         assert np.isnan(function(np.nan * x)).all()  # No step made this one.
 
 
+def test_debug_checks_the_work_that_is_done_once(device):
+    weight, x = np.array([-1, 2], "float32"), np.ones(2, "float32")
+    function = oprt.jit(lambda x: x + ops.log(weight))
+    assert np.isnan(function(x)[0])
+    for _ in range(2):
+        with oprt.options(debug=True), pytest.raises(FloatingPointError, match=r"\(Log on \w+\)"):
+            function(x)
+
+
 @gpu
 def test_a_cuda_error_names_the_op():
     printed = run_python("""
