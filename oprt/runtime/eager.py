@@ -52,9 +52,9 @@ def evaluate(
     out: Any,
 ) -> Any:
     if is_being_compiled():
-        from oprt.runtime.bridge.dynamo import call
+        from oprt.runtime.bridge.dynamo import call, call_between_graphs
 
-        return call(
+        return (call if out is None else call_between_graphs)(
             op._token, inputs, {**keywords, "backend": backend, "device": device, "out": out}
         )
     try:

@@ -1,4 +1,5 @@
 import collections
+import functools
 
 import pytest
 
@@ -105,6 +106,20 @@ def test_debug_and_a_changing_tensor_attribute_need_no_compiling():
         torch.testing.assert_close(compiled(torch.ones(())), expected)
     with oprt.options(debug=True), pytest.raises(FloatingPointError, match="Sqrt"):
         compiled(-torch.ones(()))
+
+
+@pytest.mark.parametrize("elu", [ops.elu, functools.partial(oprt.run_op, "Elu")])
+def test_a_call_with_out_runs_between_two_graphs(device, elu):
+    def function(x, out):
+        return elu(2 * x, out=out) + 1
+
+    x, out = torch.randn(2, 5, device=device)
+    with pytest.raises(Exception, match="out= cannot join a graph"):
+        torch.compile(function, fullgraph=True, backend="aot_eager")(x, out)
+    compiled = torch.compile(function, backend="aot_eager")
+    for each in (x, -x):
+        expected = torch.nn.functional.elu(2 * each)
+        torch.testing.assert_close((compiled(each, out), out), (expected + 1, expected))
 
 
 def test_func_grad_inside(device):

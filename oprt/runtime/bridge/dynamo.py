@@ -23,6 +23,11 @@ def call(token: str, args: Any, kwargs: Any) -> Any:
     return _built(_latest_outline(), iter(tensors))
 
 
+@torch.compiler.disable(reason="an oprt call with out= cannot join a graph")  # type: ignore[untyped-decorator]
+def call_between_graphs(token: str, args: Any, kwargs: Any) -> Any:
+    return enrolled[token](*args, **kwargs)
+
+
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _tensors_of_call(token: str, args: Any, kwargs: Any) -> list[Any]:
     """torch.compile does not read this. It runs it on stand-ins, which reach the custom op."""
