@@ -78,11 +78,17 @@ class TorchLibrary(NativeLibrary):
         return recognise
 
     def view(self, array: Any) -> Tensor:
-        has_tangent = forward_ad.unpack_dual(array).tangent is not None
-        if has_tangent or (array.requires_grad and torch.is_grad_enabled()):
+        if torch._C._functorch.is_legacy_batchedtensor(array):
+            raise ArgumentValueError(
+                "torch.autograd's is_grads_batched and vectorize are not supported. "
+                "Use torch.vmap or torch.func.jacrev."
+            )
+        if forward_ad.unpack_dual(array).tangent is not None:
+            raise ArgumentValueError("oprt has no forward-mode derivative. Use torch.func.jacrev.")
+        if array.requires_grad and torch.is_grad_enabled():
             raise ArgumentValueError(
                 "a torch tensor needs gradients, and this would cut it off from autograd, which "
-                "follows only ops and jitted functions, in reverse mode and with no out=. "
+                "follows only ops and jitted functions, with no out=. "
                 "Pass x.detach(), or call under torch.no_grad()."
             )
         if _is_recorded():

@@ -105,7 +105,9 @@ def _names(names: str | Iterable[str]) -> Names:
         tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
     )
     if not all(isinstance(name, str) and name for name in listed):
-        raise ArgumentTypeError(f"blobs are named by strings, got {names!r:.80}.")
+        raise ArgumentTypeError(
+            f"blobs are named by strings that are not empty, got {names!r:.80}."
+        )
     return listed
 
 

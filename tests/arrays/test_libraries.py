@@ -181,7 +181,7 @@ def test_jax_results_are_never_narrowed(jax):
 def test_tangents_and_closed_over_parameters_are_refused(torch):
     x, weight = torch.ones(3), torch.ones(3, requires_grad=True)
     ops.neg(x)
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="needs gradients"):
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="forward-mode"):
         ops.neg(torch.autograd.forward_ad.make_dual(x, x))
     with torch.no_grad(), pytest.raises(ValueError, match="needs gradients"):
         oprt.define_op("Weighted")(lambda x: x * weight)(x)

@@ -95,6 +95,13 @@ def test_one_kernel_each_way_and_only_the_input_saved(device):
     assert [len(plan.steps) for plan in plans] == [1, 1]
 
 
+def test_autograds_own_batching_is_refused_for_what_works(device):
+    x = torch.randn(3, device=device)
+    with pytest.raises(ValueError, match=r"vectorize .* torch\.func\.jacrev"):
+        torch.autograd.functional.jacobian(ops.tanh, x, vectorize=True)
+    torch.testing.assert_close(torch.func.jacrev(ops.tanh)(x), torch.diag(1 - x.tanh() ** 2))
+
+
 def test_no_grad_and_inference_mode(device):
     (x,) = leaves(device, (4,))
     for mode in (torch.no_grad, torch.enable_grad, torch.inference_mode) * 2:
