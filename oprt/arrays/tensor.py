@@ -64,10 +64,6 @@ class Tensor(Operators):
         return self._spec.shape
 
     @property
-    def size(self) -> int:  # One step shorter than the inherited one, for plugins' sake.
-        return math.prod(self._spec.shape)
-
-    @property
     def strides(self) -> Strides:
         """In elements, as in torch."""
         return self._spec.strides

@@ -45,7 +45,8 @@ class CudaKernel:
     """The `__global__` function `name` in `source`. A compile error names the line in your file."""
 
     def __init__(self, source: str, name: str) -> None:
-        if not (isinstance(source, str) and isinstance(name, str) and name.isidentifier()):
+        is_text = all(isinstance(each, str) and each for each in (source, name))
+        if not (is_text and name.isidentifier()):
             raise ArgumentTypeError("CudaKernel takes source text, and the name of a kernel in it.")
         self.source, self.name = source, name
         self._is_template = bool(re.search(rf"template\s*<[^;{{]*\b{name}\s*\(", source))
@@ -126,12 +127,12 @@ class CudaKernel:
         self, grid: Any, block: Any, arguments: Any, stream: Any, template: Any, shared_bytes: Any
     ) -> Callable[[], None]:
         # Of a tensor, only its dtype, its device and whether it may be written matter.
-        kinds = [each._spec[1::2] if type(each) is Tensor else type(each) for each in arguments]
+        kinds = [each._spec[1::2] if isinstance(each, Tensor) else type(each) for each in arguments]
         key = (stream.gpu, frozen(template), *kinds)
         bind = self._binders.get(key) or self._binders.setdefault(
             key, self._binder(arguments, stream.gpu, template)
         )
-        values = [each._address if type(each) is Tensor else each for each in arguments]
+        values = [each._address if isinstance(each, Tensor) else each for each in arguments]
         try:
             return bind(_in_three(grid), _in_three(block), shared_bytes, stream, values)
         except struct.error as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -85,6 +86,18 @@ class FunctionBackend(Backend):
         return Slack(absolute=max(own, default=0))
 
 
+class _Operand(Tensor):
+    """A kernel function gets the same one at many calls, and sizes its launch by these at each."""
+
+    @functools.cached_property
+    def size(self) -> int:
+        return super().size
+
+    @functools.cached_property
+    def dtype(self) -> np.dtype[Any]:
+        return super().dtype
+
+
 class _FunctionKernel(Kernel):
     def __init__(self, function: Callable[..., Any], region: Region, node: Node) -> None:
         self._function, self._region = function, region
@@ -139,7 +152,7 @@ class _FunctionKernel(Kernel):
             arrays = [spec and numpy_view(addresses[at], *spec[:3]) for at, spec in self._arguments]
             return tuple(arrays), keywords
         tensors = [
-            spec and Tensor(addresses[at], spec, None, stream) for at, spec in self._arguments
+            spec and _Operand(addresses[at], spec, None, stream) for at, spec in self._arguments
         ]
         return tuple(tensors), keywords | {"stream": stream}
 

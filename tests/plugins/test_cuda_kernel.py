@@ -54,6 +54,12 @@ def test_ordinary_cuda_compiles_and_a_wrong_entry_is_named():
             CudaKernel(source, name).compile("float32")
 
 
+@pytest.mark.parametrize("texts", [("", "f"), (None, "f"), (REVERSE, ""), (REVERSE, "f<int>")])
+def test_it_needs_a_source_and_a_name(texts):
+    with pytest.raises(oprt.OprtError, match="takes source text, and the name"):
+        CudaKernel(*texts)
+
+
 def as_neg(launch):
     kernel = CudaKernel(REVERSE, "reverse")
     options = {"template": ("float32", 2), "shared_bytes": 70_000}
@@ -84,6 +90,22 @@ def test_templates_and_shared_memory():
 def test_arguments_are_checked(launch, message):
     with pytest.raises(oprt.OprtError, match=message):
         as_neg(launch)
+
+
+@pytest.mark.gpu
+def test_a_kernel_function_can_use_its_operands_as_any_tensor():
+    seen = []
+
+    @oprt.register_kernel("Neg", backend="mine")
+    def neg(x, y, *, stream):
+        seen.append((x.size, x.dtype, x[1:].size, isinstance(x, oprt.Tensor)))
+        with oprt.options(stream=stream):
+            ops.mul(x, -1.0, out=y)
+
+    x = oprt.asarray(np.float16([1, 2, 3]))
+    for _ in range(4):
+        assert ops.neg(x, backend="mine").numpy().tolist() == [-1, -2, -3]
+    assert seen == [(3, np.float16, 2, True)] * 4
 
 
 @pytest.mark.gpu
