@@ -43,7 +43,12 @@ def _run_nvrtc(source: str, options: Any, *entries: str) -> Any:
 
 def compile_cubin(source: str, capability: tuple[int, int], headers: Path) -> bytes:
     """Machine code for generated `source`, which may include `headers`. Needs no GPU."""
-    settings = _settings(capability) | {"device_as_default_execution_space": True, "minimal": True}
+    settings = _settings(capability) | {
+        "device_as_default_execution_space": True,
+        "minimal": True,
+        # Left to itself, it would fuse a product for one reader and round it for another.
+        "fma": False,
+    }
 
     def make() -> bytes:
         try:
