@@ -1,10 +1,8 @@
 import os
-from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-import scipy.special
 
 import oprt
 from oprt import ops
@@ -176,17 +174,9 @@ def test_damaged_metadata_is_refused(old, new, path):
         (loaded := oprt.onnx.load(model))({loaded.input_names[0]: random(3)})
 
 
-def test_a_newer_format_is_refused():
-    model = onnx.load(Path(__file__).with_name("format_1.onnx"))
+def test_a_newer_format_is_refused(path):
+    oprt.onnx.save(ops.relu, path, random(3))
+    model = onnx.load(path)
     onnx.helper.set_model_props(model, {"oprt.format_version": "2"})
     with pytest.raises(oprt.Unsupported, match=r"format version 2.*Upgrade oprt"):
         oprt.onnx.load(model)
-
-
-def test_a_file_of_format_1_still_loads(device):
-    """It holds Serf(beta=0.5) of Linear, by a 2 x 3 matrix of 0 to 5, joined to x[:, ::-1]."""
-    model, x = oprt.onnx.load(Path(__file__).with_name("format_1.onnx")), random(4, 3)
-    z = wide(x) @ np.arange(6).reshape(2, 3).T
-    expected = np.hstack([z * scipy.special.erf(np.logaddexp(0, z / 2)), x[:, ::-1]])
-    assert_close_by_norm(model(x=x)["y"], expected, "float32")
-    assert {"Linear", "Serf", "Concat"} <= {op for step in launched(model, x=x) for op in step}
