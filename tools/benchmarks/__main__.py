@@ -6,13 +6,25 @@ from pathlib import Path
 
 import torch
 
-from . import matmul, models, overheads, pipelines, plugins, pointwise, report, rows, training
+from . import (
+    attention,
+    matmul,
+    models,
+    overheads,
+    pipelines,
+    plugins,
+    pointwise,
+    report,
+    rows,
+    training,
+)
 
 SUITES = {
     suite.__name__: suite
     for suite in (
         models.minilm,  # First, so that its first call is the process's.
-        models.attention,
+        attention.attention,
+        attention.attention_backward,
         pointwise.activations,
         pointwise.gradients,
         pointwise.layouts,
@@ -21,6 +33,7 @@ SUITES = {
         matmul.formulas,
         matmul.training,
         matmul.other_shapes,
+        matmul.fused_shapes,
         matmul.new_epilogue,
         training.autograd,
         pipelines.chains,

@@ -11,8 +11,9 @@ import torch.nn.functional as F  # noqa: N812
 
 from oprt import define_op, explain, jit, ops, vjp
 
+from .checking import assert_right, both_ways, widened
 from .pointwise import PSMISH, psmish
-from .timing import Result, checked_race, compiled, mean_of, wall_time
+from .timing import Result, checked_race, compiled, mean_of, quickest, wall_time
 
 SHAPES = [(16384, 768, 3072), (8192, 1024, 4096), (4096, 4096, 16384), (32768, 384, 1536)]
 OTHER_SHAPES = [
@@ -22,8 +23,15 @@ OTHER_SHAPES = [
     (8192, 8192, 256), (12345, 776, 2056), (16384, 64, 64), (20000, 3072, 768),
     (65535, 256, 136), (65536, 512, 2048),
 ]  # fmt: skip
+# A transformer's first MLP layer: the tokens in a batch, and (K, N) from MiniLM to a 7B Llama.
+TOKENS = [1, 16, 128, 512, 2048, 8192, 32768]
+MLP_WIDTHS = [
+    (384, 1536), (768, 3072), (1024, 4096), (1280, 5120), (2048, 8192), (4096, 11008),
+    (4096, 14336),
+]  # fmt: skip
 
-library_linear = partial(ops.linear, backend="cublaslt")  # Naming it keeps the tail apart.
+library_linear = partial(ops.linear, backend="cublaslt")  # Naming it keeps the epilogue apart.
+linear_psmish = jit(lambda x, w, b: ops.psmish(ops.linear(x, w, b), **PSMISH))
 
 
 def layer(m: int, k: int, n: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -40,7 +48,7 @@ def epilogues(compilers: bool) -> Iterator[Result]:
             "torch": partial(torch._addmm_activation, b, x, w.T, use_gelu=True),
             "linear alone": partial(F.linear, x, w, b),
         }
-        expected = F.gelu(F.linear(x, w, b), approximate="tanh")
+        expected = F.gelu(F.linear(*widened([x, w, b])), approximate="tanh")
         times = checked_race(contenders, expected, sustained=True, rounds=11)
         yield Result(f"Linear + tanh GELU, {shape}", times, "torch", 1.03)
 
@@ -65,7 +73,7 @@ def _beside_linear(work: str, ours: Any, reference: Any, bar: float) -> Iterator
     for shape in SHAPES:
         inputs = layer(*shape)
         contenders = {"oprt": partial(ours, *inputs), "linear alone": partial(F.linear, *inputs)}
-        times = checked_race(contenders, reference(F.linear(*inputs).float()), sustained=True)
+        times = checked_race(contenders, reference(F.linear(*widened(inputs))), sustained=True)
         results.append(Result(f"{work}, {shape}", times, "linear alone"))
     yield from results
     yield mean_of(work, results, bar)
@@ -94,9 +102,9 @@ def formulas(compilers: bool) -> Iterator[Result]:
             }
             if compilers:
                 contenders["torch.compile"] = partial(compiled(theirs), *inputs)
-            expected = theirs(*(each.float() for each in inputs))
+            expected = theirs(*widened(inputs))
             times = checked_race(contenders, expected, sustained=True, rounds=5)
-            yield Result(f"{work}, {shape}", times, min(list(times)[1:], key=times.__getitem__), 1)
+            yield Result(f"{work}, {shape}", times, quickest(times), 1)
 
 
 def training(compilers: bool) -> Iterator[Result]:
@@ -109,33 +117,53 @@ def training(compilers: bool) -> Iterator[Result]:
             return ops.linear(activation(ops.linear(x, w1, b1)), w2, b2)
 
         y, pullback = vjp(mlp, *inputs)
-        return *pullback(dy), y
+        return y, *pullback(dy)
 
-    dy, leaf = torch.randn_like(x), x.float().requires_grad_()
-    F.linear(psmish(F.linear(leaf, w1.float(), b1.float())), w2.float()).backward(dy.float())
+    def in_torch(x: Any, w1: Any, b1: Any, w2: Any, b2: Any) -> Any:
+        return F.linear(psmish(F.linear(x, w1, b1)), w2, b2)
+
+    dy = torch.randn_like(x)
+    expected = both_ways(in_torch, *widened([dy, *inputs]))
+    eager = both_ways(in_torch, dy, *inputs)
     contenders = {
         "oprt": partial(jit(partial(step, partial(ops.psmish, **PSMISH))), dy, *inputs),
         "no activation": partial(jit(partial(step, lambda z: z)), dy, *inputs),
     }
-    times = checked_race(contenders, leaf.grad, sustained=True, rounds=11)
+    times = checked_race(contenders, expected, eager=eager, sustained=True, rounds=11)
     yield Result(f"PSmish MLP, forward and backward, {SHAPES[0]}", times, "no activation", 1.15)
 
 
 def other_shapes(compilers: bool) -> Iterator[Result]:
     """A small one would wait for the host under sustained load, so its GPU time is taken alone."""
-    ours = jit(lambda x, w, b: ops.psmish(ops.linear(x, w, b), **PSMISH))
     apart = jit(lambda x, w, b: ops.psmish(library_linear(x, w, b), **PSMISH))
     for shape in OTHER_SHAPES:
         inputs = layer(*shape)
-        contenders = {"oprt": partial(ours, *inputs), "two kernels": partial(apart, *inputs)}
-        expected, is_large = psmish(F.linear(*inputs).float()), math.prod(shape) > 3e10
+        contenders = {
+            "oprt": partial(linear_psmish, *inputs),
+            "two kernels": partial(apart, *inputs),
+        }
+        expected, is_large = psmish(F.linear(*widened(inputs))), math.prod(shape) > 3e10
         times = checked_race(contenders, expected, sustained=is_large)
-        launches = len(explain(ours, *inputs).steps)
+        launches = len(explain(linear_psmish, *inputs).steps)
         yield Result(f"Linear + PSmish in {launches}, {shape}", times, "two kernels", 1.05)
+
+
+def fused_shapes(compilers: bool) -> Iterator[Result]:
+    """How many common shapes are one launch, untuned. Here more is better."""
+    launches = []
+    for k, n in MLP_WIDTHS:
+        x, w, b = layer(max(TOKENS), k, n)
+        launches += [len(explain(linear_psmish, x[:m], w, b).steps) for m in TOKENS]
+    counts = {"oprt": launches.count(1), "all": len(launches)}
+    yield Result(
+        "Transformer shapes whose Linear + PSmish is one launch", counts, "all", None, "shapes"
+    )
 
 
 def new_epilogue(compilers: bool) -> Iterator[Result]:
     inputs, scale = layer(*SHAPES[0]), random.random()  # A literal, which no cache has seen.
     fresh = define_op("Fresh")(lambda x: ops.psmish(x) * scale)
-    seconds = wall_time(partial(jit(lambda *xs: fresh(ops.linear(*xs))), *inputs), 1) / 1e6
+    ours = partial(jit(lambda *xs: fresh(ops.linear(*xs))), *inputs)
+    seconds = wall_time(ours, 1) / 1e6
+    assert_right(ours(), F.mish(F.linear(*widened(inputs))) * scale)
     yield Result("First call of a new epilogue", {"oprt": seconds, "limit": 2}, "limit", 1, "s")

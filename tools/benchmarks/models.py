@@ -1,5 +1,6 @@
-"""Attention, and a whole model."""
+"""A whole model."""
 
+import copy
 import os
 import runpy
 import tempfile
@@ -12,10 +13,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F  # noqa: N812
 
-import oprt
-from oprt import ops
-
-from .timing import Result, checked_race, compiled, wall_time
+from .timing import Result, checked_race, compiled, peak_mebibytes, quickest, wall_time
 
 MINILM_L6 = {
     "hidden_size": 384,
@@ -23,18 +21,7 @@ MINILM_L6 = {
     "num_attention_heads": 12,
     "num_hidden_layers": 6,
 }
-
-
-def attention(compilers: bool) -> Iterator[Result]:
-    for shape, is_masked in [((256, 12, 128, 32), True), ((8, 16, 4096, 128), False)]:
-        q, k, v = torch.randn(3, *shape, dtype=torch.float16, device="cuda")
-        mask = torch.randn_like(q[:, :1, None, :, 0]).contiguous() if is_masked else None
-        contenders = {
-            "oprt": partial(ops.attention, q, k, v, mask),
-            "torch": partial(F.scaled_dot_product_attention, q, k, v, mask),
-        }
-        times = checked_race(contenders, contenders["torch"](), sustained=True, rounds=11)
-        yield Result(f"Attention{' with a mask' * is_masked}, {shape}", times, "torch", 1)
+OURS = "MiniLM, hand-written with packed weights"
 
 
 @torch.no_grad()
@@ -44,27 +31,66 @@ def minilm(compilers: bool) -> Iterator[Result]:
 
     config = BertConfig(**MINILM_L6)
     model = BertModel(config, add_pooling_layer=False).half().cuda().eval()
+    exact, packed = copy.deepcopy(model).float(), _packed_in_torch(model)
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples/minilm.py"))
     ours = example["encoder"](config.to_dict(), model.state_dict(), "float16")
 
-    def eager(ids: Any, mask: Any) -> Any:
+    def stock(ids: Any, mask: Any) -> Any:
         return model(ids, mask).last_hidden_state
 
     for batch, bar in [(1, 0.7), (256, 0.8)]:
         ids = torch.randint(config.vocab_size, (batch, 128), device="cuda")
         mask = (torch.arange(128) < torch.randint(64, 128, (batch, 1))).long().cuda()
-        contenders = {"oprt": partial(ours, ids, mask), "eager": partial(eager, ids, mask)}
+        functions = {"oprt": ours, "eager": stock, "packed eager": packed}
         if compilers:
-            contenders["torch.compile"] = partial(
-                compiled(eager, mode="reduce-overhead"), ids, mask
-            )
+            functions["torch.compile"] = compiled(stock, mode="reduce-overhead")
+            functions["packed torch.compile"] = compiled(packed, mode="reduce-overhead")
+        contenders = {name: partial(function, ids, mask) for name, function in functions.items()}
         if compilers and batch == 1:
             seconds = {name: _first_call(contenders[name]) for name in ("oprt", "torch.compile")}
-            yield Result("MiniLM's first call", seconds, "torch.compile", 0.5, "s")
-        times = checked_race(contenders, eager(ids, mask), calls=30, rounds=5, clock=wall_time)
-        yield Result(f"MiniLM, batch {batch}", times, list(times)[-1], bar if compilers else None)
-    peaks = {name: peak_mebibytes(contenders[name]) for name in ("oprt", "eager")}
-    yield Result("MiniLM's peak memory, batch 256", peaks, "eager", 1, "MiB")
+            work = f"{OURS}, against the stock model, first call"
+            yield Result(work, seconds, "torch.compile", 0.5, "s")
+        expected = exact(ids, mask).last_hidden_state
+        times = checked_race(
+            contenders,
+            expected,
+            eager=stock(ids, mask),
+            others={"packed eager": expected},
+            calls=30,
+            rounds=5,
+            clock=wall_time,
+        )
+        unpacked = {name: time for name, time in times.items() if not name.startswith("packed")}
+        work = f"{OURS}, against the stock model, batch {batch}"
+        yield Result(work, unpacked, quickest(unpacked), bar if compilers else None)
+        yield Result(f"{OURS}, against the same in torch, batch {batch}", times, quickest(times))
+    peaks = {name: peak_mebibytes(contenders[name]) for name in ("oprt", "eager", "packed eager")}
+    yield Result(f"{OURS}, against the stock model, peak memory", peaks, "eager", 1, "MiB")
+
+
+def _packed_in_torch(model: Any) -> Callable[[Any, Any], Any]:
+    """The model as examples/minilm.py writes it, with one matmul for queries, keys and values."""
+    embeddings, layers, packs = model.embeddings, list(model.encoder.layer), []
+    heads = model.config.num_attention_heads
+    for layer in layers:
+        parts = [getattr(layer.attention.self, name) for name in ("query", "key", "value")]
+        pack = [torch.cat([getattr(part, name) for part in parts]) for name in ("weight", "bias")]
+        # CUDA graphs read a parameter in place, and would copy any other tensor at every call.
+        packs.append([torch.nn.Parameter(each) for each in pack])
+
+    def hidden_states(ids: Any, mask: Any) -> Any:
+        x = embeddings.word_embeddings(ids) + embeddings.position_embeddings.weight[: ids.shape[1]]
+        x = embeddings.LayerNorm(x + embeddings.token_type_embeddings.weight[0])
+        mask = (mask != 0)[:, None, None]
+        for layer, (w, b) in zip(layers, packs, strict=True):
+            q, k, v = F.linear(x, w, b).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+            heard = F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
+            x = layer.attention.output.LayerNorm(layer.attention.output.dense(heard) + x)
+            inner = F.gelu(layer.intermediate.dense(x))
+            x = layer.output.LayerNorm(layer.output.dense(inner) + x)
+        return x
+
+    return hidden_states
 
 
 def _first_call(contender: Callable[[], Any]) -> float:
@@ -75,13 +101,3 @@ def _first_call(contender: Callable[[], Any]) -> float:
         ),
     ):
         return wall_time(contender, 1) / 1e6
-
-
-def peak_mebibytes(contender: Callable[[], Any]) -> float:
-    """What one call adds to torch's pool and to oprt's."""
-    oprt.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated() + oprt.memory_stats()["allocated"]
-    contender()
-    ours = max(oprt.memory_stats()[name] for name in ("peak_allocated", "allocated"))
-    return (torch.cuda.max_memory_allocated() + ours - before) / 2**20

@@ -14,7 +14,7 @@ import torch.nn.functional as F  # noqa: N812
 import oprt
 from oprt import run_op
 
-from .timing import Result, race, wall_time
+from .timing import Result, checked_race, wall_time
 
 FIRST_CALLS = """
 import json, time, oprt
@@ -44,7 +44,10 @@ def calls(compilers: bool) -> Iterator[Result]:
             "oprt, alpha given": lambda array=array: run_op("Elu", array, alpha=0.5),
             "torch": lambda: F.elu(x),
         }
-        times = race(contenders, calls=3000, rounds=21, clock=wall_time)
+        expected, others = F.elu(x.double()), {"oprt, alpha given": F.elu(x.double(), 0.5)}
+        times = checked_race(
+            contenders, expected, others=others, calls=3000, rounds=21, clock=wall_time
+        )
         yield Result(f"One Elu call on {kind} of 1024", times, "torch", bar)
 
 
@@ -55,7 +58,7 @@ def host_arrays(compilers: bool) -> Iterator[Result]:
         "torch": lambda: F.elu(torch.from_numpy(x).cuda()).cpu().numpy(),
     }
     np.testing.assert_allclose(contenders["oprt"](), contenders["torch"](), rtol=1e-6)
-    times = race(contenders, calls=1, rounds=5, clock=wall_time)
+    times = checked_race(contenders, contenders["torch"](), calls=1, rounds=5, clock=wall_time)
     yield Result(
         "Elu on a 256 MB NumPy array", {n: t / 1e3 for n, t in times.items()}, "torch", 0.5, "ms"
     )

@@ -11,8 +11,9 @@ import torch.nn.functional as F  # noqa: N812
 import oprt
 from oprt import ops
 
+from .checking import both_ways
 from .matmul import layer
-from .pointwise import DTYPES, SIZE
+from .pointwise import ACTIVATIONS, DTYPES, SIZE
 from .timing import Result, checked_race, compiled, wall_time
 
 
@@ -65,21 +66,25 @@ def replays(compilers: bool) -> Iterator[Result]:
             graphed(x)
         contenders["torch.compile"] = partial(graphed, x)
     expected = eager([(w.float(), b.float()) for w, b in layers], x.float())
-    times = checked_race(contenders, expected, calls=200, clock=wall_time)
+    others = {name: expected for name in contenders if name.startswith("oprt, ")}
+    times = checked_race(
+        contenders, expected, eager=eager(layers, x), others=others, calls=200, clock=wall_time
+    )
     yield Result("20 layers of Linear + Elu, (16, 256, 256)", times, list(contenders)[-1], 0.8)
 
 
 def batching(compilers: bool) -> Iterator[Result]:
     x = torch.randn(100, 2, device="cuda")
-    for name, function in {
-        "FastGelu": ops.fast_gelu,
-        "its gradient": oprt.grad(lambda x: ops.fast_gelu(x).sum()),
+    value, slope = both_ways(ACTIVATIONS["FastGelu"][1], torch.ones_like(x).double(), x.double())
+    for name, (function, expected) in {
+        "FastGelu": (ops.fast_gelu, value),
+        "its gradient": (oprt.grad(lambda x: ops.fast_gelu(x).sum()), slope),
     }.items():
         mapped = oprt.jit(oprt.vmap(function))
         loop = oprt.jit(lambda x, f=function: ops.stack([f(row) for row in x]))
         assert len(oprt.explain(mapped, x).steps) == 1
         contenders = {"oprt": partial(mapped, x), "compiled loop": partial(loop, x)}
-        times = checked_race(contenders, loop(x), calls=500, clock=wall_time)
+        times = checked_race(contenders, expected, calls=500, clock=wall_time)
         yield Result(f"vmap of {name} over (100, 2)", times, "compiled loop", 1.0)
 
 
@@ -107,7 +112,7 @@ def scale(compilers: bool) -> Iterator[Result]:
 
     plan(2)
     seconds = {
-        "oprt": min(plan(5000) for _ in range(2)),
+        "oprt": plan(5000),
         "500 nodes": min(plan(500) for _ in range(3)),
     }
     yield Result("Planning 5,000 nodes", seconds, "500 nodes", 12, "ms")

@@ -9,12 +9,15 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import torch
+import torch.nn.functional as F  # noqa: N812
 
 import oprt
 from oprt.graph.registry import announce_change
 
+from .checking import assert_right, widened
 from .matmul import layer
-from .timing import Result, race, wall_time
+from .timing import Result, checked_race, wall_time
 
 
 def plugins(compilers: bool) -> Iterator[Result]:
@@ -24,7 +27,10 @@ def plugins(compilers: bool) -> Iterator[Result]:
         "oprt": lambda: oprt.run_op("Elu", x, backend="mine"),
         "built-in": lambda: oprt.run_op("Elu", x, backend="nvrtc"),
     }
-    times = race(contenders, calls=2000, rounds=15, clock=wall_time)
+    expected = F.elu(torch.from_dlpack(x).double())
+    times = checked_race(
+        contenders, expected, others={"built-in": expected}, calls=2000, rounds=15, clock=wall_time
+    )
     yield Result("One call of a plugin's Elu", times, "built-in", 1.3)
 
     start = time.perf_counter()
@@ -45,6 +51,7 @@ def tuning(compilers: bool) -> Iterator[Result]:
                 oprt.options(tune=True),
             ):
                 races.append(oprt.explain("Linear", *inputs).steps[0].timings)
+                assert_right(oprt.run_op("Linear", *inputs), F.linear(*widened(inputs)))
         first, second = races
         seconds = {
             "oprt": second[min(first, key=first.__getitem__)],

@@ -8,6 +8,7 @@ import torch.nn.functional as F  # noqa: N812
 
 from oprt import define_op, ops, run_op
 
+from .checking import both_ways
 from .timing import Result, checked_race, compiled
 
 SIZE = 2**26
@@ -41,7 +42,13 @@ ACTIVATIONS = {
     "Mish": ({}, F.mish),
 }
 HEADLINE = ("Elu", "FastGelu", "PSmish")
-TAKE_THE_OUTPUT = ("Elu", "Relu", "Sigmoid", "Tanh")
+# The slopes of those whose gradient op takes the activation's output.
+FROM_THE_OUTPUT = {
+    "Elu": lambda y: y.clamp(max=0) + 1,
+    "Relu": lambda y: y > 0,
+    "Sigmoid": lambda y: y * (1 - y),
+    "Tanh": lambda y: 1 - y * y,
+}
 
 
 def _in_jax(name: str, x: torch.Tensor) -> partial:
@@ -81,10 +88,11 @@ def gradients(compilers: bool) -> Iterator[Result]:
         x[(x == 0) | ((x.abs() - 3).abs() < 1e-4)] = 1  # At a kink, torch may take the other slope.
         add = partial(torch.add, x, dy)
         for name, (attributes, eager) in ACTIVATIONS.items():
-            wide = x.detach().float().requires_grad_()
-            y = eager(wide)
-            (expected,) = torch.autograd.grad(y, wide, dy.float())
-            saved = y.detach().to(dtype) if name in TAKE_THE_OUTPUT else x
+            if name in FROM_THE_OUTPUT:
+                saved = eager(x)
+                expected = FROM_THE_OUTPUT[name](saved.float()) * dy.float()
+            else:
+                saved, expected = x, both_ways(eager, dy.float(), x.float())[1]
             ours = partial(run_op, f"{name.split()[0]}Gradient", saved, dy, **attributes)
             contenders = {"oprt": ours, "torch.add": add}
             if name == "Elu":
@@ -123,5 +131,5 @@ def layouts(compilers: bool) -> Iterator[Result]:
                 "copy": copy,
                 "torch": partial(F.elu, columns),
             }
-            times = checked_race(contenders, F.elu(columns))
+            times = checked_race(contenders, F.elu(columns.float()))
             yield Result(f"Elu of columns {start}:{start + 4096}, {label}", times, "copy", 1.15)

@@ -11,6 +11,7 @@ import torch.nn.functional as F  # noqa: N812
 import oprt
 from oprt import ops
 
+from .checking import widened
 from .timing import Result, checked_race, compiled
 
 SHAPES = [(65536, 384), (16384, 4096), (2048, 32768)]
@@ -46,13 +47,15 @@ def norms(compilers: bool) -> Iterator[Result]:
         for shape in SHAPES:
             x, dy = torch.randn(2, *shape, dtype=torch.bfloat16, device="cuda")
             inputs = [x, *torch.randn(vectors, shape[1], dtype=x.dtype, device="cuda")]
-            wide = [each.float() for each in inputs]
+            wide = widened(inputs)
             assert len(oprt.explain(forward, *inputs).steps) == 1
             contenders = {
                 "oprt": partial(forward, *inputs),
                 "copy": partial(torch.empty_like(x).copy_, x),
                 "torch": partial(eager, *inputs),
             }
+            if compilers:
+                contenders["torch.compile"] = partial(theirs, *inputs)
             yield Result(f"{name}, {shape}", checked_race(contenders, eager(*wide)), "copy", 1.2)
 
             contenders = {
@@ -62,11 +65,13 @@ def norms(compilers: bool) -> Iterator[Result]:
             }
             if compilers:
                 contenders["torch.compile"] = _backward(theirs, inputs, dy)
-            times = checked_race(contenders, _backward(eager, wide, dy.float())()[0], calls=10)
+            expected = _backward(eager, wide, dy.float())()
+            times = checked_race(contenders, expected, eager=contenders["torch"](), calls=10)
             yield Result(f"{name} backward, {shape}", times, list(contenders)[-1], 1.0)
 
 
 def sums(compilers: bool) -> Iterator[Result]:
+    theirs = compiled(lambda x, axis: x.sum(axis))
     for label, dtype in {"float32": torch.float32, "bfloat16": torch.bfloat16}.items():
         for shape in SHAPES:
             x = torch.rand(shape, dtype=dtype, device="cuda")
@@ -75,5 +80,7 @@ def sums(compilers: bool) -> Iterator[Result]:
                     "oprt": partial(ops.reduce_sum, x, axis),
                     "torch": partial(x.sum, axis),
                 }
+                if compilers:
+                    contenders["torch.compile"] = partial(theirs, x, axis)
                 times = checked_race(contenders, x.double().sum(axis))
                 yield Result(f"Sum over {name}, {shape}, {label}", times, "torch", 1.0)

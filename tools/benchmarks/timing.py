@@ -9,6 +9,10 @@ from typing import Any
 
 import torch
 
+import oprt
+
+from .checking import assert_right
+
 Contender = Callable[[], Any]
 
 
@@ -56,7 +60,7 @@ def wall_time(contender: Contender, calls: int) -> float:
     return (time.perf_counter() - start) * 1e6 / calls
 
 
-def race(
+def _race(
     contenders: Mapping[str, Contender],
     *,
     calls: int = 20,
@@ -83,21 +87,44 @@ def race(
 
 
 def checked_race(
-    contenders: Mapping[str, Contender], expected: torch.Tensor, **method: Any
+    contenders: Mapping[str, Contender],
+    expected: Any,
+    *,
+    eager: Any = None,
+    others: Mapping[str, Any] | None = None,
+    **method: Any,
 ) -> dict[str, float]:
-    """A race, with oprt's result compared to `expected` before and after."""
+    """A race, with all of oprt's outputs checked before and after, as `assert_right` does.
 
-    def check() -> None:
-        result = contenders["oprt"]()
-        result = torch.from_dlpack(result[0] if isinstance(result, tuple) else result)
-        error = torch.dist(result.float(), expected.float()) / expected.float().norm()
-        if not error < 8 * torch.finfo(result.dtype).eps:
-            raise AssertionError(f"oprt's result is off by {error:.2g}")
+    `others` holds what is expected of any further contenders that are to be checked.
+    """
 
-    check()
-    times = race(contenders, **method)
-    check()
+    def check(when: str) -> None:
+        for name, outputs in {"oprt": expected, **(others or {})}.items():
+            try:
+                assert_right(contenders[name](), outputs, eager)
+            except AssertionError as error:
+                raise AssertionError(f"{name}, {when} the race: {error}") from None
+
+    check("before")
+    times = _race(contenders, **method)
+    check("after")
     return times
+
+
+def quickest(times: Mapping[str, float]) -> str:
+    """The quickest contender that is not named after oprt."""
+    return min((name for name in times if not name.startswith("oprt")), key=times.__getitem__)
+
+
+def peak_mebibytes(contender: Contender) -> float:
+    """What one call adds to torch's pool and to oprt's."""
+    oprt.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated() + oprt.memory_stats()["allocated"]
+    contender()
+    ours = max(oprt.memory_stats()[name] for name in ("peak_allocated", "allocated"))
+    return (torch.cuda.max_memory_allocated() + ours - before) / 2**20
 
 
 def mean_of(work: str, results: list[Result], bar: float | None) -> Result:

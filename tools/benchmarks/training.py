@@ -1,36 +1,46 @@
 """Inside PyTorch's autograd."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F  # noqa: N812
 
 from oprt import ops
 
-from .models import peak_mebibytes
+from .checking import both_ways, widened
 from .pointwise import PSMISH, psmish
-from .timing import Result, checked_race, compiled, race, wall_time
+from .timing import Contender, Result, checked_race, compiled, peak_mebibytes, quickest, wall_time
+
+GPU_TIME_SIZE, WALL_TIME_SIZE = 2**26, 5 * 10**7
 
 
 def autograd(compilers: bool) -> Iterator[Result]:
-    def both_ways(function: Callable[[Any], Any], x: Any, dy: Any) -> Any:
-        return torch.autograd.grad(function(x), x, dy)[0]
-
-    def contenders_on(size: int) -> dict[str, Callable[[], Any]]:
-        x, dy = torch.randn(2, size, dtype=torch.bfloat16, device="cuda")
-        return {
-            name: partial(both_ways, f, x.requires_grad_(), dy) for name, f in functions.items()
-        }
-
     functions = {"oprt": partial(ops.psmish, **PSMISH), "eager": psmish}
     if compilers:
         functions["torch.compile"] = compiled(psmish)
-    contenders = contenders_on(2**26)
-    times = checked_race(contenders, contenders["eager"](), calls=10)
     work = "PSmish forward and backward"
-    yield Result(f"{work}, 2**26 bfloat16", times, list(times)[-1], 0.6 if compilers else None)
+
+    contenders, expected = _on_random_data(functions, GPU_TIME_SIZE)
+    times, bar = checked_race(contenders, expected, calls=10), 0.6 if compilers else None
+    yield Result(f"{work}, 2**26 bfloat16, GPU time alone", times, quickest(times), bar)
     peaks = {name: peak_mebibytes(contenders[name]) for name in ("oprt", "eager")}
     yield Result(f"{work}, peak memory", peaks, "eager", 0.5, "MiB")
-    times = race(contenders_on(1024), calls=200, clock=wall_time)
-    yield Result(f"{work}, 1024 elements", times, "eager")
+
+    times = checked_race(*_on_random_data(functions, WALL_TIME_SIZE), calls=30, clock=wall_time)
+    yield Result(f"{work}, 5 * 10**7 bfloat16, wall time", times, quickest(times))
+
+    mishes = {"oprt": ops.mish, "eager": F.mish}
+    times = checked_race(*_on_random_data(mishes, 1024), calls=200, clock=wall_time)
+    yield Result("Mish forward and backward, 1024 bfloat16, wall time", times, "eager")
+
+
+def _on_random_data(
+    functions: Mapping[str, Callable[[Any], Any]], size: int
+) -> tuple[dict[str, Contender], Any]:
+    """A forward and backward pass of each function, and what "eager" gives in float32."""
+    x, dy = torch.randn(2, size, dtype=torch.bfloat16, device="cuda")
+    expected = both_ways(functions["eager"], *widened([dy, x]))
+    x.requires_grad_()
+    return {name: partial(both_ways, f, dy, x) for name, f in functions.items()}, expected

@@ -1,0 +1,63 @@
+"""Whether a contender's results are right, judged against float32 or float64 references."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+# The error allowed, in units of the result's eps: over all elements, as a share of the reference's
+# root mean square, and at each element, as a share of its own magnitude plus that root mean square.
+# A float32 reference has errors of its own, which only a float32 result can see.
+TOLERANCES = {torch.bfloat16: (1, 2), torch.float16: (1, 2), torch.float32: (8, 64)}
+# How many times eager torch's own error comes on top: over all elements, and at its worst one.
+TIMES_EAGER = 2, 4
+
+
+def assert_right(results: Any, expected: Any, eager: Any = None) -> None:
+    """Each argument is one array, or a sequence with an array for every output.
+
+    Rounding errors grow through a deep 16-bit program, by an amount that no rule gives. For those,
+    `eager` is what torch gives in the same dtype, and its error widens the tolerance.
+    """
+    results, expected = _tensors(results), _tensors(expected)
+    baselines = expected if eager is None else _tensors(eager)
+    for number, (result, exact, baseline) in enumerate(
+        zip(results, expected, baselines, strict=True)
+    ):
+        if exact.dtype not in (torch.float32, torch.float64):
+            raise TypeError(f"reference {number} must be float32 or float64, got {exact.dtype}")
+        if result.shape != exact.shape:
+            raise AssertionError(f"output {number} has shape {result.shape}, not {exact.shape}")
+        overall, each = (c * torch.finfo(result.dtype).eps for c in TOLERANCES[result.dtype])
+        error, theirs, scale = (result - exact).abs(), (baseline - exact).abs(), _rms(exact)
+        excesses = {
+            "overall": _rms(error) / (overall * scale + TIMES_EAGER[0] * _rms(theirs)),
+            "at worst": (
+                error / (each * (exact.abs() + scale) + TIMES_EAGER[1] * theirs.max())
+            ).max(),
+        }
+        for where, excess in excesses.items():
+            if not excess <= 1:
+                raise AssertionError(f"output {number} errs by {excess:.3g} tolerances {where}")
+
+
+def widened(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [each.float() for each in tensors]
+
+
+def both_ways(function: Callable[..., Any], dy: torch.Tensor, *inputs: torch.Tensor) -> Any:
+    """A function's result and every gradient, through torch's autograd."""
+    leaves = [each if each.requires_grad else each.detach().requires_grad_() for each in inputs]
+    result = function(*leaves)
+    return result, *torch.autograd.grad(result, leaves, dy)
+
+
+def _tensors(results: Any) -> list[torch.Tensor]:
+    return [
+        each.detach() if isinstance(each, torch.Tensor) else torch.from_dlpack(each)
+        for each in (results if isinstance(results, tuple | list) else [results])
+    ]
+
+
+def _rms(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.square().mean().sqrt()
