@@ -9,7 +9,7 @@ import torch
 # root mean square, and at each element, as a share of its own magnitude plus that root mean square.
 # A float32 reference has errors of its own, which only a float32 result can see.
 TOLERANCES = {torch.bfloat16: (1, 2), torch.float16: (1, 2), torch.float32: (8, 64)}
-# How many times eager torch's own error comes on top: over all elements, and at its worst one.
+# The multiples of eager torch's own error that pass too: over all elements, and at its worst one.
 TIMES_EAGER = 2, 4
 
 
@@ -31,7 +31,7 @@ def assert_right(results: Any, expected: Any, eager: Any = None) -> None:
         overall, each = (c * torch.finfo(result.dtype).eps for c in TOLERANCES[result.dtype])
         error, theirs, scale = (result - exact).abs(), (baseline - exact).abs(), _rms(exact)
         excesses = {
-            "overall": _rms(error) / (overall * scale + TIMES_EAGER[0] * _rms(theirs)),
+            "overall": _rms(error) / max(overall * scale, TIMES_EAGER[0] * _rms(theirs)),
             "at worst": (
                 error / (each * (exact.abs() + scale) + TIMES_EAGER[1] * theirs.max())
             ).max(),
