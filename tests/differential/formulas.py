@@ -1,0 +1,319 @@
+"""What the ops mean, from docs/operators.md, in forms whose slopes do not cancel in the tails."""
+
+import itertools
+import math
+
+import numpy as np
+import torch
+from torch.nn.functional import logsigmoid
+
+from tests.differential.arithmetic import (
+    axes_of,
+    converted,
+    doubted,
+    exact,
+    floating,
+    formula,
+    matmul,
+    promoted,
+    reduce_sum,
+    selection,
+    slope_of,
+    with_gradient,
+)
+from tests.differential.noise import wide
+
+# Pointwise ops, on torch tensors.
+
+
+def _with_slope(function, slope):
+    return lambda x: with_gradient(function(x), lambda _, dy: dy * slope(x.detach()), x)
+
+
+tanh = _with_slope(torch.tanh, lambda x: x.cosh() ** -2)
+expm1 = _with_slope(torch.expm1, torch.exp)
+sigmoid = _with_slope(torch.sigmoid, lambda x: x.sigmoid() * (-x).sigmoid())
+softplus = _with_slope(lambda x: -logsigmoid(-x), torch.sigmoid)
+
+
+def _gated(x, gate):
+    return x.masked_fill(gate == 0, 0) * gate
+
+
+def sign(x):
+    return torch.where(x.isnan(), x, x.sign())
+
+
+def clip(x, min=-math.inf, max=math.inf):
+    inside = (x > min) & (x < max)
+    return torch.where(inside, x, x.detach().clamp(min, max))
+
+
+def relu(x):
+    return torch.where(x <= 0, 0, x)
+
+
+def leaky_relu(x, alpha):
+    return torch.where(x >= 0, x, alpha * x)
+
+
+def elu(x, alpha):
+    return torch.where(x >= 0, x, alpha * expm1(x.clamp(max=0)))
+
+
+def selu(x):
+    return 1.0507009873554805 * elu(x, 1.6732632423543772)
+
+
+def celu(x, alpha):
+    return torch.where(x >= 0, x, alpha * expm1(x.clamp(max=0) / alpha))
+
+
+def hard_sigmoid(x, alpha, beta):
+    return clip(alpha * x + beta, 0, 1)
+
+
+def hard_swish(x):
+    return _gated(x, clip(x + 3, 0, 6) / 6)
+
+
+softsign = _with_slope(
+    lambda x: torch.where(x.isinf(), x.sign(), x / (1 + x.abs())), lambda x: (1 + x.abs()) ** -2
+)
+
+
+def swish(x, beta):
+    return _gated(x, sigmoid(beta * x))
+
+
+def fast_gelu(x):
+    return swish(x, 1.702)
+
+
+def gelu(x, approximate):
+    near = x.clamp(-50, 50)
+    if approximate == "none":
+        return _gated(x, torch.erfc(-near / math.sqrt(2)) / 2)
+    return _gated(x, sigmoid(math.sqrt(8 / math.pi) * (near + 0.044715 * near**3)))
+
+
+def psmish(x, alpha=1.0, beta=1.0, precision="default"):
+    return alpha * _gated(x, tanh(softplus(beta * x)))
+
+
+# The rest, on the reference's arrays.
+
+
+def times_slope(slope):
+    """A gradient op, which takes a point and then dy."""
+
+    def reference(x, dy, **attributes):
+        return formula(slope)(x, **attributes) * doubted(dy)
+
+    return reference
+
+
+def derived(function):
+    def slope(x, **attributes):  # Infinities give the limit.
+        slopes = slope_of(function)(x.clamp(-1e300, 1e300), **attributes)
+        return torch.where(x.isnan(), x, slopes)
+
+    return times_slope(slope)
+
+
+def power(x, y):
+    return (formula if promoted(x, y) == floating(x, y) else exact)(torch.pow)(x, y)
+
+
+def where(condition, x, y):
+    return exact(lambda on, x, y: torch.where(on != 0, x, y))(condition, x, y)
+
+
+def reshape(x, shape):
+    return selection(torch.reshape)(x, shape=shape)
+
+
+def transpose(x, axes):
+    return selection(torch.permute)(x, dims=axes)
+
+
+def swapped(x):
+    return selection(lambda x: x.mT)(x)
+
+
+def expand(x, shape):
+    return selection(lambda x: x.expand(np.broadcast_shapes(x.shape, shape)))(x)
+
+
+def slice_(x, starts, ends, axes, steps):
+    for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
+        taken = torch.tensor(range(x.shape[axis])[start:end:step], dtype=torch.long)
+        x = selection(torch.index_select)(x, dim=axis, index=taken)
+    return x
+
+
+def split(x, sections, axis):
+    edges = itertools.pairwise([0, *sections, x.shape[axis]])
+    return tuple(slice_(x, [start], [end], [axis], [1]) for start, end in edges)
+
+
+def gather(x, indices, axis):
+    axis, size, at = axis % x.ndim, x.shape[axis], indices.data.long().flatten()
+    at = torch.where((at >= -size) & (at < size), at % size, size)
+
+    def take(table):
+        missing = torch.full_like(table.narrow(axis, 0, 1), math.nan if x.is_floating else 0)
+        return torch.cat([table, missing], axis).index_select(axis, at)
+
+    return reshape(selection(take)(x), x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
+
+
+def _extremum(function, of_none):
+    def reference(x, axis=None, keepdims=False):
+        axes = axes_of(x, axis)
+        if all(x.shape[at] for at in axes):
+            return selection(lambda x: function(x, axes, keepdims) if axes else x)(x)
+        return reduce_sum(x, axis, keepdims) + of_none
+
+    return reference
+
+
+reduce_max, reduce_min = _extremum(torch.amax, -math.inf), _extremum(torch.amin, math.inf)
+
+
+def argmax(x, axis, keepdims):
+    data = x.data.long() if x.dtype == "bool" else x.data.detach()
+    return x.holding(data.argmax(axis, keepdims), "int64")
+
+
+def _widened(x):
+    return converted(x, wide(floating(x)))
+
+
+def reduce_mean(x, axis=None, keepdims=False):
+    count = math.prod(x.shape[at] for at in axes_of(x, axis))
+    return converted(reduce_sum(_widened(x), axis, keepdims) / count, floating(x))
+
+
+def _shifted_and_grown(x, axis):
+    x = converted(x, floating(x))
+    shifted = x - reduce_max(x, axis, True).detached()
+    return _widened(shifted), _widened(formula(torch.exp)(shifted))
+
+
+def softmax(x, axis):
+    _, grown = _shifted_and_grown(x, axis)
+    return converted(grown * formula(torch.reciprocal)(reduce_sum(grown, axis, True)), floating(x))
+
+
+def _wide_log_softmax(x, axis):
+    shifted, grown = _shifted_and_grown(x, axis)
+    return shifted - formula(torch.log)(reduce_sum(grown, axis, True))
+
+
+def log_softmax(x, axis):
+    return converted(_wide_log_softmax(x, axis), floating(x))
+
+
+def softmax_cross_entropy(logits, labels):
+    surprise = _wide_log_softmax(logits, -1) * -1
+    if labels.is_floating:
+        is_used = labels.holding(labels.data != 0, "bool")
+        return converted(reduce_sum(where(is_used, surprise, 0) * labels, -1), floating(logits))
+    is_class = labels.data[..., None] == torch.arange(logits.shape[-1])
+    loss = reduce_sum(where(labels.holding(is_class, "bool"), surprise, 0), -1)
+    loss = where(labels.holding(is_class.any(-1), "bool"), loss, math.nan)
+    return converted(loss, floating(logits))
+
+
+def _norm(x, deviation, scale, bias, axes, epsilon):
+    y = deviation * formula(torch.rsqrt)(reduce_mean(deviation * deviation, axes, True) + epsilon)
+    y = y if scale is None else y * scale
+    return converted(y if bias is None else y + bias, floating(x))
+
+
+def layer_norm(x, scale, bias, axis, epsilon):
+    axes, values = tuple(range(x.ndim))[axis:], _widened(x)
+    return _norm(x, values - reduce_mean(values, axes, True), scale, bias, axes, epsilon)
+
+
+def rms_norm(x, scale, axis, epsilon):
+    return _norm(x, _widened(x), scale, None, tuple(range(x.ndim))[axis:], epsilon)
+
+
+def _affine(x, y, bias):
+    if bias is None:
+        return matmul(x, y)
+    dtype = promoted(x, y, bias)
+    return matmul(converted(x, dtype), converted(y, dtype)) + bias
+
+
+def linear(x, w, b=None):
+    return _affine(x, swapped(w), b)
+
+
+def _as_matrix(x, axis):
+    return reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+def fc(x, w, b, axis):
+    return reshape(linear(_as_matrix(x, axis), w, b), (*x.shape[:axis], w.shape[0]))
+
+
+def _affine_gradients(x, y, dout):
+    rows, dout = _as_matrix(x, -1), _as_matrix(dout, -1)
+    dx = reshape(matmul(dout, swapped(y)), x.shape)
+    return dx, matmul(swapped(rows), dout), reduce_sum(dout, 0)
+
+
+def fc_gradient(x, w, dy, axis):
+    dx, dw, db = _affine_gradients(_as_matrix(x, axis), swapped(w), dy)
+    return swapped(dw), db, reshape(dx, x.shape)
+
+
+EPILOGUES = {"relu": relu, "gelu": lambda x: gelu(x, "tanh"), "PSmish": psmish}
+
+
+def fused_gemm_epilogue(x, y, bias, trans_y, activation):
+    before = _affine(x, swapped(y) if trans_y else y, bias)
+    if activation == "none":
+        return before
+    return (exact if activation == "relu" else formula)(EPILOGUES[activation])(before)
+
+
+def fused_gemm_epilogue_gradient(x, y, reserve_space, dout, trans_y, activation):
+    if activation != "none":
+        dout = derived(EPILOGUES[activation])(reserve_space, dout)
+    dx, dy, dbias = _affine_gradients(x, swapped(y) if trans_y else y, dout)
+    return dx, swapped(dy) if trans_y else dy, dbias
+
+
+def attention(q, k, v, mask, causal, scale=None):
+    dtype, repeats = q.dtype, q.shape[-3] // k.shape[-3]
+    if causal or mask is not None:  # A masked score may be skipped, or computed and then dropped.
+        q, k, v = map(doubted, (q, k, v))
+    k, v = (selection(torch.repeat_interleave)(x, repeats=repeats, dim=-3) for x in (k, v))
+    scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
+    scores = formula(lambda x: x * scale)(matmul(q, swapped(k), wide(dtype)))
+    if mask is not None:
+        scores = scores + (mask if mask.is_floating else _as_bias(mask, scores))
+    if causal:
+        is_seen = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+        scores = where(q.holding(is_seen, "bool"), scores, -math.inf)
+    peak = reduce_max(scores, -1, True).data.detach()
+    is_empty = q.holding(peak == -math.inf, "bool")
+    grown = formula(torch.exp)(scores - scores.holding(peak.masked_fill(is_empty.data, 0)))
+    weights = grown / where(is_empty, 1, reduce_sum(grown, -1, True)).detached()
+    # Dividing by this 1 gives the gradient the errors of flash attention, which takes each row's
+    # sum of dy * y from the rounded y.
+    one = converted(where(is_empty, 1, reduce_sum(weights, -1, True)), dtype)
+    return matmul(converted(weights, dtype), v) / one
+
+
+def _as_bias(mask, scores):
+    return scores.holding(torch.where(mask.data, 0, -math.inf).double())
+
+
+def holds_along(h, axis):
+    """An invariant's reference: true for each line along the axis."""
+    return h.holding(torch.ones_like(h.data.detach().sum(axis), dtype=torch.bool), "bool")

@@ -1,0 +1,188 @@
+"""Every op: how oprt calls it, how to draw its arguments, and its reference."""
+
+# ruff: noqa: E501  One op, one line.
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from tests.differential import arguments as a
+from tests.differential import formulas as f
+from tests.differential.arguments import ANY, along_an_axis, binary, point_and_dy, unary
+from tests.differential.arithmetic import (
+    FLOATS,
+    Array,
+    cast,
+    comparison,
+    exact,
+    formula,
+    matmul,
+    reduce_sum,
+    rooted,
+    selection,
+)
+
+
+class Op(NamedTuple):
+    call: str  # The source of a function.
+    draw: Callable
+    reference: Callable
+
+
+ALIASES = {"FastGeLU"}  # Another name of FastGelu.
+
+ALPHA, BETA, LIMITS = [0.5, 1.0, 1.7], [0.7, 1.0, 2.0], {"min": [-1.0, 0.0], "max": [0.5, 6.0]}
+FORMS, SLOPED = {"approximate": ["none", "tanh"]}, {"alpha": [0.2, 0.25], "beta": [0.5]}
+
+# fmt: off
+# Approximate maths must never reach these.
+STEP_FUNCTIONS = {
+    "Floor": Op("ops.floor", unary(), exact(torch.floor)),
+    "Ceil": Op("ops.ceil", unary(), exact(torch.ceil)),
+    "Round": Op("ops.round", unary(), exact(torch.round)),
+    "Sign": Op("ops.sign", unary(), exact(f.sign)),
+    "Equal": Op("ops.equal", binary(ANY), comparison(torch.eq)),
+    "NotEqual": Op("ops.not_equal", binary(ANY), comparison(torch.ne)),
+    "Less": Op("ops.less", binary(), comparison(torch.lt)),
+    "LessOrEqual": Op("ops.less_equal", binary(), comparison(torch.le)),
+    "Greater": Op("ops.greater", binary(), comparison(torch.gt)),
+    "GreaterOrEqual": Op("ops.greater_equal", binary(), comparison(torch.ge)),
+}
+
+ARITHMETIC = {
+    "Add": Op("ops.add", binary(ANY), exact(torch.add)),
+    "Sub": Op("ops.sub", binary(partners=a.NUMBERS), exact(torch.sub)),
+    "Mul": Op("ops.mul", binary(ANY), exact(torch.mul)),
+    "Div": Op("ops.div", binary(), rooted(torch.div)),
+    "Maximum": Op("ops.maximum", binary(), exact(torch.maximum)),
+    "Minimum": Op("ops.minimum", binary(), exact(torch.minimum)),
+    "Where": Op("ops.where", a.where, f.where),
+    "Cast": Op("ops.cast", unary(ANY, dtype=ANY), cast),
+}
+
+FUNCTIONS = {
+    "Neg": Op("ops.neg", unary(), exact(torch.neg)),
+    "Abs": Op("ops.abs", unary(), exact(torch.abs)),
+    "Identity": Op("ops.identity", unary(ANY), exact(torch.clone)),
+    "StopGradient": Op("ops.stop_gradient", unary(ANY), Array.detached),
+    "IsNaN": Op("ops.isnan", unary(), comparison(torch.isnan)),
+    "And": Op("ops.logical_and", a.logical, exact(torch.logical_and)),
+    "Or": Op("ops.logical_or", a.logical, exact(torch.logical_or)),
+    "Xor": Op("ops.logical_xor", a.logical, exact(torch.logical_xor)),
+    "Not": Op("ops.logical_not", unary(["bool"]), exact(torch.logical_not)),
+    "Pow": Op("ops.pow", a.power, f.power),
+    "Reciprocal": Op("ops.reciprocal", unary(), rooted(torch.reciprocal)),
+    "Sqrt": Op("ops.sqrt", unary(), rooted(torch.sqrt)),
+    "Rsqrt": Op("ops.rsqrt", unary(), formula(torch.rsqrt)),
+    "Exp": Op("ops.exp", unary(), formula(torch.exp)),
+    "Expm1": Op("ops.expm1", unary(), formula(f.expm1)),
+    "Log": Op("ops.log", unary(), formula(torch.log)),
+    "Log1p": Op("ops.log1p", unary(), formula(torch.log1p)),
+    "Erf": Op("ops.erf", unary(), formula(torch.erf)),
+    "Erfc": Op("ops.erfc", unary(), formula(torch.erfc)),
+    "Sin": Op("ops.sin", unary(), formula(torch.sin)),
+    "Cos": Op("ops.cos", unary(), formula(torch.cos)),
+    "Tan": Op("ops.tan", unary(), formula(torch.tan)),
+    "Atan": Op("ops.atan", unary(), formula(torch.atan)),
+    "Sinh": Op("ops.sinh", unary(), formula(torch.sinh)),
+    "Cosh": Op("ops.cosh", unary(), formula(torch.cosh)),
+}
+
+ACTIVATIONS = {
+    "Relu": Op("ops.relu", unary(FLOATS), exact(f.relu)),
+    "Clip": Op("ops.clip", unary(FLOATS, **LIMITS), exact(f.clip)),
+    "LeakyRelu": Op("ops.leaky_relu", unary(alpha=[0.01, 0.25]), formula(f.leaky_relu)),
+    "Elu": Op("ops.elu", unary(alpha=ALPHA), formula(f.elu)),
+    "Selu": Op("ops.selu", unary(), formula(f.selu)),
+    "Celu": Op("ops.celu", unary(alpha=ALPHA), formula(f.celu)),
+    "Tanh": Op("ops.tanh", unary(), formula(f.tanh)),
+    "Sigmoid": Op("ops.sigmoid", unary(), formula(f.sigmoid)),
+    "HardSigmoid": Op("ops.hard_sigmoid", unary(**SLOPED), formula(f.hard_sigmoid)),
+    "Softplus": Op("ops.softplus", unary(), formula(f.softplus)),
+    "Softsign": Op("ops.softsign", unary(), formula(f.softsign)),
+    "Swish": Op("ops.swish", unary(beta=BETA), formula(f.swish)),
+    "HardSwish": Op("ops.hard_swish", unary(), formula(f.hard_swish)),
+    "Gelu": Op("ops.gelu", unary(**FORMS), formula(f.gelu)),
+    "FastGelu": Op("ops.fast_gelu", unary(), formula(f.fast_gelu)),
+    "Mish": Op("ops.mish", unary(), formula(f.psmish)),
+    "PSmish": Op("ops.psmish", unary(alpha=ALPHA, beta=BETA, precision=["default", "high"]), formula(f.psmish)),
+}
+
+REDUCTIONS = {
+    "ReduceSum": Op("ops.reduce_sum", a.reduction, reduce_sum),
+    "ReduceMean": Op("ops.reduce_mean", a.reduction, f.reduce_mean),
+    "ReduceMax": Op("ops.reduce_max", a.extremum, f.reduce_max),
+    "ReduceMin": Op("ops.reduce_min", a.extremum, f.reduce_min),
+    "ArgMax": Op("ops.argmax", along_an_axis(ANY, keepdims=[False, True]), f.argmax),
+    "Softmax": Op("ops.softmax", along_an_axis(), f.softmax),
+    "LogSoftmax": Op("ops.log_softmax", along_an_axis(), f.log_softmax),
+    "SoftmaxCrossEntropy": Op("ops.softmax_cross_entropy", a.cross_entropy, f.softmax_cross_entropy),
+    "LayerNormalization": Op("ops.layer_norm", a.norm(2), f.layer_norm),
+    "RMSNormalization": Op("ops.rms_norm", a.norm(1), f.rms_norm),
+}
+
+SHAPES = {
+    "Reshape": Op("ops.reshape", a.reshape, f.reshape),
+    "Transpose": Op("ops.transpose", a.transpose, f.transpose),
+    "Expand": Op("ops.expand", a.expand, f.expand),
+    "Squeeze": Op("ops.squeeze", a.squeeze, selection(torch.squeeze)),
+    "Unsqueeze": Op("ops.unsqueeze", unary(ANY, axis=[0, -1]), selection(torch.unsqueeze)),
+    "Slice": Op("ops.slice", a.slices, f.slice_),
+    "Split": Op("ops.split", a.split, f.split),
+    "Concat": Op("ops.concat", a.joined, selection(lambda *xs, axis: torch.cat(xs, axis))),
+    "Stack": Op("ops.stack", a.joined, selection(lambda *xs, axis: torch.stack(xs, axis))),
+    "Gather": Op("ops.gather", a.gather, f.gather),
+}
+
+MATMULS = {
+    "MatMul": Op("ops.matmul", a.matmul, matmul),
+    "Linear": Op("ops.linear", a.linear, f.linear),
+    "FC": Op("ops.fc", a.fc, f.fc),
+    "FusedGemmEpilogue": Op("ops.fused_gemm_epilogue", a.gemm, f.fused_gemm_epilogue),
+    "Attention": Op("ops.attention", a.attention, f.attention),
+}
+
+# These are not differentiated again: the accuracy rule ends at first derivatives.
+GRADIENTS = {
+    "ClipGradient": Op("ops.clip_gradient", point_and_dy(**LIMITS), f.derived(f.clip)),
+    "LeakyReluGradient": Op("ops.leaky_relu_gradient", point_and_dy(alpha=[0.25]), f.derived(f.leaky_relu)),
+    "SeluGradient": Op("ops.selu_gradient", point_and_dy(), f.derived(f.selu)),
+    "CeluGradient": Op("ops.celu_gradient", point_and_dy(alpha=ALPHA), f.derived(f.celu)),
+    "HardSigmoidGradient": Op("ops.hard_sigmoid_gradient", point_and_dy(**SLOPED), f.derived(f.hard_sigmoid)),
+    "SoftplusGradient": Op("ops.softplus_gradient", point_and_dy(), f.derived(f.softplus)),
+    "SoftsignGradient": Op("ops.softsign_gradient", point_and_dy(), f.derived(f.softsign)),
+    "SwishGradient": Op("ops.swish_gradient", point_and_dy(beta=BETA), f.derived(f.swish)),
+    "HardSwishGradient": Op("ops.hard_swish_gradient", point_and_dy(), f.derived(f.hard_swish)),
+    "GeluGradient": Op("ops.gelu_gradient", point_and_dy(**FORMS), f.derived(f.gelu)),
+    "FastGeluGradient": Op("ops.fast_gelu_gradient", point_and_dy(), f.derived(f.fast_gelu)),
+    "FastGeLUGrad": Op("ops.fast_gelu_grad", point_and_dy(-1), lambda dy, x: f.derived(f.fast_gelu)(x, dy)),
+    "MishGradient": Op("ops.mish_gradient", point_and_dy(), f.derived(f.psmish)),
+    "PSmishGradient": Op("ops.psmish_gradient", point_and_dy(alpha=ALPHA, beta=BETA), f.derived(f.psmish)),
+    "ReluGradient": Op("ops.relu_gradient", point_and_dy(), f.derived(f.relu)),
+    "EluGradient": Op("ops.elu_gradient", point_and_dy(alpha=ALPHA), f.times_slope(lambda y, alpha: torch.where(y >= 0, 1, y + alpha))),
+    "SigmoidGradient": Op("ops.sigmoid_gradient", point_and_dy(), f.times_slope(lambda y: y * (1 - y))),
+    "TanhGradient": Op("ops.tanh_gradient", point_and_dy(), f.times_slope(lambda y: (1 - y) * (1 + y))),
+    "FCGradient": Op("ops.fc_gradient", a.fc_gradient, f.fc_gradient),
+    "FusedGemmEpilogueGradient": Op("ops.fused_gemm_epilogue_gradient", a.gemm_gradient, f.fused_gemm_epilogue_gradient),
+}
+
+
+def _invariant(statement):
+    """Of each line of h along an axis, with `top` as its maximum. It holds however h is rounded."""
+    unless = "~(abs(h.max(axis)) < math.inf)"
+    call = f"(lambda h, axis: ({statement}) | {unless})".replace("top", "h.max(axis, True)")
+    return Op(call, along_an_axis(FLOATS), f.holds_along)
+
+
+INVARIANTS = {
+    "has its maximum": _invariant("(h == top).max(axis)"),
+    "peaks at zero": _invariant("(h - top).max(axis) == 0"),
+    "is within its maximum": _invariant("(h <= top).min(axis)"),
+    "is within the maximum of all": _invariant("(~(h > h.max())).min(axis)"),
+    "has a finite softmax": _invariant("(ops.softmax(h, axis) <= 1).min(axis)"),
+}
+# fmt: on
+
+OPS = STEP_FUNCTIONS | ARITHMETIC | FUNCTIONS | ACTIVATIONS | REDUCTIONS | SHAPES | MATMULS
+OPS |= GRADIENTS | INVARIANTS
