@@ -19,6 +19,7 @@ FORKED = (
     'with multiprocessing.get_context("spawn").'
 )
 _NOT_INITIALIZED = 3  # What cuInit returns in such a child.
+OLDEST_CAPABILITY = (8, 0)
 
 started: dict[str, Gpu] = {}
 _lock = threading.Lock()
@@ -41,26 +42,50 @@ def _count_gpus() -> tuple[int, str]:
     with _lock:  # cuda.core replaces itself as it loads, so a second thread would see half of it.
         obstacle = _obstacle_in_packages(version.value // 1000)
     if obstacle:
-        warnings.warn(f"oprt runs on the CPU although there is a GPU: {obstacle}.", stacklevel=2)
+        _warn_of_cpu(obstacle)
         return 0, obstacle
     return count.value, ""
 
 
+def _warn_of_cpu(obstacle: str) -> None:
+    warnings.warn(f"oprt runs on the CPU although there is a GPU: {obstacle}.", stacklevel=2)
+
+
 def _obstacle_in_packages(driver_major: int) -> str:
-    fix = f"Install oprt with the extra cu{13 if driver_major >= 13 else 12}"
+    fix, conflict = f"Install oprt with the extra cu{13 if driver_major >= 13 else 12}", ""
     try:
         from oprt.cuda import libraries
 
+        conflict = libraries.conflict()
         libraries.load_nvrtc()
     except (ImportError, DeviceError) as error:
-        return f"its CUDA packages do not load ({error}). {fix}"
+        return conflict or f"its CUDA packages do not load ({error}). {fix}"
     if driver_major < libraries.CUDA_MAJOR:
         return f"the driver is too old for the CUDA {libraries.CUDA_MAJOR} packages. {fix}"
+    if conflict:
+        warnings.warn(f"cuDNN and cuBLASLt may fail in oprt or torch: {conflict}.", stacklevel=2)
     return ""
 
 
+def obstacle_in_card(name: str, capability: tuple[int, int]) -> str:
+    """Why this card cannot run generated kernels, if it cannot."""
+    if capability >= OLDEST_CAPABILITY:
+        return ""
+    has, needs = ("{}.{}".format(*each) for each in (capability, OLDEST_CAPABILITY))
+    return f"the {name} has compute capability {has}, and oprt's kernels need {needs} or later"
+
+
+@functools.cache
 def is_available() -> bool:
-    return _count_gpus()[0] > 0
+    """Whether "cuda:0" can run every op. An older card still serves the arrays that are on it."""
+    if not _count_gpus()[0]:
+        return False
+    from cuda.core import Device
+
+    card = Device(0)
+    if obstacle := obstacle_in_card(card.name, tuple(card.compute_capability)):
+        _warn_of_cpu(obstacle)
+    return not obstacle
 
 
 def gpu(name: str) -> Gpu:
@@ -81,6 +106,7 @@ def gpu(name: str) -> Gpu:
 
 def _forget_parent() -> None:
     _count_gpus.cache_clear()
+    is_available.cache_clear()
     _inherited.extend(started.values())
     started.clear()
 

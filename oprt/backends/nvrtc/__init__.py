@@ -6,6 +6,7 @@ from oprt.backends.nvrtc.indexing import indexing_kernel
 from oprt.backends.nvrtc.matmul import matmul_kernel
 from oprt.backends.nvrtc.pointwise import pointwise_kernel
 from oprt.backends.nvrtc.reduce import reduction_kernel
+from oprt.cuda import obstacle_in_card
 from oprt.errors import Unsupported
 from oprt.specs import DeviceInfo
 
@@ -15,8 +16,8 @@ class NvrtcBackend(Backend):
     device_type = "cuda"
 
     def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
-        if device.capability < (8, 0):
-            raise Unsupported("its kernels need compute capability 8.0 (Ampere) or later")
+        if obstacle := obstacle_in_card(device.name, device.capability):
+            raise Unsupported(f"{obstacle}, so move the arrays to the CPU or to a newer card")
         if region.graph.nodes[0].builtin in ("Take", "ScatterAdd"):
             return indexing_kernel(region, device)
         if region.graph.nodes[0].builtin == "MatMul":
