@@ -114,7 +114,8 @@ def test_a_call_with_out_runs_between_two_graphs(device, elu):
         return elu(2 * x, out=out) + 1
 
     x, out = torch.randn(2, 5, device=device)
-    with pytest.raises(Exception, match="out= cannot join a graph"):
+    reason = "out= cannot join a graph" if torch.__version__ >= "2.8" else "call_between_graphs"
+    with pytest.raises(Exception, match=reason):
         torch.compile(function, fullgraph=True, backend="aot_eager")(x, out)
     compiled = torch.compile(function, backend="aot_eager")
     for each in (x, -x):
@@ -163,9 +164,11 @@ def test_opcheck(device):
 
     x, w, b = leaves(device, (4, 3), (5, 4), (5,))
     torch.compile(lambda: block({"w": w, "b": b}, x.T, 0.5), fullgraph=True, backend="eager")()
-    key = list(compiled.works)[-1]
+    key = list(compiled.entries)[-1]
     inputs = [w, b, x.detach().T.requires_grad_()]
-    assert set(torch.library.opcheck(compiled.custom_op, (inputs, key)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(compiled.custom_op, (inputs, key, None)).values()) == {
+        "SUCCESS"
+    }
 
 
 def test_the_first_call_of_a_process_may_be_a_compiled_one():

@@ -28,4 +28,5 @@ def needs_of(operands: Sequence[Any]) -> tuple[bool, DType | None]:
 
 
 def without_gradients() -> contextlib.AbstractContextManager[Any]:
-    return sys.modules["torch"].no_grad() if "torch" in sys.modules else contextlib.nullcontext()
+    torch = sys.modules.get("torch")
+    return torch.no_grad() if torch else contextlib.nullcontext()

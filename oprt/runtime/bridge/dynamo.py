@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from oprt.caching import enrolled
 
+_REASON = {"reason": "an oprt call with out= cannot join a graph"}
 _latest: dict[str, Any] = {}  # torch compiles under a lock.
 
 
@@ -23,7 +25,7 @@ def call(token: str, args: Any, kwargs: Any) -> Any:
     return _built(_latest_outline(), iter(tensors))
 
 
-@torch.compiler.disable(reason="an oprt call with out= cannot join a graph")  # type: ignore[untyped-decorator]
+@torch.compiler.disable(**_REASON if torch.__version__ >= "2.8" else {})  # type: ignore[untyped-decorator]
 def call_between_graphs(token: str, args: Any, kwargs: Any) -> Any:
     return enrolled[token](*args, **kwargs)
 
@@ -32,8 +34,9 @@ def call_between_graphs(token: str, args: Any, kwargs: Any) -> Any:
 def _tensors_of_call(token: str, args: Any, kwargs: Any) -> list[Any]:
     """torch.compile does not read this. It runs it on stand-ins, which reach the custom op."""
     tensors: list[Any] = []
-    result = enrolled[token](*_plain(args), **_plain(kwargs))
-    _latest["outline"] = _outline(result, tensors)
+    function = enrolled[token]
+    result = function(*_plain(args), **_plain(kwargs))
+    _latest["outline"] = _outline(result, tensors, function)
     if any(isinstance(leaf, int | float) for leaf in tree_leaves(result)):
         for leaf in tree_leaves((args, kwargs)):  # A number may come from a size, so pin them all.
             _plain(list(getattr(leaf, "shape", ())))
@@ -55,19 +58,22 @@ def _plain(tree: Any) -> Any:
     return kinds[type(tree)](tree) if type(tree) in kinds else tree
 
 
-def _outline(tree: Any, tensors: list[Any]) -> tuple[Any, ...]:
+def _outline(tree: Any, tensors: list[Any], function: Any) -> tuple[Any, ...]:
     """A kind, a detail and then the branches, in literals alone."""
     if isinstance(tree, torch.Tensor):
         tensors.append(tree)
         return ("tensor",)
-    if isinstance(tree, dict):
-        return "dict", tuple(tree), *(_outline(branch, tensors) for branch in tree.values())
-    if not isinstance(tree, list | tuple):
+    if not isinstance(tree, dict | list | tuple):
         return "constant", tree
-    branches = [_outline(branch, tensors) for branch in tree]
+    values = tree.values() if isinstance(tree, dict) else tree
+    branches = [_outline(value, tensors, function) for value in values]
+    if isinstance(tree, dict):
+        return "dict", tuple(tree), *branches
     if not hasattr(tree, "_fields"):
         return "list" if isinstance(tree, list) else "tuple", None, *branches
-    setattr(_NamedTuples, name := f"at_{id(type(tree))}", type(tree))
+    if not hasattr(_NamedTuples, name := f"at_{id(type(tree))}_for_{id(function)}"):
+        setattr(_NamedTuples, name, type(tree))
+        weakref.finalize(function, delattr, _NamedTuples, name)
     return "named", name, *branches
 
 

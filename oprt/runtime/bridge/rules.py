@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +16,7 @@ from oprt.errors import ArgumentValueError
 from oprt.graph.ir import Graph
 from oprt.runtime import dispatch
 from oprt.runtime.context import changed
-from oprt.runtime.derived import Batched, Gradient
+from oprt.runtime.derived import Batched, Flags, Gradient
 from oprt.runtime.program import OperandType, Program, Traced
 from oprt.runtime.site import trace_of
 from oprt.settings import Options, this_thread
@@ -25,6 +25,8 @@ from oprt.specs import ArraySpec
 Tensors = Sequence[Any]
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+# Weak, since a graph holds its ops, and a user's op holds what it closes over.
+_reached_in: weakref.WeakKeyDictionary[Graph, dict[Flags, list[bool]]] = weakref.WeakKeyDictionary()
 
 
 def example_size(size: Any) -> int:
@@ -90,12 +92,14 @@ def gradients(
     return [next(found) if flag else None for flag in wanted]
 
 
-@functools.lru_cache(maxsize=1024)
-def _reached(graph: Graph, outputs: tuple[bool, ...]) -> list[bool]:
+def _reached(graph: Graph, outputs: Flags) -> list[bool]:
     """The inputs that these outputs use. An optimizer treats no gradient otherwise than zeros."""
-    chosen = list(itertools.compress(graph.outputs, outputs))
-    used = {*chosen, *(value for node in graph.needed_for(chosen) for value in node.inputs)}
-    return [value in used for value in graph.inputs]
+    known = _reached_in.setdefault(graph, {})
+    if outputs not in known:
+        chosen = list(itertools.compress(graph.outputs, outputs))
+        used = {*chosen, *(value for node in graph.needed_for(chosen) for value in node.inputs)}
+        known[outputs] = [value in used for value in graph.inputs]
+    return known[outputs]
 
 
 def batched(apply: Apply, work: Work, tensors: Tensors, axes: Sequence[int | None]) -> Tensors:
