@@ -14,6 +14,7 @@ import numpy as np
 import optree
 
 from oprt import ops
+from oprt.dtypes import as_dtype
 from oprt.errors import OprtError
 from oprt.graph.op import Op
 from oprt.graph.registry import get_op
@@ -162,6 +163,11 @@ class LayerNorm(Layer):
         return ops.layer_norm(x, self.weight, self.bias, epsilon=self.epsilon)
 
 
+def _differentiable(value: Any) -> Any:
+    is_whole = _is_an_array(value) and not as_dtype(value.dtype).is_floating
+    return ops.cast(value, "float32") if is_whole else value
+
+
 class _Activation(Layer):
     """Takes its op's attributes. One that is given as an array is a parameter."""
 
@@ -174,7 +180,8 @@ class _Activation(Layer):
 
     def __init__(self, *values: Any, **attributes: Any) -> None:
         try:
-            vars(self).update(self._op.schema.settings(values, attributes))
+            settings = self._op.schema.settings(values, attributes)
+            vars(self).update({name: _differentiable(value) for name, value in settings.items()})
         except OprtError as error:
             error.within(self._op.name)
             raise

@@ -9,9 +9,11 @@ import torch
 
 from oprt import ops
 from oprt.caching import enrolled
-from oprt.errors import ArgumentTypeError, OprtError
+from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
 from oprt.graph.op import Op
 from oprt.graph.registry import get_op
+from oprt.runtime import bridge
+from oprt.runtime.creation import asarray
 from oprt.runtime.jit import jit
 
 __all__ = [
@@ -41,7 +43,13 @@ class Activation(torch.nn.Module):  # type: ignore[misc]
     """Any op, or its name, as a module. Each of the op's attributes is one of the module's.
 
     `learnable` makes the float attributes parameters: all of them, or those that it names.
+    `inplace` writes the result over the first input, as in torch's own modules.
     """
+
+    _version = 2  # Of the state dict. The first lacks the attributes in `_converted`.
+    # Older pickles lack these two.
+    inplace: bool = False
+    _converted: tuple[str, ...] = ()  # Learnable attributes that came as another library's arrays.
 
     def __init__(
         self,
@@ -49,6 +57,7 @@ class Activation(torch.nn.Module):  # type: ignore[misc]
         /,
         *values: Any,
         learnable: bool | Collection[str] = False,
+        inplace: bool = False,
         **attributes: Any,
     ) -> None:
         super().__init__()
@@ -58,7 +67,11 @@ class Activation(torch.nn.Module):  # type: ignore[misc]
         except OprtError as error:
             error.within(self.op.name)
             raise
-        floats = [name for name, value in settings.items() if isinstance(value, float)]
+        floats = [
+            name
+            for name, attribute in self.op.schema.attributes.items()
+            if attribute.kind is float and settings[name] is not None
+        ]
         learned = floats * learnable if isinstance(learnable, bool) else learnable
         learned = [learned] if isinstance(learned, str) else learned
         if (learnable and not floats) or not set(learned) <= set(floats):
@@ -67,10 +80,14 @@ class Activation(torch.nn.Module):  # type: ignore[misc]
             )
         if taken := [name for name in settings if hasattr(self, name)]:
             raise ArgumentTypeError(f"{self.op.name}: a module has its own use for {taken[0]!r}.")
-        self._names, self._starts = tuple(settings), {name: settings[name] for name in learned}
+        self.inplace, self._names = inplace, tuple(settings)
+        self._starts = {name: _start_of(settings[name]) for name in learned}
+        self._converted = tuple(
+            name for name in learned if not isinstance(settings[name], float | torch.Tensor)
+        )
         for name, value in settings.items():
-            if name in learned:
-                value = torch.nn.Parameter(torch.tensor(value))
+            if name in learned and not isinstance(value, torch.nn.Parameter):
+                value = _parameter(self._starts[name], given=value)
             if isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter):
                 self.register_buffer(name, value)
             else:
@@ -78,20 +95,61 @@ class Activation(torch.nn.Module):  # type: ignore[misc]
 
     def reset_parameters(self) -> None:
         for name, start in self._starts.items():
-            torch.nn.init.constant_(getattr(self, name), start)
+            if isinstance(start, float):
+                torch.nn.init.constant_(getattr(self, name), start)
+            elif start.is_meta and not getattr(self, name).is_meta:
+                raise ArgumentValueError(
+                    f"{self.op.name}: {name} was given on the meta device, so it has no values to "
+                    'go back to. Make that tensor with device="cpu".'
+                )
+            else:
+                getattr(self, name).detach().copy_(start)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
+        if metadata.get("version", 1) < 2:
+            for name in self._converted:
+                start = self._starts[name].to(getattr(self, name), copy=True)
+                state.setdefault(prefix + name, start)
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._names}
 
     def forward(self, *inputs: Any) -> Any:
-        return self.op(*inputs, **self.settings())
+        return self._overwrite(*inputs) if self.inplace else self.op(*inputs, **self.settings())
+
+    def _overwrite(self, x: Any, *others: Any) -> Any:
+        # The backward pass reads the input, so it needs a copy.
+        y = self.op(x.clone() if torch.is_grad_enabled() else x, *others, **self.settings())
+        if not isinstance(y, torch.Tensor) or y.shape != x.shape or y.dtype != x.dtype:
+            raise ArgumentValueError(
+                f"{self.op.name}: inplace=True needs one result with the input's shape "
+                f"{tuple(x.shape)} and dtype {x.dtype}. Use inplace=False."
+            )
+        return x.copy_(y)
 
     def extra_repr(self) -> str:
         shown = [
             f"{name}={'learnable' if isinstance(value, torch.nn.Parameter) else repr(value)}"
             for name, value in self.settings().items()
         ]
+        shown += ["inplace=True"] * bool(self.inplace)
         return ", ".join([self.op.name] * (type(self) is Activation) + shown)
+
+
+def _start_of(value: Any) -> Any:
+    """A learnable attribute's first value: a float, or a floating tensor of its own on the host."""
+    if isinstance(value, float):
+        return value
+    if not isinstance(value, torch.Tensor):
+        value = torch.from_dlpack(asarray(value, device="cpu").__dlpack__(copy=True))
+    dtype = value.dtype if value.is_floating_point() else torch.get_default_dtype()
+    return value.detach().to("meta" if value.is_meta else "cpu", dtype, copy=True)
+
+
+def _parameter(start: Any, given: Any) -> Any:
+    device = given.device if isinstance(given, torch.Tensor) else torch.get_default_device()
+    return torch.nn.Parameter(torch.as_tensor(start, device=device).clone())
 
 
 class FusedLinear(torch.nn.Linear):  # type: ignore[misc]
@@ -157,7 +215,17 @@ class _BuiltIn(Activation):
             cls._op, cls.__doc__ = op, op.doc
 
     def __init__(self, *values: Any, **attributes: Any) -> None:
-        super().__init__(self._op, *values, **attributes)
+        if values and isinstance(values[-1], bool):  # As in torch's ELU(1.0, True) and SELU(True).
+            super().__init__(self._op, *values[:-1], inplace=values[-1], **attributes)
+        else:
+            super().__init__(self._op, *values, **attributes)
+
+    def _overwrite(self, x: Any, *others: Any) -> Any:
+        """These ops are pointwise, so one kernel does it, unless torch has to follow the call."""
+        settings = self.settings()
+        if bridge.is_being_compiled() or bridge.needs_of([x, *settings.values()])[0]:
+            return super()._overwrite(x, *others)
+        return self.op(x, *others, out=x, **settings)
 
 
 class PSmish(_BuiltIn, op=ops.psmish):
@@ -168,8 +236,29 @@ class PSmish(_BuiltIn, op=ops.psmish):
         learnable: bool | Collection[str] = False,
         *,
         precision: str = "default",
+        inplace: bool = False,
     ) -> None:
-        super().__init__(alpha, beta, learnable=learnable, precision=precision)
+        super().__init__(alpha, beta, precision, learnable=learnable, inplace=inplace)
+
+
+class LeakyRelu(_BuiltIn, op=ops.leaky_relu):
+    def __init__(self, *values: Any, **attributes: Any) -> None:
+        if "negative_slope" in attributes:  # torch's name for alpha.
+            values = attributes.pop("negative_slope"), *values
+        super().__init__(*values, **attributes)
+
+
+class Softplus(_BuiltIn, op=ops.softplus):
+    def __init__(self, *values: Any, **attributes: Any) -> None:
+        torchs = {"beta": 1, "threshold": 20}
+        given = dict(zip(torchs, values, strict=False))
+        for name, default in torchs.items():
+            if (value := attributes.pop(name, given.get(name, default))) != default:
+                raise ArgumentValueError(
+                    f"Softplus: {name} can only be {default}, got {value!r}. Use "
+                    "torch.nn.Softplus, or define an op as ops.softplus(beta * x) / beta."
+                )
+        super().__init__(*values[len(torchs) :], **attributes)
 
 
 # fmt: off
@@ -180,12 +269,10 @@ class FastGelu(_BuiltIn, op=ops.fast_gelu): ...
 class Gelu(_BuiltIn, op=ops.gelu): ...
 class HardSigmoid(_BuiltIn, op=ops.hard_sigmoid): ...
 class HardSwish(_BuiltIn, op=ops.hard_swish): ...
-class LeakyRelu(_BuiltIn, op=ops.leaky_relu): ...
 class Mish(_BuiltIn, op=ops.mish): ...
 class Relu(_BuiltIn, op=ops.relu): ...
 class Selu(_BuiltIn, op=ops.selu): ...
 class Sigmoid(_BuiltIn, op=ops.sigmoid): ...
-class Softplus(_BuiltIn, op=ops.softplus): ...
 class Softsign(_BuiltIn, op=ops.softsign): ...
 class Swish(_BuiltIn, op=ops.swish): ...
 class Tanh(_BuiltIn, op=ops.tanh): ...

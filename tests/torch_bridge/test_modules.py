@@ -1,6 +1,7 @@
 import copy
 import io
 
+import numpy as np
 import pytest
 
 import oprt
@@ -83,11 +84,112 @@ def test_starting_on_the_meta_device():
     assert (activation.alpha.item(), activation.alpha.dtype) == (1.5, torch.float64)
 
 
+@pytest.mark.parametrize("learnable", [True, ["beta"]])
+@pytest.mark.parametrize(
+    "beta",
+    [
+        lambda: 2,
+        lambda: torch.tensor([[1.0], [2]]),
+        lambda: torch.tensor([[1], [2]]),
+        lambda: torch.tensor(2.0, requires_grad=True).expand(2, 1),
+        lambda: torch.nn.Parameter(torch.tensor([[1.0], [2]])),
+        lambda: np.float32([[2], [1]])[::-1],
+        lambda: np.array(2),
+        lambda: oprt.asarray(np.float32([[1], [2]]), device="cpu"),
+    ],
+)
+def test_whatever_is_given_for_a_learnable_attribute_learns(beta, learnable):
+    def values(array):
+        return (array.detach().numpy() if torch.is_tensor(array) else np.asarray(array)).tolist()
+
+    given, start, x = beta(), values(beta()), torch.linspace(-1, 1, 6).reshape(2, 3)
+    module = oprt.torch.PSmish(beta=given, learnable=learnable)
+    exact = torch.tensor(start, dtype=torch.float32, requires_grad=True)
+    for y in (module(x), psmish(x, 1, exact)):
+        y.sum().backward()
+    torch.optim.SGD(module.parameters(), lr=1).step()
+    torch.testing.assert_close(module.state_dict()["beta"], exact - exact.grad)
+    assert module.beta is given if isinstance(given, torch.nn.Parameter) else values(given) == start
+    for each in (through_a_file(module), copy.deepcopy(module).double(), module):
+        each.reset_parameters()
+        assert (each.beta.tolist(), each.beta.requires_grad) == (start, True)
+
+
+def test_integers_learn_in_nn_too():
+    layer, x = oprt.nn.Elu(np.array([1, 2])), np.float32([-1, -2])
+    np.testing.assert_allclose(oprt.grad(lambda elu: elu(x).sum())(layer).alpha, np.expm1(x), 1e-6)
+
+
+def test_a_state_dict_may_lack_an_array_only_if_it_is_of_the_first_version():
+    module = oprt.torch.PSmish(beta=np.float32([1, 2]), learnable=True)
+    state = module.state_dict()
+    del state["beta"]
+    with pytest.raises(RuntimeError, match=r"Missing key.*beta"):
+        module.load_state_dict(state)
+    state._metadata[""]["version"] = 1
+    module.beta.data += 1
+    module.load_state_dict(state)
+    assert module.beta.tolist() == [1, 2]
+
+
+def test_a_learnable_tensor_on_the_meta_device():
+    with torch.device("meta"):
+        real, meta = (
+            oprt.torch.Swish(torch.ones(2, device=where), learnable=True).to_empty(device="cpu")
+            for where in ("cpu", None)
+        )
+    real.reset_parameters()
+    assert real.beta.tolist() == [1, 1]
+    with pytest.raises(oprt.OprtError, match="beta was given on the meta device"):
+        meta.reset_parameters()
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "values", "keywords"),
+    [
+        ("Mish", "Mish", (), {"inplace": True}),
+        ("Relu", "ReLU", (True,), {}),
+        ("Selu", "SELU", (True,), {}),
+        ("Swish", "SiLU", (False,), {}),
+        ("Elu", "ELU", (0.5, True), {}),
+        ("Clip", "Hardtanh", (-1, 2, True), {}),
+        ("LeakyRelu", "LeakyReLU", (), {"negative_slope": 0.2, "inplace": True}),
+        ("Softplus", "Softplus", (1,), {"threshold": 20}),
+    ],
+)
+@pytest.mark.parametrize("needs_gradients", [False, True])
+def test_torchs_own_arguments(device, ours, theirs, values, keywords, needs_gradients):
+    def results(kind):
+        x = torch.linspace(-3, 3, 8, device=device, requires_grad=needs_gradients)
+        hidden = x * 1
+        y = kind(*values, **keywords)(view := hidden[1:])
+        total = (y * hidden[:-1]).sum()
+        return y is view, hidden, y, needs_gradients and torch.autograd.grad(total, x)
+
+    torch.testing.assert_close(
+        results(getattr(oprt.torch, ours)), results(getattr(torch.nn, theirs))
+    )
+
+
+@pytest.mark.parametrize("journey", [through_a_file, compiled, torch.vmap])
+def test_inplace_with_a_learned_attribute(journey):
+    module = oprt.torch.Activation(serf, beta=0.5, learnable=True, inplace=True)
+    if journey is not through_a_file:
+        module = oprt.torch.PSmish(beta=0.5, learnable=True, inplace=True)
+    x = torch.linspace(-3, 3, 8, requires_grad=True)
+    expected = module.op(x, **module.settings())
+    journey(module)(hidden := x * 1)
+    ours, theirs = ((y, torch.autograd.grad(y.sum(), x)) for y in (hidden, expected))
+    torch.testing.assert_close(ours, theirs)
+
+
 def test_every_activation_of_nn_has_a_module():
     names = set(oprt.nn.__all__) - {"Layer", "LayerNorm", "Sequential", "FusedLinear"}
     x = torch.linspace(-3, 3, 9)
     for name in names:
-        torch.testing.assert_close(getattr(oprt.torch, name)()(x), oprt.run_op(name, x))
+        kind, overwritten = getattr(oprt.torch, name), x.clone()
+        kind(inplace=True)(overwritten)
+        torch.testing.assert_close([kind()(x), overwritten], [oprt.run_op(name, x)] * 2)
     assert repr(oprt.torch.PSmish(2, learnable=["beta"])) == (
         "PSmish(alpha=2.0, beta=learnable, precision='default')"
     )
@@ -98,6 +200,10 @@ def test_every_activation_of_nn_has_a_module():
     [
         (lambda: oprt.torch.Elu(alpah=1), "Did you mean 'alpha'"),
         (lambda: oprt.torch.Relu(learnable=True), r"float attributes are \[\]"),
+        (lambda: oprt.torch.Softplus(2), "beta can only be 1, got 2"),
+        (lambda: oprt.torch.Softplus(threshold=5), "threshold can only be 20, got 5"),
+        (lambda: oprt.torch.Clip(min_val=0), "no attribute 'min_val'"),
+        (lambda: oprt.torch.Activation("ReduceSum", inplace=True)(torch.ones(2)), "inplace=False"),
         (lambda: oprt.torch.FusedLinear(2, 2, "Mish"), "Did you mean activation='Mish'"),
         (lambda: oprt.torch.FusedLinear(2, 2, activation=torch.relu), "an op or a module"),
     ],
