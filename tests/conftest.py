@@ -1,3 +1,4 @@
+import collections
 import importlib.util
 import os
 
@@ -8,6 +9,8 @@ import oprt
 from oprt import cuda
 from oprt.runtime.site import Site
 from tests import support
+
+pytest_plugins = ["tests.cards", "tests.compiling"]
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 hypothesis.settings.register_profile(
@@ -29,13 +32,18 @@ def pytest_configure(config):
         os.environ.setdefault("OPRT_CACHE_DIR", str(config.cache.mkdir("oprt")))
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not cuda.is_available():
-        pytest.skip("needs a GPU")
+def pytest_terminal_summary(terminalreporter):
+    """Skips are counted by reason. `-rs` lists them."""
+    reasons = collections.Counter(
+        report.longrepr[2].removeprefix("Skipped: ").partition(": ")[0]
+        for report in terminalreporter.stats.get("skipped", ())
+    )
+    for reason, count in reasons.most_common():
+        terminalreporter.line(f"{count} skipped: {reason}")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
+def device(request, monkeypatch, compile_later):
     """Runs a test on each device. With no GPU, what it would run there is compiled instead."""
     if not cuda.is_available() and importlib.util.find_spec("cuda"):
         prepare = Site.prepare
@@ -43,7 +51,8 @@ def device(request, monkeypatch):
         def prepare_and_compile(site, vetoes):
             prepared = prepare(site, vetoes)
             if site.program.backend != "numpy":
-                support.compile_for_gpus(prepared.traced.graph, site.inputs, site.outs)
+                graph = prepared.traced.graph
+                support.compile_for_gpus(graph, site.inputs, site.outs, compile_later)
             return prepared
 
         monkeypatch.setattr(Site, "prepare", prepare_and_compile)

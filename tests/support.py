@@ -71,19 +71,19 @@ def _layouts(graph, specs):
     return [spec(*value.shape).layout for value in constants] + [each.layout for each in specs]
 
 
-def compile_for_gpus(graph, inputs, outs):
-    layouts = _layouts(graph, inputs), [each.layout for each in outs]
-    for info in (AMPERE, HOPPER):
-        for step in Plan(graph, *layouts, Target(info)).steps:
-            if step.offer[1] == "nvrtc":
-                assert_compiles(step.kernel.source, info.capability)
-
-
 @functools.cache
 def assert_compiles(source, capability):
     from oprt.cuda.compiler import compile_cubin
 
     assert compile_cubin(source, capability, HEADERS).startswith(b"\x7fELF")
+
+
+def compile_for_gpus(graph, inputs, outs, compile_source=assert_compiles):
+    layouts = _layouts(graph, inputs), [each.layout for each in outs]
+    for info in (AMPERE, HOPPER):
+        for step in Plan(graph, *layouts, Target(info)).steps:
+            if step.offer[1] == "nvrtc":
+                compile_source(step.kernel.source, info.capability)
 
 
 def run_python(code, **environment):

@@ -52,6 +52,10 @@ use_environment() {
         echo "$recipe" >"$folder/recipe"
     fi
     source "$folder/bin/activate"
+    # Bytecode is made at first use, and kept in the environment. Without it, each process that a
+    # test starts would compile torch and SciPy again.
+    export PYTHONPYCACHEPREFIX=$folder/bytecode
+    unset PYTHONDONTWRITEBYTECODE
 }
 
 # Has a CUDA extra even with no GPU: tests still compile kernels and load NVIDIA's libraries.

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 import oprt
-from oprt import cuda, ops
+from oprt import ops
 from oprt.backends.nvrtc import matmul
 from oprt.backends.nvrtc.matmul.tilings import tilings_for
-from tests import support
 from tests.support import AMPERE, HOPPER, assert_close_by_norm, eps, plan_on_gpu, random, spec, wide
+
+pytestmark = pytest.mark.hopper
 
 HALVES = ["float16", "bfloat16"]
 
@@ -74,12 +75,6 @@ EPILOGUES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def needs_hopper_or_no_gpu():
-    if cuda.is_available() and cuda.gpu("cuda:0").info.capability != (9, 0):
-        pytest.skip("needs a Hopper GPU")
-
-
 @pytest.fixture(params=["small tile", "large tile"])
 def either_tile(request, monkeypatch):
     """Each is tried on the other's shapes too, as tuning may choose it there."""
@@ -139,14 +134,14 @@ def specs_of(arrays):
 
 @pytest.mark.parametrize("name", EPILOGUES)
 @pytest.mark.parametrize(("dtype", "order"), [("bfloat16", "CF"), ("float16", "FC")])
-def test_compiles_for_hopper(name, dtype, order):
+def test_compiles_for_hopper(name, dtype, order, compile_later):
     pytest.importorskip("cuda.bindings")
     kinds, function, _ = EPILOGUES[name]
     specs = specs_of(operands(kinds, 256, 64, 128, dtype, order))
     (step,) = plan_on_gpu(function, *specs, prefer=("nvrtc",)).steps
     problem = matmul.read_problem(step.region)
     for tiling in tilings_for(problem, HOPPER):
-        support.assert_compiles(matmul.MatmulKernel(problem, [tiling], HOPPER).source, (9, 0))
+        compile_later(matmul.MatmulKernel(problem, [tiling], HOPPER).source, (9, 0))
 
 
 @pytest.mark.gpu

@@ -170,6 +170,7 @@ def test_the_wrong_stream_is_caught():
 
 
 @gpu
+@pytest.mark.hopper
 def test_tuning_races_backends_and_algorithms_once(monkeypatch, tmp_path):
     monkeypatch.setenv("OPRT_CACHE_DIR", str(tmp_path))
     x, w = (oprt.asarray(random(*shape), "bfloat16") for shape in [(2048, 512), (512, 512)])
