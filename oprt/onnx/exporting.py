@@ -87,10 +87,10 @@ class Writer:
             return self._call(node, lambda inner: inner.graph(body, node.inputs))
         if name in _FORMULAS:
             return self._call(node, lambda inner: inner.graph(_formula(node), node.inputs))
-        if name in _OUR_OWN and (name != "MatMul" or node.attributes["dtype"]):
-            return self._call(node, lambda inner: [_OUR_OWN[name](inner, node)])
-        if name in _STANDARD:
+        if name in _STANDARD and _means_the_same(node):
             return [_STANDARD[name](self, node)]
+        if name in _OUR_OWN:
+            return self._call(node, lambda inner: [_OUR_OWN[name](inner, node)])
         if isinstance(node.op, Pointwise):
             return [_pointwise(self, node)]
         raise Unsupported(f"{node.op.name} has no formula, so ONNX cannot express it.")
@@ -109,6 +109,19 @@ class Writer:
         op_type = self._functions.name_of(function)
         self.nodes.append(helper.make_node(op_type, arguments, results, domain=calls.DOMAIN))
         return results
+
+
+def _means_the_same(node: Node) -> bool:
+    """Whether other runtimes give our result for the standard op of this name."""
+    x, result = node.inputs[0], node.outputs[0]
+    match node.builtin:
+        case "MatMul":  # They round the sums of 16-bit inputs.
+            return not node.attributes["dtype"]
+        case "ReduceSum":  # onnxruntime adds integers in float64.
+            return result.dtype.is_floating or x.dtype is DType.bool_ or not x.size
+        case "Cast":  # A float that an integer cannot hold is undefined there.
+            return not x.dtype.is_floating or result.dtype not in (DType.int32, DType.int64)
+    return True
 
 
 def _number(scalar: Scalar) -> Array:
@@ -152,7 +165,9 @@ def _pointwise(writer: Writer, node: Node) -> str:
     name, (result,) = node.op.name, node.outputs
     typing = node.op.function(*node.inputs)
     dtype, operands = typing.operands[-1], node.inputs[name == "Where" :]
-    if dtype is DType.bool_ and name not in _TAKE_BOOL:
+    if name == "IsNaN" and not dtype.is_floating:
+        dtype = DType.float32
+    elif dtype is DType.bool_ and name not in _TAKE_BOOL:
         dtype = DType.int32
     elif dtype is DType.bfloat16 or not all(_fits(value, dtype) for value in operands):
         dtype = dtype.computed_in
@@ -178,6 +193,28 @@ def _reduction(writer: Writer, node: Node) -> str:
     keepdims = int(node.attributes["keepdims"])
     total = writer.emit(node.op.name, x, axes, keepdims=keepdims, noop_with_empty_axes=1)
     return writer.cast(total, dtype, result)
+
+
+def _integer_sum(writer: Writer, node: Node) -> str:
+    total = writer.read(node.inputs[0], DType.int64)
+    for axis in node.attributes["axis"]:
+        running = writer.emit("CumSum", total, writer.constant(axis))
+        total = writer.emit("Gather", running, writer.constant([-1]), axis=axis)
+    return _reshape(writer, total, node.outputs[0].shape)
+
+
+def _saturating_cast(writer: Writer, node: Node) -> str:
+    source, target = node.inputs[0].dtype.computed_in, node.outputs[0].dtype
+    x, limits = writer.read(node.inputs[0], source), np.iinfo(target.numpy)
+    bound = -float(limits.min)  # A power of two, which every float holds.
+    result = writer.cast(x, source, target)
+    for condition, number in (
+        (writer.emit("GreaterOrEqual", x, writer.constant(bound, source)), limits.max),
+        (writer.emit("Less", x, writer.constant(-bound, source)), limits.min),
+        (writer.emit("IsNaN", x), 0),
+    ):
+        result = writer.emit("Where", condition, writer.constant(number, target), result)
+    return result
 
 
 def _matmul(writer: Writer, node: Node) -> str:
@@ -269,5 +306,7 @@ _OUR_OWN: dict[str, Spelling] = {
     "Assemble": _assemble,
     "Take": _take,
     "ScatterAdd": _scatter_add,
-    "MatMul": _matmul,  # With float32 sums of 16-bit inputs.
+    "MatMul": _matmul,
+    "ReduceSum": _integer_sum,
+    "Cast": _saturating_cast,
 }

@@ -111,7 +111,8 @@ class _Walk:
             results = converter.function(*self._folded(positional), **keywords)
         except OprtError:
             raise
-        except (TypeError, ValueError, IndexError) as error:  # ONNX's checker looks at no ranks.
+        # ONNX's checker looks at no ranks or values.
+        except (TypeError, ValueError, IndexError, ArithmeticError) as error:
             raise ArgumentValueError(f"cannot take {positional} with {keywords!r:.200}.") from error
         return results if isinstance(results, tuple | list) else [results]
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import MutableSequence
+from collections.abc import Iterable, Iterator, MutableSequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
-from onnx import GraphProto, ModelProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError, infer_shapes
 
@@ -19,8 +19,10 @@ from oprt.arrays.tensor import Tensor, from_numpy
 from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
 from oprt.onnx.calls import require_known_version
 from oprt.onnx.constants import SMALL
-from oprt.onnx.resolving import require_supported
+from oprt.onnx.resolving import opsets_of, require_supported, schema_of
 from oprt.onnx.tensors import array_of, dtype_of
+
+UNCHECKED_DOMAIN = "oprt.unchecked"  # The checker passes any op of a domain that it does not know.
 
 
 class Source(NamedTuple):
@@ -94,7 +96,7 @@ def _checked(model: ModelProto) -> Source:
     stored = _take_weights(model.graph)
     try:
         require_supported(infer_shapes(model))
-        onnx.checker.check_model(_with_ranks(model))
+        onnx.checker.check_model(_for_the_checker(model))
     except OprtError:
         raise
     except (ValidationError, InferenceError, ValueError) as error:
@@ -102,13 +104,29 @@ def _checked(model: ModelProto) -> Source:
     return Source(model, {name: _weight(tensor) for name, tensor in stored.items()})
 
 
-def _with_ranks(model: ModelProto) -> ModelProto:
-    """The checker wants a rank for each input and output, which no runtime needs."""
+def _for_the_checker(model: ModelProto) -> ModelProto:
+    """The checker wants ranks and types that no runtime needs, and refuses deprecated ops."""
     copy = _copied(model)
+    for each in copy.graph.output:
+        if not each.type.WhichOneof("value"):
+            each.type.tensor_type.elem_type = TensorProto.FLOAT
     for each in (*copy.graph.input, *copy.graph.output):
         if each.type.HasField("tensor_type"):
             each.type.tensor_type.shape.SetInParent()
+    for owner, nodes in [(copy, copy.graph.node), *((f, f.node) for f in copy.functions)]:
+        opsets = opsets_of(owner)
+        owner.opset_import.add(domain=UNCHECKED_DOMAIN, version=1)
+        for node in _with_nested(nodes):
+            if (schema := schema_of(node, opsets)) and schema.deprecated:
+                node.domain = UNCHECKED_DOMAIN
     return copy
+
+
+def _with_nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from _with_nested(attribute.g.node)
 
 
 def _take_weights(graph: GraphProto) -> dict[str, TensorProto]:

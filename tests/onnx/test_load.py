@@ -285,3 +285,43 @@ def test_weights_outside_the_models_folder_are_refused(location, tmp_path):
     (path.parent / "linked").symlink_to(tmp_path)
     with pytest.raises(oprt.OprtError, match="inside the model's folder"):
         oprt.onnx.load(path)
+
+
+def test_a_deprecated_op_runs_inside_functions_and_branches():
+    text = """
+        g (float[1, 2, 2] x, float[2] scale) => (float[1, 2, 2] y) { y = local.Norm(x, scale) }
+        <domain: "local", opset_import: ["": 18]>
+        Norm (x, s) => (y) {
+            yes = Constant<value = bool {1}>()
+            y = If(yes) <
+                then_branch = a () => (z) { z = GroupNormalization<num_groups = 2>(x, s, s) },
+                else_branch = b () => (z) { z = Identity(x) }
+            >
+        }
+    """
+    y = oprt.onnx.load(parsed(text, 18))(x=[[[1, 9], [8, 0]]], scale=[1, 2])["y"]
+    np.testing.assert_allclose(y, [[[0, 2], [4, 0]]], atol=1e-5)
+
+
+def test_a_variance_does_not_cancel_beside_a_large_mean(device):
+    text = "g (float[2] x) => (float[2] y) { y = MeanVarianceNormalization<axes = [0]>(x) }"
+    y = oprt.onnx.load(parsed(text, 11))(x=[9999, 10001])["y"]
+    np.testing.assert_allclose(y, [-1, 1], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        ("GroupNormalization<num_groups = 2>(x, x, x)", "cannot split 3 channels into 2 groups"),
+        ("GroupNormalization(x, x, x)", "GroupNormalization: cannot take"),
+        ("Constant<value = int64[2, 0] {}>()  z = GatherND(x, y)", "at least one coordinate"),
+        ("SpaceToDepth<blocksize = 0>(x)", "SpaceToDepth: cannot take"),
+        ("DepthToSpace<blocksize = 2>(x)", "DepthToSpace: .*cannot reshape"),
+        ('DepthToSpace<blocksize = 1, mode = "RCD">(x)', "mode must be DCR or CRD"),
+    ],
+)
+def test_attributes_that_do_not_fit_name_their_node(node, message):
+    with pytest.raises(oprt.OprtError, match=message):
+        oprt.onnx.load(parsed(f"g (float[] x) => (float[] y) {{ y = {node} }}", 18))(
+            x=random(1, 3, 2, 2)
+        )

@@ -1,5 +1,6 @@
 """Products, attention and norms."""
 
+import math
 from typing import Any
 
 from oprt import ops
@@ -29,9 +30,19 @@ def _gemm(
     transA: int,  # noqa: N803
     transB: int,  # noqa: N803
 ) -> Any:
-    result = (swapped(a) if transA and a.ndim > 1 else a) @ (b.T if transB else b)
+    def product(a: Value) -> Any:
+        return (swapped(a) if transA and a.ndim > 1 else a) @ (b.T if transB else b)
+
+    # Integers that met a float scale would become float32.
+    if a.dtype.is_floating:
+        result = product(a)
+    elif alpha.is_integer() and beta.is_integer():
+        result, alpha, beta = product(a.astype(DType.int64)), int(alpha), int(beta)
+    else:
+        result = product(a.astype(DType.int64)).astype(DType.float64)
     result = result if alpha == 1 else alpha * result
     if c is not None and beta:
+        c = c.astype(result.dtype)
         result = result + (c if beta == 1 else beta * c)
     return result.astype(a.dtype)
 
@@ -104,6 +115,28 @@ def _per_channel(vector: Value, x: Value) -> Any:
 @converts("InstanceNormalization")
 def _instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float) -> Any:
     return ops.layer_norm(x, _per_channel(scale, x), _per_channel(bias, x), axis=2, epsilon=epsilon)
+
+
+@converts("GroupNormalization", ignoring=["stash_type"])
+def _group_norm(
+    x: Value, scale: Value, bias: Value, *, epsilon: float, num_groups: int, opset: int
+) -> Any:
+    batch, channels, *rest = x.shape
+    if num_groups < 1 or channels % num_groups:
+        raise ArgumentValueError(f"cannot split {channels} channels into {num_groups} groups.")
+    width = channels // num_groups
+    grouped = x.reshape(batch, num_groups, width, math.prod(rest))
+    shape = num_groups, width if opset >= 21 else 1, 1  # Before 21, a group has one scale.
+    y = ops.layer_norm(grouped, scale.reshape(shape), bias.reshape(shape), axis=2, epsilon=epsilon)
+    return y.reshape(x.shape)
+
+
+@converts("MeanVarianceNormalization")
+def _mean_variance_norm(x: Value, *, axes: Any, epsilon: float = 1e-9) -> Any:
+    """In two passes: ONNX's body takes the squared mean from the mean square, which cancels."""
+    axes, wide = axes or range(x.ndim), x.astype(x.dtype.computed_in)
+    deviation = wide - wide.mean(axes, True)
+    return (deviation / (ops.sqrt((deviation**2).mean(axes, True)) + epsilon)).astype(x.dtype)
 
 
 @converts("BatchNormalization", ignoring=["momentum"])

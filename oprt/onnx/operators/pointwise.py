@@ -11,6 +11,7 @@ from oprt.errors import Unsupported
 from oprt.graph.ir import Scalar, Value
 from oprt.graph.registry import builtins
 from oprt.onnx.constants import filled
+from oprt.onnx.operators import integers
 from oprt.onnx.operators.table import convert_all, converts
 from oprt.onnx.tensors import dtype_of
 
@@ -33,7 +34,8 @@ convert_all(
     Max=_variadic(ops.maximum),
     Min=_variadic(ops.minimum),
     Mean=lambda *inputs: functools.reduce(ops.add, inputs) / len(inputs),
-    Erf=lambda x: ops.erf(x).astype(x.dtype),
+    Div=lambda x, y: x / y if x.dtype.is_floating else integers.divide(x, y),
+    Erf=lambda x: ops.erf(x if x.dtype.is_floating else integers.real(x)).astype(x.dtype),
     Relu=lambda x: ops.relu(x) if x.dtype.is_floating else ops.maximum(x, 0),
     Swish=lambda x, *, alpha: ops.swish(x, beta=alpha),
     PRelu=lambda x, slope: ops.where(x < 0, slope * x, x),
@@ -67,47 +69,43 @@ def _cast_like(x: Value, like: Value) -> Any:
     return x.astype(like.dtype)
 
 
-@converts("Div")
-def _divide(x: Value, y: Value) -> Any:
-    """Integers are rounded towards zero."""
-    if x.dtype.is_floating:
-        return x / y
-
-    def estimate(numerator: Value) -> Any:
-        return (numerator.astype(DType.float64) / y.astype(DType.float64)).astype(x.dtype)
-
-    quotient = estimate(x)
-    if x.dtype is DType.int32:
-        return quotient
-    # float64 holds 53 bits, so what is left over is divided again. That can overshoot by one.
-    quotient = quotient + estimate(x - quotient * y)
-    overshot = ops.sign(x - quotient * y) * ops.sign(x) < 0
-    return ops.where(overshot, quotient - ops.sign(x) * ops.sign(y), quotient)
-
-
 @converts("Mod")
 def _remainder(x: Value, y: Value, *, fmod: int) -> Any:
     if x.dtype.is_floating:  # x - trunc(x / y) * y is wrong once the quotient is large.
         raise Unsupported(f"oprt does not support Mod on {x.dtype}.")
-    rest = x - _divide(x, y) * y
-    return rest if fmod else ops.where(ops.sign(rest) * ops.sign(y) < 0, rest + y, rest)
+    return integers.remainder(x, y, floored=not fmod)
 
 
 @converts("Pow")
 def _power(x: Value, y: Value) -> Any:
-    if isinstance(y, Scalar) and y.literal and (exponent := y.evaluate(())) in (1, 2, 3, 4):
+    exponent = y.evaluate(()) if isinstance(y, Scalar) and y.literal else math.inf
+    if exponent in (1, 2, 3, 4):
         return x ** int(exponent)  # As a Python number, it becomes products.
-    if y.dtype.is_floating and not x.dtype.is_floating:
-        return (x.astype(DType.float64) ** y).astype(x.dtype)
-    return (x**y).astype(x.dtype)
+    if x.dtype.is_floating == y.dtype.is_floating:
+        return (x**y).astype(x.dtype)
+    if not x.dtype.is_floating:
+        return integers.power(x, y)
+    # A dtype that rounded an odd exponent would lose the sign of the result.
+    wide = x.dtype.computed_in if abs(float(exponent)) <= 2**24 else DType.float64
+    return (x.astype(wide) ** y).astype(x.dtype)
 
 
 @converts("Clip")
 def _clip(x: Value, low: Value | None = None, high: Value | None = None) -> Any:
+    low, high = (None if limit is None else limit.reshape(()) for limit in (low, high))
     if x.dtype.is_floating:
         return ops.clip(x, min=low, max=high)
     x = x if low is None else ops.maximum(x, low)
     return x if high is None else ops.minimum(x, high)
+
+
+@converts("Shrink")
+def _shrink(x: Value, *, bias: float, lambd: float) -> Any:
+    """ONNX's body would truncate the attributes for an integer x, and not the result."""
+    real = integers.real(x)
+    term, step = (x, int(bias)) if bias.is_integer() and not x.dtype.is_floating else (real, bias)
+    shrunk = ops.where(real < -lambd, term + step, ops.where(real > lambd, term - step, 0))
+    return shrunk.astype(x.dtype)
 
 
 @converts("IsInf")

@@ -8,6 +8,7 @@ from oprt import ops
 from oprt.graph.ir import Value
 from oprt.layout import checked_axes
 from oprt.onnx.constants import filled
+from oprt.onnx.operators import integers
 from oprt.onnx.operators.shapes import along, flatten, reversed_along
 from oprt.onnx.operators.table import convert_all
 from oprt.ops.shapes import positions
@@ -15,12 +16,13 @@ from oprt.ops.shapes import positions
 Function = Callable[..., Any]
 
 
-def _reduction(fold: Function) -> Function:
-    """`fold(x, axes, keepdims)` as an ONNX op, whose result has the dtype of x."""
+def _reduction(reduce: Function, of_integers: Function | None = None) -> Function:
+    """`reduce(x, axes, keepdims)` as an ONNX op, whose result has the dtype of x."""
 
     def convert(x: Value, *, keepdims: int, axes: Any = (), noop_with_empty_axes: int = 0) -> Any:
         axes = axes or (() if noop_with_empty_axes else range(x.ndim))
-        return fold(x, checked_axes(axes, x.ndim), bool(keepdims)).astype(x.dtype)
+        chosen = of_integers if of_integers and not x.dtype.is_floating else reduce
+        return chosen(x, checked_axes(axes, x.ndim), bool(keepdims)).astype(x.dtype)
 
     return convert
 
@@ -98,20 +100,22 @@ def _log_softmax(x: Value, axis: int) -> Any:
 
 
 def _hardmax(x: Value, axis: int) -> Any:
+    if not x.size:
+        return x
     return (positions(x, axis) == ops.argmax(x, axis, True)).astype(x.dtype)
 
 
 convert_all(
     ReduceSum=_reduction(ops.reduce_sum),
-    ReduceMean=_reduction(ops.reduce_mean),
+    ReduceMean=_reduction(ops.reduce_mean, integers.mean),
     ReduceMax=_reduction(ops.reduce_max),
     ReduceMin=_reduction(ops.reduce_min),
     ReduceProd=_reduction(_product),
     ReduceL1=_reduction(lambda x, *how: abs(x).sum(*how)),
-    ReduceL2=_reduction(lambda x, *how: ops.sqrt((_wide(x) ** 2).sum(*how))),
+    ReduceL2=_reduction(lambda x, *how: ops.sqrt((_wide(x) ** 2).sum(*how)), integers.norm),
     ReduceSumSquare=_reduction(lambda x, *how: (_wide(x) ** 2).sum(*how)),
-    ReduceLogSum=_reduction(lambda x, *how: ops.log(_wide(x).sum(*how))),
-    ReduceLogSumExp=_reduction(_log_sum_exp),
+    ReduceLogSum=_reduction(lambda x, *how: ops.log(integers.real(x).sum(*how))),
+    ReduceLogSumExp=_reduction(_log_sum_exp, integers.log_sum_exp),
     ArgMax=_position_of(ops.reduce_max),
     ArgMin=_position_of(ops.reduce_min),
     CumSum=_scan(ops.add, 0),

@@ -63,17 +63,23 @@ def _range(*, start: Array, limit: Array, delta: Array) -> Any:
     first, end, step = start.item(), limit.item(), delta.item()
     if not step or not math.isfinite(end - first):
         raise ArgumentValueError(f"cannot count from {first} to {end} in steps of {step}.")
+    if isinstance(step, int):  # NumPy would count them in float64.
+        return constant(first + step * np.arange(len(range(first, end, step))), start.dtype)
     return constant(np.arange(first, end, step).astype(start.dtype))
+
+
+def _diagonals(x: Value) -> Any:
+    return (positions(x, -1) - positions(x, -2)).astype(DType.int64)
 
 
 @converts("EyeLike")
 def _eye_like(x: Value, *, k: int, dtype: int | None = None) -> Any:
-    return (positions(x, 1) - positions(x, 0) == k).astype(dtype_of(dtype) if dtype else x.dtype)
+    return (_diagonals(x) == k).astype(dtype_of(dtype) if dtype else x.dtype)
 
 
 @converts("Trilu")
 def _triangle(x: Value, *, upper: int, k: Any = 0) -> Any:
-    diagonal = (positions(x, -1) - positions(x, -2)).astype(DType.int64)
+    diagonal = _diagonals(x)
     return ops.where(diagonal >= k if upper else diagonal <= k, x, filled((), 0, x.dtype))
 
 
@@ -97,6 +103,31 @@ def _reshape(x: Value, *, shape: list[int], allowzero: int = 0) -> Any:
 @converts("Flatten")
 def flatten(x: Value, *, axis: int) -> Any:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+def _blocks_in_depth(mode: str) -> tuple[int, ...]:
+    """The order in which the depth holds (batch, channel, row, its block, column, its block)."""
+    if mode not in ("DCR", "CRD"):
+        raise ArgumentValueError(f"mode must be DCR or CRD, got {mode!r}.")
+    return (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+
+
+@converts("SpaceToDepth")
+def _space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Any:
+    batch, channels, height, width = x.shape
+    rows, columns = height // blocksize, width // blocksize
+    blocks = x.reshape(batch, channels, rows, blocksize, columns, blocksize)
+    depth = channels * blocksize**2
+    return blocks.transpose(_blocks_in_depth(mode)).reshape(batch, depth, rows, columns)
+
+
+@converts("DepthToSpace")
+def _depth_to_space(x: Value, *, blocksize: int, mode: str) -> Any:
+    batch, depth, rows, columns = x.shape
+    channels, order = depth // blocksize**2, _blocks_in_depth(mode)
+    sizes = batch, channels, rows, blocksize, columns, blocksize
+    blocks = x.reshape([sizes[axis] for axis in order]).transpose(*map(order.index, range(6)))
+    return blocks.reshape(batch, channels, rows * blocksize, columns * blocksize)
 
 
 @converts("Slice")
@@ -176,5 +207,7 @@ def _gather_elements(x: Value, indices: Value, *, axis: int) -> Any:
 
 @converts("GatherND")
 def _gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Any:
+    if not indices.shape[-1]:
+        raise ArgumentValueError(f"indices {indices.shape} must hold at least one coordinate each.")
     columns = [indices[..., at] for at in range(indices.shape[-1])]
     return _at_coordinates(x, [*(positions(columns[0], at) for at in range(batch_dims)), *columns])
