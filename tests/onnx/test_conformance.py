@@ -1,8 +1,12 @@
-"""The node tests that the onnx package generates, through the standard backend class."""
+"""The node tests that the onnx package generates, through the standard backend class.
+
+Run this module to pin the cases that pass now.
+"""
 
 import functools
 import re
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -15,6 +19,8 @@ from oprt.onnx.backend import Backend
 from tests.support import eps
 
 CHUNKS = 42
+PASSING = Path(__file__).with_name("passing.txt")
+IS_PINNED_ONNX = onnx.__version__.startswith("1.24.")  # Another lacks some cases, and adds others.
 # These graphs spell out log(1 + tiny), but keep the expected output of the op that they expand.
 # onnx's own evaluator misses it too.
 ROUNDS_IN_ITS_GRAPH = re.compile(r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?$")
@@ -25,6 +31,11 @@ def cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Their references overflow on purpose.
         return sorted(collect_testcases(None), key=lambda case: case.name)
+
+
+@functools.cache
+def pinned():
+    return set(PASSING.read_text(encoding="utf-8").split())
 
 
 def as_array(data):
@@ -67,7 +78,15 @@ def outcomes(chunk, device):
 def test_each_case_is_right_or_is_refused_by_name(chunk, device):
     passed, wrong = outcomes(chunk, device)
     assert not wrong, "\n".join(wrong)
-    assert len(passed) >= 750 / CHUNKS  # So at least 750 pass in all.
+    expected = pinned() & {case.name for case in cases()[chunk::CHUNKS]}
+    assert expected
+    assert not expected - set(passed), "These are pinned, but were refused."
+    assert not (IS_PINNED_ONNX and set(passed) - expected), "These pass now: pin them."
+
+
+@pytest.mark.skipif(not IS_PINNED_ONNX, reason="the cases were pinned with another onnx")
+def test_each_pinned_case_exists():
+    assert not pinned() - {case.name for case in cases()}
 
 
 def test_the_backend_takes_a_mapping_and_names_its_outputs():
@@ -81,3 +100,8 @@ def test_the_backend_takes_a_mapping_and_names_its_outputs():
     assert not Backend.is_compatible(onnx.parser.parse_model(text.replace("Sub", "Conv")))
     with pytest.raises(oprt.OprtError, match="got 1 inputs"):
         Backend.run_model(model, [a])
+
+
+if __name__ == "__main__":
+    names = sorted(name for chunk in range(CHUNKS) for name in outcomes(chunk, "CPU")[0])
+    PASSING.write_text("".join(f"{name}\n" for name in names), encoding="utf-8")
