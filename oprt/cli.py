@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import ast
+import contextlib
 import dataclasses
 import json
+import re
 import runpy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +20,15 @@ from rich.table import Table
 import oprt
 from oprt import cuda, testing
 from oprt.backends.registry import REFERENCE, get_backend
+from oprt.dtypes import DType, as_dtype
 from oprt.errors import ArgumentValueError, DeviceError, OprtError, require_package
+from oprt.graph.schema import Attribute
 from oprt.plugins import discovery
 from oprt.testing import support
 
 PROBES = {"cublaslt": ("MatMul", 2), "nvrtc": ("Elu", 1), "cudnn": ("Elu", 1), "numpy": ("Elu", 1)}
+WORDS = {"true": True, "false": False, "none": None, "null": None}
+SWITCHES = {"1": True, "yes": True, "on": True, "0": False, "no": False, "off": False}
 
 
 def _info(arguments: Any, console: Console) -> bool:
@@ -90,7 +96,8 @@ def _backends_to_check(op: str, attributes: dict[str, Any], console: Console) ->
 def _check(arguments: Any, console: Console) -> bool:
     is_fine = True
     for op in arguments.ops:
-        for backend in arguments.backend or _backends_to_check(op, arguments.set, console):
+        attributes = _attributes(op, arguments.set)
+        for backend in arguments.backend or _backends_to_check(op, attributes, console):
             with console.status(f"{op} on {backend}") as status:
                 report = testing.check(
                     op,
@@ -100,7 +107,7 @@ def _check(arguments: Any, console: Console) -> bool:
                     progress=lambda case, label=f"{op} on {backend}", status=status: status.update(
                         f"{label}: {case}"
                     ),  # type: ignore[misc]
-                    **arguments.set,
+                    **attributes,
                 )
             console.print(repr(report))
             is_fine &= report.ok
@@ -110,11 +117,12 @@ def _check(arguments: Any, console: Console) -> bool:
 def _bench(arguments: Any, console: Console) -> bool:
     races = []
     for op in arguments.ops:
+        attributes = _attributes(op, arguments.set)
+        if "dtype" in attributes:
+            raise ArgumentValueError(f"{op}: bench cannot set dtype. --dtype gives the inputs'.")
         for dtype in arguments.dtype or ["float32"]:
             with console.status(f"{op}, {dtype}"):
-                races.append(
-                    testing.bench(op, dtype=dtype, shapes=arguments.shape, **arguments.set)
-                )
+                races.append(testing.bench(op, dtype=dtype, shapes=arguments.shape, **attributes))
             console.print(repr(races[-1]))
     if arguments.json:
         arguments.json.write_text(
@@ -153,18 +161,69 @@ def _cache(arguments: Any, console: Console) -> bool:
     return True
 
 
-def _attribute(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise argparse.ArgumentTypeError(f"write NAME=VALUE, got {text!r}")
+def _assignments(text: str) -> list[tuple[str, str]]:
+    """From "alpha=2", or "alpha=2, beta=3". The values stay text until the op is known."""
+    parts = [each.partition("=") for each in re.split(r"[,\s]+(?=\w+\s*=)", text.strip())]
+    if not all(name and equals for name, equals, _ in parts):
+        raise argparse.ArgumentTypeError(f"write NAME=VALUE, as in alpha=2, got {text!r}")
+    return [(name.strip(), value.strip()) for name, _, value in parts]
+
+
+def _attributes(op: str, assignments: Iterable[tuple[str, str]]) -> dict[str, Any]:
+    schema, attributes = oprt.get_op(op).schema, {}
     try:
-        return name, ast.literal_eval(value)
-    except (ValueError, SyntaxError):
-        return name, value
+        for name, text in assignments:
+            schema.require_known(name)
+            attribute = schema.attributes.get(name, Attribute(name))
+            attributes[name] = attribute.checked(_value(text, attribute))
+    except OprtError as error:
+        error.within(op)
+        raise
+    return attributes
+
+
+def _value(text: str, attribute: Attribute) -> Any:
+    """The attribute decides: "none" is a word to Gelu's `approximate`, and None to Clip's `max`."""
+    word = text.lower()
+    if choices := [choice for choice in attribute.choices if str(choice).lower() == word]:
+        return text if text in choices else choices[0]
+    if attribute.kind is bool and word in SWITCHES:
+        return SWITCHES[word]
+    if attribute.kind is not str and word in WORDS:
+        return WORDS[word]
+    with contextlib.suppress(ValueError, TypeError, SyntaxError):
+        return ast.literal_eval(text)
+    with contextlib.suppress(ValueError):
+        return float(text) if attribute.kind is float else text  # inf and nan are no literals.
+    return text
 
 
 def _shape(text: str) -> tuple[int, ...]:
-    return tuple(map(int, text.split(",")))
+    if text.strip() in ("()", "[]"):
+        return ()
+    inside = text.strip().removeprefix("torch.Size").lstrip("([ ").rstrip(")], ")
+    sizes = re.split(r"\s*[,x\N{MULTIPLICATION SIGN}*]\s*|\s+", inside.lower())
+    if not all(re.fullmatch(r"\d+(_\d+)*", size) for size in sizes):
+        raise argparse.ArgumentTypeError(
+            f'write whole sizes, as in 64,64 or 64x64 or "(64, 64)", got {text!r}'
+        )
+    return tuple(map(int, sizes))
+
+
+def _dtypes(text: str) -> list[DType]:
+    """One, or several with commas between, in the spelling of any array library."""
+    dtypes = []
+    for given in text.lower().split(","):
+        library, _, name = given.strip().rpartition(".")
+        name = "float32" if (library, name) == ("torch", "float") else name  # NumPy's is float64.
+        try:
+            dtypes.append(as_dtype(re.sub(r"^(b?)fp?(16|32|64)$", r"\1float\2", name)))
+        except OprtError:
+            raise argparse.ArgumentTypeError(
+                "write float16, bfloat16, float32 or float64, or a short form such as fp16 or "
+                f"bf16, got {text!r}"
+            ) from None
+    return dtypes
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -194,12 +253,14 @@ def _parser() -> argparse.ArgumentParser:
         )
     for each in (check, bench):
         each.add_argument("ops", nargs="+", metavar="OP")
-        each.add_argument("--dtype", action="append")
         each.add_argument(
-            "--shape", type=_shape, action="append", metavar="M,N", help="one for each input"
+            "--dtype", type=_dtypes, action="extend", help="such as float16, fp16 or bf16"
         )
         each.add_argument(
-            "--set", type=_attribute, action="append", metavar="NAME=VALUE", help="an attribute"
+            "--shape", type=_shape, action="append", metavar="MxN", help="one for each input"
+        )
+        each.add_argument(
+            "--set", type=_assignments, action="extend", metavar="NAME=VALUE", help="an attribute"
         )
     check.add_argument("--backend", action="append", help="default: each that runs the op here")
     bench.add_argument("--json", type=Path, metavar="FILE")
@@ -211,7 +272,6 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """0 for success, 1 for a failed check, and 2 for a command that could not be carried out."""
     arguments = _parser().parse_args(argv)
-    arguments.set = dict(arguments.set)
     console = Console(markup=False, highlight=False, soft_wrap=True)
     try:
         for path in arguments.plugin:
