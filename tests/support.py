@@ -48,6 +48,26 @@ def assert_close_by_norm(result, expected, dtype=None, factor=4):
     assert error <= factor * eps(dtype) * np.linalg.norm(expected.ravel())
 
 
+def assert_rounded_once(result, expected, dtype, factor=4):
+    """By norm. A 16-bit result that was computed in float32 gets one eps, and not `factor`."""
+    assert_close_by_norm(result, expected, dtype, 1 if np.dtype(dtype).itemsize == 2 else factor)
+
+
+def assert_close(result, expected, dtype=None):
+    """Each element is within a few eps of its own magnitude plus the typical one.
+
+    That allows a 16-bit result four roundings, and a wider one the errors of its arithmetic.
+    """
+    result = np.asarray(result)
+    dtype = np.dtype(dtype or result.dtype)
+    assert (result.shape, result.dtype) == (expected.shape, dtype)
+    tolerance = (2 if dtype.itemsize == 2 else 8) * eps(dtype)
+    typical = np.linalg.norm(expected.ravel()) / np.sqrt(max(expected.size, 1))
+    np.testing.assert_allclose(
+        wide(result), expected, tolerance, tolerance * typical, equal_nan=False
+    )
+
+
 def spec(*shape, dtype="float32", strides=None, alignment=16):
     return ArraySpec(shape, DType(dtype), strides or dense_strides(shape), "cuda:0", alignment)
 

@@ -5,7 +5,7 @@ import pytest
 
 import oprt
 from oprt import ops
-from tests.support import FLOATS, assert_close_by_norm, random, wide
+from tests.support import FLOATS, assert_close_by_norm, assert_rounded_once, random, wide
 
 ELU_OF_MINUS_ONE = pytest.approx(-0.6321205588)
 A_WHILE = 200_000_000  # Clock cycles.
@@ -82,7 +82,7 @@ def test_jax(dtype, jax, device):
     y = ops.elu(x)
     assert isinstance(y, jax.Array)
     assert y.devices() == {place}
-    assert_close_by_norm(np.asarray(y), elu(wide(x)), dtype)
+    assert_rounded_once(np.asarray(y), elu(wide(x)), dtype)
     assert ops.elu(x[:0]).shape == (0, 6)
     with pytest.raises(ValueError, match="read-only"):
         ops.elu(x, out=y)

@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 
 import oprt
-from oprt.backends.contract import Slack
-from oprt.backends.registry import get_backend
 from tests.ops.references import ACTIVATIONS, FROM_OUTPUT, MATHS, MPMATH, NUMPY
 from tests.support import FLOATS, eps, wide
 
@@ -49,14 +47,14 @@ def value_and_sensitivity(function, x, dtype):
 
 
 @np.errstate(all="ignore")
-def assert_accurate(x, y, function, reference, slack=Slack()):  # noqa: B008
+def assert_accurate(x, y, function, reference, excess=lambda x: 0, finite_only=False):
     dtype = x.dtype.name
     assert (y.dtype, y.shape) == (x.dtype, x.shape)
     x, y = wide(x), wide(y)
-    if not slack.finite_only:
+    if not finite_only:
         assert np.isnan(y[np.isnan(x)]).all()
     for sign in (1,) if reference.positive else (1, -1):
-        if reference.has_limits and not slack.finite_only:
+        if reference.has_limits and not finite_only:
             limit = float(function(NUMPY, np.float64(sign * FAR)))
             limit = limit * np.inf if abs(limit) > 1e40 else limit
             np.testing.assert_allclose(y[x == sign * np.inf], limit, rtol=eps(dtype), atol=1e-40)
@@ -68,10 +66,10 @@ def assert_accurate(x, y, function, reference, slack=Slack()):  # noqa: B008
     largest = float(ml_dtypes.finfo(dtype).max)
     y, expected = np.clip(y, -largest, largest), np.clip(expected, -largest, largest)
     allowed = c * eps(dtype) * (np.abs(expected) + np.nan_to_num(sensitivity, posinf=0))
-    allowed += FLOOR[dtype] + slack.absolute * np.maximum(1, np.abs(x))
-    excess = np.nan_to_num(np.abs(y - expected) / allowed, nan=np.inf)
-    worst = excess.argmax()
-    assert excess[worst] <= 1, f"at {x[worst]!r}: {y[worst]!r}, not {expected[worst]!r}"
+    allowed += FLOOR[dtype] + excess(x) * eps("float64" if dtype == "float64" else "float32")
+    errors = np.nan_to_num(np.abs(y - expected) / allowed, nan=np.inf)
+    worst = errors.argmax()
+    assert errors[worst] <= 1, f"at {x[worst]!r}: {y[worst]!r}, not {expected[worst]!r}"
 
 
 def slope_of(reference, x):
@@ -128,16 +126,20 @@ CUDNN = [
     *((f"{r.op}Gradient", r.slope, r) for r in CUDNN_FORWARD if r.op in ("Clip", "Swish")),
 ]
 
+# Where docs/backends.md says that cuDNN falls short: by how many eps of float32 or float64, and
+# the ops that need not pass NaN on or reach their limits.
+CUDNN_EXCESS = {"Elu": lambda x, alpha=1: abs(alpha), "SwishGradient": lambda x, beta=1: 2 * abs(x)}
+CUDNN_FINITE_ONLY = {"Swish", "SwishGradient", "ReluGradient", "ClipGradient"}
+
 
 @pytest.mark.gpu
 @each_dtype
 @pytest.mark.parametrize(
     ("op", "function", "reference"), CUDNN, ids=[f"{op}-{r}" for op, _, r in CUDNN]
 )
-def test_cudnn_within_its_declared_slack(op, function, reference, dtype):
+def test_cudnn_is_as_accurate_as_documented(op, function, reference, dtype):
     x = sweep(dtype)
     inputs = (x, np.ones_like(x)) if op.endswith("Gradient") else (x,)
     y = oprt.run_op(op, *inputs, backend="cudnn", **reference.attributes)
-    assert_accurate(
-        x, y, function, reference, get_backend("cudnn").slack(op, oprt.dtypes.DType(dtype))
-    )
+    excess = functools.partial(CUDNN_EXCESS.get(op, lambda x, **_: 0), **reference.attributes)
+    assert_accurate(x, y, function, reference, excess, op in CUDNN_FINITE_ONLY)

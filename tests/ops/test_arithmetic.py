@@ -5,7 +5,7 @@ import pytest
 
 import oprt
 from oprt import ops, run_op
-from tests.support import FLOATS, assert_close_by_norm, random, wide
+from tests.support import FLOATS, assert_rounded_once, random, wide
 
 BINARY = {
     "Add": np.add,
@@ -30,7 +30,7 @@ COMPARISONS = {
 @pytest.mark.parametrize("op", BINARY)
 def test_arithmetic_broadcasts(op, dtype, device):
     x, y = (abs(random(3, 1, 16)) + 0.5).astype(dtype), random(5, 1, dtype=dtype)
-    assert_close_by_norm(run_op(op, x, y), BINARY[op](wide(x), wide(y)), dtype)
+    assert_rounded_once(run_op(op, x, y), BINARY[op](wide(x), wide(y)), dtype)
 
 
 @pytest.mark.parametrize("op", BINARY)

@@ -4,7 +4,15 @@ import scipy.special
 
 import oprt
 from oprt import define_op, ops, run_op
-from tests.support import FLOATS, assert_close_by_norm, explain_on_gpu, random, spec, wide
+from tests.support import (
+    FLOATS,
+    assert_close_by_norm,
+    assert_rounded_once,
+    explain_on_gpu,
+    random,
+    spec,
+    wide,
+)
 
 
 def serf(x, *, beta: float = 1.0):
@@ -20,10 +28,10 @@ def serf_reference(x, beta):
 def test_a_formula_gets_a_kernel_and_a_gradient(dtype, device):
     op = define_op("Serf")(serf)
     x, dy = random(1000, dtype=dtype), random(1000, dtype=dtype, seed=1)
-    assert_close_by_norm(op(x, beta=0.7), serf_reference(wide(x), 0.7), dtype)
+    assert_rounded_once(op(x, beta=0.7), serf_reference(wide(x), 0.7), dtype)
     slope = (serf_reference(wide(x) + 1e-5, 0.7) - serf_reference(wide(x) - 1e-5, 0.7)) / 2e-5
     factor = 1e7 if dtype == "float64" else 4  # What a finite difference can show.
-    assert_close_by_norm(run_op("SerfGradient", x, dy, beta=0.7), wide(dy) * slope, dtype, factor)
+    assert_rounded_once(run_op("SerfGradient", x, dy, beta=0.7), wide(dy) * slope, dtype, factor)
 
 
 def test_it_is_one_kernel_each_way():

@@ -7,7 +7,7 @@ import scipy.special
 import oprt
 from oprt import ops
 from tests.ops.samples import norm
-from tests.support import assert_close_by_norm, random, wide
+from tests.support import assert_close_by_norm, assert_rounded_once, random, wide
 
 SHAPES = [
     (70_000, 4),
@@ -27,9 +27,9 @@ def test_softmax_both_ways(shape, dtype, device):
     x, dy = random(*shape, dtype=dtype), random(*shape, dtype=dtype, seed=1)
     y = scipy.special.softmax(wide(x), -1)
     result, pullback = oprt.vjp(ops.softmax, x)
-    assert_close_by_norm(result, y, dtype)
-    assert_close_by_norm(result[-1], y[-1], dtype)
-    assert_close_by_norm(pullback(dy)[0], y * (dy - (y * dy).sum(-1, keepdims=True)), dtype, 8)
+    assert_rounded_once(result, y, dtype)
+    assert_rounded_once(result[-1], y[-1], dtype)
+    assert_rounded_once(pullback(dy)[0], y * (dy - (y * dy).sum(-1, keepdims=True)), dtype, 8)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -43,7 +43,7 @@ def test_layer_norm_both_ways(shape, dtype, device):
     result, pullback = oprt.vjp(ops.layer_norm, x, w, b)
     expected = (unit * w + b, dx, (dy * unit).sum(0), wide(dy).sum(0))
     for found, wanted in zip((result, *pullback(dy)), expected, strict=True):
-        assert_close_by_norm(found, wanted, dtype, 1 if dtype == "bfloat16" else 8)
+        assert_rounded_once(found, wanted, dtype, 8)
 
 
 def test_layer_norm_far_from_zero(device):

@@ -6,7 +6,7 @@ from hypothesis.extra import numpy as hnp
 
 import oprt
 from oprt import ops
-from tests.support import FLOATS, assert_close_by_norm, random, wide
+from tests.support import FLOATS, assert_close_by_norm, assert_rounded_once, random, wide
 
 
 def test_rearranging(device):
@@ -49,7 +49,7 @@ def test_a_result_never_shares_memory_with_an_input(op, argument, device):
 )
 def test_sums(shape, axis, dtype, device):
     x = (random(*shape) / 16 + 1 / 64).astype(dtype)
-    assert_close_by_norm(ops.reduce_sum(x, axis), wide(x).sum(axis), dtype)
+    assert_rounded_once(ops.reduce_sum(x, axis), wide(x).sum(axis), dtype)
 
 
 @given(data=st.data())

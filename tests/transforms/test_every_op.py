@@ -7,9 +7,9 @@ import pytest
 
 import oprt
 from oprt import ops
-from tests.ops.references import ACTIVATIONS, MATHS, NUMPY
+from tests.ops.references import ACTIVATIONS, MATHS, NUMPY, normal_cdf
 from tests.ops.samples import SAMPLES, Sample
-from tests.support import FLOATS, assert_close_by_norm, random, wide
+from tests.support import FLOATS, assert_close, assert_close_by_norm, random, wide
 
 
 def pointwise(reference):
@@ -45,13 +45,26 @@ def dot(first, second):
     return sum((a * b).sum() for a, b in zip(first, second, strict=True))
 
 
+def assert_value(sample, dtype):
+    inputs = inputs_of(sample, dtype)
+    result = oprt.jit(sample.call)(*inputs)
+    expected = np.asarray(sample.reference(*map(wide, inputs)))
+    assert_close(result, expected, dtype)
+    assert_close_by_norm(result, expected, dtype, 8)
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("sample", SAMPLES.values(), ids=SAMPLES)
 def test_value(sample, dtype, device):
-    inputs = inputs_of(sample, dtype)
-    assert_close_by_norm(
-        oprt.jit(sample.call)(*inputs), np.asarray(sample.reference(*map(wide, inputs))), dtype, 8
-    )
+    assert_value(sample, dtype)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_fast_gelu_does_not_pass_for_gelu(dtype, device):
+    gelu = Sample(ops.gelu, lambda x: x * normal_cdf(NUMPY, x), [(8, 16)])
+    assert_value(gelu, dtype)
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        assert_value(gelu._replace(call=ops.fast_gelu), dtype)
 
 
 @every_sample
