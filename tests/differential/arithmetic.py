@@ -218,8 +218,8 @@ def comparison(function):
     return reference
 
 
-def selection(function):
-    """An op whose results are some of its inputs' elements. Its gradient may add up cotangents."""
+def selection(function, repeats=False):
+    """An op whose results are among its inputs' elements. If it repeats one, its gradient sums."""
 
     def reference(*arrays, **attributes):
         like, dtype = arrays[0], promoted(*arrays)
@@ -232,10 +232,9 @@ def selection(function):
             def back(dy):
                 return torch.autograd.grad((value * dy).sum(), leaves[at], retain_graph=True)[0]
 
-            count = math.ceil(dy.numel() / max(leaves[at].numel(), 1)) + 1
-            return noise.cotangent(
-                noise.summed(back, [noise.stored(dy, dtype)], count, dtype), dtype
-            )
+            dy, count = noise.stored(dy, dtype), dy.numel() / max(leaves[at].numel(), 1) + 2
+            dx = noise.summed(back, [dy], count, dtype) if repeats else back(dy)
+            return noise.cotangent(dx, dtype)
 
         return like.holding(with_gradient(value, rule, *inputs), dtype)
 

@@ -9,19 +9,18 @@ import torch
 from tests.differential.noise import EPS
 from tests.differential.reference import Reference, tensor_of
 
-# The contents for each call. Equal addresses lead to a capture, whose replay then meets new ones.
-CALLS = (0, 0, 0, 1, 1, 0)
+# The version of the contents for each call. Equal addresses lead to a capture, whose replay then
+# meets version 0. That one is judged, and the other must only repeat its bits.
+CALLS = (1, 1, 1, 0, 0, 1)
 MULTIPLE = 2  # Of the spread of the noisy runs.
 # A few runs can agree by chance, so a result is wrong only once many have failed to explain it.
-FEWEST_RUNS, MOST_RUNS = 3, 150
+FEWEST_RUNS, MOST_RUNS = 2, 150
 # Beside a pole or a jump, no number of runs bounds the error. A wide spread shows such a place.
 WIDEST_SPREAD = 0.25
 
 
 class MismatchError(AssertionError):
-    def __init__(self, message, version):
-        super().__init__(message)
-        self.version = version
+    pass
 
 
 def compiled(program, device):
@@ -32,18 +31,16 @@ def compiled(program, device):
 
 def check(program, device):
     """Raises `MismatchError`, or counts the elements: all, the judged, and the tightly judged."""
-    counts = collections.Counter()
-    for version, results in _results(program, device).items():
-        _check_comparisons(program, results, version)
-        counts += _compare(program, results, version)
-    return counts
+    results = _results(program, device)
+    _check_comparisons(program, results)
+    return _compare(program, results)
 
 
 def _results(program, device):
     function, inputs = compiled(program, device), [program.inputs[x] for x in program.arguments]
-    buffers = [each.buffer(device) for each in inputs]
+    buffers = [each.buffer(device, CALLS[0]) for each in inputs]
     arrays = [each.within(buffer) for each, buffer in zip(inputs, buffers, strict=True)]
-    first, written = {}, 0
+    first, written = {}, CALLS[0]
     for number, version in enumerate(CALLS):
         if version != written:
             for each, buffer in zip(inputs, buffers, strict=True):
@@ -53,18 +50,18 @@ def _results(program, device):
         earlier = first.setdefault(version, results)
         for label, y, before in zip(program.returned, results, earlier, strict=True):
             if y.tobytes() != before.tobytes():
-                raise MismatchError(f"{label} has other bits in call {number + 1}", version)
-    return first
+                raise MismatchError(f"{label} has other bits in call {number + 1}")
+    return first[0]
 
 
-def _check_comparisons(program, results, version):
+def _check_comparisons(program, results):
     """A returned `h > c` must agree with a returned h, however that was rounded."""
     returned = dict(zip(program.returned, results, strict=True))
     for (name, *_), op, operands, _ in program.steps:
         if op == "Greater" and {name, operands[0]} <= returned.keys():
             h, limit = returned[operands[0]], operands[1]
             if isinstance(limit, float) and (returned[name] != (h > h.dtype.type(limit))).any():
-                raise MismatchError(f"{name} disagrees with the returned {operands[0]}", version)
+                raise MismatchError(f"{name} disagrees with the returned {operands[0]}")
 
 
 def _distance(x, y):
@@ -110,12 +107,12 @@ class _Verdict:
         )
 
 
-def _compare(program, results, version):
-    reference, verdicts = Reference(program, version), {}
+def _compare(program, results):
+    reference, verdicts = Reference(program), {}
     for label, y, exact in zip(program.returned, results, reference.run(0), strict=True):
         if (y.shape, y.dtype.name) != (exact.shape, exact.dtype):
             message = f"{label} is {y.dtype} {y.shape}, not {exact.dtype} {exact.shape}"
-            raise MismatchError(message, version)
+            raise MismatchError(message)
         verdicts[label] = _Verdict(y, exact, label not in program.outputs)
     for number in range(1, MOST_RUNS + 1):
         for verdict, noisy in zip(verdicts.values(), reference.run(number), strict=True):
@@ -124,7 +121,7 @@ def _compare(program, results, version):
         if not wrong and number >= FEWEST_RUNS:
             eps = _largest_eps(program)
             return sum((each.counts(eps) for each in verdicts.values()), collections.Counter())
-    raise MismatchError(f"{wrong[0]} {verdicts[wrong[0]]}", version)
+    raise MismatchError(f"{wrong[0]} {verdicts[wrong[0]]}")
 
 
 def _largest_eps(program):

@@ -18,7 +18,7 @@ from tests.differential.reference import apply, tensor_of
 LARGEST, BUDGET = 150_000, 400_000  # Elements of one value, and of all a program's values.
 SIZES = [0, 1, 1, 2, 3, 3, 5, 7, 8, 8, 13, 16, 17, 31, 32, 33, 63, 65, 127, 129, 257]
 LONG_ROWS = [1023, 1025, 4096, 4099, 32_771, 70_001]
-ALIGNED_SIZES = [8, 24, 64, 64, 72, 128, 136]
+ALIGNED_SIZES = [8, 16, 24, 64, 64, 72, 136]
 FILLS = {
     "normal": 12,
     "positive": 2,
@@ -213,18 +213,22 @@ def _start(d, dtype, fill=None):
 
 def general(d):
     _start(d, d.pick([d.dtype] * 6 + [*INTEGERS, "bool"]))
-    _grow(d, d.pick([1, 2, 3, 5, 8, 12, 20, 35]))
+    _grow(d, d.pick([1, 2, 3, 3, 5, 5, 8, 8, 12, 20, 35]))
 
 
 def consistency(d):
     """A value with several readers, which must all see the same one."""
-    _start(d, d.pick([*FLOATS[:2], d.dtype]))
-    for _ in range(d.pick([1, 2, 3])):
+    d.transforms = d.pick([("jit",), ("jit",), d.transforms])
+    d.fills = d.pick([{"normal": 1}, {"normal": 1}, FILLS])
+    _start(d, d.pick([*FLOATS[:2] * 2, d.dtype]))
+    for _ in range(d.pick([1, 1, 2, 3])):
         d.add_any(d.pick([table.ARITHMETIC, table.ACTIVATIONS, table.FUNCTIONS, table.MATMULS]))
-    h = d.value(FLOATS, lambda x: x.ndim and 0 not in x.shape)
-    if d.chance(0.5):
+    h = d.value(FLOATS, lambda x: x.ndim and x.data.numel() > 16)
+    if d.chance(0.6):
         h = d.add("Mul", h, d.pick([0.7, 30000.0]))
-    for op in d.rng.sample(list(table.INVARIANTS), 2):
+    elif d.chance(0.4):
+        h = d.add("Where", d.new(d[h].shape, "bool"), h, -1e9)
+    for op in d.rng.sample(list(table.INVARIANTS), 3):
         d.outputs.append(d.add(op, h, axis=d.pick([0, -1])))
     if d.chance(0.5):
         d.outputs += [h, d.add("Greater", h, d.pick([0.5, 1.0, -1.0]))]
@@ -253,42 +257,42 @@ def _linear(d, x, width):
     return d.add("Linear", x, d.weight((width, d[x].shape[-1]), x, d.dtype), bias)
 
 
-def _layers(epilogue):
-    """16-bit matmuls with epilogues, mostly of sizes that the generated matmul takes."""
-
-    def family(d):
-        _for_tensor_cores(d)
-        rows = d.pick([(1,), (7,), (64,), (65,), (128,), (200,), (2, 33)])
-        x = d.new((*rows, d.size()), d.dtype)
-        y = epilogue(d, x, _linear(d, x, d.size()))
-        d.require(y)
-        if d.chance(0.5):
-            _linear(d, y, d.size())
-
-    return family
+def _first_layer(d):
+    """A 16-bit matmul, mostly of sizes that the generated one takes: its input and its result."""
+    _for_tensor_cores(d)
+    rows = d.pick([(1,), (7,), (16,), (64,), (65,), (136,), (2, 33)])
+    x = d.new((*rows, d.size()), d.dtype)
+    return x, _linear(d, x, d.size())
 
 
-@_layers
-def relu_layers(d, _, y):
-    return d.add("Relu", y)
+def _last_layer(d, x):
+    if d.chance(0.4):
+        _linear(d, x, d.size())
 
 
-@_layers
-def gelu_layers(d, _, y):
-    return d.add("Gelu", y, approximate="tanh")
+def library_epilogue(d):
+    _, y = _first_layer(d)
+    d.transforms = d.pick([("jit",), ("jit",), d.transforms])
+    _last_layer(d, d.add("Relu", y) if d.chance(0.5) else d.add("Gelu", y, approximate="tanh"))
 
 
-@_layers
-def gated_layers(d, x, y):
+def trained_mlp(d):
+    _, y = _first_layer(d)
+    d.transforms = d.pick(["grad", "vjp"]), "jit"
+    _linear(d, d.add("Gelu", y, approximate="tanh"), d.size())
+
+
+def gated_layer(d):
+    x, y = _first_layer(d)
     gate = d.add(d.pick(["Mish", "FastGelu", "Sigmoid", "Relu"]), y)
-    return d.add("Mul", gate, _linear(d, x, d[y].shape[-1]))
+    _last_layer(d, d.add("Mul", gate, _linear(d, x, d[y].shape[-1])))
 
 
-@_layers
-def other_layers(d, *_):
+def any_epilogue(d):
+    _first_layer(d)
     for _ in range(d.pick([1, 2, 3])):
         d.add_any(d.pick([table.ACTIVATIONS, table.ARITHMETIC, table.FUNCTIONS]))
-    return d.value(FLOATS, lambda y: y.ndim)
+    _last_layer(d, d.value(FLOATS, lambda y: y.ndim))
 
 
 def attention(d):
@@ -300,8 +304,8 @@ def attention(d):
     _grow(d, d.pick([0, 0, 1]))
 
 
-FOR_TENSOR_CORES = [relu_layers, gelu_layers, gated_layers, other_layers, attention, attention]
-FAMILIES = [*[general] * 7, consistency, consistency, quotients, *FOR_TENSOR_CORES]
+FOR_TENSOR_CORES = [*[library_epilogue, attention] * 2, trained_mlp, gated_layer, any_epilogue]
+FAMILIES = [*[general] * 8, *[consistency] * 2, quotients, *FOR_TENSOR_CORES]
 
 
 def _with_transforms(d, program):

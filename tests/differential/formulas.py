@@ -1,5 +1,6 @@
 """What the ops mean, from docs/operators.md, in forms whose slopes do not cancel in the tails."""
 
+import functools
 import itertools
 import math
 
@@ -113,12 +114,36 @@ def times_slope(slope):
     return reference
 
 
-def derived(function):
+def _limiting_slope(function):
     def slope(x, **attributes):  # Infinities give the limit.
         slopes = slope_of(function)(x.clamp(-1e300, 1e300), **attributes)
         return torch.where(x.isnan(), x, slopes)
 
-    return times_slope(slope)
+    return slope
+
+
+def derived(function):
+    return times_slope(_limiting_slope(function))
+
+
+def _gelu_beside(like, approximate):
+    """The tanh form may run in cuBLASLt, within the looser bound of docs/backends.md."""
+    function = functools.partial(gelu, approximate=approximate)
+    if approximate == "none" or like.dtype == "float64":
+        return function
+
+    def loosely(function):
+        return lambda x: like.noise.displaced(function(x), 2e-5 * x.detach().abs().clamp(min=1))
+
+    return _with_slope(loosely(function), loosely(_limiting_slope(function)))
+
+
+def any_gelu(x, approximate="tanh"):
+    return formula(_gelu_beside(x, approximate))(x)
+
+
+def gelu_gradient(x, dy, approximate="tanh"):
+    return derived(_gelu_beside(x, approximate))(x, dy)
 
 
 def power(x, y):
@@ -142,7 +167,7 @@ def swapped(x):
 
 
 def expand(x, shape):
-    return selection(lambda x: x.expand(np.broadcast_shapes(x.shape, shape)))(x)
+    return selection(lambda x: x.expand(np.broadcast_shapes(x.shape, shape)), repeats=True)(x)
 
 
 def slice_(x, starts, ends, axes, steps):
@@ -165,7 +190,9 @@ def gather(x, indices, axis):
         missing = torch.full_like(table.narrow(axis, 0, 1), math.nan if x.is_floating else 0)
         return torch.cat([table, missing], axis).index_select(axis, at)
 
-    return reshape(selection(take)(x), x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
+    return reshape(
+        selection(take, repeats=True)(x), x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
+    )
 
 
 def _extremum(function, of_none):
@@ -271,28 +298,30 @@ def fc_gradient(x, w, dy, axis):
     return swapped(dw), db, reshape(dx, x.shape)
 
 
-EPILOGUES = {"relu": relu, "gelu": lambda x: gelu(x, "tanh"), "PSmish": psmish}
+EPILOGUES = {
+    "none": (lambda x: x, lambda _, dy: dy),
+    "relu": (exact(relu), derived(relu)),
+    "gelu": (any_gelu, gelu_gradient),
+    "PSmish": (formula(psmish), derived(psmish)),
+}
 
 
 def fused_gemm_epilogue(x, y, bias, trans_y, activation):
-    before = _affine(x, swapped(y) if trans_y else y, bias)
-    if activation == "none":
-        return before
-    return (exact if activation == "relu" else formula)(EPILOGUES[activation])(before)
+    return EPILOGUES[activation][0](_affine(x, swapped(y) if trans_y else y, bias))
 
 
 def fused_gemm_epilogue_gradient(x, y, reserve_space, dout, trans_y, activation):
-    if activation != "none":
-        dout = derived(EPILOGUES[activation])(reserve_space, dout)
+    dout = EPILOGUES[activation][1](reserve_space, dout)
     dx, dy, dbias = _affine_gradients(x, swapped(y) if trans_y else y, dout)
     return dx, swapped(dy) if trans_y else dy, dbias
 
 
 def attention(q, k, v, mask, causal, scale=None):
-    dtype, repeats = q.dtype, q.shape[-3] // k.shape[-3]
+    dtype, group = q.dtype, q.shape[-3] // k.shape[-3]
     if causal or mask is not None:  # A masked score may be skipped, or computed and then dropped.
         q, k, v = map(doubted, (q, k, v))
-    k, v = (selection(torch.repeat_interleave)(x, repeats=repeats, dim=-3) for x in (k, v))
+    if group > 1:
+        k, v = map(selection(lambda x: x.repeat_interleave(group, -3), repeats=True), (k, v))
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
     scores = formula(lambda x: x * scale)(matmul(q, swapped(k), wide(dtype)))
     if mask is not None:

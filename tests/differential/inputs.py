@@ -90,5 +90,5 @@ class Input(NamedTuple):
         # No public call makes a broadcast view on a device.
         return buffer._view(self.shape, *self.layout())
 
-    def on(self, device, version=0):
-        return self.within(self.buffer(device, version))
+    def on(self, device):
+        return self.within(self.buffer(device))

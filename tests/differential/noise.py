@@ -21,7 +21,7 @@ def wide(dtype):
 
 
 def rounded(x, dtype):
-    return x.to(getattr(torch, dtype)).double()
+    return x if dtype == "float64" else x.to(getattr(torch, dtype)).double()
 
 
 def finite_magnitude(x):
@@ -46,12 +46,12 @@ class Noise:
         return self._is_on and self._rng.random() < rate
 
     def _jittered(self, x, reach, key):
-        """x, moved by up to `reach`. A sum does not average away errors that are alike."""
-        kind = self._rng.choice(["independent", "alike for equal keys", "alike"], p=[0.5, 0.4, 0.1])
-        bits = self._rng.integers(-(2**63), 2**63, x.shape if kind == "independent" else ())
-        bits = torch.from_numpy(bits)
-        if kind == "alike for equal keys":
-            bits = key.view(torch.int64) * (int(self._rng.integers(2**63)) | 1) + bits
+        """x, moved by up to `reach`. Errors may be alike, and then no sum averages them away."""
+        multiplier, offset = self._rng.integers(2**63, size=2).tolist()
+        if self.chance():
+            bits = torch.from_numpy(self._rng.integers(-(2**63), 2**63, x.shape))
+        else:  # A hash, so that equal keys get equal errors. Sometimes all do.
+            bits = key.view(torch.int64) * (multiplier * self.chance(0.8)) + (2 * offset - 2**63)
         share = bits.double().mul_(2**-62).clamp_(-1, 1)  # Half are at the ends of the range.
         return x + (share * reach).nan_to_num_(0, 0, 0)
 
@@ -61,25 +61,31 @@ class Noise:
             return x
         return rounded(x, dtype if self.chance(self._rounding_rate) else wide(dtype))
 
-    def perturbed(self, x, dtype, ulps=1, spare=None):
-        """With an error of some ulps, except at zeros and at the elements that `spare` picks."""
+    def _perturbed(self, x, dtype, ulps, spare):
+        """With an error of some ulps, except at the elements that `spare` picks."""
         if self.chance(self._jitter_rate):
-            reach = x.abs() * (ulps * EPS[dtype]) + FLOOR[dtype]
-            x = self._jittered(x, reach.masked_fill(spare(x), 0) if spare else reach, x)
+            reach = x.abs().mul_(ulps * EPS[dtype]).add_(FLOOR[dtype])
+            x = self._jittered(x, reach.masked_fill_(spare(x), 0), x)
         return self.stored(x, dtype)
 
     def correctly_rounded(self, x, dtype):
         """The result of an exact op, which has no error where its dtype can hold it."""
         # Every number here is a float64, so only a shorter one is known to be exact.
         grid = "float32" if dtype == "float64" else dtype
-        return self.perturbed(x, dtype, spare=lambda x: rounded(x, grid) == x)
+        return self._perturbed(x, dtype, 1, spare=lambda x: rounded(x, grid) == x)
 
     def approximated(self, x, dtype):
-        return self.perturbed(x, dtype, FORMULA_ULPS[dtype], spare=lambda x: x == 0)
+        return self._perturbed(x, dtype, FORMULA_ULPS[dtype], spare=lambda x: x == 0)
 
     def cotangent(self, x, dtype):
         """Cotangents are added up in any order, which only small integers survive."""
-        return self.perturbed(x, dtype, spare=lambda x: (x.frac() == 0) & (x.abs() <= 16))
+        return self._perturbed(x, dtype, 1, spare=lambda x: (x.frac() == 0) & (x.abs() <= 16))
+
+    def displaced(self, x, reach):
+        """With an absolute error. An infinite reach leaves x open."""
+        if not self.chance(self._jitter_rate):
+            return x
+        return self._jittered(x, reach, x).masked_fill(reach.isinf(), math.nan)
 
     def with_any_zero(self, x):
         """No op promises the sign of a zero, and 1 / x shows it."""

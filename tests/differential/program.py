@@ -107,7 +107,7 @@ class Program:
         """Defines `function`, which takes the arguments and then the floats."""
         lines = ["import math", "", "import oprt", "from oprt import ops"]
         lines += ["from tests.differential.inputs import Input", ""]
-        lines += [f"{name} = {self.inputs[name]}.on({device!r})" for name in sorted(self.constants)]
+        lines += [self._declaration(name, device) for name in sorted(self.constants)]
         definition, body = self._body()
         parameters = [*self.arguments, *self.floats]
         lines += [*definition, *_function("f0", parameters, body)]
@@ -115,12 +115,15 @@ class Program:
             lines += self._transformed(transform, f"f{depth}", f"f{depth + 1}", parameters)
         return "\n".join([*lines, f"function = f{len(self.transforms)}"])
 
-    def script(self, device, version=0):
+    def script(self, device):
         """The source, and a call of it."""
-        lines = [f"{x} = {self.inputs[x]}.on({device!r}, {version})" for x in self.arguments]
-        numbers = map(repr, self.floats_for(version).values())
+        lines = [self._declaration(name, device) for name in self.arguments]
+        numbers = map(repr, self.floats.values())
         call = f"results = function({_listed([*self.arguments, *numbers])})"
         return "\n".join([self.source(device), *lines, call])
+
+    def _declaration(self, name, device):
+        return f"{name} = {self.inputs[name]}.on({device!r})"
 
     def _body(self):
         inside = [step for step in self.steps if step.results[0] in self.defined]

@@ -33,13 +33,10 @@ def _reaching_step_functions(program):
 
 
 class Reference:
-    def __init__(self, program, version=0):
-        self._program, self._floats = program, program.floats_for(version)
+    def __init__(self, program):
+        self._program = program
         self._strict = _reaching_step_functions(program)
-        self._contents = {
-            name: tensor_of(each.contents(0 if name in program.constants else version))
-            for name, each in program.inputs.items()
-        }
+        self._contents = {name: tensor_of(each.contents()) for name, each in program.inputs.items()}
 
     def run(self, number):
         """The results of one run, in their dtypes. Run 0 is exact, and the others are noisy."""
@@ -48,7 +45,7 @@ class Reference:
             name: Array(data, program.inputs[name].dtype, noise)
             for name, data in self._contents.items()
         }
-        results = self._transformed(program.transforms, values | self._floats, noise)
+        results = self._transformed(program.transforms, values | program.floats, noise)
         return [
             x.holding(rounded(x.data.detach(), x.dtype)) if x.is_floating else x for x in results
         ]

@@ -94,4 +94,4 @@ def report(seed, program, error, device):
     """Python that shows the failure."""
     program, error = shrunk(program, error, device)
     heading = f"Seed {seed}: {type(error).__name__}: {error}".replace("\n", "\n# ")
-    return f"# {heading}\n{program.script(device, getattr(error, 'version', 0))}\n"
+    return f"# {heading}\n{program.script(device)}\n"

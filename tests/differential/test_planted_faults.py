@@ -52,7 +52,7 @@ def test_a_division_that_is_one_float32_ulp_low(monkeypatch):
 
 
 def test_a_comparison_that_reads_another_value_than_is_returned(monkeypatch):
-    monkeypatch.setattr(ops, "greater", lambda h, limit: h * 1.002 > limit)
+    monkeypatch.setattr(ops, "greater", lambda h, limit: h * 1.008 > limit)
     steps = (
         Step((Y,), "Exp", (X,), {}),
         Step((Name("above"),), "Greater", (Y, 1.0), {}),

@@ -8,13 +8,13 @@ pytest.importorskip("torch")
 
 import oprt
 from tests.differential.checking import check
-from tests.differential.drawing import FAMILIES, FOR_TENSOR_CORES, draw
+from tests.differential.drawing import FAMILIES, FOR_TENSOR_CORES, consistency, draw
 from tests.differential.routes import routes
 from tests.differential.shrinking import report
 from tests.differential.table import ALIASES, OPS
 
-SEEDS = range(128)
 CHUNK = len(FAMILIES)
+SEEDS = range(4 * CHUNK)
 
 # The `device` fixture would compile every plan for two GPUs.
 on_each_device = pytest.mark.parametrize(
@@ -53,8 +53,15 @@ def test_random_programs(start, device):
 
 
 @on_each_device
+def test_values_with_several_readers(device):
+    """These are quick, and few of them make a plan that both stores and recomputes the value."""
+    seeds = [seed for seed in range(SEEDS.stop, 324) if FAMILIES[seed % CHUNK] is consistency]
+    assert_all_pass([(seed, draw(seed)) for seed in seeds], device)
+
+
+@on_each_device
 def test_the_short_run_reaches_each_route(device):
-    epilogues = ["DEFAULT", "BIAS", "RELU_BIAS", "GELU_BIAS", "GELU_AUX_BIAS", "DGELU", "BGRADB"]
+    epilogues = ["DEFAULT", "BIAS", "RELU_BIAS", "GELU", "GELU_AUX_BIAS", "DGELU", "BGRADB"]
     missing = {f"cublasLtMatmul, epilogue {name}" for name in epilogues}
     missing |= {"cuDNN graph, sdpa", "cuDNN graph, sdpa_backward"}
     if device == "cpu" or oprt.cuda.gpu("cuda:0").info.capability == (9, 0):
