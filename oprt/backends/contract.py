@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +23,9 @@ class Region:
     graph: Graph
     layouts: Mapping[Value, Layout]
     allow_tf32: bool = False
+    deterministic: bool = True  # Whether every launch must give the same bits.
+    recomputed: Container[Value] = ()  # Other kernels work these out too: round them as if stored.
+    exact: Container[Value] = ()  # These lead to a step function: approximate nothing for them.
 
     def not_contiguous(self) -> list[Value]:
         """The operands that are not row-major and aligned to 16 bytes, for `unless_dense`."""
@@ -39,6 +42,7 @@ class Kernel(abc.ABC):
 
     scalars: Sequence[Scalar] = ()  # The host numbers that `check` and `launch` are given.
     workspace_bytes: int = 0  # Read after `load`.
+    workspace_advice: str | None = None  # How to need less. An out-of-memory error quotes it.
     source: str | None = None  # Shown by `explain`.
     # Why it is likely to be slower than other routes. It then runs only if its backend is named or
     # preferred, or if it wins in tuning.

@@ -11,13 +11,13 @@ from typing import NamedTuple
 from oprt.backends.contract import Region
 from oprt.errors import Unsupported
 from oprt.graph.ir import Graph, Node, Value
+from oprt.graph.precision import in_primitives
 from oprt.graph.primitives import Reduction
-from oprt.graph.tracing import opened
 from oprt.layout import Axis, Shape, Strides, broadcast_strides, collapse, memory_order
 
 
 class Store(NamedTuple):
-    """`value`, of the opened graph, is written to the region's `output`."""
+    """`value`, of the graph in primitives, is written to the region's `output`."""
 
     output: Value
     value: Value
@@ -60,7 +60,7 @@ class LoopNest:
         shape = (reductions[0].inputs if reductions else region.graph.outputs)[0].shape
         axes = max((node.attributes["axis"] for node in reductions), default=())
 
-        graph = opened(region.graph)
+        graph = in_primitives(region.graph, region.recomputed, region.exact)
         ready_after: dict[Value, int] = defaultdict(int)  # How many sweeps a value waits for.
         sweeps: dict[int, Sweep] = defaultdict(Sweep)
         for node in graph.nodes:

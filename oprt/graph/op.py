@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import inspect
+import itertools
 import textwrap
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -30,7 +31,13 @@ Kind = TypeVar("Kind", bound="Op")
 class Op(abc.ABC):
     """A named operation. Calling it runs it or, inside a formula, records it."""
 
-    _is_a_product = False  # Whether torch's autocast narrows its inputs.
+    is_matmul = False  # Or mostly matmuls. torch's autocast narrows its inputs.
+    is_loss = False  # torch's autocast widens its inputs.
+    # The traits that graph/precision.py reads.
+    is_step = False  # The least error in an input can change its result by a whole step.
+    is_continuous = False  # The steps in its formula only choose between branches that meet.
+    selects = False  # Its result is one of its inputs' elements, but for the sign.
+    may_be_approximated = False  # Where its result has 16 bits.
 
     def __init__(
         self,
@@ -81,8 +88,9 @@ class Op(abc.ABC):
             names = [name if name in self.schema.attributes else None for name in binding.names]
             values = tuple(map(as_value, binding.operands, names))
             with this_thread.trace.within(Origin(self.name, backend)):
-                if self._is_a_product and this_thread.autocast:
-                    values = tuple(map(_autocast, values, names))
+                if this_thread.autocast and (self.is_matmul or self.is_loss):
+                    dtype = DType.float32 if self.is_loss else this_thread.autocast
+                    values = tuple(map(_autocast, values, names, itertools.repeat(dtype)))
                 outputs = self._record(binding._replace(operands=values))
         except OprtError as error:
             error.within(self.name)
@@ -115,15 +123,20 @@ class Op(abc.ABC):
         return rule
 
 
-def autocasts(op: Kind) -> Kind:
-    """Mark an op that is mostly matrix products."""
-    op._is_a_product = True
-    return op
+def marked(trait: str) -> Callable[[Kind], Kind]:
+    """Give an op one of the traits that `Op` lists."""
+    assert getattr(Op, trait) is False
+
+    def mark(op: Kind) -> Kind:
+        setattr(op, trait, True)
+        return op
+
+    return mark
 
 
-def _autocast(value: Value, attribute: str | None) -> Any:
+def _autocast(value: Value, attribute: str | None, dtype: DType) -> Any:
     is_kept = attribute or value.dtype is DType.float64 or not value.dtype.is_floating
-    return value if is_kept else value.astype(this_thread.autocast)
+    return value if is_kept else value.astype(dtype)
 
 
 class Inferred(NamedTuple):

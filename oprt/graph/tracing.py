@@ -197,12 +197,3 @@ def inline(graph: Graph, inputs: Sequence[Value], rewrite: Rewrite = repeat) -> 
 def rewritten(graph: Graph, rewrite: Rewrite) -> Graph:
     """A graph with the same inputs, and `rewrite` applied to each node."""
     return trace(lambda *inputs: inline(graph, inputs, rewrite), graph.inputs)
-
-
-def opened(graph: Graph) -> Graph:
-    """The same work, in primitives alone."""
-
-    def open_node(node: Node, inputs: Values) -> Values:
-        return inline(node.body, inputs, open_node) if node.body else repeat(node, inputs)
-
-    return rewritten(graph, open_node)

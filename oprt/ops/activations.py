@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from oprt.dtypes import DType
 from oprt.graph.ir import Scalar, Value
-from oprt.graph.op import Composite
+from oprt.graph.op import Composite, marked
 from oprt.graph.tracing import require
-from oprt.ops.define import Function, builtin, derive_gradient
+from oprt.ops.define import Function, builtin, derive_gradient, internal
 from oprt.ops.pointwise import (
     erfc,
     exp,
@@ -39,11 +39,19 @@ def _on_floats(formula: Function) -> Function:
     return converted
 
 
-def _activation(
-    name: str, *aliases: str, by_position: bool = False
-) -> Callable[[Function], Composite]:
-    declare = builtin(Composite, name, *aliases, by_position=by_position)
-    return lambda formula: declare(_on_floats(formula))
+def _floating_op(name: str, *aliases: str, **how: bool) -> Callable[[Function], Composite]:
+    return lambda formula: builtin(Composite, name, *aliases, **how)(_on_floats(formula))
+
+
+def _activation(name: str, *aliases: str, **how: bool) -> Callable[[Function], Composite]:
+    return lambda formula: marked("is_continuous")(_floating_op(name, *aliases, **how)(formula))
+
+
+@marked("is_continuous")
+@internal(Composite, "IsShut")
+def _is_shut(gate: Value) -> Any:
+    """An op of its own, so that it is no step in the gradients' formulas either."""
+    return gate == 0
 
 
 def _gated(x: Value, gate: Value) -> Any:
@@ -51,7 +59,7 @@ def _gated(x: Value, gate: Value) -> Any:
 
     Clip the gate's argument where it is fully open, so that an infinite x leaves its slope finite.
     """
-    return where(gate == 0, 0, x) * gate
+    return where(_is_shut(gate), 0, x) * gate
 
 
 @_activation("Clip", by_position=True)
@@ -225,7 +233,7 @@ mish_gradient = derive_gradient(mish)
 
 
 # These four take the output y, as in Caffe2 and cuDNN.
-@_activation("EluGradient")
+@_floating_op("EluGradient")
 def elu_gradient(y: Value, dy: Value, *, alpha: float = 1.0) -> Any:
     """Elu's gradient from its output y. It needs alpha > 0."""
     message = "y cannot tell the branch unless alpha > 0, got {}. Use oprt.grad, which reads x."
@@ -233,25 +241,25 @@ def elu_gradient(y: Value, dy: Value, *, alpha: float = 1.0) -> Any:
     return where(y >= 0, dy, dy * (y + alpha))
 
 
-@_activation("ReluGradient")
+@_floating_op("ReluGradient")
 def relu_gradient(y: Value, dy: Value) -> Any:
     """Relu's gradient from its output y."""
     return where(y <= 0, 0, pass_nan(y, dy))
 
 
-@_activation("SigmoidGradient")
+@_floating_op("SigmoidGradient")
 def sigmoid_gradient(y: Value, dy: Value) -> Any:
     """Sigmoid's gradient from its output y."""
     return dy * (y * (1 - y))
 
 
-@_activation("TanhGradient")
+@_floating_op("TanhGradient")
 def tanh_gradient(y: Value, dy: Value) -> Any:
     """Tanh's gradient from its output y."""
     return dy * ((1 - y) * (1 + y))
 
 
-@_activation("FastGeLUGrad")
+@_floating_op("FastGeLUGrad")
 def fast_gelu_grad(dy: Value, x: Value, *, legacy: bool = False) -> Any:
     """FastGelu's gradient, with dy first.
 

@@ -6,7 +6,7 @@ from typing import Any
 from oprt.dtypes import DType
 from oprt.errors import ArgumentValueError
 from oprt.graph.ir import Value, common_dtype
-from oprt.graph.op import Composite, autocasts
+from oprt.graph.op import Composite, marked
 from oprt.graph.registry import get_op
 from oprt.graph.tracing import stand_ins, trace
 from oprt.layout import checked_axes
@@ -30,7 +30,7 @@ def _affine(x: Value, y: Value, bias: Value | None) -> Any:
     return matmul(x, y, dtype=dtype) + bias.astype(dtype)
 
 
-@autocasts
+@marked("is_matmul")
 @builtin(Composite, "Linear")
 def linear(x: Value, w: Value, b: Value | None = None) -> Any:
     """x @ w.T + b, with w as [N, K]."""
@@ -43,7 +43,7 @@ def linear(x: Value, w: Value, b: Value | None = None) -> Any:
     return _affine(x, w.T, b)
 
 
-@autocasts
+@marked("is_matmul")
 @builtin(Composite, "FC")
 def fc(x: Value, w: Value, b: Value, *, axis: int = 1, axis_w: int = 1) -> Any:
     """Caffe2's fully connected layer: x and w are flattened at their axes, then x @ w.T + b."""
@@ -95,7 +95,7 @@ def _activate(x: Value, activation: str | None) -> Any:
     return op(x)
 
 
-@autocasts
+@marked("is_matmul")
 @builtin(Composite, "FusedGemmEpilogue", by_position=True)
 def fused_gemm_epilogue(
     x: Value,

@@ -4,7 +4,7 @@ from typing import Any
 
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph.ir import Value
-from oprt.graph.op import Composite
+from oprt.graph.op import Composite, marked
 from oprt.layout import broadcasts_to, checked_axes
 from oprt.ops.define import builtin, internal
 from oprt.ops.pointwise import exp, floating_dtype, log, rsqrt, stop_gradient, where
@@ -17,10 +17,13 @@ def _wide(x: Value) -> Any:
     return x.astype(floating_dtype(x).computed_in)
 
 
+def _peak(x: Value, axis: int) -> Any:
+    return stop_gradient(reduce_max(x.astype(floating_dtype(x)), axis, True))
+
+
 def _shifted(x: Value, axis: int) -> Any:
     """x less its maximum, so that exp cannot overflow. Softmax does not depend on the shift."""
-    x = x.astype(floating_dtype(x))
-    return x - stop_gradient(reduce_max(x, axis, True))
+    return x.astype(floating_dtype(x)) - _peak(x, axis)
 
 
 @builtin(Composite, "Softmax", by_position=True)
@@ -31,8 +34,8 @@ def softmax(x: Value, *, axis: int = -1) -> Any:
 
 
 def _wide_log_softmax(x: Value, axis: int) -> Any:
-    shifted = _shifted(x, axis)
-    return _wide(shifted) - log(reduce_sum(_wide(exp(shifted)), axis, True))
+    total = reduce_sum(_wide(exp(_shifted(x, axis))), axis, True)
+    return _wide(x) - _peak(x, axis) - log(total)
 
 
 @builtin(Composite, "LogSoftmax", by_position=True)
@@ -41,6 +44,7 @@ def log_softmax(x: Value, *, axis: int = -1) -> Any:
     return _wide_log_softmax(x, axis).astype(floating_dtype(x))
 
 
+@marked("is_loss")
 @builtin(Composite, "SoftmaxCrossEntropy")
 def softmax_cross_entropy(logits: Value, labels: Value) -> Any:
     """The loss of each row of logits, whose last axis is the class.

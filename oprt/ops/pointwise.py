@@ -208,3 +208,10 @@ cast = _declare("Cast", "", _casting, on_host.cast,
                 "x in another dtype. To an integer, a float truncates and saturates; NaN is 0.",
                 lambda x, dy, *, dtype: dy)
 # fmt: on
+
+for _op in (sign, floor, ceil, round, equal, not_equal, less, less_equal, greater, greater_equal):
+    _op.is_step = True
+for _op in (minimum, maximum, neg, abs, identity, stop_gradient, where):
+    _op.selects = True
+for _op in (div, reciprocal, sqrt, rsqrt, exp, expm1, log, log1p, erf, erfc, tanh):
+    _op.may_be_approximated = True

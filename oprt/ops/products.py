@@ -6,7 +6,7 @@ from typing import Any
 from oprt.dtypes import as_dtype
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph.ir import Value, common_dtype
-from oprt.graph.op import Inferred, Primitive, autocasts
+from oprt.graph.op import Inferred, Primitive, marked
 from oprt.graph.tracing import current_trace
 from oprt.layout import broadcast_shapes
 from oprt.ops.define import builtin
@@ -14,7 +14,7 @@ from oprt.ops.reductions import reduce_sum
 from oprt.transforms.batching import aligned
 
 
-@autocasts
+@marked("is_matmul")
 @builtin(Primitive, "MatMul")
 def matmul(a: Value, b: Value, *, dtype: Any = None) -> Inferred | Any:
     """a @ b, with NumPy's rules for vectors and batches.

@@ -57,7 +57,7 @@ def _range_of(dtype: DType) -> tuple[Any, Any]:
 
 
 def _complete(op: Reduction, ufunc: np.ufunc, start: Any) -> None:
-    op.ufunc, op.start = ufunc, start
+    op.ufunc, op.start, op.selects = ufunc, start, ufunc is not np.add
 
     @op.define_batching
     def _(batched: Any, x: Value, *, axis: Any, keepdims: bool) -> Any:

@@ -87,6 +87,12 @@ class Fuser:
             groups = [group for group in groups if not self._hoist(group)]
         return groups
 
+    def recomputed(self) -> frozenset[Value]:
+        """The values that several groups work out, for readers that must agree on them."""
+        repeated = (node for node, groups in self._groups_of.items() if len(groups) > 1)
+        readers = self._flow.readers
+        return frozenset(v for node in repeated for v in node.outputs if len(readers[v]) > 1)
+
     def _sink(self, node: Node) -> set[Group]:
         """Put a pointwise node with its consumers, or else start a new group."""
         flow, shape = self._flow, node.outputs[0].shape
@@ -94,7 +100,7 @@ class Fuser:
         consumers = set().union(*(self._groups_of[reader] for reader in readers))
         if node.pointwise and consumers:
             is_private = flow.delivered.isdisjoint(node.outputs)
-            is_free = len(consumers) == 1 or self._is_worth_repeating(node, readers, consumers)
+            is_free = len(consumers) == 1 or self._is_worth_repeating(node, consumers)
             if is_private and is_free and all(self._has_room(group, node) for group in consumers):
                 for group in consumers:
                     group.add([node])
@@ -117,17 +123,11 @@ class Fuser:
         return {group}
 
     @staticmethod
-    def _is_worth_repeating(node: Node, readers: list[Node], consumers: set[Group]) -> bool:
+    def _is_worth_repeating(node: Node, consumers: set[Group]) -> bool:
         """Whether each consumer would read no more by starting from the node's input."""
         result = node.outputs[0]
         read = sum(x.dtype.itemsize for x in set(node.arrays) if x.shape == result.shape)
-        # Two kernels may round a recomputed value differently, which a test for equality would see.
-        is_compared = any(reader.builtin == "Equal" for reader in readers)
-        return (
-            read <= result.dtype.itemsize
-            and len(consumers) <= MAX_RECOMPUTATIONS
-            and not is_compared
-        )
+        return read <= result.dtype.itemsize and len(consumers) <= MAX_RECOMPUTATIONS
 
     def _has_room(self, group: Group, node: Node) -> bool:
         return (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 from oprt.backends.contract import Backend, Region
@@ -33,8 +33,9 @@ def named_backend(nodes: Sequence[Node]) -> str | None:
 
 
 class Offers:
-    def __init__(self, flow: Dataflow, target: Target) -> None:
-        self._flow, self._target = flow, target
+    def __init__(self, flow: Dataflow, target: Target, exact: Container[Value]) -> None:
+        self._flow, self._target, self._exact = flow, target, exact
+        self.recomputed: Container[Value] = ()  # Known once the matmuls are settled.
         self._backends = ranked(target.info.type, target.prefer)
         self._device = target.device or ""
         self.is_tuning = target.tune and self._device.startswith("cuda")
@@ -99,7 +100,8 @@ class Offers:
 
     def _region(self, graph: Graph, places: Mapping[Value, Place]) -> Region:
         layouts = {value: self._flow.placement.layout(place) for value, place in places.items()}
-        return Region(graph, layouts, self._target.allow_tf32)
+        allow_tf32, deterministic = self._target.allow_tf32, self._target.deterministic
+        return Region(graph, layouts, allow_tf32, deterministic, self.recomputed, self._exact)
 
     def offer(
         self,

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from oprt.errors import DeviceError, OprtError, Unsupported
-from oprt.graph.ir import Graph, Node, Origin, Parameters, Scalar
-from oprt.layout import Layout
+from oprt.graph.ir import Graph, Node, Origin, Parameters, Scalar, Value
+from oprt.graph.precision import exact_values
+from oprt.layout import Layout, dense_strides, memory_order
 from oprt.planner.buffers import Arena
 from oprt.planner.dataflow import Dataflow
 from oprt.planner.fusion import Fuser
@@ -39,7 +40,12 @@ class Plan:
     ) -> None:
         self._checks = graph.checks
         placement, self.steps = _chosen(graph, inputs, outs, target)
-        self.outputs = [(value, placement.places[value].strides) for value in placement.outputs]
+        # An empty view, or an axis of one, may have any stride, and torch takes no negative one.
+        orders = [memory_order(v.shape, placement.places[v].strides) for v in placement.outputs]
+        self.outputs = [
+            (value, dense_strides(value.shape, order))
+            for value, order in zip(placement.outputs, orders, strict=True)
+        ]
 
         delivered = [placement.places[value].root for value in placement.outputs]
         external = {v: at for at, v in enumerate([*graph.inputs, *delivered])}
@@ -135,10 +141,12 @@ def _chosen(
         return _kind(node) not in refused and target.claims(node)
 
     while True:
-        placement = Placement(lowered(graph, is_claimed), inputs, outs)
+        simple = lowered(graph, is_claimed)
+        exact = exact_values(simple, simple.outputs if target.is_exact else ())
+        placement = Placement(simple, inputs, outs)
         placement.nodes = with_tails_drawn_up(Dataflow(placement))
         try:
-            steps = _steps(Dataflow(placement), target)
+            steps = _steps(Dataflow(placement), target, exact)
             break
         except MustOpenError as error:
             refused[_kind(error.node)] = error.declined
@@ -152,10 +160,12 @@ def _kind(node: Node) -> Hashable:
     return node.op, *((value.shape, value.dtype) for value in node.inputs)
 
 
-def _steps(flow: Dataflow, target: Target) -> list[Step]:
-    offers = Offers(flow, target)
+def _steps(flow: Dataflow, target: Target, exact: set[Value]) -> list[Step]:
+    offers = Offers(flow, target, exact)
     settled = settle_products(flow, offers)
-    groups = Fuser(flow, settled).groups()
+    fuser = Fuser(flow, settled)
+    groups = fuser.groups()
+    offers.recomputed = fuser.recomputed()
     # A result that each of its readers works out for itself never reaches memory.
     stored = flow.delivered | {flow.root(value) for group in groups for value in group.inputs}
     steps = []

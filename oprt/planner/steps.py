@@ -26,6 +26,8 @@ class Target:
     allow_tf32: bool = False
     vetoes: Mapping[Offer, str] = field(default_factory=dict)  # Offers refused for a float's value.
     tune: bool = False
+    deterministic: bool = True
+    is_exact: bool = False  # Whether its results may meet a step function in a later plan.
 
     def claims(self, node: Node) -> bool:
         """Whether the named backend, or else a preferred or built-in one, wants it whole."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from oprt.arrays.devices import current_stream
+from oprt import cuda
 from oprt.arrays.tensor import Tensor, from_numpy, moved
 from oprt.backends.registry import get_backend
 from oprt.dtypes import DType
@@ -53,7 +53,8 @@ def race(contenders: Mapping[str, Callable[[], None]], stream: Any) -> dict[str,
 
 
 def measure(candidates: Mapping[str, Sequence[Step]], device: str) -> dict[str, float]:
-    stream, steps = current_stream(device), [step for each in candidates.values() for step in each]
+    stream = cuda.gpu(device).side_stream
+    steps = [step for each in candidates.values() for step in each]
     spans: dict[Value, tuple[int, int]] = {}
     for step in steps:
         for place, shape in zip(step.inputs + step.outputs, step.shapes, strict=True):
@@ -107,13 +108,13 @@ def _described(step: Step) -> Any:
         str(region.graph),
         [*region.layouts.values()],
         region.allow_tf32,
+        region.deterministic,
         version,
     )
 
 
 def timings(candidates: Mapping[str, Sequence[Step]], device: str) -> dict[str, float]:
     """Seconds for each candidate: from disk, if this card and these libraries have raced them."""
-    from oprt import cuda
     from oprt.cuda import cache
 
     if not all(get_backend(s.offer[1]).version() for each in candidates.values() for s in each):

@@ -16,6 +16,8 @@ class Bounds(NamedTuple):
 def bounds_of(op: str, *inputs: Bounds) -> Bounds:
     x, y = inputs[0], inputs[-1]
     match op:
+        case "Barrier":
+            return x
         case "Neg":
             return Bounds(-x.high, -x.low)
         case "Abs":

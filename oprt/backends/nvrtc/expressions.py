@@ -18,6 +18,7 @@ SPELLINGS = {
     "Neg": "-{}",
     "Identity": "{}",
     "StopGradient": "{}",
+    "Barrier": "{}",
     "Reciprocal": "1 / {}",
     "Erfc": "complementary_erf({})",
     "Round": "rint({})",
@@ -34,7 +35,6 @@ SPELLINGS = {
     "Not": "!{}",
     "Where": "{} ? {} : {}",
 }
-HAVE_QUICK_FORMS = {"Exp", "Expm1", "Log", "Log1p", "Tanh", "Erf", "Erfc", "Sqrt", "Rsqrt"}
 
 
 def literal(number: float, dtype: DType) -> str:
@@ -52,7 +52,8 @@ def literal(number: float, dtype: DType) -> str:
 class Expressions:
     """Writes statements, and collects the scalars that they take from the host."""
 
-    def __init__(self) -> None:
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        self._producers = {node.outputs[0]: node for node in nodes}
         self._scalars: dict[Hashable, tuple[str, Scalar]] = {}
 
     @property
@@ -72,10 +73,35 @@ class Expressions:
             limits = [bounds.setdefault(value, _own_bounds(value)) for value in node.inputs]
             if result.dtype.is_floating:
                 bounds[result] = bounds_of(node.op.name, *limits)
+            expression = self._contracted(node, operands, names)
+            expression = expression or _spelling(node, limits).format(*operands)
             names[result] = f"v{len(names)}"
-            expression = _spelling(node, limits).format(*operands)
             lines.append(f"const {result.dtype.computed_in} {names[result]} = {expression};")
         return lines
+
+    def _contracted(
+        self, node: Node, operands: list[str], names: Mapping[Value, str]
+    ) -> str | None:
+        """A sum with a product as one instruction. The compiler is told to make none itself."""
+        sign, dtype = {"Add": "", "Sub": "-"}.get(node.op.name), node.outputs[0].dtype.computed_in
+        if sign is None:
+            return None
+        if factors := self.factors(node.inputs[0], dtype, names):
+            return f"fma({factors}, {sign}{operands[1]})"
+        if factors := self.factors(node.inputs[1], dtype, names):
+            return f"fma({sign}{factors}, {operands[0]})"
+        return None
+
+    def factors(self, value: Value, dtype: DType, names: Mapping[Value, str]) -> str | None:
+        """Two arguments, if `value` is a product that is computed in the floating `dtype`."""
+        node = self._producers.get(value)
+        if node is None or not dtype.is_floating or value.dtype.computed_in is not dtype:
+            return None
+        if node.builtin == "Cast" and value.dtype is dtype:  # From 16 bits, it does nothing.
+            return self.factors(node.inputs[0], dtype, names)
+        if node.builtin != "Mul":
+            return None
+        return ", ".join(self.read(factor, dtype, names) for factor in node.inputs)
 
     def read(self, value: Value, dtype: DType, names: Mapping[Value, str]) -> str:
         """`value` as an expression of type `dtype`."""
@@ -100,19 +126,15 @@ def _spelling(node: Node, limits: list[Bounds]) -> str:
     if name in ("Add", "Sub", "Mul", "Neg") and dtype in (DType.int32, DType.int64):
         # Unsigned, so that overflow wraps as it does on the CPU.
         return f"{dtype}({SPELLINGS[name].replace('{}', f'u{dtype}({{}})')})"
-    is_half = dtype in (DType.float16, DType.bfloat16)
-    if is_half and name in HAVE_QUICK_FORMS:
-        return f"quick::{name.lower()}({{}})"
+    is_half, holes = dtype in (DType.float16, DType.bfloat16), ", ".join(["{}"] * len(node.inputs))
     if name in ("Div", "Reciprocal") and dtype is not DType.float64:
         numerator, reach = ("{}", limits[0]) if name == "Div" else ("1", Bounds(1, 1))
-        if reciprocal_suffices(reach, limits[-1]):
-            if is_half or name == "Reciprocal":
-                return f"{numerator} * reciprocal_of_normal({{}})"
-            # x / 3 keeps NumPy's bits. A computed divisor has an error of its own anyway.
-            if reciprocal_suffices(Bounds(), limits[-1]) and not isinstance(
-                node.inputs[-1], Scalar
-            ):
-                return "divide_by_moderate({}, {})"
+        if is_half and reciprocal_suffices(reach, limits[-1]):
+            return f"{numerator} * reciprocal_of_normal({{}})"
         if is_half:
             return f"quick::divide({numerator}, {{}})"
-    return SPELLINGS.get(name) or f"{name.lower()}({', '.join(['{}'] * len(node.inputs))})"
+        if reciprocal_suffices(Bounds(), limits[-1]) and not isinstance(node.inputs[-1], Scalar):
+            return f"{'divide_by' if name == 'Div' else 'reciprocal_of'}_moderate({holes})"
+    elif is_half and node.op.may_be_approximated:
+        return f"quick::{name.lower()}({holes})"
+    return SPELLINGS.get(name) or f"{name.lower()}({holes})"

@@ -3,6 +3,7 @@
 from oprt.backends.contract import Region
 from oprt.backends.nvrtc.source import (
     FOLLOW,
+    MAX_GRID,
     GeneratedKernel,
     Launch,
     ceil_div,
@@ -52,7 +53,9 @@ def indexing_kernel(region: Region, device: DeviceInfo) -> GeneratedKernel:
         name=node.builtin, element=element, index=indices.dtype, follow=FOLLOW, call=call
     )
     down = THREADS // across
-    launch = Launch(f"oprt_{node.builtin}", (ceil_div(rows, down), 1), (across, down))
+    blocks = ceil_div(rows, down)
+    layers = ceil_div(blocks, MAX_GRID[0])
+    launch = Launch(f"oprt_{node.builtin}", (ceil_div(blocks, layers), layers), (across, down))
     starts_early = should_start_early(launch, [result], device)
     numbers = batch, before, size, after, count, starts_early
     return GeneratedKernel(text, device, [launch], 3, numbers, starts_early=starts_early)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -14,6 +15,7 @@ from oprt.backends.contract import Kernel
 from oprt.backends.nest import LoopNest, Sweep
 from oprt.backends.nvrtc.expressions import Expressions
 from oprt.dtypes import DType
+from oprt.errors import Unsupported
 from oprt.graph.ir import Scalar, Value
 from oprt.layout import FULL_ALIGNMENT, Axis, extent
 from oprt.specs import DeviceInfo
@@ -22,6 +24,7 @@ HEADERS = Path(__file__).parent / "include"
 FOLLOW = "if (starts_early) follow_previous_kernel();"
 # Starting early saves a microsecond or two, but blocks then start no quicker than one in 1.2 ns.
 FEW_BLOCKS, BUSY_BLOCK_BYTES = 2048, 8192
+MAX_GRID = (2**31 - 1, 2**16 - 1)
 _INT32_REACH = 2**31 - 2**26  # Leaves room for the threads that start past the end.
 
 
@@ -63,7 +66,7 @@ class Source:
 
     def __init__(self, nest: LoopNest, header: str) -> None:
         self.nest = nest
-        self.expressions = Expressions()
+        self.expressions = Expressions(nest.graph.nodes)
         self.numbers: dict[str, int] = {}  # Sizes and strides: arguments, so that they may change.
         self._header = header
         self._entries: list[tuple[str, str, list[str]]] = []
@@ -119,8 +122,10 @@ class Source:
         nodes = self.nest.nodes_for(sweep.values, known)
         body = self.expressions.statements(nodes, names)
         for node in sweep.reductions:
-            (total,) = node.outputs
-            term = self.expressions.read(node.inputs[0], total.dtype.computed_in, names)
+            (x,), (total,) = node.inputs, node.outputs
+            dtype = total.dtype.computed_in
+            factors = node.builtin == "ReduceSum" and self.expressions.factors(x, dtype, names)
+            term = factors or self.expressions.read(x, dtype, names)
             body.append(f"{known[total]}_running.add(lane, {term});")
         rounded = {  # A store rounds float32 anyway, and in pairs, so such a cast need not.
             node.outputs[0]: node.inputs[0]
@@ -211,6 +216,9 @@ class GeneratedKernel(Kernel):
         workspace_bytes: int = 0,
         starts_early: bool = False,
     ) -> None:
+        for launch in launches:
+            if any(map(operator.gt, launch.grid, MAX_GRID)):
+                raise Unsupported(f"it would need {launch.grid} blocks, past CUDA's limit")
         self.starts_early = starts_early
         self.source: str = source
         self.scalars, self.workspace_bytes = scalars, workspace_bytes

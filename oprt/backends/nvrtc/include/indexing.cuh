@@ -5,6 +5,11 @@
 
 namespace oprt {
 
+// The grid's y axis takes the blocks that its x axis has no room for.
+INLINE int64 row_of_threads() {
+  return (int64(blockIdx.y) * gridDim.x + blockIdx.x) * blockDim.y + threadIdx.y;
+}
+
 struct Table {
   int64 batch, before, size, after, count;
 
@@ -19,7 +24,7 @@ struct Table {
 // along a row. A missing row is filled with the byte `Fill`.
 template <int Fill, class Chunk, class Index>
 INLINE void take(const Chunk* source, const Index* indices, Chunk* rows, Table table) {
-  const int64 target = int64(blockIdx.x) * blockDim.y + threadIdx.y;
+  const int64 target = row_of_threads();
   const int64 planes = table.batch * table.before;
   if (target >= planes * table.count) return;
   const int64 plane = planes > 1 ? target / table.count : 0;
@@ -35,7 +40,7 @@ INLINE void take(const Chunk* source, const Index* indices, Chunk* rows, Table t
 template <int Depth, class T, class Index>
 INLINE void scatter_add(const T* rows, const Index* indices, T* sums, Table table) {
   const int64 pieces = (table.after + 32 * Depth - 1) / (32 * Depth);
-  const int64 warp = int64(blockIdx.x) * blockDim.y + threadIdx.y, target = warp / pieces;
+  const int64 warp = row_of_threads(), target = warp / pieces;
   if (target >= table.batch * table.before * table.size) return;
   const int64 plane = target / table.size, row = target % table.size;
   const int64 first = warp % pieces * (32 * Depth) + threadIdx.x;

@@ -20,7 +20,12 @@ template <class T> INLINE T sign(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x;
 
 template <class T> INLINE T power(T x, T y) {
   if constexpr (is_same<T, float> || is_same<T, double>) {
-    return y == 2 ? x * x : pow(x, y);
+    if (y == 2) return x * x;
+    const T result = pow(x, y);
+    // In float64, CUDA's misses whole results by a bit or two.
+    const bool is_whole = is_same<T, double> && x == rint(x) && y == rint(y) && y > 0 &&
+                          fabs(result) > 1 && fabs(result) <= 0x1p53;
+    return is_whole ? T(power(int64(x), int64(y))) : result;
   } else {
     if (y < 0) return x == 1 || x == -1 ? (y & 1 ? x : 1) : 0;
     uint64 result = 1;  // Unsigned, so that overflow wraps.
@@ -35,6 +40,8 @@ template <class To, class From> INLINE Computed<To> cast(From x) {
     float16 rounded;  // Directly, since going through float would round twice.
     asm("cvt.rn.f16.f64 %0, %1;" : "=h"(rounded.bits) : "d"(x));
     return widen(rounded);
+  } else if constexpr (is_same<To, bfloat16>) {
+    return __uint_as_float(narrow_pair<To>(0.f, float(x)));  // Already in float32's upper half.
   } else if constexpr (is_same<To, int32> || is_same<To, int64>) {
     return x == x ? To(x) : 0;
   } else {
@@ -52,9 +59,13 @@ OPRT_INSTRUCTION(exp2_of_normal, "ex2.approx.ftz")
 OPRT_INSTRUCTION(log2_of_normal, "lg2.approx.ftz")
 OPRT_INSTRUCTION(reciprocal_of_normal, "rcp.approx.ftz")
 
-// For a divisor that is neither tiny nor huge. The correction makes x / x exactly 1.
+// IEEE division, less its test for a divisor that is tiny or huge.
+INLINE float reciprocal_of_moderate(float y) {
+  const float estimate = reciprocal_of_normal(y);
+  return fmaf(fmaf(-y, estimate, 1), estimate, estimate);
+}
 INLINE float divide_by_moderate(float x, float y) {
-  const float reciprocal = reciprocal_of_normal(y), quotient = x * reciprocal;
+  const float reciprocal = reciprocal_of_moderate(y), quotient = x * reciprocal;
   const float corrected = fmaf(fmaf(-y, quotient, x), reciprocal, quotient);
   return isfinite(quotient) ? corrected : quotient;
 }
@@ -70,11 +81,11 @@ template <class... Rest> INLINE float polynomial(float x, float constant, Rest..
 // CUDA's erfcf is as exact in the tail as if x had no rounding error, for twice the instructions.
 INLINE double complementary_erf(double x) { return erfc(x); }
 INLINE float complementary_erf(float x) {
-  const float t = reciprocal_of_normal(1 + 0.4f * fabsf(x));
+  const float t = reciprocal_of_normal(fmaf(0.4f, fabsf(x), 1));
   // A minimax fit of log2(erfc(|x|) exp(x^2) / t).
   const float fit = polynomial(t, -2.14682159f, 1.43037807f, 0.674136245f, 0.0816889153f,
                                0.1242057f, 0.415009866f, -1.30789088f, 0.955530799f, -0.226237167f);
-  const float tail = t * exp2_of_normal(fit - x * x * LOG2_E);
+  const float tail = t * exp2_of_normal(fmaf(x * x, -LOG2_E, fit));
   return x < 0 ? 2 - tail : tail;
 }
 
@@ -97,16 +108,16 @@ INLINE float log(float x) { return __logf(x); }
 
 // These four switch to a series near zero, where the closed form cancels.
 INLINE float expm1(float x) {
-  const float series = x * (1 + x * 0.5f), closed = exp(x) - 1;
+  const float series = x * fmaf(x, 0.5f, 1), closed = exp(x) - 1;
   return fabsf(x) < 0.01f ? series : closed;
 }
 INLINE float log1p(float x) {
-  const float series = x * (1 - x * 0.5f), closed = log2_of_normal(1 + x) * LN_2;
+  const float series = x * fmaf(x, -0.5f, 1), closed = log2_of_normal(1 + x) * LN_2;
   return fabsf(x) < 0.007f ? series : closed;
 }
 INLINE float tanh(float x) {
-  const float series = x * (1 - x * x * (1 / 3.f));
-  const float closed = 1 - 2 * reciprocal_of_normal(1 + exp2_of_normal(x * (2 * LOG2_E)));
+  const float series = x * fmaf(x * x, -1 / 3.f, 1);
+  const float closed = fmaf(-2, reciprocal_of_normal(1 + exp2_of_normal(x * (2 * LOG2_E))), 1);
   return fabsf(x) < 0.08f ? series : closed;
 }
 INLINE float erf(float x) {

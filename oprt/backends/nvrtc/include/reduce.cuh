@@ -29,6 +29,7 @@ template <class Op, class T, int Lanes> struct Running {
     for (T& value : values) value = start;
   }
   INLINE void add(int lane, T term) { values[lane % Lanes] = Op::join(values[lane % Lanes], term); }
+  INLINE void add(int lane, T x, T y) { values[lane % Lanes] = fma(x, y, values[lane % Lanes]); }
 };
 
 // What the walks share. The blocks along the grid's y axis split the folded points between them.

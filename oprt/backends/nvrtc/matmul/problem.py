@@ -2,7 +2,7 @@
 
 import enum
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from oprt.backends.contract import Region
@@ -18,8 +18,8 @@ MAX_SIZE = 2**31 - 2**10  # Coordinates have 32 bits, and the last tile overhang
 ALIGNED = FULL_ALIGNMENT // 2  # TMA's 16 bytes, in elements.
 
 # Roughly, for 16-bit results. Any other primitive takes one.
-INSTRUCTIONS = {"Identity": 0, "Neg": 0, "Abs": 0, "Exp": 2, "Div": 2, "Log": 4, "Sqrt": 4}
-INSTRUCTIONS |= {"Rsqrt": 4, "Expm1": 7, "Log1p": 7, "Tanh": 9, "Erfc": 11, "Erf": 11}
+INSTRUCTIONS = {"Identity": 0, "Barrier": 0, "Neg": 0, "Abs": 0, "Exp": 2, "Div": 2, "Log": 4}
+INSTRUCTIONS |= {"Sqrt": 4, "Rsqrt": 4, "Expm1": 7, "Log1p": 7, "Tanh": 9, "Erfc": 11, "Erf": 11}
 # These have branches, whose latency the few warps of an epilogue cannot hide.
 BRANCHING = dict.fromkeys(["Sin", "Cos", "Tan", "Atan", "Sinh", "Cosh", "Pow"], 100)
 
@@ -131,11 +131,16 @@ def _epilogue(region: Region) -> LoopNest:
             layouts[sums[-1]] = Layout(dense_strides(result.shape))
             node = copy_node(sums[-1], result, node.origin)
         nodes.append(node)
-    whole = LoopNest.of(Region(Graph((*sums, *graph.inputs), tuple(nodes), graph.outputs), layouts))
+
+    def reading(inputs: list[Value]) -> LoopNest:
+        formula = Graph(tuple(inputs), tuple(nodes), graph.outputs)
+        return LoopNest.of(replace(region, graph=formula, layouts=layouts))
+
+    whole = reading([*sums, *graph.inputs])
     used = whole.inputs_for([value for sweep in whole.sweeps for value in sweep.values])
     if used[: len(sums)] != sums:
         raise Unsupported("the formula does not use the product")
-    return LoopNest.of(Region(Graph(tuple(used), tuple(nodes), graph.outputs), layouts))
+    return reading(used)
 
 
 def _matrix(region: Region, value: Value, shape: Shape) -> Matrix:
