@@ -6,10 +6,10 @@ from typing import Any
 from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph.ir import Value
-from oprt.graph.op import Composite, autocasts
+from oprt.graph.op import Composite, marked
 from oprt.layout import broadcast_shapes, broadcasts_to, padded
 from oprt.ops.define import builtin, internal
-from oprt.ops.pointwise import exp, floating_dtype, log, stop_gradient, where
+from oprt.ops.pointwise import exp, floating_dtype, log, maximum, minimum, stop_gradient, where
 from oprt.ops.products import matmul, swapped
 from oprt.ops.reductions import reduce_max, reduce_sum
 from oprt.ops.shapes import expand, positions
@@ -18,7 +18,7 @@ from oprt.transforms.autodiff import pull_back
 HEADS_INSIDE = (0, 2, 1, 3)  # Between [batch, heads, length, width] and its like, either way.
 
 
-@autocasts
+@marked("is_matmul")
 @builtin(Composite, "Attention")
 def attention(
     q: Value,
@@ -39,17 +39,19 @@ def attention(
     dtype, rank = floating_dtype(q, k, v), max(q.ndim, k.ndim)
     batch = broadcast_shapes(q.shape[:-3], k.shape[:-3])
     heads, length, width = padded(q.shape[-3:], 3)
+    # cuDNN needs help with a mask that can be so large that it absorbs the scores.
+    absorbing = mask is not None and dtype.itemsize == 2 and _has_float32_range(mask, dtype)
     if mask is not None:
         scores = (*batch, heads, length, k.shape[-2])[-rank:]
         if not broadcasts_to(mask.shape, scores):
             raise ArgumentValueError(
                 f"mask {mask.shape} does not broadcast to the scores {scores}."
             )
-        mask = _as_bias(mask, dtype)
+        mask = _as_bias(mask, dtype, absorbing)
         mask = _in_four_axes(mask, batch if math.prod(mask.shape[:-3]) != 1 else mask.shape[:-3])
     q, k, v = (_in_four_axes(x.astype(dtype), batch) for x in (q, k, v))
     scale = 1 / math.sqrt(max(width, 1)) if scale is None else scale
-    result, _ = _attend(q, k, v, mask, scale=scale, causal=causal)
+    result, _ = _attend(q, k, v, mask, scale=scale, causal=causal, absorbing=absorbing)
     return result.transpose(HEADS_INSIDE).reshape((*batch, heads, length, v.shape[-1])[-rank:])
 
 
@@ -64,22 +66,39 @@ def _require_fit(q: Value, k: Value, v: Value) -> None:
         raise ArgumentValueError(f"q's heads must be a multiple of k's, got {shapes}.")
 
 
-def _as_bias(mask: Value, dtype: DType) -> Any:
+def _has_float32_range(mask: Value, dtype: DType) -> bool:
+    return mask.dtype.is_floating and {mask.dtype, dtype} != {DType.float16}
+
+
+def _as_bias(mask: Value, dtype: DType, absorbing: bool) -> Any:
     if mask.dtype is DType.bool_:
         return _mask_to_bias(mask, dtype=dtype)
     if not mask.dtype.is_floating:  # Ones and zeros would be added, which nobody means.
         raise ArgumentTypeError(f"mask must be bool or floating, got {mask.dtype}. Use mask != 0.")
-    return mask if mask.dtype is dtype else mask.astype(dtype.computed_in)
+    bias = mask if mask.dtype is dtype else mask.astype(dtype.computed_in)
+    return _mask_to_bias(bias, dtype=bias.dtype) if absorbing else bias
 
 
 @internal(Composite, "MaskToBias")
 def _mask_to_bias(mask: Value, *, dtype: Any) -> Any:
-    return where(mask, 0.0, -math.inf).astype(dtype)
+    if mask.dtype is DType.bool_:
+        return where(mask, 0.0, -math.inf).astype(dtype)
+    # cuDNN multiplies by log2(e), which would turn the dtype's lowest number into -inf.
+    return where(abs(mask) == math.inf, mask, minimum(maximum(mask, -(2.0**126)), 2.0**126))
+
+
+_mask_to_bias.define_gradient(lambda mask, dy, *, dtype: dy)
 
 
 def _in_four_axes(x: Value, batch: tuple[int, ...]) -> Any:
     inner = padded(x.shape[-3:], 3)
     return expand(x, (*batch, *inner)).reshape(math.prod(batch), *inner)
+
+
+def _visible(scores: Value, causal: bool) -> Any:
+    if not causal:
+        return scores
+    return where(positions(scores, -1) <= positions(scores, -2), scores, -math.inf)
 
 
 def _formula(q: Value, k: Value, v: Value, bias: Value | None, scale: Any, causal: bool) -> Any:
@@ -88,10 +107,7 @@ def _formula(q: Value, k: Value, v: Value, bias: Value | None, scale: Any, causa
     wide = q.dtype.computed_in
     scores = matmul(q.reshape(*grouped, width), swapped(k), dtype=wide)
     scores = (scores.reshape(batch, heads, length, keys) * scale).astype(wide)
-    if bias is not None:
-        scores = scores + bias
-    if causal:
-        scores = where(positions(scores, -1) <= positions(scores, -2), scores, -math.inf)
+    scores = _visible(scores if bias is None else scores + bias, causal)
     # Unlike Softmax, a row that is all -inf must give zeros.
     peak = stop_gradient(reduce_max(scores, -1, True))
     is_empty = peak == -math.inf
@@ -102,9 +118,17 @@ def _formula(q: Value, k: Value, v: Value, bias: Value | None, scale: Any, causa
     return result.transpose(HEADS_INSIDE), peak + log(total)
 
 
+@marked("is_matmul")
 @internal(Composite, "Attend")
 def _attend(
-    q: Value, k: Value, v: Value, bias: Value | None = None, *, scale: float, causal: bool
+    q: Value,
+    k: Value,
+    v: Value,
+    bias: Value | None = None,
+    *,
+    scale: float,
+    causal: bool,
+    absorbing: bool,
 ) -> Any:
     """The result, and the logarithm of each row's total.
 
@@ -113,6 +137,7 @@ def _attend(
     return _formula(q, k, v, bias, scale, causal)
 
 
+@marked("is_matmul")
 @internal(Composite, "AttendGradient")
 def _attend_gradient(
     q: Value,
@@ -122,22 +147,56 @@ def _attend_gradient(
     log_totals: Value,
     dy: Value,
     bias: Value | None = None,
+    scaled_dy: Value | None = None,
     *,
     scale: float,
     causal: bool,
 ) -> Any:
-    """Only cuDNN reads the forward op's outputs, so no gradient ever reaches them from here."""
+    """Only cuDNN reads the forward op's outputs and `scaled_dy`, so no gradient reaches them."""
+    (batch, heads, *_), groups = q.shape, k.shape[1]
+    if heads > groups > 0:  # As a case of equal heads, which cuDNN can take one at a time.
+        copies = (batch, groups, heads // groups)
+        each = [expand(x[:, :, None], (*copies, *x.shape[2:])) for x in (k, v)]
+        each = [x.reshape(batch, heads, *x.shape[3:]) for x in each]
+        dq, *shared = _attend_gradient(
+            q, *each, result, log_totals, dy, bias, scaled_dy, scale=scale, causal=causal
+        )
+        return dq, *(x.reshape(*x.shape[:2], *copies[1:], x.shape[3]).sum(3) for x in shared)
     gradients = pull_back(lambda q, k, v: _formula(q, k, v, bias, scale, causal)[0], (q, k, v), dy)
     return [each.transpose(HEADS_INSIDE) for each in gradients]
 
 
+def _surplus(bias: Value, queries: int, causal: bool) -> Any:
+    """What each row of weights adds up to, as cuDNN recovers them from `log_totals`.
+
+    That is 1, unless the row's peak absorbs the logarithm of its total, as a mask of -1e9 does.
+    Each key at the peak then gets a weight of 1.
+    """
+    bias = _visible(expand(bias, (queries, 1)) if causal else bias, causal)
+    peak = reduce_max(bias, -1, True)
+    absorbs = (abs(peak) >= 2.0**27) & (abs(peak) < math.inf)
+    at_peak = reduce_sum((bias == peak).astype(DType.float32), -1, True)
+    return where(absorbs, at_peak, 1).transpose(HEADS_INSIDE)
+
+
 @_attend.define_gradient
 def _(
-    q: Value, k: Value, v: Value, bias: Value | None, dy: Value, _: Value, **attributes: Any
+    q: Value,
+    k: Value,
+    v: Value,
+    bias: Value | None,
+    dy: Value,
+    _: Value,
+    *,
+    absorbing: bool,
+    **how: Any,
 ) -> Any:
-    outputs = _attend(q, k, v, bias, **attributes)
-    rows = None if bias is None else expand(bias, (q.shape[2], 1))  # As cuDNN needs them.
-    gradients = _attend_gradient(q, k, v, *outputs, dy, rows, **attributes)
+    outputs = _attend(q, k, v, bias, absorbing=absorbing, **how)
+    rows = scaled_dy = None
     if bias is not None:
-        (bias,) = pull_back(lambda own: _formula(q, k, v, own, **attributes)[0], (bias,), dy)
+        rows = expand(bias, (q.shape[2], 1))  # As cuDNN needs them.
+        if absorbing:
+            scaled_dy = (dy / _surplus(bias, q.shape[2], how["causal"])).astype(dy.dtype)
+        (bias,) = pull_back(lambda own: _formula(q, k, v, own, **how)[0], (bias,), dy)
+    gradients = _attend_gradient(q, k, v, *outputs, dy, rows, scaled_dy, **how)
     return *(each.transpose(HEADS_INSIDE) for each in gradients), bias

@@ -92,8 +92,9 @@ def test_padding_with_the_lowest_bfloat16(device, length):
     y = ops.attention(q, k, v, mask)
     unpadded = attended(wide(q[:1]), wide(k[:1, :, :9]), wide(v[:1, :, :9]))
     assert_close_by_norm(y[:1], unpadded, "bfloat16")
-    all_padding = 0 if device == "cuda" else wide(v[1]).mean(1, keepdims=True)
-    np.testing.assert_allclose(wide(y[1]) - all_padding, 0, atol=4e-3)
+    np.testing.assert_allclose(wide(y[1]) - wide(v[1]).mean(1, keepdims=True), 0, atol=4e-3)
+    dv = oprt.grad(lambda v: ops.attention(q, k, v, mask).sum())(v)
+    np.testing.assert_allclose(wide(dv[1]), 1, 0.01)
 
 
 def test_a_row_of_very_low_scores(device):
@@ -150,6 +151,60 @@ def test_any_rank_and_empty_arrays(device):
     half = q.astype("float16")
     assert ops.attention(half[:0], half[:0], half[:0]).shape == (0, 2, 2, 5, 8)
     assert not ops.attention(half, half[..., :0, :], half[..., :0, :]).any()
+
+
+def gradients_of_causal(q, k, v, dy):
+    return oprt.vjp(lambda *qkv: ops.attention(*qkv, causal=True), q, k, v)[1](dy)
+
+
+@pytest.mark.parametrize(
+    ("q", "groups", "chunks"),
+    [
+        ((2, 4, 2048, 64), 4, ""),
+        ((13, 4, 2048, 64), 2, ", in 2 chunks of 28 heads"),
+        ((1, 16, 4096, 64), 4, ", in 2 chunks of 8 heads"),
+        ((2, 8, 8192, 64), 1, ", in 8 chunks of 2 heads"),
+        ((1, 16, 65536, 64), 16, ", in 16 chunks of 1 heads"),
+    ],
+)
+def test_the_gradient_takes_as_many_heads_as_fit_its_workspace(q, groups, chunks):
+    q, k = spec(*q, dtype="bfloat16"), spec(q[0], groups, *q[2:], dtype="bfloat16")
+    steps = plan_on_gpu(gradients_of_causal, q, k, k, q).steps
+    sources = [step.kernel.source for step in steps if step.offer[1] == "cudnn"]
+    assert sources == ["cuDNN graph, sdpa", f"cuDNN graph, sdpa_backward{chunks}"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("length", "groups"), [(8192, 16), (8192, 2), pytest.param(65536, 16, marks=pytest.mark.big)]
+)
+def test_the_memory_of_a_long_gradient(length, groups, torch):
+    q, dy = torch.randn(2, 1, 16, length, 64, dtype=torch.bfloat16, device="cuda")
+    k, v = torch.randn(2, 1, groups, length, 64, dtype=torch.bfloat16, device="cuda")
+    leaves = [each.clone().requires_grad_() for each in (q, k, v)]
+    y = torch.nn.functional.scaled_dot_product_attention(*leaves, is_causal=True, enable_gqa=True)
+    expected, ours = torch.autograd.grad(y, leaves, dy), oprt.jit(gradients_of_causal)
+    for deterministic, scores in [(True, max(256 << 20, 2 * length**2)), (False, 0)]:
+        with oprt.options(deterministic=deterministic):
+            assert oprt.explain(ours, q, k, v, dy).scratch_bytes < scores + 8 * q.nbytes
+            first, second = ours(q, k, v, dy), ours(q, k, v, dy)
+        for result, right in zip(first, expected, strict=True):
+            assert torch.dist(result.float(), right.float()) < 0.008 * right.float().norm()
+        assert not deterministic or all(map(torch.equal, first, second))
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.gpu
+def test_running_out_of_memory_names_the_option():
+    q, ours = oprt.zeros((1, 2, 8192, 64), "float16"), oprt.jit(gradients_of_causal)
+    oprt.set_memory_limit(oprt.memory_stats()["allocated"] + (64 << 20))
+    try:
+        with pytest.raises(MemoryError, match=r"options\(deterministic=False\)"):
+            ours(q, q, q, q)
+        with oprt.options(deterministic=False):
+            assert not ours(q, q, q, q)[0].numpy().any()
+    finally:
+        oprt.set_memory_limit(None)
 
 
 def test_explain_says_why_cudnn_stands_back():

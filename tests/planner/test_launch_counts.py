@@ -8,6 +8,7 @@ import pytest
 
 import oprt
 from oprt import ops
+from oprt.dtypes import DType
 from tests.support import AMPERE, HOPPER, plan_on_gpu, random, spec
 
 X, ROW, SQUARE = (spec(*shape, dtype="bfloat16") for shape in [(1024, 384), (384,), (384, 384)])
@@ -129,7 +130,8 @@ def test_training_uses_the_backward_epilogues():
         y, pullback = oprt.vjp(functools.partial(mlp, x=x), w1, b1, w2)
         return y, pullback(dy)
 
-    assert sorted(launches(step, SQUARE, ROW, SQUARE, X, X)) == [
+    halves = [each._replace(dtype=DType.float16) for each in (SQUARE, ROW, SQUARE, X, X)]
+    assert sorted(launches(step, *halves)) == [
         "BGRADB",
         "DEFAULT",
         "DEFAULT",

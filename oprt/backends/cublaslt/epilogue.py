@@ -33,6 +33,8 @@ def read_product(region: Region) -> Product:
         if node.builtin == "ReduceSum" and len(tail) == 1:
             if node.outputs[0].dtype is not product.result.dtype:
                 raise Unsupported("it sums an operand only in the product's dtype")
+            if 1 in product.result.shape:
+                raise Unsupported("its sums can be wrong beside a result of one row or column")
             # The product is issued transposed, so our b, summed down its rows, is cuBLASLt's A.
             parts.append("BGRADA" if node.attributes["axis"] == (0,) else "BGRADB")
             product.vector = node.outputs[0]
@@ -50,6 +52,8 @@ def read_product(region: Region) -> Product:
         parts = _extend(product, node, others, parts, keeps_input=product.result in outputs)
         product.result = node.outputs[0]
     product.epilogue = Epilogue["_".join(parts) or "DEFAULT"]
+    if "GELU" in product.epilogue.name and product.result in region.exact:
+        raise Unsupported("its GELU is approximate, and this one leads to a step function")
     if (
         not outputs <= {product.result, product.vector, product.aux}
         or product.result not in outputs
@@ -86,6 +90,8 @@ def _extend(
             and others[0] is node.inputs[0]
             and others[0].shape == shape
         ):
+            if product.result.dtype is not DType.float16:
+                raise Unsupported("its GELU's slope is NaN at inputs past float16's range")
             product.aux = others[0]
             return ["DGELU"]
     raise Unsupported(f"it has no epilogue for {node.op.name}")

@@ -23,8 +23,10 @@ from oprt.backends.cublaslt.binding import (
 )
 from oprt.backends.cublaslt.epilogue import Product
 from oprt.backends.cublaslt.geometry import Geometry
+from oprt.caching import BoundedCache
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
+from oprt.layout import FULL_ALIGNMENT, extent
 
 WORKSPACE_LIMIT = 32 << 20  # What NVIDIA advises for Hopper. A plan takes only what it needs.
 CANDIDATES = 8  # The algorithms that tuning tries.
@@ -34,6 +36,8 @@ DATA_TYPES = {
     DType.float32: DataType.R_32F,
     DType.float64: DataType.R_64F,
 }
+
+_dropping_nan: BoundedCache[Any, bool] = BoundedCache(1024)
 
 
 @functools.cache
@@ -105,8 +109,38 @@ class MatmulKernel(Kernel):
 
     def load(self, device: str) -> None:
         self.describe()
-        self._handle = _handle(device)
+        self._device, self._handle = device, _handle(device)
         self._take(self._ranked(1)[0])
+        if self._drops_nan():
+            raise Unsupported("the ReLU of its kernel for these matrices turns NaN into 0")
+
+    def _drops_nan(self) -> bool:
+        """Which kernels do depends on the card and the version, so each is tried."""
+        if "RELU" not in self.product.epilogue.name:
+            return False
+        geometry, dtype = self.geometry, self.product.a.dtype
+        problem = (*geometry.matrices.items(), geometry.batch, *self._pointers.values())
+        key = (self._device, dtype, self.product.epilogue, problem, bytes(self._choice.algo))
+        if (known := _dropping_nan.get(key)) is None:
+            known = _dropping_nan.add(key, not self._keeps_nan_in_a_trial())
+        return known
+
+    def _keeps_nan_in_a_trial(self) -> bool:
+        """One array of NaN serves as every operand, since a sound kernel leaves it as it is."""
+        from oprt import cuda
+        from oprt.cuda.trial import bytes_after_trial_on_nan
+
+        graph, layouts, result = self._region.graph, self._region.layouts, self.product.result
+        size = max(extent(v.shape, layouts[v].strides)[1] * v.dtype.itemsize for v in layouts)
+        workspace = -(-(size + FULL_ALIGNMENT) // 256) * 256
+
+        def launch(address: int, stream: Any) -> None:
+            inputs = [address + layouts[value].alignment for value in graph.inputs]
+            self.launch(inputs, [address + first], (), address + workspace, stream)
+
+        first, gpu = layouts[result].alignment, cuda.gpu(self._device)
+        wanted = range(first, first + result.dtype.itemsize)
+        return any(bytes_after_trial_on_nan(gpu, workspace + self.workspace_bytes, launch, wanted))
 
     def _ranked(self, most: int) -> list[HeuristicResult]:
         results, found = (HeuristicResult * most)(), ctypes.c_int()
@@ -123,13 +157,13 @@ class MatmulKernel(Kernel):
     def _take(self, choice: HeuristicResult) -> None:
         self._choice, self.workspace_bytes = choice, choice.workspaceSize
 
-    def alternatives(self) -> list[Kernel]:
-        others: list[Kernel] = []
+    def alternatives(self) -> Sequence[Kernel]:
+        others = []
         for choice in self._ranked(CANDIDATES)[1:]:
             other = copy.copy(self)  # It shares the descriptors, and so their lock.
             other._take(choice)
             others.append(other)
-        return others
+        return [other for other in others if not other._drops_nan()]
 
     def launch(
         self,

@@ -23,7 +23,7 @@ class CudnnBackend(Backend):
         if others:
             raise Unsupported("cuDNN runs one op at a time")
         if node.builtin in OPS:
-            return AttentionKernel(region, node)
+            return AttentionKernel(region, node, device)
         mode = MODES.get((node.builtin or "").removesuffix("Gradient"))
         if mode is None:
             raise Unsupported("cuDNN has no such activation")
