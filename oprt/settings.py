@@ -1,23 +1,30 @@
 """What is in force on each thread: its options, and the trace or profile that is recording."""
 
 import threading
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
-class StreamHandle(int):
-    """A `cudaStream_t` that keeps the object it came from alive."""
+@dataclass(unsafe_hash=True)
+class ChosenStream:
+    """`owner` is dropped as the block ends, so that no cache's key keeps the stream alive."""
 
-    owner: object
+    key: Hashable
+    handle: int
+    owner: object = field(compare=False)
 
 
 class Options(NamedTuple):
     device: str | None = None
-    stream: StreamHandle | None = None
+    stream: ChosenStream | None = None
     allow_tf32: bool = False
     prefer: tuple[str, ...] = ()
     tune: bool = False
     debug: bool = False
     is_profiled: bool = False
+    deterministic: bool = True
+    replay: bool | None = None  # None leaves it to OPRT_REPLAY.
 
 
 class _Thread(threading.local):

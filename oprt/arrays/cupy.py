@@ -11,11 +11,12 @@ import cupy
 from oprt import cuda
 from oprt.arrays.library import Allocator, NativeLibrary, foreign_spec
 from oprt.arrays.tensor import Tensor
+from oprt.cuda.handles import handle_and_owner, stream_key
 from oprt.dtypes import as_dtype
 from oprt.specs import ArraySpec
 
 if TYPE_CHECKING:
-    from oprt.cuda.device import Stream
+    from oprt.cuda.streams import Stream
 
 
 class CupyLibrary(NativeLibrary):
@@ -23,7 +24,7 @@ class CupyLibrary(NativeLibrary):
     def describe(array: Any) -> tuple[Hashable, int]:
         memory = array.data
         address, index = memory.ptr, memory.device_id
-        stream = cupy.cuda.get_current_stream(index).ptr
+        stream = stream_key(cupy.cuda.get_current_stream(index).ptr)
         return (array.shape, array.strides, array.dtype, index, address & 15, stream), address
 
     def view(self, array: Any) -> Tensor:
@@ -33,8 +34,7 @@ class CupyLibrary(NativeLibrary):
 
     def current_stream(self, device: str) -> Stream:
         gpu = cuda.gpu(device)
-        stream = cupy.cuda.get_current_stream(gpu.index)
-        return gpu.stream(stream.ptr, stream)
+        return gpu.stream(*handle_and_owner(cupy.cuda.get_current_stream(gpu.index)))
 
     def allocator(self, spec: ArraySpec, stream: Stream | None) -> Allocator:
         shape, dtype = spec.shape, spec.dtype.numpy

@@ -12,7 +12,7 @@ from oprt.errors import ArgumentValueError
 from oprt.specs import DeviceInfo
 
 if TYPE_CHECKING:
-    from oprt.cuda.device import Stream
+    from oprt.cuda.streams import Stream
 
 CPU = "cpu"
 
@@ -41,10 +41,10 @@ def device_info(device: str) -> DeviceInfo:
 
 def chosen_stream(device: str) -> Stream | None:
     """The stream that `options` names, if it does."""
-    handle = settings.this_thread.options.stream
-    if handle is None or device == CPU:
+    chosen = settings.this_thread.options.stream
+    if chosen is None or device == CPU:
         return None
-    return cuda.gpu(device).stream(int(handle), handle.owner)
+    return cuda.gpu(device).stream(chosen.handle, chosen.owner)
 
 
 def current_stream(device: str) -> Stream | None:

@@ -17,7 +17,7 @@ from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.layout import checked_shape
 
 if TYPE_CHECKING:
-    from oprt.cuda.device import Stream
+    from oprt.cuda.streams import Stream
 
 
 class HostLibrary(Library):
@@ -55,7 +55,7 @@ class _Loan:
 
     def __init__(self, borrowed: object, stream: Stream) -> None:
         self._borrowed, self._stream = borrowed, stream
-        stream.gpu.release_borrowed()
+        stream.gpu.release_unused()
 
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
         if not is_finalizing() and self._stream.gpu.name in cuda.started:

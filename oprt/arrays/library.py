@@ -15,7 +15,7 @@ from oprt.layout import Strides, alignment_of, checked_shape, dense_strides
 from oprt.specs import ArraySpec
 
 if TYPE_CHECKING:
-    from oprt.cuda.device import Stream
+    from oprt.cuda.streams import Stream
 
 Allocator = Callable[[], tuple[Any, int]]
 Recogniser = Callable[[Sequence[Any]], list[int] | None]  # Gives the addresses, or None.
@@ -31,9 +31,8 @@ class Library(abc.ABC):
     def hand_back(self, result: Tensor) -> Any:
         return result
 
-    def finish_write(self, array: Any, view: Tensor) -> None:
+    def finish_write(self, array: Any, view: Tensor) -> None:  # noqa: B027
         """Called when `array` has been written through `view`, as `out=`."""
-        self.note_write(array)
 
     def note_write(self, array: Any) -> None:  # noqa: B027
         """Tell the library that `array` has changed."""
@@ -41,6 +40,8 @@ class Library(abc.ABC):
 
 class NativeLibrary(Library):
     """A library that shows its stream and allocator, so that its arrays are used as they are."""
+
+    reserves_for_graphs = False  # Whether memory that is freed in a capture stays the graph's.
 
     @staticmethod
     @abc.abstractmethod

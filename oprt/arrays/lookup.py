@@ -25,31 +25,46 @@ def library_of(array: Any) -> Library:
         return HOST
     if native := _native.get(type(array)):
         return native
-    if native := _find_native(array):
+    if native := _find_native(type(array)):
         describers.add(type(array), native.describe)
         return _native.add(type(array), native)
     if isinstance(array, Value):
         raise ArgumentTypeError(f"the traced value {array!r} was used after its function returned.")
-    if _is_instance(array, "jax", "Array"):
+    if isinstance(array, _class_in("jax", "Array")):
         return JaxLibrary()
     if hasattr(array, "__dlpack_device__"):
         return DLPackLibrary()
     return CudaInterfaceLibrary() if hasattr(array, "__cuda_array_interface__") else HOST
 
 
-def _find_native(array: Any) -> NativeLibrary | None:
-    if isinstance(array, Tensor):
+def note_write(array: Any) -> None:
+    """Tell the library whose memory it is, which for a tensor of ours may be another."""
+    array = array._owner if isinstance(array, Tensor) else array
+    if native := _native.get(type(array)):
+        native.note_write(array)
+
+
+def libraries_in_use() -> list[NativeLibrary]:
+    """Those that have started CUDA, or can do so at no cost."""
+    torch = sys.modules.get("torch")
+    kinds = [torch.Tensor] if torch and torch.cuda.is_initialized() else []
+    kinds += [sys.modules["cupy"].ndarray] if "cupy" in sys.modules else []
+    return [TENSORS, *filter(None, map(_find_native, kinds))]
+
+
+def _find_native(kind: type) -> NativeLibrary | None:
+    if issubclass(kind, Tensor):
         return TENSORS
-    if _is_instance(array, "torch", "Tensor"):
+    if issubclass(kind, _class_in("torch", "Tensor")):
         from oprt.arrays.torch import TorchLibrary
 
         return TorchLibrary()
-    if _is_instance(array, "cupy", "ndarray"):
+    if issubclass(kind, _class_in("cupy", "ndarray")):
         from oprt.arrays.cupy import CupyLibrary
 
         return CupyLibrary()
     return None
 
 
-def _is_instance(array: Any, module: str, kind: str) -> bool:
-    return isinstance(array, getattr(sys.modules.get(module), kind, ()))
+def _class_in(module: str, name: str) -> Any:
+    return getattr(sys.modules.get(module), name, ())

@@ -10,7 +10,7 @@ import numpy as np
 
 from oprt import layout
 from oprt.arrays import dlpack
-from oprt.arrays.devices import CPU, current_stream, on_device_of
+from oprt.arrays.devices import CPU, current_stream
 from oprt.dtypes import DType
 from oprt.errors import ArgumentValueError
 from oprt.graph import seam
@@ -22,7 +22,7 @@ from oprt.settings import this_thread
 from oprt.specs import ArraySpec, numpy_view
 
 if TYPE_CHECKING:
-    from oprt.cuda.device import Stream
+    from oprt.cuda.streams import Stream
 
 
 def _fitted(x: Any, *, shape: Any, dtype: Any) -> Any:
@@ -188,7 +188,7 @@ def copied(tensor: Tensor) -> Tensor:
 
 
 def allocator(spec: ArraySpec, stream: Stream | None) -> Callable[[], tuple[Tensor, int]]:
-    """A function that makes dense tensors like `spec`. Their GPU must be current."""
+    """A function that makes dense tensors like `spec`."""
     size = max(math.prod(spec.shape), 1) * spec.dtype.itemsize
 
     def on_host() -> tuple[Tensor, int]:
@@ -214,8 +214,7 @@ def allocator(spec: ArraySpec, stream: Stream | None) -> Callable[[], tuple[Tens
 
 
 def allocate(spec: ArraySpec, stream: Stream | None) -> Tensor:
-    with on_device_of(stream):
-        return allocator(spec, stream)()[0]
+    return allocator(spec, stream)()[0]
 
 
 def from_numpy(array: np.ndarray[Any, Any], dtype: DType) -> Tensor:
@@ -258,5 +257,5 @@ def moved(tensor: Tensor, device: str, stream: Stream | None) -> Tensor:
     else:
         assert tensor._stream
         transfer.download(target._address, tensor._address, size, tensor._stream)
-        tensor._stream.gpu.release_borrowed()
+        tensor._stream.gpu.release_unused()
     return target

@@ -12,15 +12,29 @@ from oprt import cuda
 from oprt.arrays.devices import CPU, device_name
 from oprt.arrays.library import Allocator, NativeLibrary, Recogniser, foreign_spec
 from oprt.arrays.tensor import Tensor
+from oprt.cuda.handles import handle_and_owner
 from oprt.dtypes import as_dtype
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.specs import ArraySpec
 
 if TYPE_CHECKING:
-    from oprt.cuda.device import Stream
+    from oprt.cuda.streams import Stream
 
 
 _PROXY = torch._C._TorchDispatchModeKey.PROXY
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_LOWEST_GPU_ADDRESS = 2**32  # Anything less is an offset from no storage.
+
+
+def _has_plain_storage(array: Any) -> bool:
+    """A wrapper such as DTensor has none, and FSDP frees a parameter's. Both give pointers."""
+    if array.layout is not torch.strided or hasattr(array, "__tensor_flatten__"):
+        return False
+    try:
+        with torch._C.DisableTorchFunctionSubclass():
+            return bool(array.untyped_storage().data_ptr() or not array.numel())
+    except RuntimeError:
+        return False
 
 
 def _autocast_state() -> Hashable:
@@ -34,6 +48,8 @@ def _is_recorded() -> bool:
 
 
 class TorchLibrary(NativeLibrary):
+    reserves_for_graphs = True
+
     @staticmethod
     def describe(array: Any) -> tuple[Hashable, int]:
         address, device = array.data_ptr(), array.device
@@ -42,7 +58,8 @@ class TorchLibrary(NativeLibrary):
             array.stride(),
             array.dtype,
             device,
-            address & 15 if address else None,
+            address & 15,
+            (type(array) in _PLAIN and address >= _LOWEST_GPU_ADDRESS) or _has_plain_storage(array),
             array.requires_grad and torch.is_grad_enabled(),
             array.is_neg() or _is_recorded(),
             torch._C._is_any_autocast_enabled() and _autocast_state(),
@@ -53,7 +70,7 @@ class TorchLibrary(NativeLibrary):
         return key, address
 
     def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
-        if not arrays[0].is_cuda or any(x.data_ptr() % 16 or not x.numel() for x in arrays):
+        if not all(x.is_cuda and x.numel() and not x.data_ptr() % 16 for x in arrays):
             return None
         # What torch.compile checks its own inputs with: types, devices, layouts and flags, in C++.
         sizes, strides = [list(x.shape) for x in arrays], [list(x.stride()) for x in arrays]
@@ -70,7 +87,7 @@ class TorchLibrary(NativeLibrary):
                 return None
             addresses = []
             for array in arrays:
-                if (address := address_of(array)) & 15 or not address:
+                if (address := address_of(array)) & 15 or address < _LOWEST_GPU_ADDRESS:
                     return None
                 addresses.append(address)
             return addresses
@@ -98,12 +115,12 @@ class TorchLibrary(NativeLibrary):
         if array.is_neg():
             raise ArgumentValueError("a torch tensor is lazily negated. Pass x.resolve_neg().")
         device, dtype = device_name(array.device), as_dtype(array.dtype)
-        try:
-            address, strides = array.data_ptr(), array.stride()
-        except RuntimeError:
-            address = 0
-        if array.layout is not torch.strided or (not address and array.numel()):
-            raise ArgumentTypeError("only dense torch tensors with their own storage can be used.")
+        if not _has_plain_storage(array):
+            raise ArgumentTypeError(
+                "only dense torch tensors with their own storage can be used, and this "
+                f"{type(array).__name__} has none. Pass the plain tensor that it stands for."
+            )
+        address, strides = array.data_ptr(), array.stride()
         byte_strides = tuple(stride * dtype.itemsize for stride in strides)
         spec = foreign_spec(address, array.shape, dtype, byte_strides, device)
         return Tensor(address, spec, array, self.current_stream(device))
@@ -111,7 +128,7 @@ class TorchLibrary(NativeLibrary):
     def current_stream(self, device: str) -> Stream | None:
         if device == CPU:
             return None
-        return cuda.gpu(device).stream(torch.cuda.current_stream(device).cuda_stream)
+        return cuda.gpu(device).stream(*handle_and_owner(torch.cuda.current_stream(device)))
 
     def allocator(self, spec: ArraySpec, stream: Stream | None) -> Allocator:
         shape, strides, empty = spec.shape, spec.strides, torch.empty_strided

@@ -6,65 +6,17 @@ import collections
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator
 
 from cuda import core
 from cuda.bindings import driver
 
-from oprt.cuda.pool import Pool, Spares
+from oprt.cuda import capturing
+from oprt.cuda.handles import LEGACY_STREAM, PER_THREAD_STREAM, stream_key
+from oprt.cuda.pool import Pool
 from oprt.cuda.status import checked
+from oprt.cuda.streams import Event, PerThreadStream, Stream
 from oprt.specs import DeviceInfo
-
-LEGACY_STREAM = 1  # DLPack and the CUDA array interface forbid its other name, 0.
-
-
-class _Foreign:
-    """Lends a stream handle to cuda.core, which then keeps the stream's owner alive."""
-
-    def __init__(self, handle: int, owner: object) -> None:
-        self.handle, self.owner = handle, owner
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.handle
-
-
-class Stream:
-    """A CUDA stream. `handle` is its `cudaStream_t`."""
-
-    __slots__ = ("__weakref__", "core", "foreign", "gpu", "handle", "spares")
-
-    def __init__(self, gpu: Gpu, handle: int, owner: object) -> None:
-        self.gpu, self.handle, self.foreign = gpu, handle, _Foreign(handle, owner)
-        self.spares: Spares = {}
-        with gpu.current():
-            is_legacy = handle == LEGACY_STREAM
-            self.core = (
-                core.LEGACY_DEFAULT_STREAM if is_legacy else gpu.core.create_stream(self.foreign)
-            )
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.handle
-
-    def wait(self, other: Stream) -> None:
-        """Run later work on this stream after all that `other` has been given so far."""
-        if other is not self:
-            with self.gpu.current():
-                self.core.wait(other.core)
-
-    def is_capturing(self) -> bool:
-        return self.handle != LEGACY_STREAM and bool(
-            checked(driver.cuStreamIsCapturing(self.handle))
-        )
-
-    def synchronize(self) -> None:
-        with self.gpu.current():
-            checked(driver.cuStreamSynchronize(self.handle))
-
-    def keep_until_done(self, borrowed: object) -> None:
-        """Hold on to `borrowed` until the work given so far has ended."""
-        with self.gpu.current():
-            self.gpu.borrowed.append((self.core.record(), borrowed))
 
 
 class Gpu:
@@ -79,13 +31,16 @@ class Gpu:
             tuple(self.core.compute_capability),
             self.core.properties.multiprocessor_count,
         )
-        self.borrowed: collections.deque[tuple[Any, object]] = collections.deque()
-        self._streams: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
+        self.has_new_stream = False  # Since `finished_streams` last looked.
+        self._borrowed: collections.deque[tuple[object, Event | None]] = collections.deque()
+        self._streams: weakref.WeakValueDictionary[Hashable, Stream] = weakref.WeakValueDictionary()
         self._lock = threading.RLock()
+        self.default_stream = self.stream(LEGACY_STREAM, self)
         with self.current():
             self.core.set_current()
-            self.pool = Pool(self.core, self._streams)
-        self.default_stream = self.stream(LEGACY_STREAM)
+            self.pool = Pool(self)
+            # For planning and other work of our own, which must stay out of the caller's capture.
+            self.side_stream = self.new_stream()
 
     def activate(self) -> int:
         """Make this GPU current, and return the context to `restore`, or 0 if there is none."""
@@ -101,30 +56,76 @@ class Gpu:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        previous = self.activate()
+        """Inside, this thread may also wait, allocate and free beside a capture."""
+        previous, mode = self.activate(), capturing.exchange_mode(capturing.RELAXED)
         try:
             yield
         finally:
+            capturing.exchange_mode(mode)
             if previous:
                 self.restore(previous)
 
     def stream(self, handle: int, owner: object = None) -> Stream:
-        """The one object for this handle, so that streams can be compared by identity."""
+        """The one object for this stream, so that streams can be compared by identity."""
         handle = handle or LEGACY_STREAM
         with self._lock:
-            if (stream := self._streams.get(handle)) is None:
-                stream = self._streams[handle] = Stream(self, handle, owner)
-            elif owner is not None:
-                stream.foreign.owner = owner
+            if (stream := self._streams.get(key := stream_key(handle))) is None:
+                is_ours = handle == PER_THREAD_STREAM
+                stream = PerThreadStream(self) if is_ours else Stream(self, handle, owner)
+                self._streams[key], self.has_new_stream = stream, True
+            elif stream.owner is None:
+                stream.owner = owner
         return stream
 
-    def release_borrowed(self) -> None:
-        """Let go of other libraries' arrays that no queued work reads any more."""
-        with self._lock:
-            while self.borrowed and self.borrowed[0][0].is_done:
-                self.borrowed.popleft()
+    def end_loan(self, handle: int) -> None:
+        """Mark how far a stream with no owner has got, as it may now be destroyed."""
+        if (stream := self._streams.get(handle)) and stream.owner is None:
+            self.release_unused()
+            stream.keep_until_done(None)
 
-    def synchronize(self) -> None:
+    def new_stream(self) -> Stream:
         with self.current():
-            checked(driver.cuCtxSynchronize())
-        self.release_borrowed()
+            owner = self.core.create_stream()
+        return self.stream(int(owner.handle), owner)
+
+    def streams(self) -> list[Stream]:
+        with self._lock:
+            return list(self._streams.values())
+
+    def finished_streams(self) -> set[Stream]:
+        self.has_new_stream = False
+        return {stream for stream in self.streams() if stream.is_finished}
+
+    def keep_until_idle(self, borrowed: object, event: Event | None = None) -> None:
+        """Hold on to `borrowed` until this event, and all given before, have passed."""
+        self._borrowed.append((borrowed, event))
+
+    def release_unused(self) -> None:
+        """Let go of what no queued work and no user's graph reads any more."""
+        capturing.release_for_finished_graphs()
+        if not self._borrowed:
+            return
+        with self._lock, self.current():
+            while self._borrowed and ((event := self._borrowed[0][1]) is None or event.is_done):
+                self._borrowed.popleft()
+
+    def _owned_streams(self) -> list[Stream]:
+        return [stream for stream in self.streams() if stream.owner is not None]
+
+    def drain(self, in_use: Iterable[Stream] = ()) -> None:
+        """Wait for these streams and all that oprt has met, unless they are being captured."""
+        with self.current():
+            for stream in {*in_use, *self._owned_streams()}:
+                stream.drain()
+            for _, event in list(self._borrowed):  # These cover the streams that were only lent.
+                if event:
+                    event.synchronize()
+        self.release_unused()
+
+    def synchronize(self, in_use: Iterable[Stream | None] = ()) -> None:
+        """Waiting for the whole device would spoil any capture, so that needs proof of none."""
+        valid = [*filter(None, in_use), *self._owned_streams()]
+        with self.current():
+            if capturing.is_only_thread() and not any(stream.is_closed() for stream in valid):
+                checked(driver.cuCtxSynchronize())
+        self.drain(valid)

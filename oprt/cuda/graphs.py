@@ -1,20 +1,59 @@
-"""Capturing launches as a CUDA graph. The GPU must be current."""
+"""Capturing our own launches as a CUDA graph."""
 
+import contextlib
+import functools
+import threading
 from collections.abc import Callable
-from typing import Any
 
-from oprt.cuda.device import Gpu, Stream
+from cuda.bindings import driver
+
+from oprt.cuda import capturing
+from oprt.cuda.device import Gpu
+from oprt.cuda.status import checked, when_collected
+from oprt.cuda.streams import Stream
+
+_GREEN_CONTEXTS_SINCE = 12040
+_NON_BLOCKING = _DEFAULT_STREAM = 1
+_one_capture = threading.Lock()  # They share their streams.
 
 
-def capture(gpu: Gpu, launch: Callable[[Stream], None]) -> Any:
-    """The graph of what `launch(stream)` queues. Nothing runs until its `.launch(stream.core)`."""
-    # On a stream of its own: the legacy stream cannot be captured, and a shared one would take in
-    # other threads' work. Relaxed, so that memory may be freed meanwhile.
-    builder = gpu.core.create_graph_builder()
-    stream = Stream(gpu, int(builder.stream.handle), builder)
-    builder.begin_building(mode="relaxed")
-    try:
-        launch(stream)
-    finally:
-        builder.end_building()
-    return builder.complete()
+class Graph:
+    def __init__(self, captured: driver.CUgraph) -> None:
+        self._handle = checked(driver.cuGraphInstantiate(captured, 0))
+        when_collected(self, driver.cuGraphExecDestroy, self._handle)
+
+    def launch(self, stream: Stream) -> None:
+        """The GPU must be current."""
+        checked(driver.cuGraphLaunch(self._handle, stream.handle))
+
+
+@functools.cache
+def _capture_stream(gpu: Gpu, is_hidden: bool) -> Stream:
+    """The legacy stream cannot be captured, and a shared one would take in other threads' work.
+
+    A wait for the whole device fails while any stream is captured, but for a green context's.
+    """
+    if not is_hidden:
+        return Stream(gpu, int(checked(driver.cuStreamCreate(_NON_BLOCKING))), gpu)
+    kind = driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+    multiprocessors = checked(driver.cuDeviceGetDevResource(gpu.index, kind))
+    resources = checked(driver.cuDevResourceGenerateDesc([multiprocessors], 1))
+    context = checked(driver.cuGreenCtxCreate(resources, gpu.index, _DEFAULT_STREAM))
+    return Stream(gpu, int(checked(driver.cuGreenCtxStreamCreate(context, _NON_BLOCKING, 0))), gpu)
+
+
+def capture(gpu: Gpu, launch: Callable[[Stream], None]) -> Graph:
+    """The graph of what `launch(stream)` queues. None of it runs until the graph is launched."""
+    # A green context takes memory, so a process with one thread does without.
+    can_hide = checked(driver.cuDriverGetVersion()) >= _GREEN_CONTEXTS_SINCE
+    with _one_capture, gpu.current():
+        stream = _capture_stream(gpu, can_hide and not capturing.is_only_thread())
+        checked(driver.cuStreamBeginCapture(stream.handle, capturing.RELAXED))
+        with contextlib.ExitStack() as cleanup:
+            try:
+                launch(stream)
+            finally:
+                status, captured = driver.cuStreamEndCapture(stream.handle)
+                if not status:
+                    cleanup.callback(driver.cuGraphDestroy, captured)
+            return Graph(checked((status, captured)))

@@ -1,28 +1,44 @@
-"""oprt's own stream-ordered memory pool on one GPU. The GPU must be current."""
+"""oprt's own stream-ordered memory pool on one GPU."""
 
 from __future__ import annotations
 
 import bisect
-from collections.abc import Mapping
+import collections
+import contextlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from cuda import core
 from cuda.bindings import driver
 
+from oprt import cuda
 from oprt.cuda.status import checked
-from oprt.errors import DeviceError, OutOfMemoryError
+from oprt.errors import OutOfMemoryError
 
 if TYPE_CHECKING:
-    from oprt.cuda.device import Stream
+    from oprt.cuda.device import Gpu
+    from oprt.cuda.streams import Stream
 
 _UNLIMITED = 2**64 - 1
 
 
 # Even a pool's allocation and free cost the host a third of a small op. So each stream keeps a few
-# small blocks aside, as (address, buffer) by size.
+# small blocks aside, as (address, allocation) by size.
 SMALL_BYTES = 256 << 10
 SPARES_OF_A_SIZE = 32
 Spares = dict[int, list[tuple[int, Any]]]
+
+
+class _Allocation:
+    __slots__ = ("_address", "_stream")
+
+    def __init__(self, address: int, stream: Stream) -> None:
+        self._address, self._stream = address, stream
+
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        gpu = self._stream.gpu
+        if not is_finalizing() and cuda.started.get(gpu.name) is gpu:  # Not in a forked child.
+            gpu.pool.free(self._address, self._stream)
 
 
 class Block:
@@ -41,11 +57,12 @@ class Block:
 
 
 class Pool:
-    def __init__(self, device: Any, streams: Mapping[int, Stream]) -> None:
-        self._streams = streams
-        self._name = f"cuda:{device.device_id}"
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
         # Passing options makes a new pool, so the process's default one keeps its settings.
-        self._resource = core.DeviceMemoryResource(device, core.DeviceMemoryResourceOptions())
+        self._resource = core.DeviceMemoryResource(gpu.core, core.DeviceMemoryResourceOptions())
+        self._handle = self._resource.handle
+        self._unfreed: collections.deque[tuple[int, Stream]] = collections.deque()
         self._limit: int | None = None
         self.set_limit(None)
 
@@ -54,7 +71,7 @@ class Pool:
         # By default a pool hands freed memory back at each synchronisation, which is slow.
         threshold = driver.cuuint64_t(_UNLIMITED if limit is None else limit)
         attribute = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-        checked(driver.cuMemPoolSetAttribute(self._resource.handle, attribute, threshold))
+        checked(driver.cuMemPoolSetAttribute(self._handle, attribute, threshold))
 
     def spares_for(self, size: int, stream: Stream) -> tuple[int, list[tuple[int, Any]] | None]:
         """The size to ask for, and the list where blocks of that size wait, if they are small."""
@@ -64,23 +81,42 @@ class Pool:
         return size, stream.spares.setdefault(size, [])
 
     def allocate(self, size: int, stream: Stream) -> tuple[int, Any]:
-        """An address, and its buffer, which is freed in the order of `stream`."""
-        for last_try in (False, True):
-            if last_try:
+        """An address, and what frees it in the order of `stream`."""
+        with self._gpu.current():
+            self._catch_up()
+            # In a capture, the memory would be the graph's, and exist only while that runs.
+            on = self._gpu.side_stream if stream.is_closed() else stream
+            if not (address := self._try(size, on)):
                 self.trim()
-            try:
-                if self._limit is None or self._fits(size):
-                    buffer = self._resource.allocate(size, stream=stream.core)
-                    return int(buffer.handle), buffer
-            except Exception as error:
-                # cuda.core has one private class for all driver errors: only the text differs.
-                if "CUDA_ERROR_OUT_OF_MEMORY" not in str(error):
-                    raise DeviceError(f"CUDA reported {error}") from error
+            if address := address or self._try(size, on):
+                if on is not stream:
+                    on.drain()
+                return address, _Allocation(address, stream)
         held = self._resource.attributes.used_mem_current
         room = "the device is full" if self._fits(size) else f"the limit is {self._limit:,} bytes"
         raise OutOfMemoryError(
-            f"cannot allocate {size:,} bytes on {self._name}: oprt holds {held:,}, and {room}."
+            f"cannot allocate {size:,} bytes on {self._gpu.name}: oprt holds {held:,}, and {room}."
         )
+
+    def _try(self, size: int, stream: Stream) -> int:
+        if self._limit is not None and not self._fits(size):
+            return 0
+        result = driver.cuMemAllocFromPoolAsync(size, self._handle, stream.handle)
+        return 0 if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY else int(checked(result))
+
+    def free(self, address: int, stream: Stream) -> None:
+        """It waits for the end of a capture. After a fault nothing can be freed, nor need be."""
+        with self._gpu.current():
+            if stream.is_closed():
+                self._unfreed.append((address, stream))
+            else:
+                driver.cuMemFreeAsync(address, stream.handle)
+
+    def _catch_up(self) -> None:
+        self._gpu.release_unused()
+        with contextlib.suppress(IndexError):  # Another thread took the last one.
+            for _ in range(len(self._unfreed)):
+                self.free(*self._unfreed.popleft())
 
     def _fits(self, size: int) -> bool:
         used = self._resource.attributes.used_mem_current
@@ -88,17 +124,19 @@ class Pool:
 
     def trim(self) -> None:
         """Wait for queued frees, and give all unused memory back to the driver."""
+        self._gpu.drain()  # What queued work kept alive is then unused.
+        self._catch_up()
         for _, spares in self._all_spares():
             spares.clear()
-        checked(driver.cuCtxSynchronize())
-        checked(driver.cuMemPoolTrimTo(self._resource.handle, 0))
+        self._gpu.drain()
+        with self._gpu.current():
+            checked(driver.cuMemPoolTrimTo(self._handle, 0))
 
     def _all_spares(self) -> list[tuple[int, list[tuple[int, Any]]]]:
-        return [
-            item for stream in list(self._streams.values()) for item in list(stream.spares.items())
-        ]
+        return [item for stream in self._gpu.streams() for item in list(stream.spares.items())]
 
     def stats(self) -> dict[str, int | None]:
+        self._catch_up()
         counters = self._resource.attributes
         set_aside = sum(size * len(spares) for size, spares in self._all_spares())
         return {
@@ -110,6 +148,4 @@ class Pool:
 
     def reset_peak(self) -> None:
         attribute = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_HIGH
-        checked(
-            driver.cuMemPoolSetAttribute(self._resource.handle, attribute, driver.cuuint64_t(0))
-        )
+        checked(driver.cuMemPoolSetAttribute(self._handle, attribute, driver.cuuint64_t(0)))

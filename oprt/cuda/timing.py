@@ -5,11 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from cuda import core
-
 from oprt.cuda.compiler import load_module
-from oprt.cuda.device import Gpu, Stream
+from oprt.cuda.device import Gpu
 from oprt.cuda.launching import launcher
+from oprt.cuda.streams import Event, Stream
 from oprt.dtypes import DType
 
 HEAD_START_CYCLES = 200_000
@@ -30,14 +29,13 @@ def timed(stream: Stream, launch: Callable[[], None], launches: int = 1) -> Call
     """Queue the work, and return a function that waits for it and gives its GPU time in seconds."""
     # The GPU pauses first, so that it is not timed waiting for the host to finish queueing.
     _pause(stream.gpu)[1]((), (), [HEAD_START_CYCLES * launches], 0, stream)
-    options = core.EventOptions(timing_enabled=True)
-    start, end = (stream.gpu.core.create_event(options) for _ in range(2))
-    stream.core.record(start)
+    start = Event(stream, is_timed=True)
     launch()
-    stream.core.record(end)
+    end = Event(stream, is_timed=True)
 
     def seconds() -> float:
-        end.sync()
-        return float(end - start) / 1e3
+        with stream.gpu.current():
+            end.synchronize()
+            return end.seconds_since(start)
 
     return seconds

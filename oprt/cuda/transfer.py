@@ -15,8 +15,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from cuda import core
 from cuda.bindings import driver
 
-from oprt.cuda.device import Gpu, Stream
+from oprt.cuda import capturing
+from oprt.cuda.device import Gpu
 from oprt.cuda.status import checked
+from oprt.cuda.streams import Stream
 
 CHUNK_BYTES = 4 << 20
 LANES = min(8, os.cpu_count() or 1)
@@ -42,7 +44,11 @@ _worker = threading.local()
 
 @functools.cache
 def _workers(gpu: Gpu) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(LANES, f"oprt-copy-{gpu.index}", initializer=gpu.core.set_current)
+    def start() -> None:
+        capturing.exchange_mode(capturing.RELAXED)
+        gpu.core.set_current()
+
+    return ThreadPoolExecutor(LANES, f"oprt-copy-{gpu.index}", initializer=start)
 
 
 def _copy(target: int, source: int, size: int, stream: int) -> None:
@@ -74,6 +80,7 @@ def _transfer(
             wait([chunk for chunk in chunks if not chunk.cancel()])
     elif size:
         with stream.gpu.current():
+            stream.require_open()
             _copy(target, source, size, stream.handle)
 
 

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from oprt import cuda
 from oprt.arrays.lookup import TENSORS
+from oprt.arrays.tensor import Tensor
+from oprt.cuda.handles import LEGACY_STREAM
 from oprt.dtypes import DType
 from oprt.graph.ir import Parameters
-from oprt.planner.plan import Numbers, VetoError
+from oprt.planner.plan import Numbers, Plan, VetoError
 from oprt.planner.steps import Offer
 from oprt.runtime import replay
 from oprt.runtime.debugging import run_checked
@@ -18,6 +22,9 @@ from oprt.runtime.program import NUMBERS
 from oprt.runtime.site import Site, Vetoes, naming
 from oprt.settings import this_thread
 from oprt.specs import ArraySpec
+
+if TYPE_CHECKING:
+    from oprt.cuda.streams import Stream
 
 
 class Call:
@@ -41,9 +48,15 @@ class Call:
         owner = site.library if stream is site.own_stream else TENSORS
         arena = ArraySpec((size,), DType.uint8, (1,), site.device)
         self._allocate_arena = owner.allocator(arena, stream) if size else None
+        self._arena_is_reserved = owner.reserves_for_graphs
+        self._is_captured = (
+            stream.is_capturing if stream and stream.handle != LEGACY_STREAM else None
+        )
+        if stream and self.constants:  # They are freed in another stream's order.
+            weakref.finalize(self, _outlast_work, stream, self.constants).atexit = False
         self._constant_addresses = [tensor._address for tensor in self.constants]
-        homes = {*site.homes, site.own_stream}
-        self._other_streams = [home for home in homes if home and home is not stream]
+        self.streams = {*site.homes, site.own_stream, stream}
+        self._other_streams = [each for each in self.streams if each and each is not stream]
         self._bound: tuple[Parameters | None, Numbers] = (None, [])
         self.repeat: Callable[[Sequence[Any]], list[Any] | None] | None = None
         self._fallbacks: dict[Offer, Call] = {}
@@ -52,7 +65,9 @@ class Call:
         self._sole_launch = (
             self.plan.sole_launch if is_plain and stream and not is_watched else None
         )
-        self._replays = site.program.replays and replay.pays(self.plan) and not is_watched
+        self._replays = (
+            site.program.replays and replay.suits(self.plan, site.options) and not is_watched
+        )
 
     def learn_to_repeat(self, operands: Sequence[Any]) -> None:
         """Set `repeat`, which runs on operands just like these, and gives None for any others.
@@ -65,16 +80,16 @@ class Call:
         recognise = self.site.library.recogniser([*compress(operands, is_array)])
         if recognise is None:
             return
-        run, stream = self.run, self._stream
+        run, stream, is_captured = self.run, self._stream, self._is_captured
 
         def with_numbers(operands: Sequence[Any]) -> list[Any] | None:
             addresses = [*map(type, operands)] == kinds and recognise(
                 [*compress(operands, is_array)]
             )
-            return run(addresses, [*compress(operands, is_number)]) if addresses else None
+            return run(addresses, [*compress(operands, is_number)], operands) if addresses else None
 
         def arrays_alone(operands: Sequence[Any]) -> list[Any] | None:
-            return run(addresses, []) if (addresses := recognise(operands)) else None
+            return run(addresses, [], operands) if (addresses := recognise(operands)) else None
 
         self.repeat = with_numbers if any(is_number) else arrays_alone
         launch = self._sole_launch
@@ -87,6 +102,8 @@ class Call:
         def one_launch(operands: Sequence[Any]) -> list[Any] | None:
             if addresses := recognise(operands):
                 try:
+                    if is_captured and is_captured():
+                        return None
                     array, address = make()
                     launch(addresses, (address,), scalars, 0, stream)
                 except Exception:  # Such as a thread with no context. `run` mends or reports it.
@@ -115,6 +132,7 @@ class Call:
         self,
         addresses: list[int],
         parameters: Parameters,
+        operands: Sequence[Any],
         hand_back: Callable[[Any], Any] | None = None,
     ) -> list[Any]:
         """Take the inputs' and outs' addresses. Give the new arrays, or a function's result."""
@@ -122,7 +140,7 @@ class Call:
         if bound != parameters:
             call, numbers = self.resolve(parameters)
             if call is not self:
-                return call.run(addresses, parameters, hand_back)
+                return call.run(addresses, parameters, operands, hand_back)
         stream = self._stream
         if self.overlap:
             with naming(self.site.program):
@@ -135,8 +153,8 @@ class Call:
                 results.append(array)
                 addresses.append(address)
             addresses = self._constant_addresses + addresses
-            if self._other_streams:
-                self._launch_between_streams(addresses, numbers)
+            if self._other_streams or (self._is_captured and self._is_captured()):
+                self._launch_with_care(addresses, numbers, [*operands, *results])
             else:
                 self._launch(addresses, numbers)
         finally:
@@ -146,32 +164,64 @@ class Call:
             results = [*map(hand_back, results)]
         return [self.rebuild(results, parameters)] if self.rebuild else results
 
-    def _launch_between_streams(self, addresses: list[int], numbers: Numbers) -> None:
-        """Each array's own stream must come after our work, since its memory is freed there."""
-        stream = self._stream
+    def _launch_with_care(self, addresses: list[int], numbers: Numbers, arrays: list[Any]) -> None:
+        """Between other streams, or into the user's CUDA graph."""
+        stream, others = self._stream, self._other_streams
         assert stream
-        for other in self._other_streams:
+        for other in others:
             stream.wait(other)
         try:
-            self._launch(addresses, numbers)
+            if stream.is_capturing():
+                others = [other for other in others if other.is_capturing()]
+                arena = self._launch_steps(addresses, numbers)
+                ours = [each for each in arrays if isinstance(each, Tensor)]
+                stream.keep_until_done(
+                    (self.plan, self.constants, ours, None if self._arena_is_reserved else arena)
+                )
+            else:
+                self._launch(addresses, numbers)
         finally:
-            for other in self._other_streams:
+            for other in others:  # An array's memory is freed on its own stream.
                 other.wait(stream)
 
     def _launch(self, addresses: list[int], numbers: Numbers) -> None:
         stream = self._stream
-        if (
-            self._replays
-            and stream
-            and replay.try_to_run(self, self.plan, stream, addresses, numbers)
-        ):
-            return
-        # The arena may be freed on return: memory is reused only in stream order.
-        _arena, arena_address = self._allocate_arena() if self._allocate_arena else (None, 0)
+        try:
+            if (
+                self._replays
+                and stream
+                and replay.try_to_run(self, self.plan, stream, addresses, numbers)
+            ):
+                return
+            self._launch_steps(addresses, numbers)
+        except Exception as error:
+            _add_advice(error, self.plan)
+            raise
+
+    def _launch_steps(self, addresses: list[int], numbers: Numbers) -> object:
+        """Gives the arena, which may be freed at once: memory is reused only in stream order."""
+        arena, arena_address = self._allocate_arena() if self._allocate_arena else (None, 0)
         addresses.append(arena_address)
         if self.site.options.debug:
-            run_checked(self.plan, addresses, numbers, stream)
+            run_checked(self.plan, addresses, numbers, self._stream)
         elif self.site.options.is_profiled:
-            this_thread.profile.run(self.plan, addresses, numbers, stream)
+            this_thread.profile.run(self.plan, addresses, numbers, self._stream)
         else:
-            self.plan.run(addresses, numbers, stream)
+            self.plan.run(addresses, numbers, self._stream)
+        return arena
+
+
+def _outlast_work(stream: Stream, constants: list[Tensor]) -> None:
+    if cuda.started.get(stream.gpu.name) is not stream.gpu:  # In a forked child.
+        return
+    if stream.owner is None:
+        stream.gpu.keep_until_idle(constants)
+    else:
+        stream.keep_until_done(constants)
+
+
+def _add_advice(error: Exception, plan: Plan) -> None:
+    """Each library has a class of its own for a full device, which its users catch."""
+    if type(error).__name__ == "OutOfMemoryError":
+        advice = dict.fromkeys(step.kernel.workspace_advice for step in plan.steps)
+        error.args = (" ".join(filter(None, [str(error), *advice])),)

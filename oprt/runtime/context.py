@@ -6,10 +6,12 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from oprt import cuda
 from oprt.arrays.devices import device_name
 from oprt.backends.registry import get_backend
+from oprt.cuda.handles import handle_and_owner, stream_key
 from oprt.errors import ArgumentTypeError
-from oprt.settings import Options, StreamHandle, this_thread
+from oprt.settings import ChosenStream, Options, this_thread
 
 
 @contextlib.contextmanager
@@ -37,6 +39,8 @@ def options(
     allow_tf32: bool | None = None,
     tune: bool | None = None,
     debug: bool | None = None,
+    deterministic: bool | None = None,
+    replay: bool | None = None,
 ) -> contextlib.AbstractContextManager[None]:
     """Change the options that are given, and keep the others.
 
@@ -44,18 +48,25 @@ def options(
     stream, or a handle, to run on. `allow_tf32` lets float32 products round their inputs to TF32.
     `tune` races the GPU backends and algorithms for each new region, and keeps the times on disk.
     `debug` waits after each step, and raises at the first that fails or makes a NaN.
+    `deterministic=False` allows quicker and leaner kernels, whose sums vary in order from call to
+    call. `replay=False` keeps jitted functions from being captured as CUDA graphs.
     """
-    for name, flag in (("allow_tf32", allow_tf32), ("tune", tune), ("debug", debug)):
-        if not isinstance(flag, bool | None):
-            raise ArgumentTypeError(f"{name} must be True or False, got {flag!r}.")
-    given = {
-        "device": None if device is None else device_name(device),
-        "stream": None if stream is None else _handle_of(stream),
+    flags = {
         "allow_tf32": allow_tf32,
         "tune": tune,
         "debug": debug,
+        "deterministic": deterministic,
+        "replay": replay,
     }
-    return changed(**{name: value for name, value in given.items() if value is not None})
+    for name, flag in flags.items():
+        if not isinstance(flag, bool | None):
+            raise ArgumentTypeError(f"{name} must be True or False, got {flag!r}.")
+    given = flags | {"device": None if device is None else device_name(device)}
+    changes = {name: value for name, value in given.items() if value is not None}
+    if stream is None:
+        return changed(**changes)
+    handle_and_owner(stream)  # Refuses a bad one at once.
+    return _on_stream(stream, **changes)
 
 
 def plain_options(device: str | None = None) -> contextlib.AbstractContextManager[None]:
@@ -63,12 +74,15 @@ def plain_options(device: str | None = None) -> contextlib.AbstractContextManage
     return changed(**Options(device=device)._asdict())
 
 
-def _handle_of(stream: Any) -> StreamHandle:
-    if hasattr(stream, "__cuda_stream__"):
-        handle = StreamHandle(stream.__cuda_stream__()[1])
-    elif type(stream) is int and stream >= 0:
-        handle = StreamHandle(stream)
-    else:
-        raise ArgumentTypeError(f"stream must be a CUDA stream or its handle, got {stream!r}.")
-    handle.owner = stream
-    return handle
+@contextlib.contextmanager
+def _on_stream(stream: Any, **changes: Any) -> Iterator[None]:
+    handle, owner = handle_and_owner(stream)
+    chosen = ChosenStream(stream_key(handle), handle, owner)
+    try:
+        with changed(stream=chosen, **changes):
+            yield
+    finally:
+        chosen.owner = None
+        if owner is None:
+            for gpu in list(cuda.started.values()):
+                gpu.end_loan(handle)

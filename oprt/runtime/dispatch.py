@@ -9,14 +9,14 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from oprt import settings
 from oprt.arrays.devices import CPU, chosen_device, chosen_stream, default_device, device_name
 from oprt.arrays.library import Library, NativeLibrary
-from oprt.arrays.lookup import HOST, TENSORS, describers, library_of
+from oprt.arrays.lookup import HOST, TENSORS, describers, library_of, note_write
 from oprt.arrays.tensor import moved
 from oprt.backends.registry import get_backend
 from oprt.caching import BoundedCache
@@ -30,17 +30,45 @@ from oprt.runtime.program import NUMBERS, Program
 from oprt.runtime.replay import replays
 from oprt.runtime.site import Site, naming, plans, traces
 
-_calls: BoundedCache[Any, Call] = BoundedCache(4096)
+if TYPE_CHECKING:
+    from oprt.cuda.streams import Stream
+
+FINISHED_STREAMS_KEPT = 4  # Some are only a wrapper's, and come back.
+
+_calls: BoundedCache[Any, Call] = BoundedCache(1024)
+# Not a WeakSet, which cannot be listed while another thread adds to it.
+_with_last_call: weakref.WeakKeyDictionary[Program, None] = weakref.WeakKeyDictionary()
 
 
-_with_last_call: weakref.WeakSet[Program] = weakref.WeakSet()
+def _forget_last_calls() -> None:
+    for reference in _with_last_call.keyrefs():
+        if program := reference():
+            program.last_call = Program.last_call
 
 
 def forget_plans() -> None:
     for cache in (_calls, plans, traces, replays, derived.programs):
         cache.clear()
-    for program in list(_with_last_call):
-        program.last_call = Program.last_call
+    _forget_last_calls()
+
+
+def forget_streams(streams: set[Stream]) -> None:
+    if not streams:
+        return
+    stale = {key: call for key, call in _calls.copy().items() if call.streams & streams}
+    _calls.drop(stale.__contains__)
+    replays.drop(lambda call: bool(call.streams & streams))
+    _forget_last_calls()
+    for call in stale.values():
+        call.repeat = None  # It refers to its call, which would wait for the garbage collector.
+
+
+def _new_call(key: Any, site: Site) -> Call:
+    if site.stream and site.stream.gpu.has_new_stream:
+        finished = site.stream.gpu.finished_streams()
+        if len(finished) > FINISHED_STREAMS_KEPT:
+            forget_streams(finished)
+    return _calls.add(key, Call(site))
 
 
 def forget_programs(programs: Iterable[Program]) -> None:
@@ -59,9 +87,9 @@ os.register_at_fork(after_in_child=forget_plans)
 def run(program: Program, operands: Sequence[Any], device: Any, outs: Sequence[Any]) -> Any:
     options = settings.this_thread.options
     key: list[Any] = [program, device, len(outs), options]
-    addresses, parameters = [], []
+    addresses, parameters, arrays = [], [], (*operands, *outs) if outs else operands
     try:
-        for operand in (*operands, *outs) if outs else operands:
+        for operand in arrays:
             kind = type(operand)
             if kind in NUMBERS:
                 key.append(kind)
@@ -86,19 +114,19 @@ def run(program: Program, operands: Sequence[Any], device: Any, outs: Sequence[A
             staged = Staged(program, operands, device, outs)
             if not (key and addresses and staged.is_native):
                 return staged.run()
-            call = _calls.add(tuple(key), Call(staged.site))
+            call = _new_call(tuple(key), staged.site)
             if device is None and not (outs or program.is_derived) and staged.has_one_library:
                 call.learn_to_repeat(operands)
-                _with_last_call.add(program)
-        if call.repeat:
-            program.last_call = options, call.repeat
-        results = call.run(addresses, parameters)
+                _with_last_call[program] = None
+        if repeat := call.repeat:
+            program.last_call = options, repeat
+        results = call.run(addresses, parameters, arrays)
     except DeviceError as error:
         if not str(error).startswith((program.name, "step ")):
             error.within(program.name)
         raise
     for out in outs:
-        library_of(out).note_write(out)
+        note_write(out)
     return outs or results
 
 
@@ -181,7 +209,7 @@ class Staged:
             site.own_stream,
             site.homes,
         )
-        return _calls.get(key) or _calls.add(key, Call(site))
+        return _calls.get(key) or _new_call(key, site)
 
     def run(self) -> Any:
         call, out_views = self.call(), self._views[self._input_count :]
@@ -194,8 +222,8 @@ class Staged:
                 )
         addresses = [tensor._address for tensor in self._tensors]
         if not self._outs:
-            return call.run(addresses, self.parameters, self._kind.hand_back)
-        results = call.run(addresses, self.parameters)
+            return call.run(addresses, self.parameters, self._tensors, self._kind.hand_back)
+        results = call.run(addresses, self.parameters, self._tensors)
         for at, (out, library) in enumerate(
             zip(self._outs, self._libraries[self._input_count :], strict=True)
         ):
@@ -203,6 +231,7 @@ class Staged:
                 out[...] = results[at].numpy()
             else:
                 library.finish_write(out, out_views[at])
+            note_write(out)
         return self._outs
 
 

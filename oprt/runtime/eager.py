@@ -12,7 +12,7 @@ from oprt.caching import BoundedCache
 from oprt.errors import OprtError
 from oprt.graph import seam
 from oprt.graph.op import Op
-from oprt.graph.registry import get_op, visible
+from oprt.graph.registry import get_op, on_change, visible
 from oprt.graph.tracing import frozen
 from oprt.planner.explanation import Explanation
 from oprt.runtime import dispatch
@@ -21,6 +21,7 @@ from oprt.runtime.program import OpCall
 from oprt.settings import this_thread
 
 _programs: BoundedCache[Any, OpCall] = BoundedCache(4096)
+on_change.append(_programs.clear)  # They would keep an op that has been replaced.
 
 
 def run_op(

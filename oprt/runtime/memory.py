@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from oprt import cuda
 from oprt.arrays.devices import CPU, default_device, device_name
+from oprt.arrays.lookup import libraries_in_use
 from oprt.errors import ArgumentValueError
+from oprt.runtime.dispatch import forget_streams
 from oprt.runtime.replay import replays
 
 if TYPE_CHECKING:
@@ -19,9 +21,13 @@ def _gpu(device: Any) -> Gpu | None:
 
 
 def synchronize() -> None:
-    """Wait for all work on every GPU that oprt has used."""
+    """Wait for the work on every GPU that oprt has used, and spoil no CUDA graph's capture.
+
+    Beside other threads or a capture, that is the work on the streams that oprt has met, and on
+    this thread's current ones.
+    """
     for gpu in list(cuda.started.values()):
-        gpu.synchronize()
+        gpu.synchronize([library.current_stream(gpu.name) for library in libraries_in_use()])
 
 
 def memory_stats(device: Any = None) -> dict[str, int | None]:
@@ -48,7 +54,6 @@ def empty_cache() -> None:
     """Give the pools' unused memory back to the driver, and start `peak_allocated` afresh."""
     replays.clear()
     for gpu in list(cuda.started.values()):
-        gpu.synchronize()
-        with gpu.current():
-            gpu.pool.trim()
-            gpu.pool.reset_peak()
+        forget_streams(gpu.finished_streams())
+        gpu.pool.trim()
+        gpu.pool.reset_peak()

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import os
 import threading
 from collections import deque
 from typing import TYPE_CHECKING, Any
@@ -17,32 +18,37 @@ from typing import TYPE_CHECKING, Any
 from oprt.arrays.tensor import allocate
 from oprt.caching import BoundedCache
 from oprt.dtypes import DType
+from oprt.errors import ArgumentValueError
 from oprt.planner.plan import Numbers, Plan
+from oprt.settings import Options
 from oprt.specs import ArraySpec
 
 if TYPE_CHECKING:
-    from oprt.cuda.device import Stream
+    from oprt.cuda.streams import Stream
 
 FEWEST_LAUNCHES = 3  # Launching a graph costs about as much as two kernels.
 LARGEST_ARENA = 64 << 20  # Kernels on more data than this take longer than launching them does.
 GRAPHS_OF_A_RUN = 8
 REPLAYS_A_CAPTURE = 50  # So that capturing can never take more time than replaying has saved.
+CAPTURE_FAILURES = 3  # After these, the cause is in the steps and not in another thread.
 PATIENCE = 12  # Calls in a row with no graph, before the addresses to blame are left out.
 
 # Each holds an arena, so only the newest few are kept.
 replays: BoundedCache[Any, Replay] = BoundedCache(32)
 
 
-def pays(plan: Plan) -> bool:
-    return len(plan.steps) >= FEWEST_LAUNCHES and plan.arena_bytes <= LARGEST_ARENA
+def suits(plan: Plan, options: Options) -> bool:
+    setting = os.environ.get("OPRT_REPLAY") or "1"
+    if setting not in ("0", "1"):
+        raise ArgumentValueError(f"OPRT_REPLAY must be 0 or 1, got {setting!r}.")
+    is_allowed = setting == "1" if options.replay is None else options.replay
+    return is_allowed and len(plan.steps) >= FEWEST_LAUNCHES and plan.arena_bytes <= LARGEST_ARENA
 
 
 def try_to_run(
     key: Any, plan: Plan, stream: Stream, addresses: list[int], numbers: Numbers
 ) -> bool:
-    """Run the plan, unless another thread has its arena, or the caller is capturing the stream."""
-    if stream.is_capturing():
-        return False
+    """Run the plan, unless another thread has its arena."""
     replay = replays.get(key) or replays.add(key, Replay(plan, stream))
     if not replay.lock.acquire(blocking=False):
         return False
@@ -61,7 +67,7 @@ class _Run:
         self.key = operator.itemgetter(*slots, *slots[:1]) if slots else None  # Always a tuple.
         self.graphs: BoundedCache[Any, Any] = BoundedCache(GRAPHS_OF_A_RUN)
         self.misses: deque[Any] = deque(maxlen=PATIENCE)
-        self.missed_in_a_row = 0
+        self.missed_in_a_row = self.failures = 0
         self.credit: float = GRAPHS_OF_A_RUN  # The captures that it may make.
 
     def restless_slots(self) -> set[int]:
@@ -101,7 +107,7 @@ class Replay:
         stream, has_lost_patience = self._stream, False
         for run in self.runs:
             if run.key and (graph := self._graph(run, run.key(addresses), addresses, numbers)):
-                graph.launch(stream.core)
+                graph.launch(stream)
             else:
                 self._plan.run(addresses, numbers, stream, run.steps)
                 if run.missed_in_a_row >= PATIENCE:
@@ -124,7 +130,12 @@ class Replay:
         run.credit -= 1
         from oprt.cuda.graphs import capture
 
-        graph = capture(
-            self._stream.gpu, lambda on: self._plan.run(addresses, numbers, on, run.steps)
-        )
+        try:
+            graph = capture(
+                self._stream.gpu, lambda on: self._plan.run(addresses, numbers, on, run.steps)
+            )
+        except Exception:  # Plain launches will either work, or raise it again.
+            run.missed_in_a_row, run.failures = 0, run.failures + 1
+            run.key = run.key if run.failures < CAPTURE_FAILURES else None
+            return None
         return run.graphs.add(key, graph)

@@ -60,12 +60,13 @@ class Site:
         self.outs = tuple(out._spec for out in outs)
         self.own_stream = library.current_stream(device)
         self.stream = chosen_stream(device) or self.own_stream
+        self._side_stream = self.stream and self.stream.gpu.side_stream
         self.homes = frozenset(x._stream for x in (*operands, *outs) if isinstance(x, Tensor))
 
     def prepare(self, vetoes: Vetoes) -> Prepared:
         """Plans are shared between streams and array libraries."""
-        prefer, allow_tf32, tune = self.options.prefer, self.options.allow_tf32, self.options.tune
-        choices = (prefer, allow_tf32, tune, self.options.debug)
+        options = self.options
+        choices = options._replace(device=None, stream=None, is_profiled=False, replay=None)
         key = (self.program, self.types, self.outs, self.device, choices, vetoes)
         if known := plans.get(key):
             return known
@@ -76,16 +77,22 @@ class Site:
                     require_fit(self.outs, traced.graph)
             constants = list(map(self._on_device, traced.constants))
             target = Target(
-                device_info(self.device), self.device, prefer, allow_tf32, dict(vetoes), tune
+                device_info(self.device),
+                self.device,
+                options.prefer,
+                options.allow_tf32,
+                dict(vetoes),
+                options.tune,
+                options.deterministic,
             )
             graph = traced.graph
             if constants:
+                _wait_for(constants)
                 run = functools.partial(
-                    self._run_once, constants, replace(target, vetoes={}, tune=False)
+                    self._run_once, constants, replace(target, vetoes={}, tune=False, is_exact=True)
                 )
                 graph, constants = folded(lowered(graph, target.claims), constants, run)
-            for stream in {each._stream for each in constants if each._stream}:
-                stream.synchronize()
+                _wait_for(constants)
             inputs = [spec.layout for spec in (*(each._spec for each in constants), *self.inputs)]
             plan = Plan(graph, inputs, [spec.layout for spec in self.outs], target)
         return plans.add(key, Prepared(replace(traced, graph=graph, constants=constants), plan))
@@ -96,19 +103,22 @@ class Site:
             return constant
         key = (constant, self.device)
         if (copy := _uploads.get(key)) is None:
-            copy = _uploads[key] = moved(constant, self.device, self.stream)
+            copy = _uploads[key] = moved(constant, self.device, self._side_stream)
         return copy
 
     def _run_once(self, inputs: list[Tensor], target: Target, graph: Graph) -> list[Tensor]:
         plan = Plan(graph, [each._spec.layout for each in inputs], None, target)
         specs = [ArraySpec(v.shape, v.dtype, strides, self.device) for v, strides in plan.outputs]
         specs.append(ArraySpec((plan.arena_bytes,), DType.uint8, (1,), self.device))
-        made = [allocate(spec, self.stream) for spec in specs]
-        if self.stream:
-            self.stream.gpu.synchronize()  # The inputs may come from any stream.
+        made = [allocate(spec, self._side_stream) for spec in specs]
         run = run_checked if self.options.debug else Plan.run
-        run(plan, [each._address for each in inputs + made], plan.bind(()), self.stream)
+        run(plan, [each._address for each in inputs + made], plan.bind(()), self._side_stream)
         return made[:-1]
+
+
+def _wait_for(tensors: Sequence[Tensor]) -> None:
+    for stream in {each._stream for each in tensors if each._stream}:
+        stream.synchronize()
 
 
 def trace_of(program: Program, types: Sequence[OperandType]) -> Traced:

@@ -13,11 +13,13 @@ from oprt.arrays.lookup import library_of
 from oprt.caching import BoundedCache
 from oprt.graph.closure import Closure
 from oprt.graph.ir import Graph, Scalar, Value
+from oprt.graph.registry import on_change
 from oprt.graph.tracing import Values, frozen
 from oprt.runtime import dispatch, trees
 from oprt.runtime.program import GraphProgram, Traced, record_on
 
 _programs: BoundedCache[Hashable, GraphProgram] = BoundedCache(256)
+on_change.append(_programs.clear)  # They would keep an op that has been replaced.
 
 
 def run_untraced(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:

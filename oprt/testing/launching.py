@@ -67,8 +67,7 @@ def behind_other_work(
 
     gpu, launch = cuda.gpu(inputs[0].device), prepared(subject, backend, inputs, outs)
     _warm_up(launch, outs)
-    owner = gpu.core.create_stream()
-    side, contents = gpu.stream(int(owner.handle), owner), list(map(copied, inputs))
+    side, contents = gpu.new_stream(), list(map(copied, inputs))
     copy = Subject(builtins["Identity"], {})
     fills = [
         prepared(copy, None, [x], [target]) for x, target in zip(contents, inputs, strict=True)
@@ -96,5 +95,5 @@ def from_a_graph(
     _warm_up(launch, outs)
     _warm_up(lambda _: graphs.append(capture(gpu, launch)), outs)
     gpu.synchronize()
-    graphs[0].launch(gpu.default_stream.core)
+    graphs[0].launch(gpu.default_stream)
     gpu.synchronize()

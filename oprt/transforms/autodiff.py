@@ -12,7 +12,7 @@ from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
 from oprt.graph import tracing
 from oprt.graph.ir import Binding, Graph, Node, Origin, Scalar, Value, common_dtype
 from oprt.graph.op import Composite, Op, as_outputs
-from oprt.graph.registry import builtins
+from oprt.graph.registry import builtins, on_change
 from oprt.graph.schema import REQUIRED, Input
 from oprt.graph.tracing import Environment, Values, as_value, current_trace
 from oprt.layout import Shape, broadcast_shapes, broadcasts_to, padded
@@ -98,6 +98,9 @@ def through(
 @functools.lru_cache(maxsize=1024)
 def _backward_op(op: Op) -> Composite:
     return Composite(f"{op.name}Backward", op.function, builtin=op.builtin, schema=op.schema)
+
+
+on_change.append(_backward_op.cache_clear)  # It would keep an op that has been replaced.
 
 
 def _as_one_node(

@@ -167,7 +167,7 @@ def test_an_interruption_leaves_the_runtime_usable(place, error, monkeypatch, tm
 
     def run_until_captured(plan, addresses, numbers, stream, steps=None):
         run(plan, addresses, numbers, stream, steps)
-        if stream.is_capturing():
+        if stream.is_capturing() or error is ZeroDivisionError:  # A capture alone may just fail.
             raise error
 
     x, w = (oprt.asarray(random(16, 16, seed=seed) / 4) for seed in range(2))
