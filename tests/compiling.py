@@ -33,10 +33,14 @@ class Kernel(NamedTuple):
 
 
 def features(kernel):
-    found = {match for pattern in FEATURES for match in re.findall(pattern, kernel.source)}
+    source = kernel.source
+    found = {match for pattern in FEATURES for match in re.findall(pattern, source)}
+    for name in re.findall(r"cast<float16>\((\w+)\)", source):  # float64 has its own instruction.
+        found.add(("to float16", f"float64 {name}" in source))
     # Each kind of total takes shared memory, whose limit only the assembler knows.
-    totals = set(re.findall(r"Running<\w+, \w+", kernel.source))
-    found.add((*re.findall(r"Walker = (\w+)", kernel.source)[:1], len(totals)))
+    totals = set(re.findall(r"Running<\w+, \w+", source))
+    walk = re.findall(r"Walker = (\w+)", source)[:1]
+    found.add((*walk, len(totals), "__cluster_dims__" in source))
     return {(kernel.capability, feature) for feature in found}
 
 

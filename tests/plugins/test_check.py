@@ -9,10 +9,17 @@ import pytest
 import oprt
 from oprt import CudaKernel, register_kernel
 from oprt.cli import main
-from oprt.testing import check
+from oprt.testing import check, checking
 from tests.support import ROOT, random
 
 gpu = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def shorten_the_large_case_on_the_cpu(request, monkeypatch):
+    """Its size is there to pass the limit of a grid. A few of NumPy's blocks will do."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(checking, "LARGE", 100_000)
 
 
 def failed(report):
