@@ -179,3 +179,11 @@ def test_the_first_call_of_a_process_may_be_a_compiled_one():
         print(plus(torch.tensor([-1.0, 2.0])).tolist())
     """)
     assert printed == "[1.0, 3.0]"
+
+
+def test_a_torch_that_is_too_old_is_named(monkeypatch):
+    compiled = torch.compile(lambda x: ops.relu(x), fullgraph=True, backend="eager")
+    compiled(torch.ones(2))  # So that nothing is first imported under the wrong version.
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.6.0"))
+    with pytest.raises(Exception, match=r"needs torch 2\.7 or later, got 2\.6\.0"):
+        compiled(torch.ones(2, 2))

@@ -13,7 +13,7 @@ import torch
 from oprt.arrays.devices import device_name
 from oprt.arrays.lookup import TENSORS
 from oprt.arrays.tensor import Tensor
-from oprt.errors import ArgumentValueError
+from oprt.errors import ArgumentValueError, MissingPackageError
 from oprt.layout import memory_order
 from oprt.runtime.bridge import rules
 from oprt.runtime.bridge.rules import Tensors, Work, example_size
@@ -46,6 +46,11 @@ def apply(work: Work, tensors: Tensors, lease: Any = None) -> Tensors:
     Such work has one more result, an empty tensor that holds the owner. The backward pass takes
     this lease as an argument, and so torch keeps it for as long as that pass may run.
     """
+    if torch.__version__ < "2.7":
+        raise MissingPackageError(
+            f"{work.program.name}: under torch.compile, oprt needs torch 2.7 or later, got "
+            f"{torch.__version__}. Upgrade torch, or run this call uncompiled."
+        )
     if torch.compiler.is_exporting():
         raise ArgumentValueError("torch.export cannot save an oprt call. Use oprt.onnx.save.")
     entries[key := f"{work.program.name}-{uuid.uuid4().hex}"] = entry = Entry(work)
