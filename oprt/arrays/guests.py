@@ -57,8 +57,8 @@ class _Loan:
         self._borrowed, self._stream = borrowed, stream
         stream.gpu.release_unused()
 
-    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
-        if not is_finalizing() and self._stream.gpu.name in cuda.started:
+    def __del__(self) -> None:
+        if self._stream.gpu.is_running():
             self._stream.keep_until_done(self._borrowed)
 
 

@@ -205,10 +205,10 @@ def allocator(spec: ArraySpec, stream: Stream | None) -> Callable[[], tuple[Tens
 
     def on_gpu() -> tuple[Tensor, int]:
         try:
-            memory = spares.pop() if spares else pool.allocate(size, on)
+            address = spares.pop() if spares else pool.allocate(size, on)
         except IndexError:  # Another thread took the last one.
-            memory = pool.allocate(size, on)
-        return Tensor(memory[0], spec, Block(memory, spares), on), memory[0]
+            address = pool.allocate(size, on)
+        return Tensor(address, spec, Block(address, spares, on), on), address
 
     return on_gpu
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import sys
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from cuda import core
 from cuda.bindings import driver
 
+from oprt import cuda
 from oprt.cuda import capturing
 from oprt.cuda.handles import LEGACY_STREAM, PER_THREAD_STREAM, stream_key
 from oprt.cuda.pool import Pool
@@ -41,6 +43,10 @@ class Gpu:
             self.pool = Pool(self)
             # For planning and other work of our own, which must stay out of the caller's capture.
             self.side_stream = self.new_stream()
+
+    def is_running(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> bool:
+        """Not as Python exits, nor in a forked child. A finalizer must ask before it calls CUDA."""
+        return not is_finalizing() and cuda.started.get(self.name) is self
 
     def activate(self) -> int:
         """Make this GPU current, and return the context to `restore`, or 0 if there is none."""
@@ -74,7 +80,7 @@ class Gpu:
                 stream = PerThreadStream(self) if is_ours else Stream(self, handle, owner)
                 self._streams[key], self.has_new_stream = stream, True
             elif stream.owner is None:
-                stream.owner = owner
+                stream.belong_to(owner)
         return stream
 
     def end_loan(self, handle: int) -> None:

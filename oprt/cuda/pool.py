@@ -5,13 +5,11 @@ from __future__ import annotations
 import bisect
 import collections
 import contextlib
-import sys
 from typing import TYPE_CHECKING, Any
 
 from cuda import core
 from cuda.bindings import driver
 
-from oprt import cuda
 from oprt.cuda.status import checked
 from oprt.errors import OutOfMemoryError
 
@@ -23,37 +21,27 @@ _UNLIMITED = 2**64 - 1
 
 
 # Even a pool's allocation and free cost the host a third of a small op. So each stream keeps a few
-# small blocks aside, as (address, allocation) by size.
+# small blocks aside, as addresses by size.
 SMALL_BYTES = 256 << 10
 SPARES_OF_A_SIZE = 32
-Spares = dict[int, list[tuple[int, Any]]]
-
-
-class _Allocation:
-    __slots__ = ("_address", "_stream")
-
-    def __init__(self, address: int, stream: Stream) -> None:
-        self._address, self._stream = address, stream
-
-    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
-        gpu = self._stream.gpu
-        if not is_finalizing() and cuda.started.get(gpu.name) is gpu:  # Not in a forked child.
-            gpu.pool.free(self._address, self._stream)
+Spares = dict[int, list[int]]
 
 
 class Block:
     """Device memory, which is freed or reused in the order of its stream."""
 
-    __slots__ = ("_memory", "_spares")
+    __slots__ = ("_address", "_spares", "_stream")
 
-    def __init__(self, memory: tuple[int, Any], spares: list[tuple[int, Any]] | None) -> None:
-        self._memory, self._spares = memory, spares
+    def __init__(self, address: int, spares: list[int] | None, stream: Stream) -> None:
+        self._address, self._spares, self._stream = address, spares, stream
 
     def __del__(self, most: int = SPARES_OF_A_SIZE, insort: Any = bisect.insort) -> None:
-        spares = self._spares
-        if spares is not None and len(spares) < most:
+        spares, stream = self._spares, self._stream
+        if spares is not None and len(spares) < most and stream.spares:
             # In order of address, so that a loop soon repeats its addresses, and can be replayed.
-            insort(spares, self._memory)
+            insort(spares, self._address)
+        else:
+            stream.gpu.pool.free(self._address, stream)
 
 
 class Pool:
@@ -69,19 +57,18 @@ class Pool:
     def set_limit(self, limit: int | None) -> None:
         self._limit = limit
         # By default a pool hands freed memory back at each synchronisation, which is slow.
-        threshold = driver.cuuint64_t(_UNLIMITED if limit is None else limit)
-        attribute = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-        checked(driver.cuMemPoolSetAttribute(self._handle, attribute, threshold))
+        threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        self._set(threshold, _UNLIMITED if limit is None else limit)
 
-    def spares_for(self, size: int, stream: Stream) -> tuple[int, list[tuple[int, Any]] | None]:
+    def spares_for(self, size: int, stream: Stream) -> tuple[int, list[int] | None]:
         """The size to ask for, and the list where blocks of that size wait, if they are small."""
         if size > SMALL_BYTES:
             return size, None
         size = max(1 << (size - 1).bit_length(), 256)
         return size, stream.spares.setdefault(size, [])
 
-    def allocate(self, size: int, stream: Stream) -> tuple[int, Any]:
-        """An address, and what frees it in the order of `stream`."""
+    def allocate(self, size: int, stream: Stream) -> int:
+        """An address, for a `Block` to own."""
         with self._gpu.current():
             self._catch_up()
             # In a capture, the memory would be the graph's, and exist only while that runs.
@@ -91,9 +78,10 @@ class Pool:
             if address := address or self._try(size, on):
                 if on is not stream:
                     on.drain()
-                return address, _Allocation(address, stream)
-        held = self._resource.attributes.used_mem_current
-        room = "the device is full" if self._fits(size) else f"the limit is {self._limit:,} bytes"
+                return address
+            held = self._resource.attributes.used_mem_current
+            fits = self._fits(size)
+        room = "the device is full" if fits else f"the limit is {self._limit:,} bytes"
         raise OutOfMemoryError(
             f"cannot allocate {size:,} bytes on {self._gpu.name}: oprt holds {held:,}, and {room}."
         )
@@ -106,11 +94,19 @@ class Pool:
 
     def free(self, address: int, stream: Stream) -> None:
         """It waits for the end of a capture. After a fault nothing can be freed, nor need be."""
+        if not self._gpu.is_running():
+            return
         with self._gpu.current():
             if stream.is_closed():
                 self._unfreed.append((address, stream))
             else:
                 driver.cuMemFreeAsync(address, stream.handle)
+
+    def free_spares(self, stream: Stream) -> None:
+        for spares in list(stream.spares.values()):
+            with contextlib.suppress(IndexError):  # Another thread took the last one.
+                while spares:
+                    self.free(spares.pop(), stream)
 
     def _catch_up(self) -> None:
         self._gpu.release_unused()
@@ -126,26 +122,29 @@ class Pool:
         """Wait for queued frees, and give all unused memory back to the driver."""
         self._gpu.drain()  # What queued work kept alive is then unused.
         self._catch_up()
-        for _, spares in self._all_spares():
-            spares.clear()
+        for stream in self._gpu.streams():
+            self.free_spares(stream)
         self._gpu.drain()
         with self._gpu.current():
             checked(driver.cuMemPoolTrimTo(self._handle, 0))
 
-    def _all_spares(self) -> list[tuple[int, list[tuple[int, Any]]]]:
-        return [item for stream in self._gpu.streams() for item in list(stream.spares.items())]
-
     def stats(self) -> dict[str, int | None]:
         self._catch_up()
-        counters = self._resource.attributes
-        set_aside = sum(size * len(spares) for size, spares in self._all_spares())
-        return {
-            "allocated": counters.used_mem_current - set_aside,
-            "peak_allocated": counters.used_mem_high,
-            "reserved": counters.reserved_mem_current,
-            "limit": self._limit,
-        }
+        spares = [item for stream in self._gpu.streams() for item in list(stream.spares.items())]
+        with self._gpu.current():
+            counters = self._resource.attributes
+            return {
+                "allocated": counters.used_mem_current - sum(n * len(each) for n, each in spares),
+                "peak_allocated": counters.used_mem_high,
+                "reserved": counters.reserved_mem_current,
+                "limit": self._limit,
+            }
 
     def reset_peak(self) -> None:
-        attribute = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_HIGH
-        checked(driver.cuMemPoolSetAttribute(self._handle, attribute, driver.cuuint64_t(0)))
+        self._set(driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_HIGH, 0)
+
+    def _set(self, attribute: Any, number: int) -> None:
+        with self._gpu.current():
+            checked(
+                driver.cuMemPoolSetAttribute(self._handle, attribute, driver.cuuint64_t(number))
+            )

@@ -44,6 +44,11 @@ def _is_done(result: tuple[driver.CUresult]) -> bool:
     return bool(result[0] != driver.CUresult.CUDA_ERROR_NOT_READY)
 
 
+# The collector finalizes garbage in any order. Held from here too, a stream's owner is never part
+# of it, and so outlasts all that is freed on the stream.
+_owners: dict[int, object] = {}
+
+
 def _references_to_owner(holder: Stream | types.SimpleNamespace) -> int:
     return sys.getrefcount(holder.owner)
 
@@ -57,8 +62,18 @@ class Stream:
     __slots__ = ("__weakref__", "gpu", "handle", "owner", "spares")
 
     def __init__(self, gpu: Gpu, handle: int, owner: object) -> None:
-        self.gpu, self.handle, self.owner = gpu, handle, owner
+        self.gpu, self.handle = gpu, handle
         self.spares: Spares = {}
+        self.belong_to(owner)
+
+    def belong_to(self, owner: object) -> None:
+        self.owner = _owners[id(self)] = owner
+
+    def __del__(self) -> None:
+        if self.gpu.is_running():
+            self.gpu.pool.free_spares(self)
+            self.spares.clear()  # Any block that is still to come is then freed.
+            _owners.pop(id(self), None)
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
@@ -67,6 +82,7 @@ class Stream:
     def is_finished(self) -> bool:
         """Whether its user has let go of it. A weak reference would tell too late to free on it."""
         alone = types.SimpleNamespace(owner=object())
+        alone.also = alone.owner
         return _references_to_owner(self) == _references_to_owner(alone)
 
     def is_capturing(self) -> bool:

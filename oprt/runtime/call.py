@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
-from oprt import cuda
 from oprt.arrays.lookup import TENSORS
 from oprt.arrays.tensor import Tensor
 from oprt.cuda.handles import LEGACY_STREAM
@@ -212,7 +211,7 @@ class Call:
 
 
 def _outlast_work(stream: Stream, constants: list[Tensor]) -> None:
-    if cuda.started.get(stream.gpu.name) is not stream.gpu:  # In a forked child.
+    if not stream.gpu.is_running():
         return
     if stream.owner is None:
         stream.gpu.keep_until_idle(constants)

@@ -60,8 +60,9 @@ class Jitted:
         self._function, self._snapshots = function, Snapshots()
         self._token = enrol(self)
         self._programs: BoundedCache[Any, FunctionCall] = BoundedCache(256)
+        self._traced: weakref.WeakSet[FunctionCall] = weakref.WeakSet()  # Evicted ones too.
         # Its plans hold the snapshots, which must not outlive it.
-        weakref.finalize(self, dispatch.forget_programs, self._programs.values()).atexit = False
+        weakref.finalize(self, dispatch.forget_programs, self._traced).atexit = False
 
     def __reduce__(self) -> Any:
         return reduced(self, self._function, (Jitted, (self._function,)))
@@ -133,6 +134,7 @@ class Jitted:
         if program is None:
             template = trees.Template(leaves, structure, flags)
             program = self._programs.add(key, FunctionCall(self, template))
+            self._traced.add(program)
         return program, operands
 
 

@@ -150,6 +150,10 @@ class OpCall(Program):
         self.name, self._op, self._keywords = op.name, op, keywords
         self._static, self.backend = static, backend
 
+    @property
+    def owner(self) -> Op | None:
+        return None if self._op.builtin else self._op
+
     def normalised(self, operands: Sequence[Any]) -> Sequence[Any]:
         """NumPy numbers count as Python ones, unless no input is an array: then all are."""
         attributes = self._op.schema.attributes

@@ -158,7 +158,9 @@ def test_a_free_spoils_no_capture_of_a_blocking_stream(cupy):
 @pytest.mark.parametrize("is_warm", [True, False])
 def test_what_a_users_graph_reads_lives_as_long_as_it_does(is_warm, torch):
     large = random(1 << 20)
-    function = oprt.jit(lambda x, w: deep(x, w) + ops.sin(large)[:32] * 0 + (x @ W) * 0)
+    function = oprt.jit(
+        lambda x, w: deep(x, w) + (x @ W + ops.gather(large, x.astype("int32"))) * 0
+    )
     x, w = torch.zeros(8, 32, device="cuda"), oprt.asarray(W)
     function(x, w)
     if not is_warm:

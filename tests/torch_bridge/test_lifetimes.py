@@ -97,10 +97,7 @@ def test_a_backward_pass_that_has_lost_its_function_says_so(watched):
         gradient_of(y, x)
 
 
-HAS_NO_OWNER = pytest.mark.xfail(strict=True, reason="OpCall does not name its op as its owner")
-
-
-@pytest.mark.parametrize("backend", [None, pytest.param("aot_eager", marks=HAS_NO_OWNER)])
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
 def test_a_users_op_that_has_been_replaced(watched, backend):
     (x,), define = leaves("cpu", (3,)), oprt.define_op("Weighted")
     op = weighted(define, watched)
