@@ -39,6 +39,7 @@ def declare_op(
     The rule takes the op's parameters, and returns the input that the result is like, or its
     `(shape, dtype)`. `reference` is the op in NumPy, which runs it on the CPU and judges its
     kernels. `batches` says that it treats a further leading axis as a batch, as `vmap` needs.
+    The op must be pure, as `jit` runs equal calls once: take any seed as an input.
     """
 
     def declare(rule: Callable[..., Any]) -> Op:

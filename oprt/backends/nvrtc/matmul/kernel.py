@@ -19,8 +19,8 @@ SQUARE_ROWS, PIECE_ROWS = 64, 16
 class MatmulKernel(Kernel):
     """It launches the first of its tilings.
 
-    The others are compiled with it, and sizes and strides are arguments, so that a new M compiles
-    nothing.
+    The others are compiled with it, and sizes and strides are arguments, so that one module
+    serves every M.
     """
 
     def __init__(self, problem: Problem, tilings: Sequence[Tiling], device: DeviceInfo) -> None:
