@@ -34,7 +34,10 @@ class Outcome(NamedTuple):
 
 
 def run_seed(seed: int, device: str) -> Outcome:
-    program = draw(seed)
+    try:
+        program = draw(seed)
+    except Exception as error:  # A fault of the test's own, which must not end a long run.
+        return Outcome(seed, Counter(), f"# Seed {seed} cannot be drawn: {error!r}")
     try:
         return Outcome(seed, check(program, device) + routes(program, device))
     except Exception as error:

@@ -40,8 +40,11 @@ def power(d):
 
 
 def where(d):
-    (x, y), _ = binary()(d)
-    return [d.partner(x if x in d else y, ["bool"]), x, y], {}
+    choices, _ = binary()(d)
+    arrays = [x for x in choices if x in d]
+    condition = d.partner(arrays[0], ["bool"])
+    d.require(d.broadcast_together(*(d[x] for x in (condition, *arrays))))
+    return [condition, *choices], {}
 
 
 def along_an_axis(dtypes=NUMBERS, **choices):

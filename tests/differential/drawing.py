@@ -128,17 +128,19 @@ class Draft:
     def float_like(self, x):
         return self.dtype_beside(x, FLOATS)
 
+    @staticmethod
+    def broadcast_together(*arrays):
+        try:
+            return math.prod(np.broadcast_shapes(*(x.shape for x in arrays))) <= LARGEST
+        except ValueError:
+            return False
+
     def partner(self, x, dtypes):
         """An array that broadcasts with x."""
-        shape = self[x].shape
-
-        def fits(y):
-            pairs = zip(shape[::-1], y.shape[::-1], strict=False)
-            if y.dtype not in dtypes or any(m != n and 1 not in (m, n) for m, n in pairs):
-                return False
-            return math.prod(np.broadcast_shapes(shape, y.shape)) <= LARGEST
-
-        name = self._earlier(lambda y: y is not self[x] and fits(y))
+        array, shape = self[x], self[x].shape
+        name = self._earlier(
+            lambda y: y is not array and y.dtype in dtypes and self.broadcast_together(array, y)
+        )
         if name and self.chance(0.6):
             return name
         with_ones = [1 if self.chance(0.4) else size for size in shape]
