@@ -272,7 +272,9 @@ def _affine(x, y, bias):
     if bias is None:
         return matmul(x, y)
     dtype = promoted(x, y, bias)
-    return matmul(converted(x, dtype), converted(y, dtype)) + bias
+    if dtype != wide(promoted(x, y)):  # Otherwise 16-bit factors stay, and keep their sums.
+        x, y = converted(x, dtype), converted(y, dtype)
+    return matmul(x, y, dtype) + bias
 
 
 def linear(x, w, b=None):

@@ -78,8 +78,8 @@ class Noise:
         return self._perturbed(x, dtype, FORMULA_ULPS[dtype], spare=lambda x: x == 0)
 
     def cotangent(self, x, dtype):
-        """Cotangents are added up in any order, which only small integers survive."""
-        return self._perturbed(x, dtype, 1, spare=lambda x: (x.frac() == 0) & (x.abs() <= 16))
+        """Cotangents are added up in any order, so even an exact one may meet a rounding."""
+        return self._perturbed(x, dtype, 1, spare=lambda x: x == 0)
 
     def displaced(self, x, reach):
         """With an absolute error. An infinite reach leaves x open."""

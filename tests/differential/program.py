@@ -156,7 +156,8 @@ class Program:
             body = [f"{_tuple(self.outputs)} = {call}", f"return {loss}"]
             argnums = tuple(map(parameters.index, variables))
             return [*_function("loss", parameters, body), f"{outer} = oprt.grad(loss, {argnums})"]
-        body = [f"{_tuple(self.outputs)} = {call}", f"return {_tuple(self.pulled_back)}"]
+        picked = [f"outputs[{self.outputs.index(name)}]" for name in self.pulled_back]
+        body = [f"outputs = {call}", f"return {_tuple(picked)}"]
         lines = _function("floating", variables, body)
         lines += [
             f"{_tuple(self.pulled_back)}, pullback = oprt.vjp(floating, {_listed(variables)})"

@@ -94,7 +94,7 @@ class Reference:
         }
         outputs = function(leaves)
         loss = sum(
-            (y.data * values[cotangent_of(name)].data).sum()
+            (y.data * y.noise.cotangent(values[cotangent_of(name)].data, y.dtype)).sum()
             for name, y in zip(program.outputs, outputs, strict=True)
             if name in program.pulled_back
         )
