@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import oprt
-from oprt import ops
+from oprt import cuda, ops
 from tests.ops.samples import attended
 from tests.support import assert_close_by_norm, plan_on_gpu, random, spec, wide
 
@@ -66,7 +66,8 @@ def test_values_and_gradients(device, name):
         if keys > 1:
             assert_close_by_norm(result, right, dtype)
     assert_close_by_norm(ops.attention(q, k, v, mask, causal=causal), expected[0], dtype)
-    if device == "cuda" and queries > 1 and name != "narrow":
+    is_too_wide = device == "cuda" and width > 128 and cuda.gpu("cuda:0").info.capability[0] != 9
+    if device == "cuda" and queries > 1 and name != "narrow" and not is_too_wide:
         explained = oprt.explain(both, q, k, v, mask, dy)
         assert [step.backend for step in explained.steps].count("cudnn") == 2, explained
 

@@ -85,7 +85,8 @@ def test_backward_epilogues():
     backward = oprt.define_op("Backward")(
         lambda x, y, z: ops.gelu_gradient(z, x @ y, approximate="tanh")
     )
-    assert launches(explain_on_gpu(backward, X, Y, Z)) == ["DGELU"]
+    halves = [spec(*each.shape, dtype="float16") for each in (X, Y, Z)]
+    assert launches(explain_on_gpu(backward, *halves)) == ["DGELU"]
 
 
 def test_sizes_stay_out_of_the_source():

@@ -4,6 +4,7 @@ import gc
 import itertools
 import subprocess
 import sys
+import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -49,12 +50,19 @@ def test_many_threads_may_make_the_first_call():
 
 @needs_nvrtc
 def test_sixteen_processes_fill_one_cache(tmp_path):
-    def compiles(_=None):
-        return run_python(COMPILE % 9, OPRT_CACHE_DIR=str(tmp_path))
-
-    with ThreadPoolExecutor(16) as pool:
-        assert set(pool.map(compiles, range(16))) <= {"0 True", "1 True"}
-    assert compiles() == "0 True"
+    forking = """
+    import multiprocessing, oprt.cuda.compiler
+    Child = multiprocessing.get_context("fork").Process
+    children = [Child(target=exec, args=[%r, {}]) for _ in range(16)]
+    [child.start() for child in children], [child.join() for child in children]
+    """
+    code = forking % textwrap.dedent(COMPILE % 9)
+    printed = run_python(
+        code, OPRT_CACHE_DIR=str(tmp_path), PYTHONUNBUFFERED="", PYTHONWARNINGS="ignore"
+    ).splitlines()
+    assert len(printed) == 16
+    assert set(printed) <= {"0 True", "1 True"}
+    assert run_python(COMPILE % 9, OPRT_CACHE_DIR=str(tmp_path)) == "0 True"
 
 
 @needs_nvrtc
