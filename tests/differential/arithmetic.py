@@ -138,6 +138,8 @@ def _pointwise(function, operands, dtype, on_points, on_value, on_slope):
         slope = slope_of(lambda x: function(*leaves[:at], x, *leaves[at + 1 :]))(leaves[at])
         slope = slope.masked_fill(sum(x.isnan() for x in leaves) > 0, math.nan)
         terms = noise.cotangent(on_slope(slope, dtype) * noise.stored(dy, dtype), dtype)
+        if on_value == noise.approximated:
+            terms = noise.open_if_overflowing(terms, leaves[at], dy, dtype)
         return _summed_to(terms, inputs[at].shape, dtype, noise)
 
     return like.holding(with_gradient(on_value(function(*points), dtype), rule, *inputs), dtype)

@@ -109,7 +109,10 @@ def times_slope(slope):
     """A gradient op, which takes a point and then dy."""
 
     def reference(x, dy, **attributes):
-        return formula(slope)(x, **attributes) * doubted(dy)
+        dx = formula(slope)(x, **attributes) * doubted(dy)
+        return dx.holding(
+            x.noise.open_if_overflowing(dx.data, x.data.double(), dy.data.double(), dx.dtype)
+        )
 
     return reference
 

@@ -87,6 +87,11 @@ class Noise:
             return x
         return self._jittered(x, reach, x).masked_fill(reach.isinf(), math.nan)
 
+    def open_if_overflowing(self, gradient, x, dy, dtype):
+        """A gated activation's gradient forms dy * x, at any x where its gate still moves."""
+        product = rounded(4 * finite_magnitude(dy) * finite_magnitude(x).clamp(1, 1e3), wide(dtype))
+        return gradient.masked_fill(product.isinf(), math.nan) if self.chance() else gradient
+
     def with_any_zero(self, x):
         """No op promises the sign of a zero, and 1 / x shows it."""
         return torch.where(x == 0, -x, x) if self.chance() else x

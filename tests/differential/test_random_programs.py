@@ -36,7 +36,8 @@ def assert_all_pass(programs, device):
 
 
 def test_the_table_has_every_op():
-    assert set(oprt.list_ops()) - set(OPS) == ALIASES
+    built_in = {name for name in oprt.list_ops() if oprt.get_op(name).builtin}
+    assert built_in - set(OPS) == ALIASES
 
 
 @on_each_device
