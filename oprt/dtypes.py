@@ -58,6 +58,10 @@ class DType(enum.StrEnum):
         return DType.int64 if self in (DType.int64, DType.uint32) else DType.int32
 
     @property
+    def is_half(self) -> bool:
+        return self in (DType.float16, DType.bfloat16)
+
+    @property
     def widened(self) -> DType:
         """The type that ops see when an array has this one."""
         return self if self.is_floating else self.computed_in

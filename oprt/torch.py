@@ -153,7 +153,7 @@ def _parameter(start: Any, given: Any) -> Any:
 
 
 class FusedLinear(torch.nn.Linear):  # type: ignore[misc]
-    """`torch.nn.Linear` and then an activation, in one kernel.
+    """`torch.nn.Linear` and then an activation, in one kernel where that is quicker.
 
     `activation` is an op, its name, an `Activation`, or "relu" or "gelu" (the tanh form). Any
     other module runs after the product, unfused.
@@ -223,7 +223,8 @@ class _BuiltIn(Activation):
     def _overwrite(self, x: Any, *others: Any) -> Any:
         """These ops are pointwise, so one kernel does it, unless torch has to follow the call."""
         settings = self.settings()
-        if bridge.is_being_compiled() or bridge.needs_of([x, *settings.values()])[0]:
+        is_followed = bridge.is_being_compiled() or bridge.needs_of([x, *settings.values()])[0]
+        if is_followed or not x.is_floating_point():  # Its result may be of another dtype.
             return super()._overwrite(x, *others)
         return self.op(x, *others, out=x, **settings)
 

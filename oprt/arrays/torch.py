@@ -22,13 +22,13 @@ if TYPE_CHECKING:
 
 
 _PROXY = torch._C._TorchDispatchModeKey.PROXY
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _LOWEST_GPU_ADDRESS = 2**32  # Anything less is an offset from no storage.
 
 
 def _has_plain_storage(array: Any) -> bool:
     """A wrapper such as DTensor has none, and FSDP frees a parameter's. Both give pointers."""
-    if array.layout is not torch.strided or hasattr(array, "__tensor_flatten__"):
+    if array.layout is not torch.strided or array.is_nested or hasattr(array, "__tensor_flatten__"):
         return False
     try:
         with torch._C.DisableTorchFunctionSubclass():
@@ -59,7 +59,8 @@ class TorchLibrary(NativeLibrary):
             array.dtype,
             device,
             address & 15,
-            (type(array) in _PLAIN and address >= _LOWEST_GPU_ADDRESS) or _has_plain_storage(array),
+            (type(array) in PLAIN_TYPES and address >= _LOWEST_GPU_ADDRESS)
+            or _has_plain_storage(array),
             array.requires_grad and torch.is_grad_enabled(),
             array.is_neg() or _is_recorded(),
             torch._C._is_any_autocast_enabled() and _autocast_state(),

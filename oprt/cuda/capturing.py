@@ -17,6 +17,7 @@ _SEMAPHORE_BYTES = 32
 # By the capture's id: a semaphore that CUDA posts when the graph is gone, and what the graph needs.
 _kept: dict[int, tuple[ctypes.c_void_p, list[object]]] = {}
 _releasing = threading.Lock()
+_helper_threads: set[int] = set()
 
 
 def exchange_mode(mode: Any) -> Any:
@@ -27,8 +28,14 @@ def exchange_mode(mode: Any) -> Any:
     return checked(driver.cuThreadExchangeStreamCaptureMode(mode))
 
 
+def become_helper() -> None:
+    """For a thread of oprt's own, which neither captures nor waits for the device."""
+    exchange_mode(RELAXED)
+    _helper_threads.add(threading.get_ident())
+
+
 def is_only_thread() -> bool:
-    return len(sys._current_frames()) == 1
+    return len(sys._current_frames().keys() - _helper_threads) == 1
 
 
 @functools.cache

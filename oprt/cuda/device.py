@@ -76,16 +76,16 @@ class Gpu:
         handle = handle or LEGACY_STREAM
         with self._lock:
             if (stream := self._streams.get(key := stream_key(handle))) is None:
-                is_ours = handle == PER_THREAD_STREAM
-                stream = PerThreadStream(self) if is_ours else Stream(self, handle, owner)
+                is_per_thread = handle == PER_THREAD_STREAM
+                stream = PerThreadStream(self) if is_per_thread else Stream(self, handle, owner)
                 self._streams[key], self.has_new_stream = stream, True
             elif stream.owner is None:
                 stream.belong_to(owner)
         return stream
 
     def end_loan(self, handle: int) -> None:
-        """Mark how far a stream with no owner has got, as it may now be destroyed."""
-        if (stream := self._streams.get(handle)) and stream.owner is None:
+        """Mark how far a lent stream has got, as it may now be destroyed."""
+        if (stream := self._streams.get(handle)) and stream.is_lent:
             self.release_unused()
             stream.keep_until_done(None)
 
@@ -116,7 +116,7 @@ class Gpu:
                 self._borrowed.popleft()
 
     def _owned_streams(self) -> list[Stream]:
-        return [stream for stream in self.streams() if stream.owner is not None]
+        return [self.side_stream, *(stream for stream in self.streams() if not stream.is_lent)]
 
     def drain(self, in_use: Iterable[Stream] = ()) -> None:
         """Wait for these streams and all that oprt has met, unless they are being captured."""
@@ -132,6 +132,6 @@ class Gpu:
         """Waiting for the whole device would spoil any capture, so that needs proof of none."""
         valid = [*filter(None, in_use), *self._owned_streams()]
         with self.current():
-            if capturing.is_only_thread() and not any(stream.is_closed() for stream in valid):
+            if capturing.is_only_thread() and not any(stream.is_blocked() for stream in valid):
                 checked(driver.cuCtxSynchronize())
         self.drain(valid)

@@ -14,7 +14,7 @@ from oprt.cuda.streams import Stream
 
 _GREEN_CONTEXTS_SINCE = 12040
 _NON_BLOCKING = _DEFAULT_STREAM = 1
-_one_capture = threading.Lock()  # They share their streams.
+_one_capture = threading.RLock()  # They share their streams. CUDA refuses one inside another.
 
 
 class Graph:
@@ -28,12 +28,12 @@ class Graph:
 
 
 @functools.cache
-def _capture_stream(gpu: Gpu, is_hidden: bool) -> Stream:
+def _capture_stream(gpu: Gpu, in_green_context: bool) -> Stream:
     """The legacy stream cannot be captured, and a shared one would take in other threads' work.
 
     A wait for the whole device fails while any stream is captured, but for a green context's.
     """
-    if not is_hidden:
+    if not in_green_context:
         return Stream(gpu, int(checked(driver.cuStreamCreate(_NON_BLOCKING))), gpu)
     kind = driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
     multiprocessors = checked(driver.cuDeviceGetDevResource(gpu.index, kind))
@@ -45,9 +45,9 @@ def _capture_stream(gpu: Gpu, is_hidden: bool) -> Stream:
 def capture(gpu: Gpu, launch: Callable[[Stream], None]) -> Graph:
     """The graph of what `launch(stream)` queues. None of it runs until the graph is launched."""
     # A green context takes memory, so a process with one thread does without.
-    can_hide = checked(driver.cuDriverGetVersion()) >= _GREEN_CONTEXTS_SINCE
+    has_green = checked(driver.cuDriverGetVersion()) >= _GREEN_CONTEXTS_SINCE
     with _one_capture, gpu.current():
-        stream = _capture_stream(gpu, can_hide and not capturing.is_only_thread())
+        stream = _capture_stream(gpu, has_green and not capturing.is_only_thread())
         checked(driver.cuStreamBeginCapture(stream.handle, capturing.RELAXED))
         with contextlib.ExitStack() as cleanup:
             try:

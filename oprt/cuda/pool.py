@@ -11,7 +11,7 @@ from cuda import core
 from cuda.bindings import driver
 
 from oprt.cuda.status import checked
-from oprt.errors import OutOfMemoryError
+from oprt.errors import DeviceError, OutOfMemoryError
 
 if TYPE_CHECKING:
     from oprt.cuda.device import Gpu
@@ -72,7 +72,7 @@ class Pool:
         with self._gpu.current():
             self._catch_up()
             # In a capture, the memory would be the graph's, and exist only while that runs.
-            on = self._gpu.side_stream if stream.is_closed() else stream
+            on = self._gpu.side_stream if stream.is_blocked() else stream
             if not (address := self._try(size, on)):
                 self.trim()
             if address := address or self._try(size, on):
@@ -97,7 +97,7 @@ class Pool:
         if not self._gpu.is_running():
             return
         with self._gpu.current():
-            if stream.is_closed():
+            if stream.is_blocked():
                 self._unfreed.append((address, stream))
             else:
                 driver.cuMemFreeAsync(address, stream.handle)
@@ -106,13 +106,22 @@ class Pool:
         for spares in list(stream.spares.values()):
             with contextlib.suppress(IndexError):  # Another thread took the last one.
                 while spares:
-                    self.free(spares.pop(), stream)
+                    self._free_aside(spares.pop(), stream)
 
     def _catch_up(self) -> None:
         self._gpu.release_unused()
         with contextlib.suppress(IndexError):  # Another thread took the last one.
             for _ in range(len(self._unfreed)):
-                self.free(*self._unfreed.popleft())
+                self._free_aside(*self._unfreed.popleft())
+
+    def _free_aside(self, address: int, stream: Stream) -> None:
+        """The stream may be another thread's, which can begin to capture it at any moment."""
+        with self._gpu.current(), contextlib.suppress(DeviceError):  # As in `free`.
+            if point := stream.mark():
+                self._gpu.side_stream.follow(point)
+                self.free(address, self._gpu.side_stream)
+            else:
+                self._unfreed.append((address, stream))
 
     def _fits(self, size: int) -> bool:
         used = self._resource.attributes.used_mem_current

@@ -1,4 +1,4 @@
-"""Streams and events. Nothing here spoils a capture that is under way."""
+"""Streams and events, used so as to spoil no capture that is under way."""
 
 from __future__ import annotations
 
@@ -11,13 +11,15 @@ from typing import TYPE_CHECKING
 from cuda.bindings import driver
 
 from oprt.cuda import capturing
-from oprt.cuda.handles import LEGACY_STREAM, PER_THREAD_STREAM
+from oprt.cuda.handles import LEGACY_STREAM, PER_THREAD_STREAM, is_lent_by
 from oprt.cuda.status import checked, when_collected
 from oprt.errors import DeviceError
 
 if TYPE_CHECKING:
     from oprt.cuda.device import Gpu
     from oprt.cuda.pool import Spares
+
+_NOT_RECORDED = driver.CUresult.CUDA_ERROR_CAPTURED_EVENT, driver.CUresult.CUDA_ERROR_INVALID_VALUE
 
 
 class Event:
@@ -32,6 +34,12 @@ class Event:
     @property
     def is_done(self) -> bool:
         return _is_done(driver.cuEventQuery(self.handle))
+
+    @property
+    def was_captured(self) -> bool:
+        """Then it marks nothing. The capture must have ended."""
+        (status,) = driver.cuEventQuery(self.handle)
+        return status in _NOT_RECORDED
 
     def synchronize(self) -> None:
         checked(driver.cuEventSynchronize(self.handle))
@@ -54,12 +62,12 @@ def _references_to_owner(holder: Stream | types.SimpleNamespace) -> int:
 
 
 class Stream:
-    """A CUDA stream. `handle` is its `cudaStream_t`, which is valid while `owner` lives.
+    """A CUDA stream, whose `handle` is its `cudaStream_t`.
 
-    With no owner it is only lent, and may have been destroyed by the time that a call has returned.
+    One that `is_lent` may have been destroyed by the time that a call has returned.
     """
 
-    __slots__ = ("__weakref__", "gpu", "handle", "owner", "spares")
+    __slots__ = ("__weakref__", "gpu", "handle", "is_lent", "owner", "spares")
 
     def __init__(self, gpu: Gpu, handle: int, owner: object) -> None:
         self.gpu, self.handle = gpu, handle
@@ -68,6 +76,7 @@ class Stream:
 
     def belong_to(self, owner: object) -> None:
         self.owner = _owners[id(self)] = owner
+        self.is_lent = is_lent_by(owner)
 
     def __del__(self) -> None:
         if self.gpu.is_running():
@@ -82,7 +91,7 @@ class Stream:
     def is_finished(self) -> bool:
         """Whether its user has let go of it. A weak reference would tell too late to free on it."""
         alone = types.SimpleNamespace(owner=object())
-        alone.also = alone.owner
+        alone.also = alone.owner  # As `_owners` has it.
         return _references_to_owner(self) == _references_to_owner(alone)
 
     def is_capturing(self) -> bool:
@@ -91,17 +100,17 @@ class Stream:
             checked(driver.cuStreamIsCapturing(self.handle))
         )
 
-    def is_closed(self) -> bool:
-        """Whether a capture keeps other work out. One of any blocking stream closes the legacy one.
+    def is_blocked(self) -> bool:
+        """Whether a capture keeps other work out. One of a blocking stream blocks the legacy one.
 
         The GPU must be current.
         """
         status, state = driver.cuStreamIsCapturing(self.handle)
         return bool(status == driver.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT or state)
 
-    def require_open(self) -> None:
+    def require_unblocked(self) -> None:
         """The GPU must be current."""
-        if self.is_closed():
+        if self.is_blocked():
             raise DeviceError(
                 "cannot wait for the GPU, or copy to or from it, while a CUDA graph is being "
                 "captured. Put the arrays on the device, and make the call once, beforehand."
@@ -120,26 +129,40 @@ class Stream:
                     "stream in oprt.options(stream=...)."
                 )
             else:
-                point = Event(other)
-                checked(driver.cuStreamWaitEvent(self.handle, point.handle, 0))
+                self.follow(Event(other))
+
+    def follow(self, point: Event) -> None:
+        """The GPU must be current."""
+        checked(driver.cuStreamWaitEvent(self.handle, point.handle, 0))
 
     def synchronize(self) -> None:
         with self.gpu.current():
-            self.require_open()
+            self.require_unblocked()
             checked(driver.cuStreamSynchronize(self.handle))
 
+    def mark(self) -> Event | None:
+        """How far its work goes, or None while it is blocked. The GPU must be current.
+
+        Another thread can begin a capture at any moment. A wait would spoil that; an event cannot.
+        """
+        while not self.is_blocked():
+            point = Event(self)
+            if not (self.is_blocked() or point.was_captured):
+                return point
+        return None
+
     def drain(self) -> None:
-        """Wait for its work, unless it is closed."""
+        """Wait for its work, unless it is blocked."""
         with self.gpu.current():
-            if not self.is_closed():
-                checked(driver.cuStreamSynchronize(self.handle))
+            if point := self.mark():
+                point.synchronize()
 
     def keep_until_done(self, borrowed: object) -> None:
         """Hold on to `borrowed` until the work given so far, or captured so far, has ended."""
         with self.gpu.current():
             if self.is_capturing():
                 capturing.keep_for_graph(self.handle, borrowed)
-            elif self.is_closed():
+            elif self.is_blocked():
                 self.gpu.keep_until_idle(borrowed)
             elif not _is_done(driver.cuStreamQuery(self.handle)):
                 self.gpu.keep_until_idle(borrowed, Event(self))
@@ -154,7 +177,7 @@ class PerThreadStream(Stream):
     __slots__ = ("_thread",)
 
     def __init__(self, gpu: Gpu) -> None:
-        self.gpu, self.owner, self.spares = gpu, gpu, {}
+        self.gpu, self.owner, self.is_lent, self.spares = gpu, gpu, False, {}
         self._thread = weakref.ref(threading.current_thread())
 
     @property

@@ -45,7 +45,7 @@ _worker = threading.local()
 @functools.cache
 def _workers(gpu: Gpu) -> ThreadPoolExecutor:
     def start() -> None:
-        capturing.exchange_mode(capturing.RELAXED)
+        capturing.become_helper()
         gpu.core.set_current()
 
     return ThreadPoolExecutor(LANES, f"oprt-copy-{gpu.index}", initializer=start)
@@ -80,7 +80,7 @@ def _transfer(
             wait([chunk for chunk in chunks if not chunk.cancel()])
     elif size:
         with stream.gpu.current():
-            stream.require_open()
+            stream.require_unblocked()
             _copy(target, source, size, stream.handle)
 
 

@@ -36,8 +36,10 @@ class Op(abc.ABC):
     # The traits that graph/precision.py reads.
     is_step = False  # The least error in an input can change its result by a whole step.
     is_continuous = False  # The steps in its formula only choose between branches that meet.
+    picks_slope = False  # Its steps only choose a gradient's branch, and may change no result.
     selects = False  # Its result is one of its inputs' elements, but for the sign.
     may_be_approximated = False  # Where its result has 16 bits.
+    misses_whole_results = False  # In float32 on a GPU, where a root of 9 can be 2.9999998.
 
     def __init__(
         self,

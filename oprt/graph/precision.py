@@ -12,6 +12,7 @@ from __future__ import annotations
 import collections
 import itertools
 from collections.abc import Callable, Container, Iterable, Sequence
+from typing import NamedTuple
 
 from oprt.dtypes import DType
 from oprt.graph import tracing
@@ -30,12 +31,24 @@ BARRIER = Pointwise(
 BARRIER.on_host = lambda x, *, dtype: x
 
 
-def exact_values(graph: Graph, given: Iterable[Value] = (), has_steps: bool = True) -> set[Value]:
-    """The `given` values, and all that leads to them or to a step function.
+class _Demand(NamedTuple):
+    """What steps ask of their operands, and how far back."""
 
-    The search ends at a matmul, whose operands are rounded and whose sums have no one order.
-    """
-    return _upstream(graph, given, has_steps, lambda node: not node.op.is_matmul)
+    passes: Callable[[Node], bool]  # From the node's result to its operands.
+    is_waived: Callable[[Node], bool]  # For the steps inside the node.
+
+
+# A matmul's operands are rounded, and its sums have no one order.
+_EXACT = _Demand(lambda node: not node.op.is_matmul, lambda node: node.op.is_continuous)
+# A maximum is one of its operands, so they are rounded with it.
+_ROUNDED = _Demand(
+    lambda node: node.op.selects, lambda node: node.op.is_continuous or node.op.picks_slope
+)
+
+
+def exact_values(graph: Graph, given: Iterable[Value] = (), has_steps: bool = True) -> set[Value]:
+    """The `given` values, and all that leads to them or to a step, back to the nearest matmul."""
+    return _upstream(graph, given, has_steps, _EXACT)
 
 
 def in_primitives(graph: Graph, recomputed: Container[Value], exact: Container[Value]) -> Graph:
@@ -63,18 +76,20 @@ def _decompose(
     readers = collections.Counter([*graph.outputs, *recomputed])
     readers.update(value for node in graph.nodes for value in set(node.inputs))
     exact = exact_values(graph, wanted_exact, has_steps)
-    # A maximum is one of its operands, so they are rounded with it.
-    visible = _upstream(graph, [*leaving, *recomputed], has_steps, lambda node: node.op.selects)
+    stepped = _upstream(graph, (), has_steps, _ROUNDED)
+    visible = _upstream(graph, [*leaving, *recomputed], has_steps, _ROUNDED)
     rounded = {value for value in visible if readers[value] > 1 and has_steps}
-    rounded.update(v for node in graph.nodes if has_steps and _is_step(node) for v in node.arrays)
+    for node in graph.nodes if has_steps else ():
+        if _is_step(node) or (_widens(node) and node.outputs[0] in stepped):
+            rounded.update(node.arrays)
 
     def settled(old: Value, new: Value) -> Value:
         producer = current_trace().producers.get(new)
-        if producer is None or (producer.builtin == "Cast" and _is_half(new)):
+        if producer is None or (producer.builtin == "Cast" and new.dtype.is_half):
             return new
         if producer.builtin in ("Mul", "Cast") and (readers[old] > 1 or old in exact):
             new = _behind_barrier(new, new)
-        if old in rounded and _is_half(new):
+        if old in rounded and new.dtype.is_half:
             new = new.astype(DType.float32).astype(new.dtype)
         return new
 
@@ -86,9 +101,9 @@ def _decompose(
         operands = values.of(node.inputs)
         if body := node.body:
             marks = of_body(node, body, visible), (), of_body(node, body, exact)
-            results = _decompose(body, operands, *marks, has_steps and not node.op.is_continuous)
-        elif node.op.may_be_approximated and node.outputs[0] in exact and _is_half(*node.outputs):
-            wide = [x if isinstance(x, Scalar) else x.astype(DType.float32) for x in operands]
+            results = _decompose(body, operands, *marks, has_steps and not _ROUNDED.is_waived(node))
+        elif node.outputs[0] in exact and (wider := _exact_dtype(node)):
+            wide = [x if isinstance(x, Scalar) else x.astype(wider) for x in operands]
             results = (_behind_barrier(*repeat(node, tuple(wide)), *node.outputs),)
         else:
             results = repeat(node, operands)
@@ -96,21 +111,19 @@ def _decompose(
     return values.of(graph.outputs)
 
 
-def _upstream(
-    graph: Graph, given: Iterable[Value], has_steps: bool, passes: Callable[[Node], bool]
-) -> set[Value]:
+def _upstream(graph: Graph, given: Iterable[Value], has_steps: bool, demand: _Demand) -> set[Value]:
     """The `given` values and the operands of steps, followed back through the nodes that pass."""
     found = set(given)
     for node in reversed(graph.nodes):
         marks = [value in found for value in node.outputs]
         if node.body and not node.op.is_matmul:
-            has_own_steps = has_steps and not node.op.is_continuous
+            has_own_steps = has_steps and not demand.is_waived(node)
             if has_own_steps or any(marks):
                 outputs = itertools.compress(node.body.outputs, marks)
-                inner = _upstream(node.body, outputs, has_own_steps, passes)
+                inner = _upstream(node.body, outputs, has_own_steps, demand)
                 pairs = zip(node.inputs, node.body.inputs, strict=True)
                 found.update(value for value, own in pairs if own in inner)
-        elif (has_steps and _is_step(node)) or (any(marks) and passes(node)):
+        elif (has_steps and _is_step(node)) or (any(marks) and demand.passes(node)):
             found.update(node.arrays)
     return found
 
@@ -120,8 +133,16 @@ def _is_step(node: Node) -> bool:
     return node.op.is_step or truncates
 
 
-def _is_half(value: Value) -> bool:
-    return value.dtype in (DType.float16, DType.bfloat16)
+def _widens(node: Node) -> bool:
+    return node.builtin == "Cast" and node.inputs[0].dtype.is_half
+
+
+def _exact_dtype(node: Node) -> DType | None:
+    """The wider dtype that it must be worked out in to be exact, if there is one."""
+    dtype = node.outputs[0].dtype
+    if dtype is DType.float32 and node.op.misses_whole_results:
+        return DType.float64
+    return DType.float32 if dtype.is_half and node.op.may_be_approximated else None
 
 
 def _behind_barrier(value: Value, like: Value) -> Value:

@@ -16,6 +16,8 @@ from oprt.ops.shapes import expand, positions
 from oprt.transforms.autodiff import pull_back
 
 HEADS_INSIDE = (0, 2, 1, 3)  # Between [batch, heads, length, width] and its like, either way.
+# From these sizes on, a mask blurs a score that float32 adds to it, and then absorbs it.
+COARSE, ABSORBING = 2.0**14, 2.0**27
 
 
 @marked("is_matmul")
@@ -40,7 +42,7 @@ def attention(
     batch = broadcast_shapes(q.shape[:-3], k.shape[:-3])
     heads, length, width = padded(q.shape[-3:], 3)
     # cuDNN needs help with a mask that can be so large that it absorbs the scores.
-    absorbing = mask is not None and dtype.itemsize == 2 and _has_float32_range(mask, dtype)
+    absorbing = mask is not None and dtype.is_half and _has_float32_range(mask, dtype)
     if mask is not None:
         scores = (*batch, heads, length, k.shape[-2])[-rank:]
         if not broadcasts_to(mask.shape, scores):
@@ -49,6 +51,8 @@ def attention(
             )
         mask = _as_bias(mask, dtype, absorbing)
         mask = _in_four_axes(mask, batch if math.prod(mask.shape[:-3]) != 1 else mask.shape[:-3])
+        if absorbing and not _would_grow(mask, length, causal):
+            mask = _recentred(mask, causal)
     q, k, v = (_in_four_axes(x.astype(dtype), batch) for x in (q, k, v))
     scale = 1 / math.sqrt(max(width, 1)) if scale is None else scale
     result, _ = _attend(q, k, v, mask, scale=scale, causal=causal, absorbing=absorbing)
@@ -99,6 +103,17 @@ def _visible(scores: Value, causal: bool) -> Any:
     if not causal:
         return scores
     return where(positions(scores, -1) <= positions(scores, -2), scores, -math.inf)
+
+
+def _would_grow(bias: Value, queries: int, causal: bool) -> bool:
+    """To a row for each query, if it were recentred. Only the gradient is worth that."""
+    return causal and bias.shape[2] < queries
+
+
+def _recentred(bias: Value, causal: bool) -> Any:
+    """Softmax ignores a row's offset, and a large one would blur the scores and `log_totals`."""
+    peak = stop_gradient(reduce_max(_visible(bias, causal), -1, True))
+    return bias - where((abs(peak) >= COARSE) & (abs(peak) < ABSORBING), peak, 0)
 
 
 def _formula(q: Value, k: Value, v: Value, bias: Value | None, scale: Any, causal: bool) -> Any:
@@ -174,7 +189,7 @@ def _surplus(bias: Value, queries: int, causal: bool) -> Any:
     """
     bias = _visible(expand(bias, (queries, 1)) if causal else bias, causal)
     peak = reduce_max(bias, -1, True)
-    absorbs = (abs(peak) >= 2.0**27) & (abs(peak) < math.inf)
+    absorbs = (abs(peak) >= ABSORBING) & (abs(peak) < math.inf)
     at_peak = reduce_sum((bias == peak).astype(DType.float32), -1, True)
     return where(absorbs, at_peak, 1).transpose(HEADS_INSIDE)
 
@@ -191,6 +206,8 @@ def _(
     absorbing: bool,
     **how: Any,
 ) -> Any:
+    if bias is not None and absorbing and _would_grow(bias, q.shape[2], how["causal"]):
+        bias = _recentred(expand(bias, (q.shape[2], 1)), True)
     outputs = _attend(q, k, v, bias, absorbing=absorbing, **how)
     rows = scaled_dy = None
     if bias is not None:

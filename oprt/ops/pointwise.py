@@ -11,10 +11,12 @@ import numpy as np
 from oprt.dtypes import DType, as_result_dtype
 from oprt.errors import ArgumentTypeError
 from oprt.graph.ir import Scalar, Value, common_dtype
+from oprt.graph.op import Composite, marked
 from oprt.graph.primitives import Pointwise, Typing
 from oprt.graph.registry import register
 from oprt.graph.schema import Input, Schema
 from oprt.ops import on_host
+from oprt.ops.define import internal
 
 Function = Callable[..., Any]
 
@@ -112,18 +114,36 @@ def pass_nan(x: Value, otherwise: Any) -> Value:
     return result
 
 
-def _extremum_gradient(wins: Function) -> Function:
-    def share(x: Value, y: Value, dy: Value) -> Any:
-        tie_or_nan = where(x == y, 0.5 * dy, math.nan)
-        return where(wins(x, y), dy, where(wins(y, x), 0, tie_or_nan))
+@marked("picks_slope")
+@internal(Composite, "Order")
+def _order(x: Value, y: Value) -> Any:
+    """x < y, x == y and x > y, for the gradient of a kink."""
+    return x < y, x == y, x > y
 
-    return lambda x, y, dy: (share(x, y, dy), share(y, x, dy))
+
+def is_tie(x: Value, y: Value | int) -> Any:
+    return _order(x, y)[1]
+
+
+def _minimum_gradient(x: Value, y: Value, dy: Value) -> tuple[Value, Value]:
+    is_less, is_equal, is_greater = _order(x, y)
+    tie_or_nan = where(is_equal, 0.5 * dy, math.nan)
+    return (
+        where(is_less, dy, where(is_greater, 0, tie_or_nan)),
+        where(is_greater, dy, where(is_less, 0, tie_or_nan)),
+    )
+
+
+@marked("picks_slope")
+@internal(Composite, "AbsSlope")
+def _abs_slope(x: Value) -> Any:
+    return sign(x)
 
 
 def _pow_gradient(x: Value, y: Value, dy: Value) -> tuple[Value, Value]:
     y = y if y.weak else y.astype(dy.dtype)
-    dx = where(y == 0, 0, dy * y * x ** (y - 1))
-    return dx, where(x == 0, 0, dy * x**y * log(x))
+    dx = where(is_tie(y, 0), 0, dy * y * x ** (y - 1))
+    return dx, where(is_tie(x, 0), 0, dy * x**y * log(x))
 
 
 def _tanh_slope(x: Value) -> Any:
@@ -156,12 +176,12 @@ pow = _declare("Pow", "x y", _powering, on_host.power,
                "x ** y. An integer to a negative power is rounded towards zero.", _pow_gradient)
 minimum = _declare("Minimum", "x y", _alike, np.minimum,
                    "The smaller, or NaN if either is. Ties share the gradient.",
-                   _extremum_gradient(lambda x, y: x < y))
+                   _minimum_gradient)
 maximum = _declare("Maximum", "x y", _alike, np.maximum,
                    "The larger, or NaN if either is. Ties share the gradient.",
-                   _extremum_gradient(lambda x, y: x > y))
+                   lambda x, y, dy: _minimum_gradient(y, x, dy))
 neg = _declare("Neg", "x", _signed, np.negative, "-x.", lambda x, dy: -dy)
-abs = _declare("Abs", "x", _signed, np.abs, "|x|.", lambda x, dy: dy * sign(x))
+abs = _declare("Abs", "x", _signed, np.abs, "|x|.", lambda x, dy: dy * _abs_slope(x))
 identity = _declare("Identity", "x", _alike, np.asarray, "A copy of x.", lambda x, dy: dy)
 stop_gradient = _declare("StopGradient", "x", _alike, np.asarray, "x, with no gradient.",
                          lambda x, dy: None)
@@ -215,3 +235,5 @@ for _op in (minimum, maximum, neg, abs, identity, stop_gradient, where):
     _op.selects = True
 for _op in (div, reciprocal, sqrt, rsqrt, exp, expm1, log, log1p, erf, erfc, tanh):
     _op.may_be_approximated = True
+for _op in (pow, rsqrt):
+    _op.misses_whole_results = True

@@ -12,7 +12,7 @@ from oprt.graph.op import Composite, Inferred
 from oprt.graph.primitives import Reduction
 from oprt.layout import checked_axes
 from oprt.ops.define import builtin
-from oprt.ops.pointwise import floating_dtype, isnan, where
+from oprt.ops.pointwise import floating_dtype, is_tie, isnan, where
 from oprt.ops.shapes import expand, positions
 
 
@@ -68,7 +68,7 @@ def _complete(op: Reduction, ufunc: np.ufunc, start: Any) -> None:
         dy = _with_kept_axes(dy, x, axis)
         if ufunc is np.add:
             return expand(dy, x.shape)
-        chosen = x == op(x, axis, True)
+        chosen = is_tie(x, op(x, axis, True))
         return chosen * (dy / reduce_sum(chosen, axis, True))
 
 

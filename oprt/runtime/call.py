@@ -51,7 +51,9 @@ class Call:
         self._is_captured = (
             stream.is_capturing if stream and stream.handle != LEGACY_STREAM else None
         )
-        if stream and self.constants:  # They are freed in another stream's order.
+        # Constants are freed in another stream's order, and by then a lent one may be gone.
+        self._lends_constants = bool(stream and self.constants and stream.is_lent)
+        if stream and self.constants and not stream.is_lent:
             weakref.finalize(self, _outlast_work, stream, self.constants).atexit = False
         self._constant_addresses = [tensor._address for tensor in self.constants]
         self.streams = {*site.homes, site.own_stream, stream}
@@ -152,7 +154,8 @@ class Call:
                 results.append(array)
                 addresses.append(address)
             addresses = self._constant_addresses + addresses
-            if self._other_streams or (self._is_captured and self._is_captured()):
+            is_captured = self._is_captured and self._is_captured()
+            if is_captured or self._other_streams or self._lends_constants:
                 self._launch_with_care(addresses, numbers, [*operands, *results])
             else:
                 self._launch(addresses, numbers)
@@ -164,7 +167,7 @@ class Call:
         return [self.rebuild(results, parameters)] if self.rebuild else results
 
     def _launch_with_care(self, addresses: list[int], numbers: Numbers, arrays: list[Any]) -> None:
-        """Between other streams, or into the user's CUDA graph."""
+        """Between other streams, on a lent one, or into the user's CUDA graph."""
         stream, others = self._stream, self._other_streams
         assert stream
         for other in others:
@@ -179,6 +182,9 @@ class Call:
                 )
             else:
                 self._launch(addresses, numbers)
+                if self._lends_constants:
+                    stream.gpu.release_unused()
+                    stream.keep_until_done(self.constants)
         finally:
             for other in others:  # An array's memory is freed on its own stream.
                 other.wait(stream)
@@ -211,11 +217,7 @@ class Call:
 
 
 def _outlast_work(stream: Stream, constants: list[Tensor]) -> None:
-    if not stream.gpu.is_running():
-        return
-    if stream.owner is None:
-        stream.gpu.keep_until_idle(constants)
-    else:
+    if stream.gpu.is_running():
         stream.keep_until_done(constants)
 
 

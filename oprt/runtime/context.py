@@ -9,7 +9,7 @@ from typing import Any
 from oprt import cuda
 from oprt.arrays.devices import device_name
 from oprt.backends.registry import get_backend
-from oprt.cuda.handles import handle_and_owner, stream_key
+from oprt.cuda.handles import handle_and_owner, is_lent_by, stream_key
 from oprt.errors import ArgumentTypeError
 from oprt.settings import ChosenStream, Options, this_thread
 
@@ -83,6 +83,6 @@ def _on_stream(stream: Any, **changes: Any) -> Iterator[None]:
             yield
     finally:
         chosen.owner = None
-        if owner is None:
+        if is_lent_by(owner):
             for gpu in list(cuda.started.values()):
                 gpu.end_loan(handle)

@@ -21,7 +21,7 @@ def _gpu(device: Any) -> Gpu | None:
 
 
 def synchronize() -> None:
-    """Wait for the work on every GPU that oprt has used, and spoil no CUDA graph's capture.
+    """Wait for the work on every GPU that oprt has used, without spoiling a CUDA graph's capture.
 
     Beside other threads or a capture, that is the work on the streams that oprt has met, and on
     this thread's current ones.

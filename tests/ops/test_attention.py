@@ -175,6 +175,14 @@ def test_the_gradient_takes_as_many_heads_as_fit_its_workspace(q, groups, chunks
     assert sources == ["cuDNN graph, sdpa", f"cuDNN graph, sdpa_backward{chunks}"]
 
 
+def test_the_gradient_reads_a_padding_mask_where_it_is():
+    def gradients(q, mask):
+        return oprt.vjp(lambda *qkv: ops.attention(*qkv, mask), q, q, q)[1](q)
+
+    q, mask = spec(32, 2, 8192, 64, dtype="bfloat16"), spec(32, 1, 1, 8192, dtype="bool")
+    assert plan_on_gpu(gradients, q, mask).arena_bytes < 128 << 20
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("length", "groups"), [(8192, 16), (8192, 2), pytest.param(65536, 16, marks=pytest.mark.big)]

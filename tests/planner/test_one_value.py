@@ -127,3 +127,33 @@ def test_only_what_leads_to_a_step_goes_without_approximations(function, is_appr
 def test_a_chain_keeps_float32_between_its_ops(device):
     x = np.float16([300, 1000])
     assert oprt.jit(lambda x: x * x / x)(x).tolist() == [300, 1000]
+
+
+KINKS = {
+    "maximum": lambda x: ops.sqrt(ops.maximum(x * x, 1e-4)).sum(),
+    "minimum": lambda x: ops.sqrt(-ops.minimum(-x * x, 0)).sum(),
+    "abs": lambda x: ops.sqrt(abs(x * x)).sum(),
+}
+
+
+@pytest.mark.parametrize("kink", KINKS)
+def test_a_gradients_comparison_rounds_nothing(kink, device):
+    value, slope = oprt.value_and_grad(KINKS[kink])(np.float16([300, 400]))
+    assert (float(value), slope.tolist()) == (700, [1, 1])
+
+
+def test_the_gradient_of_a_peak_rounds_nothing(device):
+    value, slope = oprt.value_and_grad(lambda x: ops.sqrt((x * x).max()))(np.float16([300, 400]))
+    assert (float(value), slope.tolist()) == (400, [0, 1])
+
+
+def test_a_step_sees_through_a_widening_cast(device):
+    x = np.array([3.015625], "bfloat16")
+    assert oprt.jit(lambda x: ops.floor((x * 3000.3).astype("float32")))(x).tolist() == [9024]
+
+
+def test_whole_roots_and_powers_stay_whole_for_a_step(device):
+    n = np.arange(1, 256, dtype="float32")
+    roots = oprt.jit(lambda s: (ops.floor(s**0.5), ops.floor(ops.sqrt(s))))(n * n)
+    np.testing.assert_array_equal(roots, [n, n])
+    np.testing.assert_array_equal(oprt.jit(lambda n, e: ops.floor(n**e))(n, n * 0 + 3), n**3)

@@ -113,7 +113,9 @@ def data_for(case):
     places = {"a row": (0, 0, -1), "a head": (0, 0), "early keys": (..., slice(case.keys // 2))}
     numbers = [-math.inf] if case.mask else []
     if case.mask and not case.mask.startswith("bool"):
-        numbers += [-1e4, None] + [-1e9] * (case.mask == "float32" or case.dtype == "bfloat16")
+        numbers += [-1e4, None] + [-1e7, -1e9] * (
+            case.mask == "float32" or case.dtype == "bfloat16"
+        )
     for number in numbers:
         data |= {f"{name} at {number or 'min'}": masked(at, number) for name, at in places.items()}
     return data
@@ -139,7 +141,9 @@ def reference(case, q, k, v, mask, dy):
 
     sizes = chained(q.abs(), k.abs(), v.abs(), dy.abs(), 1)
     peak = scores.amax(-1).abs().nan_to_num(0, 0)
-    peak = peak.masked_fill(peak > 1e8, 0).max()
+    # Past 1e6 a row's offset is taken out first, but for one row under the causal mask.
+    is_blurred = case.causal and case.mask and case.mask.endswith("row")
+    peak = peak.masked_fill(peak > (1e8 if is_blurred else 1e6), 0).max()
     return [(*pair, peak) for pair in zip(chained(q, k, v, dy, -1), sizes, strict=True)]
 
 

@@ -229,3 +229,38 @@ def test_synchronize_waits_for_our_streams_beside_other_threads(torch, cupy):
             gc.collect()
     finally:
         idle.set()
+
+
+def test_our_waits_spoil_no_capture_that_begins_beside_them(cupy):
+    stream, stop = cupy.cuda.Stream(non_blocking=True), threading.Event()
+
+    def wait():
+        while not stop.is_set():
+            oprt.synchronize()
+            oprt.empty_cache()
+
+    with stream, ThreadPoolExecutor(1) as pool:
+        x = ops.neg(cupy.zeros(4))
+        x += 1
+        waiting = pool.submit(wait)
+        try:
+            for _ in range(300):
+                stream.begin_capture()
+                x += 1
+                time.sleep(1e-4)
+                stream.end_capture().launch()
+        finally:
+            stop.set()
+        waiting.result()
+        assert x.tolist() == [301] * 4
+
+
+def test_our_own_threads_do_not_narrow_a_wait(torch):
+    run_python("""
+        import numpy as np, oprt, torch
+        oprt.asarray(np.zeros(4 << 20, "float32"), device="cuda")
+        with torch.cuda.stream(unmet := torch.cuda.Stream()):
+            torch.cuda._sleep(400_000_000)
+        oprt.synchronize()
+        assert unmet.query()
+    """)

@@ -11,7 +11,7 @@ import oprt
 from oprt import ops
 from oprt.backends.nvrtc.source import MAX_GRID
 from tests.runtime.test_replay import W, deep, expected
-from tests.support import plan_on_gpu, random, spec
+from tests.support import plan_on_gpu, random, run_python, spec
 
 gpu = pytest.mark.gpu
 
@@ -32,6 +32,12 @@ def test_a_wrapper_subclass_is_refused_by_name(offset, needs_gradient, torch, de
     for use in (ops.elu, oprt.jit(ops.elu)):
         with pytest.raises(TypeError, match="this Sharded has none"):
             use(wrapper)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_tensor_is_refused(torch):
+    with pytest.raises(TypeError, match="only dense torch tensors"):
+        ops.elu(torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]))
 
 
 def test_a_view_of_freed_storage_is_refused(torch, device):
@@ -157,3 +163,38 @@ def test_the_gradient_of_a_table_of_more_than_a_grid(torch):
     assert gradient.sum(dtype=torch.bfloat16) == 8
     del gradient
     torch.cuda.empty_cache()
+
+
+@gpu
+def test_streams_that_were_closed_or_only_wrapped_are_left_alone(cupy):
+    run_python("""
+        import cupy, oprt
+        from cuda import core
+        x, real = cupy.ones(4), cupy.cuda.Stream(non_blocking=True)
+        core.Device(0).set_current()
+        own, wrapper = core.Device(0).create_stream(), core.Stream.from_handle(real.ptr)
+        for stream in (own, wrapper):
+            with oprt.options(stream=stream):
+                y = oprt.ops.neg(x)
+        own.close()
+        del real
+        oprt.synchronize()
+        oprt.empty_cache()
+        assert y.sum() == -4
+    """)
+
+
+@gpu
+def test_constants_outlast_the_work_on_an_external_stream(torch):
+    w, real = np.full(1 << 22, 3, "float32"), torch.cuda.Stream()
+    function = oprt.jit(lambda x: x * w)
+    with torch.cuda.stream(torch.cuda.ExternalStream(real.cuda_stream)):
+        function(x := torch.ones(1 << 22, device="cuda"))
+        torch.cuda._sleep(2_000_000_000)
+        y = function(x)
+    oprt.define_op("Unrelated")(lambda x: x)
+    gc.collect()
+    litter = [oprt.zeros(1 << 22) for _ in range(4)]
+    real.synchronize()
+    assert (y == 3).all()
+    assert not any(each.numpy().any() for each in litter)

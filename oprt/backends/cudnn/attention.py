@@ -14,6 +14,7 @@ from oprt.backends.contract import Kernel, Region
 from oprt.backends.cudnn import binding
 from oprt.backends.cudnn.attention_limits import (
     has_linear_gradient,
+    require_addressable,
     require_supported,
     require_version,
 )
@@ -25,7 +26,7 @@ from oprt.layout import FULL_ALIGNMENT, Layout, Shape, Strides, dense_strides
 from oprt.specs import DeviceInfo
 
 OPS = {"Attend": ("result", "log_totals"), "AttendGradient": ("dq", "dk", "dv")}  # Their outputs.
-HEADS_INSIDE = ("result", "dy", "dq", "dk", "dv")  # These are [batch, length, heads, width].
+LENGTH_FIRST = ("result", "dy", "dq", "dk", "dv")  # These are [batch, length, heads, width].
 DATA_TYPES = {DType.float16: "HALF", DType.bfloat16: "BFLOAT16", DType.float32: "FLOAT"}
 GRANULE = 256
 # The deterministic backward pass keeps a 16-bit gradient for each score, in whole tiles.
@@ -46,7 +47,8 @@ class Operand(NamedTuple):
         steps = list(self.strides)
         for axis in reversed(range(4)):  # cuDNN checks even the strides that it never steps by.
             if shape[axis] == 1:
-                steps[axis] = math.prod([*shape[axis + 1 : axis + 2], *steps[axis + 1 : axis + 2]])
+                inner = zip(shape[axis + 1 :], steps[axis + 1 :], strict=True)
+                steps[axis] = next((size * step for size, step in inner if step), 1)
         return self._replace(shape=shape, strides=tuple(steps))
 
     def chunk(self, sizes: Shape, whole: Shape) -> "Operand":
@@ -72,7 +74,9 @@ class AttentionKernel(Kernel):
             values["dy"] = values.pop("scaled_dy")
         require_supported(values, device)
         self._causal = node.attributes["causal"]
-        can_be_linear = has_linear_gradient(values["k"].shape[2], self._causal)
+        can_be_linear = has_linear_gradient(
+            values["q"].shape[2], values["k"].shape[2], self._causal
+        )
         self._keeps_scores = "dy" in values and (region.deterministic or not can_be_linear)
         values |= dict(zip(OPS[node.op.name], node.outputs, strict=True))
         operands = region.graph.inputs + region.graph.outputs
@@ -92,6 +96,7 @@ class AttentionKernel(Kernel):
                 self._spare_offsets.append(self._spare_bytes)
                 self._spare_bytes += -(-value.size * value.dtype.itemsize // GRANULE) * GRANULE
             layout = region.layouts.get(value, Layout(dense_strides(value.shape)))
+            require_addressable(value.shape, layout.strides)
             described[name] = _operand(name, value, layout.strides, "dy" in values)
             if layout.alignment < FULL_ALIGNMENT or not _suits_cudnn(described[name]):
                 awkward.append(value)
@@ -101,7 +106,7 @@ class AttentionKernel(Kernel):
         if self._keeps_scores and can_be_linear:
             self.workspace_advice = (
                 "Attention's deterministic backward pass keeps the scores of at least one head. "
-                "Under oprt.options(deterministic=False) it keeps none."
+                "With oprt.options(deterministic=False) around the forward call, it keeps none."
             )
         if awkward:
             raise Unsupported("cuDNN needs aligned, contiguous heads", unless_dense=awkward)
@@ -166,7 +171,7 @@ def _starts(count: int, step: int) -> list[int]:
 
 
 def _operand(name: str, value: Value, strides: Strides, is_backward: bool) -> Operand:
-    order = (0, 2, 1, 3) if name in HEADS_INSIDE else range(4)
+    order = (0, 2, 1, 3) if name in LENGTH_FIRST else range(4)
     sizes, steps = ([each[axis] for axis in order] for each in (value.shape, strides))
     if name == "bias":  # An expanded mask is read as the small one that it is.
         for axis in range(2 if is_backward else 3):  # Backward, cuDNN needs a row for each query.
@@ -177,7 +182,9 @@ def _operand(name: str, value: Value, strides: Strides, is_backward: bool) -> Op
 def _suits_cudnn(operand: Operand) -> bool:
     *outer, inner = operand.strides
     if operand.name in ("bias", "log_totals"):
-        return operand.strides == dense_strides(operand.shape)
+        axes = list(zip(operand.shape, operand.strides, strict=True))
+        dense = dense_strides(tuple(size if step else 1 for size, step in axes))
+        return inner == 1 and all(step in (0, dense[at]) for at, step in enumerate(outer))
     return inner == 1 and all(step > 0 and step % 8 == 0 for step in outer)
 
 

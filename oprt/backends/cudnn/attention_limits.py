@@ -1,11 +1,12 @@
 """The attention that cuDNN cannot run, or would run wrongly. `tools/sweep.py` finds the latter."""
 
+import itertools
+import math
 from collections.abc import Mapping
 
-from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph.ir import Value
-from oprt.layout import Shape
+from oprt.layout import Shape, Strides
 from oprt.specs import DeviceInfo
 
 
@@ -13,12 +14,10 @@ def require_supported(values: Mapping[str, Value], device: DeviceInfo) -> None:
     """`values` has the op's inputs by name."""
     (*_, queries, width), (*_, keys, value_width) = values["q"].shape, values["v"].shape
     widest, is_masked = max(width, value_width), "bias" in values
-    if values["q"].dtype not in (DType.float16, DType.bfloat16):
+    if not values["q"].dtype.is_half:
         raise Unsupported("cuDNN's attention takes float16 and bfloat16")
     if width % 8 or value_width % 8 or widest > 256:
         raise Unsupported("cuDNN needs heads whose width is a multiple of 8, up to 256")
-    if not all(0 < value.size < 2**31 for value in values.values()):
-        raise Unsupported("cuDNN takes no empty array, and none of 2**31 elements")
     if is_masked and values["bias"].shape[-1] != keys:
         raise Unsupported("cuDNN needs a mask with an element for each key")
     if is_masked and keys == 1:
@@ -35,9 +34,14 @@ def require_supported(values: Mapping[str, Value], device: DeviceInfo) -> None:
         raise Unsupported("with a mask and this many keys, cuDNN's gradient can be NaN")
 
 
-def has_linear_gradient(keys: int, causal: bool) -> bool:
+def require_addressable(shape: Shape, strides: Strides) -> None:
+    if 0 in shape or math.prod(itertools.compress(shape, strides)) >= 2**31:
+        raise Unsupported("cuDNN takes no empty array, and none of 2**31 elements")
+
+
+def has_linear_gradient(queries: int, keys: int, causal: bool) -> bool:
     """Otherwise the engine that keeps no scores gives NaN for a row of very low ones."""
-    return causal or not _ends_in_half_a_tile(keys)
+    return (causal and queries <= keys) or not _ends_in_half_a_tile(keys)
 
 
 def _ends_in_half_a_tile(keys: int) -> bool:

@@ -126,7 +126,7 @@ def _spelling(node: Node, limits: list[Bounds]) -> str:
     if name in ("Add", "Sub", "Mul", "Neg") and dtype in (DType.int32, DType.int64):
         # Unsigned, so that overflow wraps as it does on the CPU.
         return f"{dtype}({SPELLINGS[name].replace('{}', f'u{dtype}({{}})')})"
-    is_half, holes = dtype in (DType.float16, DType.bfloat16), ", ".join(["{}"] * len(node.inputs))
+    is_half, holes = dtype.is_half, ", ".join(["{}"] * len(node.inputs))
     if name in ("Div", "Reciprocal") and dtype is not DType.float64:
         numerator, reach = ("{}", limits[0]) if name == "Div" else ("1", Bounds(1, 1))
         if is_half and reciprocal_suffices(reach, limits[-1]):

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from oprt.arrays.torch import PLAIN_TYPES
 from oprt.dtypes import DType, as_dtype
 from oprt.errors import ArgumentValueError
 from oprt.graph.ir import Graph
@@ -23,7 +24,6 @@ from oprt.settings import Options, this_thread
 from oprt.specs import ArraySpec
 
 Tensors = Sequence[Any]
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 # Weak, since a graph holds its ops, and a user's op holds what it closes over.
 _reached_in: weakref.WeakKeyDictionary[Graph, dict[Flags, list[bool]]] = weakref.WeakKeyDictionary()
@@ -113,7 +113,7 @@ def batched(apply: Apply, work: Work, tensors: Tensors, axes: Sequence[int | Non
 
 def is_traced(tensor: Any) -> bool:
     """Whether it stands for a tensor that a compiled graph will have."""
-    is_plain = type(tensor) in _PLAIN and not _is_transformed(tensor)
+    is_plain = type(tensor) in PLAIN_TYPES and not _is_transformed(tensor)
     return not is_plain and bool(torch._subclasses.fake_tensor.is_fake(tensor))
 
 

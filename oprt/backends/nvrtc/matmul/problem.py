@@ -99,7 +99,7 @@ def read_problem(region: Region) -> Problem:
     products = [node for node in region.graph.nodes if node.builtin == "MatMul"]
     a, shape = products[0].inputs[0], products[0].outputs[0].shape
     bs = [node.inputs[1] for node in products]
-    if a.dtype not in (DType.float16, DType.bfloat16):
+    if not a.dtype.is_half:
         raise Unsupported("its matmul takes float16 and bfloat16")
     if any(b.size != math.prod(b.shape[-2:]) for b in bs):
         raise Unsupported("its matmul takes no batch of right-hand matrices")
