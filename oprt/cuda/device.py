@@ -92,7 +92,9 @@ class Gpu:
     def new_stream(self) -> Stream:
         with self.current():
             owner = self.core.create_stream()
-        return self.stream(int(owner.handle), owner)
+        stream = self.stream(int(owner.handle), owner)
+        stream.is_lent = False  # Nobody else can close it.
+        return stream
 
     def streams(self) -> list[Stream]:
         with self._lock:
@@ -116,7 +118,7 @@ class Gpu:
                 self._borrowed.popleft()
 
     def _owned_streams(self) -> list[Stream]:
-        return [self.side_stream, *(stream for stream in self.streams() if not stream.is_lent)]
+        return [stream for stream in self.streams() if not stream.is_lent]
 
     def drain(self, in_use: Iterable[Stream] = ()) -> None:
         """Wait for these streams and all that oprt has met, unless they are being captured."""

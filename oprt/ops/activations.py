@@ -69,11 +69,17 @@ def clip(x: Value, *, min: float | None = None, max: float | None = None) -> Any
     return x if max is None else minimum(x, max)
 
 
+@marked("picks_slope")
+@internal(Composite, "IsAtMost")
+def _is_at_most(x: Value, y: Value) -> Any:
+    return x <= y
+
+
 @clip.define_gradient
 def _(x: Value, dy: Value, *, min: float | None, max: float | None) -> Any:
     dx, x = pass_nan(x, dy), x.astype(x.dtype.computed_in)  # The limits are not rounded to 16 bits.
-    dx = dx if min is None else where(x <= min, 0, dx)
-    return dx if max is None else where(x >= max, 0, dx)
+    dx = dx if min is None else where(_is_at_most(x, min), 0, dx)
+    return dx if max is None else where(_is_at_most(max, x), 0, dx)
 
 
 @_activation("Relu")
