@@ -12,7 +12,6 @@ import oprt
 from oprt import ops
 from tests.runtime.test_replay import W, captures, deep, expected  # noqa: F401
 from tests.support import random, run_python
-from tools import stress
 
 pytestmark = pytest.mark.gpu
 X = random(8, 32)
@@ -99,6 +98,8 @@ def test_other_threads_may_wait_for_the_device_in_the_midst_of_our_capture(torch
 
 
 def test_six_threads_mix_calls_waits_and_definitions(torch):
+    from tools import stress
+
     assert stress.run(rounds=25) > 0
 
 
