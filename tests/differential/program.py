@@ -159,11 +159,10 @@ class Program:
         picked = [f"outputs[{self.outputs.index(name)}]" for name in self.pulled_back]
         body = [f"outputs = {call}", f"return {_tuple(picked)}"]
         lines = _function("floating", variables, body)
-        lines += [
-            f"{_tuple(self.pulled_back)}, pullback = oprt.vjp(floating, {_listed(variables)})"
-        ]
+        lines += [f"results, pullback = oprt.vjp(floating, {_listed(variables)})"]
         values = [
-            y if y in self.pulled_back else f"{call}[{at}]" for at, y in enumerate(self.outputs)
+            f"results[{self.pulled_back.index(y)}]" if y in self.pulled_back else f"{call}[{at}]"
+            for at, y in enumerate(self.outputs)
         ]
         lines += [f"return {_listed(values)}, *pullback({_tuple(cotangents)})"]
         return _function(outer, parameters, lines)

@@ -187,3 +187,13 @@ def test_a_torch_that_is_too_old_is_named(monkeypatch):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.6.0"))
     with pytest.raises(Exception, match=r"needs torch 2\.7 or later, got 2\.6\.0"):
         compiled(torch.ones(2, 2))
+
+
+def test_compiling_does_not_read_the_table_of_modules():
+    """An import on another thread would change it under the compiler."""
+    guards = []
+    function = oprt.jit(lambda x: ops.elu(x))
+    compiled = torch._dynamo.optimize("eager", guard_export_fn=guards.extend, nopython=True)
+    assert compiled(lambda x: function(ops.neg(x)))(torch.zeros(2)).tolist() == [0, 0]
+    assert guards
+    assert [guard.name for guard in guards if "sys.modules" in guard.name] == []

@@ -12,9 +12,21 @@ from typing import Any
 from oprt.dtypes import DType
 
 
+def _is_dynamo_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+# As `assume_constant_result` marks it. torch.compile would copy sys.modules, and fail at an import.
+vars(_is_dynamo_loaded)["_dynamo_marked_constant"] = True
+
+
 def is_being_compiled() -> bool:
     """Whether torch.compile is reading this code, rather than Python running it."""
-    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+    if not _is_dynamo_loaded():
+        return False
+    import torch
+
+    return bool(torch.compiler.is_dynamo_compiling())
 
 
 def needs_of(operands: Sequence[Any]) -> tuple[bool, DType | None]:
