@@ -1,6 +1,18 @@
 """A GPU operator runtime: write an op once, as a formula, and run it on the fastest backend."""
 
 from oprt import backends, nn, onnx, ops, testing
+from oprt import old_paths as _old_paths  # noqa: F401  Released pickles need them.
+from oprt.api.arrays import asarray, empty, zeros
+from oprt.api.explain import explain
+from oprt.api.grad import GradOperation, checkpoint, grad, value_and_grad, vjp
+from oprt.api.jit import jit
+from oprt.api.memory import empty_cache, memory_stats, set_memory_limit, synchronize
+from oprt.api.net import Net
+from oprt.api.options import options, prefer
+from oprt.api.profile import profile
+from oprt.api.run_op import run_op
+from oprt.api.trees import tree_map
+from oprt.api.vmap import vmap
 from oprt.arrays.tensor import Tensor
 from oprt.backends.registry import list_backends, register_backend
 from oprt.errors import OprtError, Unsupported
@@ -11,15 +23,6 @@ from oprt.plugins import discovery as _discovery  # noqa: F401  It hooks into lo
 from oprt.plugins.cuda_kernel import CudaKernel
 from oprt.plugins.declared import declare_op
 from oprt.plugins.functions import register_kernel
-from oprt.runtime.context import options, prefer
-from oprt.runtime.creation import asarray, empty, zeros
-from oprt.runtime.eager import run_op
-from oprt.runtime.explain import explain
-from oprt.runtime.jit import jit
-from oprt.runtime.memory import empty_cache, memory_stats, set_memory_limit, synchronize
-from oprt.runtime.net import Net
-from oprt.runtime.profiling import profile
-from oprt.runtime.transforms import GradOperation, grad, value_and_grad, vjp, vmap
 
 __version__ = "0.1.0"
 
@@ -45,6 +48,7 @@ __all__ = [
     "Value",
     "asarray",
     "backends",
+    "checkpoint",
     "declare_op",
     "define_op",
     "empty",
@@ -68,6 +72,7 @@ __all__ = [
     "set_memory_limit",
     "synchronize",
     "testing",
+    "tree_map",
     "value_and_grad",
     "vjp",
     "vmap",

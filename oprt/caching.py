@@ -31,9 +31,12 @@ class BoundedCache(dict[K, V]):
     def add(self, key: K, value: V) -> V:
         with self._lock:
             if len(self) >= self._capacity:
-                self.pop(next(iter(self)), None)
+                self.pop(self._next_to_go(), None)
             self[key] = value
         return value
+
+    def _next_to_go(self) -> K:
+        return next(iter(self))
 
     def drop(self, is_stale: Callable[[K], bool]) -> None:
         with self._lock:

@@ -14,13 +14,13 @@ import numpy as np
 import optree
 
 from oprt import ops
+from oprt.api import trees
+from oprt.api.arrays import asarray, zeros
 from oprt.dtypes import as_dtype
 from oprt.errors import OprtError
 from oprt.graph.op import Op
 from oprt.graph.registry import get_op
 from oprt.graph.tracing import frozen
-from oprt.runtime import trees
-from oprt.runtime.creation import asarray, zeros
 
 __all__ = [
     "Celu",

@@ -1,7 +1,8 @@
 """What is in force on each thread: its options, and the trace or profile that is recording."""
 
+import contextlib
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -35,3 +36,18 @@ class _Thread(threading.local):
 
 
 this_thread = _Thread()
+
+
+@contextlib.contextmanager
+def changed(**changes: Any) -> Iterator[None]:
+    outer = this_thread.options
+    try:
+        this_thread.options = outer._replace(**changes)
+        yield
+    finally:
+        this_thread.options = outer
+
+
+def plain_options(device: str | None = None) -> contextlib.AbstractContextManager[None]:
+    """No preference and no tuning, whatever the caller has set."""
+    return changed(**Options(device=device)._asdict())

@@ -7,7 +7,7 @@ import pytest
 
 import oprt
 from oprt import cuda
-from oprt.runtime.site import Site
+from oprt.runtime.signature import Signature
 from tests import support
 
 pytest_plugins = ["tests.cards", "tests.compiling"]
@@ -46,16 +46,16 @@ def pytest_terminal_summary(terminalreporter):
 def device(request, monkeypatch, compile_later):
     """Runs a test on each device. With no GPU, what it would run there is compiled instead."""
     if not cuda.is_available() and importlib.util.find_spec("cuda"):
-        prepare = Site.prepare
+        prepare = Signature.prepare
 
-        def prepare_and_compile(site, vetoes):
-            prepared = prepare(site, vetoes)
-            if site.program.backend != "numpy":
+        def prepare_and_compile(signature, vetoes):
+            prepared = prepare(signature, vetoes)
+            if signature.program.backend != "numpy":
                 graph = prepared.traced.graph
-                support.compile_for_gpus(graph, site.inputs, site.outs, compile_later)
+                support.compile_for_gpus(graph, signature.inputs, signature.outs, compile_later)
             return prepared
 
-        monkeypatch.setattr(Site, "prepare", prepare_and_compile)
+        monkeypatch.setattr(Signature, "prepare", prepare_and_compile)
     with oprt.options(device=request.param):
         yield request.param
 

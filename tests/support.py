@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 import oprt
+from oprt.api.trees import traced_results
 from oprt.backends import DeviceInfo
 from oprt.backends.nvrtc.source import HEADERS
 from oprt.dtypes import DType
@@ -19,8 +20,7 @@ from oprt.layout import dense_strides
 from oprt.planner.explanation import Explanation
 from oprt.planner.plan import Plan
 from oprt.planner.steps import Target
-from oprt.runtime.program import OpCall, record_on
-from oprt.runtime.trees import traced_results
+from oprt.runtime.program import OpProgram, record_on
 from oprt.specs import ArraySpec
 
 ROOT = Path(__file__).parent.parent
@@ -75,7 +75,7 @@ def spec(*shape, dtype="float32", strides=None, alignment=16):
 def explain_on_gpu(op, *specs, backend=None, prefer=(), **attributes):
     """What a Hopper GPU would launch. This needs no GPU."""
     op = oprt.get_op(op) if isinstance(op, str) else op
-    graph = OpCall(op, [], attributes, backend).trace(specs).graph
+    graph = OpProgram(op, [], attributes, backend).trace(specs).graph
     plan = Plan(graph, _layouts(graph, specs), None, Target(HOPPER, prefer=prefer))
     return Explanation.of(plan, "cuda:0")
 

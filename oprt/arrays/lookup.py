@@ -16,7 +16,17 @@ from oprt.graph.ir import Value
 TENSORS = TensorLibrary()
 HOST = HostLibrary()
 
-describers: BoundedCache[type, Callable[[Any], tuple[Hashable, int]]] = BoundedCache(256)
+
+class _Describers(BoundedCache[type, Callable[[Any], tuple[Hashable, int]]]):
+    """Of the native libraries' array types. Any other type is missing."""
+
+    def __missing__(self, kind: type) -> Callable[[Any], tuple[Hashable, int]]:
+        if (native := _find_native(kind)) is None:
+            raise KeyError(kind)
+        return self.add(kind, native.describe)
+
+
+describers = _Describers(256)
 _native: BoundedCache[type, NativeLibrary] = BoundedCache(256)
 
 
@@ -26,7 +36,6 @@ def library_of(array: Any) -> Library:
     if native := _native.get(type(array)):
         return native
     if native := _find_native(type(array)):
-        describers.add(type(array), native.describe)
         return _native.add(type(array), native)
     if isinstance(array, Value):
         raise ArgumentTypeError(f"the traced value {array!r} was used after its function returned.")

@@ -10,6 +10,7 @@ from oprt.backends.numpy import NumpyBackend
 from oprt.backends.nvrtc import NvrtcBackend
 from oprt.errors import ArgumentTypeError, ArgumentValueError, UnknownNameError, hint
 from oprt.graph import registry as ops
+from oprt.graph.ir import Node
 
 # Fastest first: cuDNN's activations lose to the generated kernels. Plugins come after these.
 backends: dict[str, Backend] = {
@@ -59,3 +60,9 @@ def ranked(device_type: str, prefer: Sequence[str]) -> list[Backend]:
     """The backends for a kind of device: those preferred, then OPRT_BACKENDS, then the rest."""
     names = dict.fromkeys([*preferred(prefer), *list_backends()])
     return [backend for backend in map(get_backend, names) if backend.device_type == device_type]
+
+
+def is_claimed_by_choice(prefer: Sequence[str], node: Node) -> bool:
+    """Whether a backend that the user has named or preferred wants this composite whole."""
+    names = [node.origin.backend] if node.origin.backend else preferred(prefer)
+    return any(get_backend(name).claims(node) for name in names)

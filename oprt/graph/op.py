@@ -33,6 +33,7 @@ class Op(abc.ABC):
 
     is_matmul = False  # Or mostly matmuls. torch's autocast narrows its inputs.
     is_loss = False  # torch's autocast widens its inputs.
+    is_worth_saving = False  # For the backward pass, rather than working it out again.
     # The traits that graph/precision.py reads.
     is_step = False  # The least error in an input can change its result by a whole step.
     is_continuous = False  # The steps in its formula only choose between branches that meet.

@@ -11,8 +11,8 @@ from oprt.errors import require_package
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+    from oprt.api.net import Net
     from oprt.onnx.model import Model
-    from oprt.runtime.net import Net
 
 __all__ = ["load", "save"]
 

@@ -9,10 +9,10 @@ from onnx import ModelProto
 from onnx.backend import base
 
 from oprt import cuda
+from oprt.api.options import options
 from oprt.errors import ArgumentTypeError, Unsupported
 from oprt.onnx import load
 from oprt.onnx.model import Model
-from oprt.runtime.context import options
 
 
 class BackendRep(base.BackendRep):  # type: ignore[misc]

@@ -19,7 +19,7 @@ from oprt.errors import Unsupported
 from oprt.graph.ir import Graph, Scalar, Value
 from oprt.graph.tracing import current_trace, recording_into
 from oprt.onnx.tensors import Array
-from oprt.runtime import dispatch
+from oprt.runtime import caches, dispatch
 from oprt.runtime.program import GraphProgram, Traced
 
 SMALL = 1024  # Elements. Larger constants are left for the device to work out.
@@ -101,7 +101,7 @@ class Folder:
         program = GraphProgram("constant", Traced(graph, []))
         with recording_into(None):
             (result,) = dispatch.run(program, [captured[source] for source in sources], CPU, ())
-        dispatch.forget_programs([program])
+        caches.forget_programs([program])
         return np.asarray(result)
 
 

@@ -287,7 +287,7 @@ Spelling = Callable[[Writer, Node], str]
 
 _STANDARD: dict[str, Spelling] = {
     "Cast": lambda w, node: w.read(node.inputs[0], node.outputs[0].dtype),
-    "Alias": lambda w, node: w.read(node.inputs[0]),
+    **dict.fromkeys(["Alias", "Afresh"], lambda w, node: w.read(node.inputs[0])),
     "Reshape": lambda w, node: _reshape(w, w.read(node.inputs[0]), node.outputs[0].shape),
     "Transpose": lambda w, node: w.emit(
         "Transpose", w.read(node.inputs[0]), perm=node.attributes["axes"]

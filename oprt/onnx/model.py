@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from onnx import TypeProto
 
+from oprt.api.jit import Jitted
 from oprt.arrays.lookup import library_of
 from oprt.dtypes import DType, as_dtype
 from oprt.errors import ArgumentTypeError, ArgumentValueError, UnknownNameError, Unsupported, hint
@@ -21,7 +22,6 @@ from oprt.onnx.constants import SMALL, UnknownContents, constant, weight
 from oprt.onnx.reading import Source
 from oprt.onnx.tensors import Array, dtype_of
 from oprt.planner.explanation import Explanation
-from oprt.runtime.jit import Jitted
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,9 @@ import onnx
 import optree
 from onnx import ModelProto, ValueInfoProto, helper, numpy_helper
 
+from oprt.api import trees
+from oprt.api.jit import name_of
+from oprt.api.net import Net
 from oprt.arrays.lookup import library_of
 from oprt.dtypes import DType, as_dtype
 from oprt.errors import ArgumentTypeError, ArgumentValueError, Unsupported
@@ -23,9 +26,6 @@ from oprt.graph.ir import Value
 from oprt.onnx import calls
 from oprt.onnx.exporting import OPSETS, Functions, Writer
 from oprt.onnx.tensors import ELEMENT_TYPES
-from oprt.runtime import trees
-from oprt.runtime.jit import name_of
-from oprt.runtime.net import Net
 from oprt.runtime.program import Snapshots
 
 IR_VERSION = 10

@@ -14,6 +14,7 @@ from oprt.ops.reductions import reduce_sum
 from oprt.transforms.batching import aligned
 
 
+@marked("is_worth_saving")
 @marked("is_matmul")
 @builtin(Primitive, "MatMul")
 def matmul(a: Value, b: Value, *, dtype: Any = None) -> Inferred | Any:

@@ -6,7 +6,7 @@ import numpy as np
 
 from oprt import layout
 from oprt.errors import ArgumentValueError
-from oprt.graph.ir import Value
+from oprt.graph.ir import Scalar, Value
 from oprt.graph.op import Composite, Inferred
 from oprt.graph.primitives import View
 from oprt.graph.tracing import current_trace
@@ -110,6 +110,17 @@ def _alias(x: Value, *, number: int) -> Inferred:
 
 _alias.define_gradient(lambda x, dy, *, number: dy)
 _alias.define_batching(lambda batched, x, *, number: _alias(x, number=number))
+
+
+@internal(View, "Afresh")
+def _afresh(x: Value) -> Inferred | Value:
+    """x, such that work on it is not shared with equal work on x."""
+    return x if isinstance(x, Scalar) else Inferred(x.shape, x.dtype)
+
+
+_afresh.define_strides(lambda x, strides: (strides, 0))
+_afresh.define_gradient(lambda x, dy: dy)
+_afresh.define_batching(lambda batched, x: _afresh(x))
 
 
 def positions(x: Value, axis: int) -> Any:

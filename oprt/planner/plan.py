@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from oprt.errors import DeviceError, OprtError, Unsupported
 from oprt.graph.ir import Graph, Node, Origin, Parameters, Scalar, Value
 from oprt.graph.precision import exact_values
 from oprt.layout import Layout, dense_strides, memory_order
+from oprt.picking import picker
 from oprt.planner.buffers import Arena
 from oprt.planner.dataflow import Dataflow
 from oprt.planner.fusion import Fuser
@@ -66,8 +66,8 @@ class Plan:
         self._launches = [
             (
                 step.kernel.launch,
-                _picker([slot_of(place) for place in step.inputs]),
-                _picker([slot_of(place) for place in step.outputs]),
+                picker([slot_of(place) for place in step.inputs]),
+                picker([slot_of(place) for place in step.outputs]),
                 slot(supplied - 1, workspace),
                 step,
             )
@@ -184,9 +184,3 @@ def _require_named_backends_ran(steps: list[Step]) -> None:
                     f"{origin.name} cannot run on {origin.backend!r}: it has no kernel that "
                     f"only copies or casts. Backends that can: {step.offer[1]}."
                 )
-
-
-def _picker(slots: list[int]) -> Callable[[list[int]], Sequence[int]]:
-    if len(slots) > 1:
-        return operator.itemgetter(*slots)
-    return operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))

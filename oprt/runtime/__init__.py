@@ -1,1 +1,1 @@
-"""Running ops on real arrays: trace, plan, cache, launch."""
+"""Running a program on operands. `dispatch` has the call path, and `caches` all that is kept."""

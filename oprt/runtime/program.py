@@ -15,7 +15,7 @@ import numpy as np
 
 from oprt.arrays.lookup import library_of
 from oprt.arrays.tensor import Tensor, copied
-from oprt.errors import ArgumentTypeError, ArgumentValueError
+from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
 from oprt.graph import tracing
 from oprt.graph.closure import Captured, Closure
 from oprt.graph.ir import Graph, Parameters, Scalar, Value
@@ -104,10 +104,9 @@ class Program(abc.ABC):
 
     name: str
     backend: str | None = None
-    # The options of the latest call, and its `Call.repeat`. Callers try that before `dispatch.run`.
-    last_call: tuple[Any, Any] = (None, None)
+    # The options of the latest call, and its `Executable.run_if_alike`.
+    fast_path: tuple[Any, Any] = (None, None)
     replays = False  # Whether its launches may be captured as a CUDA graph.
-    is_derived = False  # Whether the bridge to torch has made it.
     has_structured_results = False  # Whether its traces have a `rebuild`.
 
     @property
@@ -128,6 +127,15 @@ class Program(abc.ABC):
     def trace(self, types: Sequence[OperandType]) -> Traced: ...
 
 
+@contextlib.contextmanager
+def naming(program: Program) -> Iterator[None]:
+    try:
+        yield
+    except OprtError as error:
+        error.within(program.name)
+        raise
+
+
 class GraphProgram(Program):
     """A graph that has already been traced."""
 
@@ -141,7 +149,7 @@ class GraphProgram(Program):
 _snapshots_of_op: weakref.WeakKeyDictionary[Op, Snapshots] = weakref.WeakKeyDictionary()
 
 
-class OpCall(Program):
+class OpProgram(Program):
     """One op, with the attributes that shape its graph. The last operands fill `keywords`."""
 
     def __init__(

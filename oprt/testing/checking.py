@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from oprt import cuda
+from oprt.api.arrays import asarray
+from oprt.api.grad import grad
 from oprt.arrays.tensor import Tensor
 from oprt.backends.registry import get_backend
 from oprt.dtypes import DType, as_result_dtype
@@ -17,9 +19,7 @@ from oprt.errors import ArgumentValueError, OprtError, Unsupported
 from oprt.graph.op import Composite, Op
 from oprt.graph.registry import builtins, get_op
 from oprt.layout import Shape
-from oprt.runtime.context import plain_options
-from oprt.runtime.creation import asarray
-from oprt.runtime.transforms import grad
+from oprt.settings import plain_options
 from oprt.testing import launching
 from oprt.testing.samples import Array, Subject, noise, tails
 from oprt.testing.support import FLOATS

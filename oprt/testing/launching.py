@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from oprt import cuda
+from oprt.api.run_op import program_for
 from oprt.arrays.tensor import Tensor, allocate, copied
 from oprt.dtypes import DType
 from oprt.graph.ir import Value
 from oprt.graph.registry import builtins
-from oprt.runtime.dispatch import Staged
-from oprt.runtime.eager import program_for
-from oprt.runtime.program import OpCall
+from oprt.runtime.dispatch import executable_for
+from oprt.runtime.operands import Operands
+from oprt.runtime.program import OpProgram
 from oprt.specs import ArraySpec
 from oprt.testing.samples import Subject
 
@@ -22,7 +23,7 @@ LONG_PAUSE = 100  # In launches' worth of head start: about 10 ms.
 def results_of(subject: Subject, inputs: Sequence[Tensor]) -> Sequence[Value]:
     """The shapes and dtypes that the op gives, which takes no backend."""
     return (
-        OpCall(subject.op, [], subject.attributes, None)
+        OpProgram(subject.op, [], subject.attributes, None)
         .trace([x._spec for x in inputs])
         .graph.outputs
     )
@@ -32,15 +33,16 @@ def prepared(
     subject: Subject, backend: str | None, inputs: Sequence[Tensor], outs: Sequence[Tensor]
 ) -> Callable[[Any], None]:
     """A function that queues the op's kernels on a stream, with no allocation and no ordering."""
-    staged = Staged(
+    operands = Operands(
         *program_for(subject.op, tuple(inputs), subject.attributes, backend), None, outs
     )
-    call, numbers = staged.call().resolve(staged.parameters)
+    executable, numbers = executable_for(operands).resolve(operands.parameters)
     arena = allocate(
-        ArraySpec((call.plan.arena_bytes,), DType.uint8, (1,), inputs[0].device), inputs[0]._stream
+        ArraySpec((executable.plan.arena_bytes,), DType.uint8, (1,), inputs[0].device),
+        inputs[0]._stream,
     )
-    tensors = [*call.constants, *inputs, *outs, arena]
-    return lambda stream: call.plan.run([each._address for each in tensors], numbers, stream)
+    tensors = [*executable.constants, *inputs, *outs, arena]
+    return lambda stream: executable.plan.run([each._address for each in tensors], numbers, stream)
 
 
 def plainly(

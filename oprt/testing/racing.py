@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from oprt import cuda
+from oprt.api.arrays import asarray, empty
 from oprt.backends.registry import ranked
 from oprt.dtypes import as_result_dtype
 from oprt.errors import Unsupported
@@ -19,7 +20,6 @@ from oprt.graph.op import Op
 from oprt.graph.registry import builtins, get_op
 from oprt.layout import Shape
 from oprt.planner.tuning import race
-from oprt.runtime.creation import asarray, empty
 from oprt.testing import launching
 from oprt.testing.samples import Subject, noise
 

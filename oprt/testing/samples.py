@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from oprt.api.options import prefer
 from oprt.backends.contract import Slack
 from oprt.backends.registry import REFERENCE
 from oprt.dtypes import DType
@@ -15,8 +16,8 @@ from oprt.graph.op import Op
 from oprt.graph.schema import REQUIRED
 from oprt.layout import Shape, dense_strides
 from oprt.plugins.declared import Declared
-from oprt.runtime.context import plain_options, prefer
-from oprt.runtime.program import OpCall
+from oprt.runtime.program import OpProgram
+from oprt.settings import plain_options
 from oprt.specs import ArraySpec
 
 Array = np.ndarray[Any, Any]
@@ -67,7 +68,7 @@ class Subject:
     def _traced(self, shapes: Sequence[Shape]) -> Any:
         specs = [ArraySpec(shape, DType.float32, dense_strides(shape), "cpu") for shape in shapes]
         try:
-            return OpCall(self.op, [], self.attributes, None).trace(specs).graph
+            return OpProgram(self.op, [], self.attributes, None).trace(specs).graph
         except OprtError as error:
             self._refusal = error
             return None

@@ -10,7 +10,7 @@ from oprt.graph.op import Op
 from oprt.layout import Layout, dense_strides
 from oprt.planner.plan import Plan
 from oprt.planner.steps import Target
-from oprt.runtime.program import OpCall
+from oprt.runtime.program import OpProgram
 from oprt.specs import ArraySpec, DeviceInfo
 from oprt.testing.samples import Subject
 
@@ -25,7 +25,7 @@ def runs(op: Op, backend: str, attributes: Mapping[str, Any] = {}) -> bool | Non
         try:
             shapes = Subject(op, attributes).shapes(16, 32, 8)
             specs = [ArraySpec(shape, dtype, dense_strides(shape), "cpu") for shape in shapes]
-            graph = OpCall(op, [], dict(attributes), backend).trace(specs).graph
+            graph = OpProgram(op, [], dict(attributes), backend).trace(specs).graph
             Plan(
                 graph, [Layout(dense_strides(value.shape)) for value in graph.inputs], None, target
             )

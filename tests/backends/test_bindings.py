@@ -18,7 +18,7 @@ from oprt.errors import DeviceError, Unsupported
 from oprt.layout import dense_strides
 from oprt.planner.plan import Plan
 from oprt.planner.steps import Target
-from oprt.runtime.program import OpCall
+from oprt.runtime.program import OpProgram
 from oprt.specs import ArraySpec, DeviceInfo
 
 cffi = pytest.importorskip("cffi", reason="needs cffi, to read the headers")
@@ -174,7 +174,7 @@ def test_a_failing_call_raises_with_its_name():
 def described(backend, op, *shapes, dtype="float32", allow_tf32=False, **attributes):
     """The one kernel of `backend` in the plan for an H100, with its descriptors made."""
     specs = [ArraySpec(shape, DType(dtype), dense_strides(shape), "cuda:0") for shape in shapes]
-    graph = OpCall(oprt.get_op(op), [], attributes, None).trace(specs).graph
+    graph = OpProgram(oprt.get_op(op), [], attributes, None).trace(specs).graph
     target = Target(DeviceInfo("cuda", "", (9, 0), 132), prefer=(backend,), allow_tf32=allow_tf32)
     plan = Plan(graph, [spec.layout for spec in specs], None, target)
     (kernel,) = [step.kernel for step in plan.steps if step.offer[1] == backend]

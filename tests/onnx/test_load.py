@@ -7,7 +7,7 @@ import pytest
 from onnx import numpy_helper
 
 import oprt
-from oprt.runtime.site import plans
+from oprt.runtime.caches import plans
 from tests.onnx.support import in_onnxruntime, parsed
 from tests.support import plan_on_gpu, random, run_python, spec
 

@@ -91,7 +91,7 @@ def test_one_kernel_each_way_and_only_the_input_saved(device):
     exact = x.detach().double().requires_grad_()
     psmish(exact).sum().backward()
     torch.testing.assert_close(x.grad, exact.grad.bfloat16())
-    plans = [plan for _, plan in oprt.runtime.site.plans.values()][-2:]
+    plans = [plan for _, plan in oprt.runtime.caches.plans.values()][-2:]
     assert [len(plan.steps) for plan in plans] == [1, 1]
 
 

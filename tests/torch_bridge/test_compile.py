@@ -160,7 +160,7 @@ def test_inductor_with_autocast_and_channels_last(mode):
 
 
 def test_opcheck(device):
-    from oprt.runtime.bridge import compiled
+    from oprt.torch import custom_op as compiled
 
     x, w, b = leaves(device, (4, 3), (5, 4), (5,))
     torch.compile(lambda: block({"w": w, "b": b}, x.T, 0.5), fullgraph=True, backend="eager")()

@@ -31,7 +31,7 @@ def test_an_inner_gradient_does_not_see_the_outer_variable(device):
 
 
 def test_outside_jit_closures_are_read_at_each_call(device):
-    data, plans = np.ones(3, np.float32), oprt.runtime.site.plans
+    data, plans = np.ones(3, np.float32), oprt.runtime.caches.plans
     for scale in (1.5, 2.5):
         data[:] += 1
         known = set(plans)

@@ -9,17 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from oprt.api import trees
+from oprt.api.torch_hooks import intercept
 from oprt.arrays.lookup import library_of
-from oprt.caching import BoundedCache
 from oprt.graph.closure import Closure
 from oprt.graph.ir import Graph, Scalar, Value
-from oprt.graph.registry import on_change
 from oprt.graph.tracing import Values, frozen
-from oprt.runtime import dispatch, trees
+from oprt.runtime import caches, dispatch
 from oprt.runtime.program import GraphProgram, Traced, record_on
-
-_programs: BoundedCache[Hashable, GraphProgram] = BoundedCache(256)
-on_change.append(_programs.clear)  # They would keep an op that has been replaced.
 
 
 def run_untraced(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
@@ -38,11 +35,11 @@ def run_untraced(function: Callable[..., Any], name: str, args: Any, kwargs: Any
     graph, captured = record_on(types, record, Closure(parameters=floats))
     fixed = {key: each.array for key, each in captured.items() if each.fixed}
     key = (_structure(graph), tuple((c.condition.key, c.message) for c in graph.checks), *fixed)
-    if (program := _programs.get(key)) is None:
-        constants = list(fixed.values())
-        program = _programs.add(key, GraphProgram(name, Traced(graph, constants)))
+    traced = Traced(graph, list(fixed.values()))
+    program = caches.graph_programs.find_or_add(key, lambda: GraphProgram(name, traced))
     closed_over = [each.array for each in captured.values() if not each.fixed]
-    return rebuilds[0](dispatch.run(program, [*closed_over, *arrays, *floats], None, ()), floats)
+    results = dispatch.run(program, [*closed_over, *arrays, *floats], intercept=intercept)
+    return rebuilds[0](results, floats)
 
 
 def _structure(graph: Graph) -> Hashable:

@@ -9,14 +9,15 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from oprt.api import trees
+from oprt.api.torch_hooks import intercept, is_being_compiled, without_gradients
 from oprt.caching import BoundedCache, enrol
 from oprt.errors import ArgumentTypeError
 from oprt.graph.closure import Closure
 from oprt.graph.tracing import Values, as_value, current_trace, frozen
 from oprt.pickling import reduced
 from oprt.planner.explanation import Explanation
-from oprt.runtime import dispatch, trees
-from oprt.runtime.bridge import is_being_compiled
+from oprt.runtime import caches, dispatch
 from oprt.runtime.program import OperandType, Program, Snapshots, Traced, record_on
 from oprt.settings import this_thread
 
@@ -25,7 +26,7 @@ def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-class FunctionCall(Program):
+class FunctionProgram(Program):
     """A function, with the structure of its arguments, and those that are not operands."""
 
     replays = has_structured_results = True
@@ -59,10 +60,10 @@ class Jitted:
         functools.update_wrapper(self, function, updated=())
         self._function, self._snapshots = function, Snapshots()
         self._token = enrol(self)
-        self._programs: BoundedCache[Any, FunctionCall] = BoundedCache(256)
-        self._traced: weakref.WeakSet[FunctionCall] = weakref.WeakSet()  # Evicted ones too.
+        self._programs: BoundedCache[Any, FunctionProgram] = BoundedCache(256)
+        self._traced: weakref.WeakSet[FunctionProgram] = weakref.WeakSet()  # Evicted ones too.
         # Its plans hold the snapshots, which must not outlive it.
-        weakref.finalize(self, dispatch.forget_programs, self._traced).atexit = False
+        weakref.finalize(self, caches.forget_programs, self._traced).atexit = False
 
     def __reduce__(self) -> Any:
         return reduced(self, self._function, (Jitted, (self._function,)))
@@ -84,16 +85,14 @@ class Jitted:
         if this_thread.trace is not None:
             return self._inside_a_trace(args, kwargs)
         if is_being_compiled():
-            from oprt.runtime.bridge.dynamo import call
+            from oprt.torch.dynamo import call
 
             return call(self._token, args, kwargs)
         leaves, structure = trees.flatten_quickly((args, kwargs))
         program = self._programs.get((structure, *map(type, leaves)))
         if program is None:
             program, leaves = self._bind((args, kwargs))
-        options, repeat = program.last_call
-        results = repeat(leaves) if options is this_thread.options else None
-        return (results or dispatch.run(program, leaves, None, ()))[0]
+        return dispatch.run(program, leaves, None, (), intercept)[0]
 
     def _inside_a_trace(self, args: Any, kwargs: Any) -> Any:
         """Its arguments are the outer trace's affair, but its closure keeps its own snapshots."""
@@ -107,9 +106,10 @@ class Jitted:
             closure.snapshot = outer
 
     def _explain(self, args: Any, kwargs: Any) -> Explanation:
-        return dispatch.explain(*self._bind((args, kwargs)), None, ())
+        with without_gradients():
+            return dispatch.explain(*self._bind((args, kwargs)))
 
-    def _bind(self, arguments: Any) -> tuple[FunctionCall, list[Any]]:
+    def _bind(self, arguments: Any) -> tuple[FunctionProgram, list[Any]]:
         leaves, structure = trees.flatten(arguments)
         flags = list(map(trees.is_operand, leaves))
         trees.refuse_hidden_arrays(
@@ -133,7 +133,7 @@ class Jitted:
             ) from None
         if program is None:
             template = trees.Template(leaves, structure, flags)
-            program = self._programs.add(key, FunctionCall(self, template))
+            program = self._programs.add(key, FunctionProgram(self, template))
             self._traced.add(program)
         return program, operands
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,17 +14,14 @@ from oprt.dtypes import DType, as_dtype
 from oprt.errors import ArgumentValueError
 from oprt.graph.ir import Graph
 from oprt.runtime import dispatch
-from oprt.runtime.context import changed
-from oprt.runtime.derived import Batched, Flags, Gradient
 from oprt.runtime.program import OperandType, Program, Traced
-from oprt.runtime.site import trace_of
-from oprt.settings import Options, this_thread
+from oprt.runtime.signature import trace_of
+from oprt.settings import Options, changed, this_thread
 from oprt.specs import ArraySpec
+from oprt.torch.programs import Batched, Gradient, reached
 
 Tensors = Sequence[Any]
 _is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
-# Weak, since a graph holds its ops, and a user's op holds what it closes over.
-_reached_in: weakref.WeakKeyDictionary[Graph, dict[Flags, list[bool]]] = weakref.WeakKeyDictionary()
 
 
 def example_size(size: Any) -> int:
@@ -37,7 +32,7 @@ def example_size(size: Any) -> int:
     return known
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Work:
     """All of a call but its tensors."""
 
@@ -46,16 +41,19 @@ class Work:
     options: Options  # Autograd runs the backward pass on a thread of its own.
     owner: object  # A program holds its function weakly, and the backward pass needs it.
 
-    def run(self, tensors: Tensors) -> list[Any]:
-        operands = [*tensors, *self.numbers]
+    def run(self, tensors: Tensors, program: Program | None = None) -> list[Any]:
+        """Its own program, or another that takes the same numbers."""
+        program, operands = program or self.program, (*tensors, *self.numbers)
         if self.options == this_thread.options:
-            return list(dispatch.run(self.program, operands, None, ()))
+            return list(dispatch.run(program, operands))
         with changed(**self.options._asdict()):
-            return list(dispatch.run(self.program, operands, None, ()))
+            return list(dispatch.run(program, operands))
 
-    def derived(self, program: Program) -> Work:
-        options = self.options._replace(stream=None, is_profiled=False)  # These end with the call.
-        return Work(program, self.numbers, options, self.owner)
+    def lasting(self) -> Work:
+        """Without the options that end with the call."""
+        if self.options.stream is None and not self.options.is_profiled:
+            return self
+        return replace(self, options=self.options._replace(stream=None, is_profiled=False))
 
     def types(
         self, tensors: Tensors, size_of: Callable[[Any], int] = example_size
@@ -84,22 +82,12 @@ def gradients(
     """From the inputs alone, and through `apply`, so that they can be differentiated in turn."""
     present = tuple(dy is not None and dy.is_floating_point() for dy in cotangents)
     given = [dy for dy, flag in zip(cotangents, present, strict=True) if flag]
-    wanted = tuple(map(operator.and_, needed, _reached(graph, present)[-len(tensors) :]))
+    wanted = tuple(map(operator.and_, needed, reached(graph, present)[-len(tensors) :]))
     if not any(wanted):
         return [None] * len(tensors)
     program = Gradient.of(work.program, (wanted, present))
-    found = iter(apply(work.derived(program), [*tensors, *given]))
+    found = iter(apply(replace(work.lasting(), program=program), [*tensors, *given]))
     return [next(found) if flag else None for flag in wanted]
-
-
-def _reached(graph: Graph, outputs: Flags) -> list[bool]:
-    """The inputs that these outputs use. An optimizer treats no gradient otherwise than zeros."""
-    known = _reached_in.setdefault(graph, {})
-    if outputs not in known:
-        chosen = list(itertools.compress(graph.outputs, outputs))
-        used = {*chosen, *(value for node in graph.needed_for(chosen) for value in node.inputs)}
-        known[outputs] = [value in used for value in graph.inputs]
-    return known[outputs]
 
 
 def batched(apply: Apply, work: Work, tensors: Tensors, axes: Sequence[int | None]) -> Tensors:
@@ -111,10 +99,13 @@ def batched(apply: Apply, work: Work, tensors: Tensors, axes: Sequence[int | Non
     return apply(replace(work, program=program), moved)
 
 
+def is_plain(tensor: Any) -> bool:
+    return type(tensor) in PLAIN_TYPES and not _is_transformed(tensor)
+
+
 def is_traced(tensor: Any) -> bool:
     """Whether it stands for a tensor that a compiled graph will have."""
-    is_plain = type(tensor) in PLAIN_TYPES and not _is_transformed(tensor)
-    return not is_plain and bool(torch._subclasses.fake_tensor.is_fake(tensor))
+    return not is_plain(tensor) and bool(torch._subclasses.fake_tensor.is_fake(tensor))
 
 
 def needs_torch(tensors: Tensors) -> bool:

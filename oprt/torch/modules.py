@@ -8,35 +8,14 @@ from typing import Any, ClassVar
 import torch
 
 from oprt import ops
+from oprt.api.arrays import asarray
+from oprt.api.jit import jit
+from oprt.api.torch_hooks import is_being_compiled
 from oprt.caching import enrolled
 from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
 from oprt.graph.op import Op
 from oprt.graph.registry import get_op
-from oprt.runtime import bridge
-from oprt.runtime.creation import asarray
-from oprt.runtime.jit import jit
-
-__all__ = [
-    "Activation",
-    "Celu",
-    "Clip",
-    "Elu",
-    "FastGelu",
-    "FusedLinear",
-    "Gelu",
-    "HardSigmoid",
-    "HardSwish",
-    "LeakyRelu",
-    "Mish",
-    "PSmish",
-    "Relu",
-    "Selu",
-    "Sigmoid",
-    "Softplus",
-    "Softsign",
-    "Swish",
-    "Tanh",
-]
+from oprt.torch.work import needs_torch
 
 
 class Activation(torch.nn.Module):  # type: ignore[misc]
@@ -223,8 +202,9 @@ class _BuiltIn(Activation):
     def _overwrite(self, x: Any, *others: Any) -> Any:
         """These ops are pointwise, so one kernel does it, unless torch has to follow the call."""
         settings = self.settings()
-        is_followed = bridge.is_being_compiled() or bridge.needs_of([x, *settings.values()])[0]
-        if is_followed or not x.is_floating_point():  # Its result may be of another dtype.
+        tensors = [each for each in (x, *settings.values()) if isinstance(each, torch.Tensor)]
+        # An integer's result is of another dtype.
+        if is_being_compiled() or needs_torch(tensors) or not x.is_floating_point():
             return super()._overwrite(x, *others)
         return self.op(x, *others, out=x, **settings)
 

@@ -15,11 +15,10 @@ from oprt.arrays.lookup import TENSORS
 from oprt.arrays.tensor import Tensor
 from oprt.errors import ArgumentValueError, MissingPackageError
 from oprt.layout import memory_order
-from oprt.runtime.bridge import rules
-from oprt.runtime.bridge.rules import Tensors, Work, example_size
-from oprt.runtime.bridge.sizes import Rule, shapes_by, size_rule
-from oprt.runtime.site import Site
+from oprt.runtime.signature import Signature
 from oprt.settings import this_thread
+from oprt.torch.sizes import Rule, shapes_by, size_rule
+from oprt.torch.work import Tensors, Work, example_size, gradients
 
 
 @dataclass
@@ -104,7 +103,7 @@ def _outputs(tensors: Tensors, key: str, lease: Any) -> list[Any]:
     for at, x in enumerate(tensors):
         strides = tuple(map(example_size, x.stride()))
         operands[at] = Tensor(0, operands[at]._replace(strides=strides, device=device), None, None)
-    _, plan = Site(work.program, operands, [], TENSORS, device, work.options).prepare(())
+    _, plan = Signature(work.program, operands, [], TENSORS, device, work.options).prepare(())
     results = [
         torch.empty_permuted(
             shape,
@@ -128,7 +127,7 @@ def _backward(context: Any, cotangents: Tensors) -> tuple[Any, None, None]:
     work, wanted = _entry(context.key).work, context.needs_input_grad[0]
     graph, leased = work.traced(tensors).graph, functools.partial(apply, lease=lease)
     cotangents = cotangents[: len(graph.outputs)]
-    return rules.gradients(leased, work, graph, tensors, wanted, cotangents), None, None
+    return gradients(leased, work, graph, tensors, wanted, cotangents), None, None
 
 
 _SCHEMA = "(Tensor[] tensors, str key, Tensor? lease) -> Tensor[]"

@@ -38,6 +38,16 @@ flatten_quickly: Callable[[Any], tuple[list[Any], optree.PyTreeSpec]]
 flatten_quickly = functools.partial(optree.tree_flatten, namespace=NAMESPACE)
 
 
+def tree_map(function: Callable[..., Any], tree: Any, /, *others: Any) -> Any:
+    """`tree`, with each leaf replaced by `function` of it and of its match in each of the `others`.
+
+    A tree is any nesting of dicts, tuples, lists and layers. None is an empty branch.
+    """
+    leaves, structure = flatten_quickly(tree)
+    matches = map(Template(leaves, structure, [True] * len(leaves)).matching, others)
+    return structure.unflatten([function(*each) for each in zip(leaves, *matches, strict=True)])
+
+
 def is_array(leaf: Any) -> bool:
     if isinstance(leaf, np.generic | type):
         return False

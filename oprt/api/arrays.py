@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from oprt.api.run_op import evaluate
 from oprt.arrays.devices import current_stream, default_device, device_name
 from oprt.arrays.lookup import HOST, library_of
 from oprt.arrays.tensor import Tensor, allocate, copied, moved
 from oprt.dtypes import as_result_dtype
 from oprt.graph.registry import builtins
 from oprt.layout import checked_shape, dense_strides, may_overlap_itself
-from oprt.runtime.eager import evaluate
 from oprt.specs import ArraySpec
 
 

@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any, Generic, Self, TypeVar
 
-from oprt.caching import BoundedCache
+from oprt.backends.registry import is_claimed_by_choice
 from oprt.dtypes import DType
 from oprt.graph import tracing
 from oprt.graph.closure import Closure
 from oprt.graph.ir import Graph, Value
 from oprt.graph.tracing import Values, current_trace
+from oprt.runtime import caches
 from oprt.runtime.program import OperandType, Program, Snapshots, Traced, record_on
-from oprt.runtime.site import trace_of
+from oprt.runtime.signature import trace_of
 from oprt.settings import this_thread
 from oprt.specs import ArraySpec
 from oprt.transforms.autodiff import backward, or_zeros
 from oprt.transforms.batching import all_batched, batch
-
-# Programs are compared by identity, so each must be made once. A key begins with its base.
-programs: BoundedCache[Any, Any] = BoundedCache(4096)
-
+from oprt.transforms.residuals import Split
 
 Setting = TypeVar("Setting")
 Flags = tuple[bool, ...]
 
 
 class Derived(Program, Generic[Setting]):
-    is_derived = True
-
     def __init__(self, base: Program, setting: Setting) -> None:
         self.base, self.setting = base, setting
         self.name, self.backend, self.replays = base.name, base.backend, base.replays
@@ -37,7 +36,7 @@ class Derived(Program, Generic[Setting]):
     @classmethod
     def of(cls, base: Program, setting: Setting) -> Self:
         key = (base, cls, setting)
-        made: Self = programs.get(key) or programs.add(key, cls(base, setting))
+        made: Self = caches.derived_programs.find_or_add(key, lambda: cls(base, setting))
         return made
 
     @property
@@ -109,6 +108,65 @@ class Gradient(Derived[tuple[Flags, Flags]]):
             return tuple(map(or_zeros, found, chosen))
 
         return _traced(types, record)
+
+
+class Forward(Derived[tuple[Traced, Flags, tuple[str, ...]]]):
+    """One trace of a flat program, which also gives the residuals that `Backward` takes.
+
+    Its setting is that trace, the arrays whose gradients are wanted, and the preferred backends.
+    """
+
+    def __init__(self, base: Program, setting: tuple[Traced, Flags, tuple[str, ...]]) -> None:
+        super().__init__(base, setting)
+        self.traced, self.wanted, prefer = setting
+        self.output_count = len(self.traced.graph.outputs)
+        self._backward: dict[Flags, Backward] = {}
+        flags = [*[False] * len(self.traced.constants), *self.wanted]
+        self.split = Split(
+            self.traced.graph, flags, functools.partial(is_claimed_by_choice, prefer)
+        )
+
+    def trace(self, types: Sequence[OperandType]) -> Traced:
+        return replace(self.traced, graph=self.split.forward)
+
+    def backward(self, has_cotangent: Flags) -> Backward:
+        if has_cotangent not in self._backward:
+            self._backward[has_cotangent] = Backward(self, has_cotangent)
+        return self._backward[has_cotangent]
+
+
+class Backward(Derived[Flags]):
+    """Takes the arrays, residuals and cotangents, and gives the gradients that `gives` marks.
+
+    Its setting says which outputs have a cotangent.
+    """
+
+    base: Forward
+
+    def __init__(self, base: Forward, setting: Flags) -> None:
+        super().__init__(base, setting)
+        used = reached(base.traced.graph, setting)[-len(base.wanted) :]
+        self.gives = tuple(map(operator.and_, base.wanted, used))
+
+    def trace(self, types: Sequence[OperandType]) -> Traced:
+        forward, count = self.base, len(self.gives)
+        end = count + len(forward.split.residuals)
+
+        def record(*operands: Value) -> Values:
+            _, inputs = _with_constants(forward.traced, operands[:count])
+            given = iter(operands[end:])
+            cotangents = [next(given) if flag else None for flag in self.setting]
+            gradients = forward.split.record_backward(inputs, operands[count:end], cotangents)
+            return tuple(compress(gradients, compress(self.gives, forward.wanted)))
+
+        return _traced(types, record)
+
+
+def reached(graph: Graph, outputs: Flags) -> list[bool]:
+    """The inputs that these outputs use. An optimizer treats no gradient otherwise than zeros."""
+    chosen = list(compress(graph.outputs, outputs))
+    used = {*chosen, *(value for node in graph.needed_for(chosen) for value in node.inputs)}
+    return [value in used for value in graph.inputs]
 
 
 class Batched(Derived[Flags]):

@@ -1,15 +1,11 @@
-"""The bridge to PyTorch's autograd, vmap, autocast and compiler. This module does not load torch.
-
-`rules` holds what they need to know of a program. `eager` hands that to torch as an autograd
-function, and `compiled` as a custom op, to which `dynamo` leads torch.compile.
-"""
+"""Noticing that torch must take part in a call. This module does not load it."""
 
 import contextlib
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from oprt.dtypes import DType
+from oprt.runtime.program import Program
 
 
 def _is_dynamo_loaded() -> bool:
@@ -29,14 +25,14 @@ def is_being_compiled() -> bool:
     return bool(torch.compiler.is_dynamo_compiling())
 
 
-def needs_of(operands: Sequence[Any]) -> tuple[bool, DType | None]:
-    """Whether torch must take part in the call, not only lend memory, and its autocast's dtype."""
+def intercept(program: Program, operands: Sequence[Any], device: Any) -> Any:
+    """For `dispatch.run`."""
     kind = getattr(sys.modules.get("torch"), "Tensor", ())
-    if not (tensors := [each for each in operands if isinstance(each, kind)]):
-        return False, None
-    from oprt.runtime.bridge import rules
+    if not any(isinstance(each, kind) for each in operands):
+        return None
+    from oprt.torch import autograd
 
-    return rules.needs_torch(tensors), rules.autocast_dtype(tensors[0])
+    return autograd.intercept(program, operands, device)
 
 
 def without_gradients() -> contextlib.AbstractContextManager[Any]:

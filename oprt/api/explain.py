@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from oprt.api.jit import Jitted
+from oprt.api.net import Net
+from oprt.api.run_op import explain_op
 from oprt.graph.op import Op
 from oprt.graph.registry import get_op
 from oprt.planner.explanation import Explanation
-from oprt.runtime.eager import explain_op
-from oprt.runtime.jit import Jitted
-from oprt.runtime.net import Net
 
 
 def explain(target: str | Callable[..., Any] | Net, /, *args: Any, **kwargs: Any) -> Explanation:

@@ -1,30 +1,28 @@
-"""Tracing and planning a program for one kind of operands, through the caches of both."""
+"""All that a call depends on but its addresses and numbers, and the plan that follows from it."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from oprt.arrays.devices import chosen_stream, device_info, on_device_of
 from oprt.arrays.library import NativeLibrary
 from oprt.arrays.tensor import Tensor, allocate, moved
-from oprt.caching import BoundedCache
 from oprt.dtypes import DType
-from oprt.errors import OprtError
 from oprt.graph.ir import Graph
 from oprt.graph.tracing import recording_into
 from oprt.planner.lowering import lowered
 from oprt.planner.plan import Plan
 from oprt.planner.steps import Offer, Target
+from oprt.runtime import caches
 from oprt.runtime.collector import collector_paused
-from oprt.runtime.debugging import run_checked
-from oprt.runtime.folding import folded
+from oprt.runtime.constant_folding import folded
+from oprt.runtime.debug import run_checked
 from oprt.runtime.overlap import require_fit
-from oprt.runtime.program import OperandType, Program, Traced
+from oprt.runtime.program import OperandType, Program, Traced, naming
 from oprt.settings import Options
 from oprt.specs import ArraySpec
 
@@ -36,14 +34,11 @@ class Prepared(NamedTuple):
     plan: Plan
 
 
-# Each key begins with its program.
-traces: BoundedCache[Any, Traced] = BoundedCache(1024)
-plans: BoundedCache[Any, Prepared] = BoundedCache(1024)
 _uploads: weakref.WeakValueDictionary[tuple[Tensor, str], Tensor] = weakref.WeakValueDictionary()
 
 
-class Site:
-    """All that a call depends on but its addresses and numbers. It holds on to no array."""
+class Signature:
+    """It holds on to no array."""
 
     def __init__(
         self,
@@ -68,7 +63,8 @@ class Site:
         options = self.options
         choices = options._replace(device=None, stream=None, is_profiled=False, replay=None)
         key = (self.program, self.types, self.outs, self.device, choices, vetoes)
-        if known := plans.get(key):
+        known: Prepared | None = caches.plans.find(key)
+        if known:
             return known
         with on_device_of(self.stream), recording_into(None), collector_paused():
             traced = trace_of(self.program, self.types)
@@ -95,7 +91,10 @@ class Site:
                 _wait_for(constants)
             inputs = [spec.layout for spec in (*(each._spec for each in constants), *self.inputs)]
             plan = Plan(graph, inputs, [spec.layout for spec in self.outs], target)
-        return plans.add(key, Prepared(replace(traced, graph=graph, constants=constants), plan))
+        caches.plans.add(
+            key, known := Prepared(replace(traced, graph=graph, constants=constants), plan)
+        )
+        return known
 
     def _on_device(self, constant: Tensor) -> Tensor:
         """Plans share one copy of a constant, which is freed with the last of them."""
@@ -124,13 +123,4 @@ def _wait_for(tensors: Sequence[Tensor]) -> None:
 def trace_of(program: Program, types: Sequence[OperandType]) -> Traced:
     """Traces are shared between layouts and devices too."""
     key = (program, *(x[:2] if isinstance(x, ArraySpec) else x for x in types))
-    return traces.get(key) or traces.add(key, program.trace(types))
-
-
-@contextlib.contextmanager
-def naming(program: Program) -> Iterator[None]:
-    try:
-        yield
-    except OprtError as error:
-        error.within(program.name)
-        raise
+    return caches.traces.find_or_add(key, lambda: program.trace(types))

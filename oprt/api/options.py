@@ -11,17 +11,7 @@ from oprt.arrays.devices import device_name
 from oprt.backends.registry import get_backend
 from oprt.cuda.handles import handle_and_owner, is_lent_by, stream_key
 from oprt.errors import ArgumentTypeError
-from oprt.settings import ChosenStream, Options, this_thread
-
-
-@contextlib.contextmanager
-def changed(**changes: Any) -> Iterator[None]:
-    outer = this_thread.options
-    try:
-        this_thread.options = outer._replace(**changes)
-        yield
-    finally:
-        this_thread.options = outer
+from oprt.settings import ChosenStream, changed, this_thread
 
 
 @contextlib.contextmanager
@@ -67,11 +57,6 @@ def options(
         return changed(**changes)
     handle_and_owner(stream)  # Refuses a bad one at once.
     return _on_stream(stream, **changes)
-
-
-def plain_options(device: str | None = None) -> contextlib.AbstractContextManager[None]:
-    """No preference and no tuning, whatever the caller has set."""
-    return changed(**Options(device=device)._asdict())
 
 
 @contextlib.contextmanager

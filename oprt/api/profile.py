@@ -11,8 +11,7 @@ from typing import Any
 
 from oprt.planner.plan import Numbers, Plan
 from oprt.planner.steps import Step
-from oprt.runtime.context import changed
-from oprt.settings import this_thread
+from oprt.settings import changed, this_thread
 
 
 @dataclass(frozen=True)

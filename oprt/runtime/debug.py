@@ -12,7 +12,7 @@ from oprt.graph.registry import builtins
 from oprt.graph.tracing import recording_into
 from oprt.planner.plan import Numbers, Plan
 from oprt.planner.steps import Step
-from oprt.runtime.context import plain_options
+from oprt.settings import plain_options
 from oprt.specs import ArraySpec
 
 

@@ -8,8 +8,7 @@ from oprt import cuda
 from oprt.arrays.devices import CPU, default_device, device_name
 from oprt.arrays.lookup import libraries_in_use
 from oprt.errors import ArgumentValueError
-from oprt.runtime.dispatch import forget_streams
-from oprt.runtime.replay import replays
+from oprt.runtime import caches
 
 if TYPE_CHECKING:
     from oprt.cuda.device import Gpu
@@ -52,8 +51,8 @@ def set_memory_limit(limit: int | None, device: Any = None) -> None:
 
 def empty_cache() -> None:
     """Give the pools' unused memory back to the driver, and start `peak_allocated` afresh."""
-    replays.clear()
+    caches.arenas.clear()
     for gpu in list(cuda.started.values()):
-        forget_streams(gpu.finished_streams())
+        caches.forget_streams(gpu.finished_streams())
         gpu.pool.trim()
         gpu.pool.reset_peak()

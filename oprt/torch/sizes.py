@@ -10,7 +10,7 @@ import torch
 
 from oprt.errors import OprtError
 from oprt.layout import Shape
-from oprt.runtime.bridge.rules import Tensors, Work, example_size
+from oprt.torch.work import Tensors, Work, example_size
 
 SMALLEST, LARGE = 2, 2**16  # torch pins sizes under 2. Between these, any clamp shows.
 

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from oprt.api.jit import Jitted
 from oprt.backends.registry import get_backend
 from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError, UnknownNameError, hint
 from oprt.graph.ir import Graph, Scalar, Value
 from oprt.graph.op import Op, as_outputs
 from oprt.graph.registry import builtins, get_op
 from oprt.graph.tracing import Environment, as_value, current_trace
-from oprt.runtime.jit import Jitted
 from oprt.transforms.autodiff import as_cotangents, backward, filled_like, or_zeros
 
 Names = tuple[str, ...]

@@ -20,6 +20,7 @@ from oprt.caching import BoundedCache
 from oprt.dtypes import DType
 from oprt.errors import ArgumentValueError
 from oprt.planner.plan import Numbers, Plan
+from oprt.runtime import caches
 from oprt.settings import Options
 from oprt.specs import ArraySpec
 
@@ -28,13 +29,10 @@ if TYPE_CHECKING:
 
 FEWEST_LAUNCHES = 3  # Launching a graph costs about as much as two kernels.
 LARGEST_ARENA = 64 << 20  # Kernels on more data than this take longer than launching them does.
-GRAPHS_OF_A_RUN = 8
+GRAPHS_OF_A_SEGMENT = 8
 REPLAYS_A_CAPTURE = 50  # So that capturing can never take more time than replaying has saved.
 CAPTURE_FAILURES = 3  # After these, the cause is in the steps and not in another thread.
 PATIENCE = 12  # Calls in a row with no graph, before the addresses to blame are left out.
-
-# Each holds an arena, so only the newest few are kept.
-replays: BoundedCache[Any, Replay] = BoundedCache(32)
 
 
 def suits(plan: Plan, options: Options) -> bool:
@@ -45,48 +43,39 @@ def suits(plan: Plan, options: Options) -> bool:
     return is_allowed and len(plan.steps) >= FEWEST_LAUNCHES and plan.arena_bytes <= LARGEST_ARENA
 
 
-def try_to_run(
-    key: Any, plan: Plan, stream: Stream, addresses: list[int], numbers: Numbers
-) -> bool:
-    """Run the plan, unless another thread has its arena."""
-    replay = replays.get(key) or replays.add(key, Replay(plan, stream))
-    if not replay.lock.acquire(blocking=False):
-        return False
-    try:
-        replay.run([*addresses, replay.arena._address], numbers)
-    finally:
-        replay.lock.release()
-    return True
+class _Arena:
+    """Graphs hold its address. A stream runs one at a time, but threads must queue in turn."""
+
+    def __init__(self, size: int, stream: Stream) -> None:
+        size = 1 << max(size - 1, 0).bit_length()  # Growing puts all its graphs out of use.
+        self.memory = allocate(ArraySpec((size,), DType.uint8, (1,), stream.gpu.name), stream)
+        self.size, self.lock = size, threading.Lock()
 
 
-class _Run:
+class _Segment:
     """Consecutive steps, and their graphs by the addresses in `slots`, if they can have any."""
 
     def __init__(self, steps: range, slots: list[int]) -> None:
         self.steps, self.slots = steps, slots
         self.key = operator.itemgetter(*slots, *slots[:1]) if slots else None  # Always a tuple.
-        self.graphs: BoundedCache[Any, Any] = BoundedCache(GRAPHS_OF_A_RUN)
+        self.graphs: BoundedCache[Any, Any] = BoundedCache(GRAPHS_OF_A_SEGMENT)
         self.misses: deque[Any] = deque(maxlen=PATIENCE)
         self.missed_in_a_row = self.failures = 0
-        self.credit: float = GRAPHS_OF_A_RUN  # The captures that it may make.
+        self.credit: float = GRAPHS_OF_A_SEGMENT  # The captures that it may make.
 
-    def restless_slots(self) -> set[int]:
+    def changing_slots(self) -> set[int]:
         columns = zip(*self.misses, strict=True)
         variety = {slot: len(set(seen)) for slot, seen in zip(self.slots, columns, strict=False)}
-        bar = max(min(max(variety.values()), GRAPHS_OF_A_RUN // 2), 2)
+        bar = max(min(max(variety.values()), GRAPHS_OF_A_SEGMENT // 2), 2)
         return {slot for slot, count in variety.items() if count >= bar}
 
 
 class Replay:
-    """For one plan on one stream. Its `arena` is fixed, so one thread at a time may use it."""
+    """For one plan on one stream."""
 
     def __init__(self, plan: Plan, stream: Stream) -> None:
         self._plan, self._stream = plan, stream
-        self.arena = allocate(
-            ArraySpec((plan.arena_bytes,), DType.uint8, (1,), stream.gpu.name), stream
-        )
-        self.lock = threading.Lock()
-        self._restless: set[int] = set()
+        self._changing: set[int] = set()
         self._divide()
 
     def _divide(self) -> None:
@@ -94,48 +83,65 @@ class Replay:
 
         def is_steady(at: int) -> bool:
             takes_floats = any(scalar.varies for scalar in plan.steps[at].kernel.scalars)
-            return not takes_floats and self._restless.isdisjoint(plan.slots_used[at])
+            return not takes_floats and self._changing.isdisjoint(plan.slots_used[at])
 
-        self.runs = []
+        self._segments = []
         for steady, group in itertools.groupby(range(len(plan.steps)), is_steady):
             steps = list(group)
             slots = sorted(set().union(*(plan.slots_used[at] for at in steps)))
             is_graph = steady and len(steps) >= FEWEST_LAUNCHES
-            self.runs.append(_Run(range(steps[0], steps[-1] + 1), slots if is_graph else []))
+            self._segments.append(
+                _Segment(range(steps[0], steps[-1] + 1), slots if is_graph else [])
+            )
 
-    def run(self, addresses: list[int], numbers: Numbers) -> None:
+    def try_to_run(self, addresses: list[int], numbers: Numbers) -> bool:
+        """Run the plan, unless another thread has the stream's arena."""
+        arena = caches.arenas.get(self._stream)
+        if arena is None or arena.size < self._plan.arena_bytes:
+            arena = caches.arenas[self._stream] = _Arena(self._plan.arena_bytes, self._stream)
+        if not arena.lock.acquire(blocking=False):
+            return False
+        try:
+            self._run([*addresses, arena.memory._address], numbers)
+        finally:
+            arena.lock.release()
+        return True
+
+    def _run(self, addresses: list[int], numbers: Numbers) -> None:
         stream, has_lost_patience = self._stream, False
-        for run in self.runs:
-            if run.key and (graph := self._graph(run, run.key(addresses), addresses, numbers)):
+        for segment in self._segments:
+            if segment.key and (
+                graph := self._graph(segment, segment.key(addresses), addresses, numbers)
+            ):
                 graph.launch(stream)
             else:
-                self._plan.run(addresses, numbers, stream, run.steps)
-                if run.missed_in_a_row >= PATIENCE:
-                    self._restless |= run.restless_slots()
+                self._plan.run(addresses, numbers, stream, segment.steps)
+                if segment.missed_in_a_row >= PATIENCE:
+                    self._changing |= segment.changing_slots()
                     has_lost_patience = True
         if has_lost_patience:
             self._divide()
 
-    def _graph(self, run: _Run, key: Any, addresses: list[int], numbers: Numbers) -> Any:
+    def _graph(self, segment: _Segment, key: Any, addresses: list[int], numbers: Numbers) -> Any:
         """The graph for these addresses. One is captured when they come a second time."""
-        if (graph := run.graphs.get(key)) is not None:
-            run.missed_in_a_row = 0
-            run.credit = min(run.credit + 1 / REPLAYS_A_CAPTURE, GRAPHS_OF_A_RUN)
+        if (graph := segment.graphs.get(key)) is not None:
+            segment.missed_in_a_row = 0
+            segment.credit = min(segment.credit + 1 / REPLAYS_A_CAPTURE, GRAPHS_OF_A_SEGMENT)
             return graph
-        run.missed_in_a_row += 1
-        is_back = key in run.misses
-        run.misses.append(key)
-        if not is_back or run.credit < 1:
+        segment.missed_in_a_row += 1
+        is_back = key in segment.misses
+        segment.misses.append(key)
+        if not is_back or segment.credit < 1:
             return None
-        run.credit -= 1
+        segment.credit -= 1
         from oprt.cuda.graphs import capture
 
         try:
             graph = capture(
-                self._stream.gpu, lambda on: self._plan.run(addresses, numbers, on, run.steps)
+                self._stream.gpu, lambda on: self._plan.run(addresses, numbers, on, segment.steps)
             )
         except Exception:  # Plain launches will either work, or raise it again.
-            run.missed_in_a_row, run.failures = 0, run.failures + 1
-            run.key = run.key if run.failures < CAPTURE_FAILURES else None
+            segment.missed_in_a_row, segment.failures = 0, segment.failures + 1
+            segment.key = segment.key if segment.failures < CAPTURE_FAILURES else None
             return None
-        return run.graphs.add(key, graph)
+        return segment.graphs.add(key, graph)

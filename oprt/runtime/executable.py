@@ -1,24 +1,25 @@
-"""A program, prepared for one kind of operands. Running it is an allocation and a launch."""
+"""A program, planned for one signature. Running it is an allocation and a launch."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from itertools import compress
 from typing import TYPE_CHECKING, Any
 
+from oprt.arrays.library import Recogniser
 from oprt.arrays.lookup import TENSORS
 from oprt.arrays.tensor import Tensor
 from oprt.cuda.handles import LEGACY_STREAM
 from oprt.dtypes import DType
 from oprt.graph.ir import Parameters
+from oprt.picking import picker
 from oprt.planner.plan import Numbers, Plan, VetoError
 from oprt.planner.steps import Offer
-from oprt.runtime import replay
-from oprt.runtime.debugging import run_checked
+from oprt.runtime import cuda_graphs
+from oprt.runtime.debug import run_checked
 from oprt.runtime.overlap import OverlapCheck
-from oprt.runtime.program import NUMBERS
-from oprt.runtime.site import Site, Vetoes, naming
+from oprt.runtime.program import NUMBERS, naming
+from oprt.runtime.signature import Signature, Vetoes
 from oprt.settings import this_thread
 from oprt.specs import ArraySpec
 
@@ -26,26 +27,28 @@ if TYPE_CHECKING:
     from oprt.cuda.streams import Stream
 
 
-class Call:
-    def __init__(self, site: Site, vetoes: Vetoes = ()) -> None:
-        self.site, self._vetoes = site, vetoes
-        traced, self.plan = site.prepare(vetoes)
+class Executable:
+    def __init__(self, signature: Signature, vetoes: Vetoes = ()) -> None:
+        self.signature, self._vetoes = signature, vetoes
+        traced, self.plan = signature.prepare(vetoes)
         self.constants = traced.constants
         self.graph, self.rebuild = traced.graph, traced.rebuild
-        self._stream = stream = site.stream
+        self._stream = stream = signature.stream
         self.overlap = (
-            OverlapCheck([*site.inputs, *site.outs], len(site.outs), self.graph)
-            if site.outs
+            OverlapCheck([*signature.inputs, *signature.outs], len(signature.outs), self.graph)
+            if signature.outs
             else None
         )
 
-        results = [] if site.outs else self.plan.outputs
-        specs = [ArraySpec(v.shape, v.dtype, strides, site.device) for v, strides in results]
-        self._allocators = [site.library.allocator(spec, site.own_stream) for spec in specs]
+        results = [] if signature.outs else self.plan.outputs
+        specs = [ArraySpec(v.shape, v.dtype, strides, signature.device) for v, strides in results]
+        self._allocators = [
+            signature.library.allocator(spec, signature.own_stream) for spec in specs
+        ]
         size = self.plan.arena_bytes
         # It is freed as soon as the launches are queued, so it must belong to their stream.
-        owner = site.library if stream is site.own_stream else TENSORS
-        arena = ArraySpec((size,), DType.uint8, (1,), site.device)
+        owner = signature.library if stream is signature.own_stream else TENSORS
+        arena = ArraySpec((size,), DType.uint8, (1,), signature.device)
         self._allocate_arena = owner.allocator(arena, stream) if size else None
         self._arena_is_reserved = owner.reserves_for_graphs
         self._is_captured = (
@@ -56,67 +59,50 @@ class Call:
         if stream and self.constants and not stream.is_lent:
             weakref.finalize(self, _outlast_work, stream, self.constants).atexit = False
         self._constant_addresses = [tensor._address for tensor in self.constants]
-        self.streams = {*site.homes, site.own_stream, stream}
+        self.streams = {*signature.homes, signature.own_stream, stream}
         self._other_streams = [each for each in self.streams if each and each is not stream]
         self._bound: tuple[Parameters | None, Numbers] = (None, [])
-        self.repeat: Callable[[Sequence[Any]], list[Any] | None] | None = None
-        self._fallbacks: dict[Offer, Call] = {}
+        self.recognise: Recogniser | None = None
+        self._fallbacks: dict[Offer, Executable] = {}
         is_plain = len(self._allocators) == 1 and not (self._other_streams or self.constants)
-        is_watched = site.options.is_profiled or site.options.debug
-        self._sole_launch = (
-            self.plan.sole_launch if is_plain and stream and not is_watched else None
-        )
-        self._replays = (
-            site.program.replays and replay.suits(self.plan, site.options) and not is_watched
-        )
-
-    def learn_to_repeat(self, operands: Sequence[Any]) -> None:
-        """Set `repeat`, which runs on operands just like these, and gives None for any others.
-
-        Most calls are like the one before, and that is quicker to confirm than a key is to build.
-        """
-        kinds = [*map(type, operands)]
-        is_number = [kind in NUMBERS for kind in kinds]
-        is_array = [not flag for flag in is_number]
-        recognise = self.site.library.recogniser([*compress(operands, is_array)])
-        if recognise is None:
-            return
-        run, stream, is_captured = self.run, self._stream, self._is_captured
-
-        def with_numbers(operands: Sequence[Any]) -> list[Any] | None:
-            addresses = [*map(type, operands)] == kinds and recognise(
-                [*compress(operands, is_array)]
-            )
-            return run(addresses, [*compress(operands, is_number)], operands) if addresses else None
-
-        def arrays_alone(operands: Sequence[Any]) -> list[Any] | None:
-            return run(addresses, [], operands) if (addresses := recognise(operands)) else None
-
-        self.repeat = with_numbers if any(is_number) else arrays_alone
-        launch = self._sole_launch
+        is_watched = signature.options.is_profiled or signature.options.debug
         # With one GPU, no other's context can be current.
-        if any(is_number) or self.rebuild or not (launch and stream and stream.gpu.is_alone):
-            return
-        call, (scalars, *_) = self.resolve([])
-        (make,) = self._allocators
+        is_direct = is_plain and stream and stream.gpu.is_alone and not is_watched
+        self._sole_launch = self.plan.sole_launch if is_direct else None
+        replays = signature.program.replays and cuda_graphs.suits(self.plan, signature.options)
+        is_replayed = replays and stream and not is_watched
+        self._replay = cuda_graphs.Replay(self.plan, stream) if stream and is_replayed else None
 
-        def one_launch(operands: Sequence[Any]) -> list[Any] | None:
-            if addresses := recognise(operands):
-                try:
-                    if is_captured and is_captured():
-                        return None
-                    array, address = make()
-                    launch(addresses, (address,), scalars, 0, stream)
-                except Exception:  # Such as a thread with no context. `run` mends or reports it.
-                    return None
-                return [array]
+    def learn_to_recognise(self, operands: Sequence[Any]) -> None:
+        """Most calls are like the one before, and that is quicker to confirm than to describe."""
+        numbers = [at for at, operand in enumerate(operands) if type(operand) in NUMBERS]
+        self._arrays_in = picker([at for at in range(len(operands)) if at not in numbers])
+        self._numbers_in = picker(numbers)
+        self._number_types = [type(operands[at]) for at in numbers]
+        self.recognise = self.signature.library.recogniser(self._arrays_in(operands))
+
+    def run_if_alike(self, operands: Sequence[Any]) -> list[Any] | None:
+        """The fast path. It gives None for operands that are not just like those it has learnt."""
+        arrays, parameters = operands, ()
+        if self._number_types:
+            arrays, parameters = self._arrays_in(operands), tuple(self._numbers_in(operands))
+            if [*map(type, parameters)] != self._number_types:
+                return None
+        if not (addresses := self.recognise(arrays)):  # type: ignore[misc]
             return None
+        bound, numbers = self._bound
+        if self._sole_launch and bound == parameters:
+            try:
+                if not (self._is_captured and self._is_captured()):
+                    array, address = self._allocators[0]()
+                    self._sole_launch(addresses, (address,), numbers[0], 0, self._stream)
+                    return [self.rebuild([array], parameters) if self.rebuild else array]
+            except Exception:  # Such as a thread with no context. `run` mends or reports it.
+                pass
+        return self.run(addresses, parameters, operands)
 
-        if call is self:
-            self.repeat = one_launch
-
-    def resolve(self, parameters: Parameters) -> tuple[Call, Numbers]:
-        """The call that can take these numbers, which is this one unless a kernel refuses them."""
+    def resolve(self, parameters: Parameters) -> tuple[Executable, Numbers]:
+        """The one that can take these numbers, which is this one unless a kernel refuses them."""
         try:
             numbers = self.plan.bind(parameters)
         except VetoError as veto:
@@ -126,7 +112,7 @@ class Call:
             self._bound = (None if 0 in parameters else parameters), numbers
             return self, numbers
         if offer not in self._fallbacks:
-            self._fallbacks[offer] = Call(self.site, (*self._vetoes, (offer, reason)))
+            self._fallbacks[offer] = Executable(self.signature, (*self._vetoes, (offer, reason)))
         return self._fallbacks[offer].resolve(parameters)
 
     def run(
@@ -139,12 +125,12 @@ class Call:
         """Take the inputs' and outs' addresses. Give the new arrays, or a function's result."""
         bound, numbers = self._bound
         if bound != parameters:
-            call, numbers = self.resolve(parameters)
-            if call is not self:
-                return call.run(addresses, parameters, operands, hand_back)
+            able, numbers = self.resolve(parameters)
+            if able is not self:
+                return able.run(addresses, parameters, operands, hand_back)
         stream = self._stream
         if self.overlap:
-            with naming(self.site.program):
+            with naming(self.signature.program):
                 self.overlap(addresses)
         previous = stream.gpu.activate() if stream else 0
         try:
@@ -190,15 +176,9 @@ class Call:
                 other.wait(stream)
 
     def _launch(self, addresses: list[int], numbers: Numbers) -> None:
-        stream = self._stream
         try:
-            if (
-                self._replays
-                and stream
-                and replay.try_to_run(self, self.plan, stream, addresses, numbers)
-            ):
-                return
-            self._launch_steps(addresses, numbers)
+            if not (self._replay and self._replay.try_to_run(addresses, numbers)):
+                self._launch_steps(addresses, numbers)
         except Exception as error:
             _add_advice(error, self.plan)
             raise
@@ -207,9 +187,9 @@ class Call:
         """Gives the arena, which may be freed at once: memory is reused only in stream order."""
         arena, arena_address = self._allocate_arena() if self._allocate_arena else (None, 0)
         addresses.append(arena_address)
-        if self.site.options.debug:
+        if self.signature.options.debug:
             run_checked(self.plan, addresses, numbers, self._stream)
-        elif self.site.options.is_profiled:
+        elif self.signature.options.is_profiled:
             this_thread.profile.run(self.plan, addresses, numbers, self._stream)
         else:
             self.plan.run(addresses, numbers, self._stream)

@@ -1,0 +1,106 @@
+"""A graph's forward and backward passes as two graphs, and what one hands to the other.
+
+The backward pass takes the inputs too. It is handed what is costly to work out again, such as a
+matmul's result, and recomputes the rest.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from oprt.errors import OprtError
+from oprt.graph import tracing
+from oprt.graph.ir import Graph, Node, Value
+from oprt.graph.primitives import View
+from oprt.graph.tracing import Environment, Values, current_trace, inline, repeat
+from oprt.transforms.autodiff import Cotangents, backward, or_zeros
+
+
+class Split:
+    """For the gradients of the `wanted` inputs. `forward` gives the outputs, then the residuals.
+
+    A composite is decomposed to reach a residual inside it, unless it `stays_whole`.
+    """
+
+    def __init__(
+        self, graph: Graph, wanted: Sequence[bool], stays_whole: Callable[[Node], bool]
+    ) -> None:
+        def exposed(node: Node, inputs: Values) -> Values:
+            if node.body is None or not _hides_residuals(node) or stays_whole(node):
+                return repeat(node, inputs)
+            with current_trace().within(node.origin):
+                return inline(node.body, inputs, exposed)
+
+        self._graph = graph = tracing.rewritten(graph, exposed)
+        self._wanted = [value for value, flag in zip(graph.inputs, wanted, strict=True) if flag]
+        self.residuals: Values = ()
+        if any(map(_is_costly, graph.nodes)):
+            with contextlib.suppress(OprtError):  # A missing gradient is the backward pass's error.
+                self.residuals = self._worth_saving()
+        self.forward = replace(graph, outputs=graph.outputs + self.residuals)
+
+    def record_backward(self, inputs: Values, residuals: Values, cotangents: Cotangents) -> Values:
+        joint, forward = self._joint(cotangents)
+        saved = forward.of(self.residuals)
+        nodes = tuple(joint.needed_for(joint.outputs, given=saved))
+        rest = Graph(joint.inputs + saved, nodes, joint.outputs, joint.checks)
+        return inline(rest, (*inputs, *(dy for dy in cotangents if dy is not None), *residuals))
+
+    def _joint(self, cotangents: Cotangents) -> tuple[Graph, Environment]:
+        """The graph from inputs and cotangents to gradients, and its forward pass's values."""
+        graph, forward = self._graph, Environment()
+        own = [None if dy is None else Value(dy.shape, dy.dtype) for dy in cotangents]
+
+        def record(*_: Value) -> Values:
+            forward.update(tracing.replay(graph, graph.inputs))
+            gradients = backward(graph, forward, own, self._wanted)
+            return tuple(map(or_zeros, gradients, self._wanted))
+
+        return tracing.trace(
+            record, (*graph.inputs, *(dy for dy in own if dy is not None))
+        ), forward
+
+    def _worth_saving(self) -> Values:
+        graph = self._graph
+        joint, forward = self._joint([y if y.dtype.is_floating else None for y in graph.outputs])
+        replayed = set(forward.values())
+        of_backward = [node for node in joint.nodes if node.outputs[0] not in replayed]
+        read_back = {*joint.outputs, *(value for node in of_backward for value in node.inputs)}
+        readers = collections.defaultdict(list)
+        for node in graph.nodes:
+            for value in set(node.inputs):
+                readers[value].append(node)
+
+        def with_its_epilogue(value: Value) -> Value:
+            """After a bias, say, which the matmul's kernel adds before it stores anything."""
+            while forward[value] not in read_back and len(readers[value]) == 1:
+                (result, *others), reader = readers[value][0].outputs, readers[value][0]
+                is_cheap = reader.pointwise or isinstance(reader.op, View)
+                is_alike = (result.size, result.dtype) == (value.size, value.dtype)
+                if others or result in graph.outputs or not (is_cheap and is_alike):
+                    break
+                value = result
+            return value
+
+        costly = (value for node in graph.nodes if _is_costly(node) for value in node.outputs)
+        candidates = dict.fromkeys(map(with_its_epilogue, costly))
+        nodes = joint.needed_for(joint.outputs, given=forward.of(candidates))
+        read = {*joint.outputs, *(value for node in nodes for value in node.inputs)}
+        return tuple(value for value in candidates if forward[value] in read)
+
+
+def _is_costly(node: Node) -> bool:
+    inside = node.body.nodes if node.body and not node.pointwise else ()
+    return node.op.is_worth_saving or any(map(_is_costly, inside))
+
+
+def _hides_residuals(node: Node) -> bool:
+    """Whether its derived gradient may read a costly result inside it. Linear's does not."""
+    if node.body is None or node.op.gradient_rule or not _is_costly(node):
+        return False
+    first, *rest = node.body.nodes[list(map(_is_costly, node.body.nodes)).index(True) :]
+    is_affine = all(isinstance(each.op, View) or each.builtin in ("Add", "Cast") for each in rest)
+    return not is_affine or len(first.outputs) > 1 or _hides_residuals(first)
