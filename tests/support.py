@@ -102,7 +102,7 @@ def compile_for_gpus(graph, inputs, outs, compile_source=assert_compiles):
     layouts = _layouts(graph, inputs), [each.layout for each in outs]
     for info in (AMPERE, HOPPER):
         for step in Plan(graph, *layouts, Target(info)).steps:
-            if step.offer[1] == "nvrtc":
+            if step.backend == "nvrtc":
                 compile_source(step.kernel.source, info.capability)
 
 

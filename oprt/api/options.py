@@ -35,7 +35,7 @@ def options(
     """Change the options that are given, and keep the others.
 
     `device` is where NumPy arrays, lists and new tensors go. `stream` is a torch, CuPy or cuda.core
-    stream, or a handle, to run on. `allow_tf32` lets float32 products round their inputs to TF32.
+    stream, or a handle, to run on. `allow_tf32` lets float32 matmuls round their inputs to TF32.
     `tune` races the GPU backends and algorithms for each new region, and keeps the times on disk.
     `debug` waits after each step, and raises at the first that fails or makes a NaN.
     `deterministic=False` allows quicker and leaner kernels, whose sums vary in order from call to

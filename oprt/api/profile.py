@@ -44,7 +44,7 @@ class Profile:
         """In the order in which they first ran. Reading this waits for the GPU."""
         return [
             ProfiledStep(
-                step.offer[1], step.ops, len(each), sum(s() for s in each) / len(each), step.bytes
+                step.backend, step.ops, len(each), sum(s() for s in each) / len(each), step.bytes
             )
             for step, each in self._timings.items()
         ]

@@ -54,15 +54,18 @@ def _driver_library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def _attributes(starts_early: bool) -> bytes:
-    """Such a kernel must itself wait for the one before. Older drivers cannot capture it."""
-    if not starts_early or checked(driver.cuDriverGetVersion()) < 12030:
+def _attributes(is_dependent: bool) -> bytes:
+    """After a programmatic dependent launch, the kernel must itself wait for the one before.
+
+    Older drivers cannot capture such a launch.
+    """
+    if not is_dependent or checked(driver.cuDriverGetVersion()) < 12030:
         return b""
-    return struct.pack("=QI", _early_start().getPtr(), 1)
+    return struct.pack("=QI", _dependent_launch().getPtr(), 1)
 
 
 @functools.cache
-def _early_start() -> Any:
+def _dependent_launch() -> Any:
     attribute = driver.CUlaunchAttribute()
     attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attribute.value.programmaticStreamSerializationAllowed = 1
@@ -76,7 +79,7 @@ def launcher(
     types: Sequence[DType],
     fixed: Sequence[int],
     *,
-    starts_early: bool = False,
+    is_dependent: bool = False,
 ) -> Callable[..., None]:
     """A function with the signature of `Kernel.launch`, for the current GPU.
 
@@ -84,7 +87,7 @@ def launcher(
     """
     function = ctypes.c_void_p.from_param(int(checked(driver.cuKernelGetFunction(kernel.handle))))
     launch_kernel = _driver_library().cuLaunchKernelEx
-    dimensions, attributes = _DIMENSIONS.pack(*grid, 1, *block, 1, 0), _attributes(starts_early)
+    dimensions, attributes = _DIMENSIONS.pack(*grid, 1, *block, 1, 0), _attributes(is_dependent)
     pack = struct.Struct(_CONFIG.format + _slots(LETTERS[dtype] for dtype in types)).pack_into
 
     def launch(
@@ -114,7 +117,7 @@ def launcher(
 
 
 def binder(
-    module: Any, symbol: str, letters: Sequence[str], *, starts_early: bool = False
+    module: Any, symbol: str, letters: Sequence[str], *, is_dependent: bool = False
 ) -> Callable[..., Callable[[], None]]:
     """A function from (grid, block, shared bytes, stream, arguments) to a launch, packed and ready.
 
@@ -125,7 +128,7 @@ def binder(
     shared_limit = 0
     function = ctypes.c_void_p.from_param(int(handle))
     launch_kernel = _driver_library().cuLaunchKernelEx
-    attributes = _attributes(starts_early)
+    attributes = _attributes(is_dependent)
     # The config, the arguments, and a table of their addresses.
     layout = struct.Struct(f"{_DIMENSIONS.format}Q16s{_slots(letters)}{len(letters)}Q")
     memory_type, table_bytes = ctypes.c_int64 * (layout.size // 8), 8 * len(letters)

@@ -153,7 +153,7 @@ class Inferred(NamedTuple):
 class Primitive(Op):
     """An op that backends implement. Its function is its shape rule.
 
-    The rule returns an `Inferred`, or a value where the op would change nothing.
+    The rule returns an `Inferred` for each result, or a value where the op would change nothing.
     """
 
     batching_rule: Callable[..., Any] | None = None
@@ -170,9 +170,10 @@ class Primitive(Op):
         result = self._call_function(binding)
         if isinstance(result, Value):
             return (result,)
-        output = Value(checked_shape(result.shape), result.dtype)
-        binding = binding._replace(attributes=binding.attributes | dict(result.attributes))
-        return current_trace().record(self, binding, [output])
+        results = [result] if isinstance(result, Inferred) else result
+        outputs = [Value(checked_shape(each.shape), each.dtype) for each in results]
+        binding = binding._replace(attributes=binding.attributes | dict(results[0].attributes))
+        return current_trace().record(self, binding, outputs)
 
 
 class Composite(Op):

@@ -107,7 +107,7 @@ def copy_node(source: Value, target: Value, origin: Origin) -> Node:
 
 
 class Reduction(Primitive):
-    """Folds the axes in its `axis` attribute with `ufunc`, beginning at `start(dtype)`."""
+    """Reduces the axes in its `axis` attribute with `ufunc`, beginning at `start(dtype)`."""
 
     ufunc: np.ufunc
     start: Callable[[DType], Any]

@@ -20,6 +20,7 @@ DOMAIN = "oprt"
 VERSION = 1
 VERSION_KEY = "oprt.format_version"
 CALL_KEY = "oprt.call"
+RENAMED = {"Assemble": "ConcatPad"}  # Since files were saved with the first name.
 
 
 def require_known_version(model: ModelProto) -> None:
@@ -72,7 +73,10 @@ class Call(NamedTuple):
             attributes = {name: _decoded(value) for name, value in call.attributes.items()}
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise ArgumentValueError(f"{CALL_KEY} of {function.name} is damaged: {error}") from None
-        return call._replace(name=str(call.name), attributes=attributes)
+        name = str(call.name)
+        return call._replace(
+            name=RENAMED.get(name, name) if call.builtin else name, attributes=attributes
+        )
 
     def to_json(self) -> str:
         return json.dumps(self._asdict(), default=_encoded)
@@ -95,7 +99,7 @@ class Call(NamedTuple):
 def _stays_in_bounds(name: str, inputs: Values, attributes: dict[str, Any]) -> bool:
     """The internal primitives trust their callers, so what a file asks of them is checked here."""
     match name, inputs, attributes:
-        case "Assemble", parts, {"shape": tuple(shape), "windows": tuple(windows)}:
+        case "ConcatPad", parts, {"shape": tuple(shape), "windows": tuple(windows)}:
             return len(parts) == len(windows) and all(
                 part.dtype is parts[0].dtype and _is_window(window, shape, part.shape)
                 for part, window in zip(parts, windows, strict=True)
@@ -103,7 +107,7 @@ def _stays_in_bounds(name: str, inputs: Values, attributes: dict[str, Any]) -> b
         case "Take" | "ScatterAdd", (array, indices), _ if (array.ndim, indices.ndim) == (4, 2):
             count = indices.shape[1] if name == "Take" else array.shape[2]
             return indices.dtype in ("int32", "int64") and indices.shape == (len(array), count)
-    return name not in ("Assemble", "Take", "ScatterAdd", "Window")
+    return name not in ("ConcatPad", "Take", "ScatterAdd", "Window")
 
 
 def _is_window(window: Any, whole: Shape, part: Shape) -> bool:

@@ -233,7 +233,7 @@ def _window(writer: Writer, node: Node) -> str:
     return writer.emit("Slice", writer.read(node.inputs[0]), *map(writer.constant, bounds))
 
 
-def _assemble(writer: Writer, node: Node) -> str:
+def _concat_pad(writer: Writer, node: Node) -> str:
     (result,), windows = node.outputs, node.attributes["windows"]
     for axis, size in enumerate(result.shape):
         others = [(at, range(n)) for at, n in enumerate(result.shape) if at != axis]
@@ -303,7 +303,7 @@ _STANDARD: dict[str, Spelling] = {
 }
 # These are written as functions, so that they come back as one primitive.
 _OUR_OWN: dict[str, Spelling] = {
-    "Assemble": _assemble,
+    "ConcatPad": _concat_pad,
     "Take": _take,
     "ScatterAdd": _scatter_add,
     "MatMul": _matmul,

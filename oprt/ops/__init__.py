@@ -37,6 +37,7 @@ from oprt.ops.activations import (
     tanh_gradient,
 )
 from oprt.ops.attention import attention
+from oprt.ops.indexing import concat, gather, slice, split, stack
 from oprt.ops.layers import (
     fc,
     fc_gradient,
@@ -47,8 +48,8 @@ from oprt.ops.layers import (
     fused_matmul_bias,
     linear,
 )
-from oprt.ops.normalization import layer_norm, log_softmax, rms_norm, softmax, softmax_cross_entropy
-from oprt.ops.pieces import concat, gather, slice, split, stack
+from oprt.ops.matmul import matmul
+from oprt.ops.norms import layer_norm, log_softmax, rms_norm, softmax, softmax_cross_entropy
 from oprt.ops.pointwise import (
     abs,
     add,
@@ -95,9 +96,8 @@ from oprt.ops.pointwise import (
     tanh,
     where,
 )
-from oprt.ops.products import matmul
 from oprt.ops.reductions import argmax, reduce_max, reduce_mean, reduce_min, reduce_sum
-from oprt.ops.shapes import expand, reshape, squeeze, transpose, unsqueeze
+from oprt.ops.views import expand, reshape, squeeze, transpose, unsqueeze
 
 __all__ = [
     "abs",

@@ -9,10 +9,10 @@ from oprt.graph.ir import Value
 from oprt.graph.op import Composite, marked
 from oprt.layout import broadcast_shapes, broadcasts_to, padded
 from oprt.ops.define import builtin, internal
+from oprt.ops.matmul import matmul, swapped
 from oprt.ops.pointwise import exp, floating_dtype, log, maximum, minimum, stop_gradient, where
-from oprt.ops.products import matmul, swapped
 from oprt.ops.reductions import reduce_max, reduce_sum
-from oprt.ops.shapes import expand, positions
+from oprt.ops.views import expand, positions
 from oprt.transforms.autodiff import pull_back
 
 HEADS_INSIDE = (0, 2, 1, 3)  # Between [batch, heads, length, width] and its like, either way.
@@ -55,7 +55,7 @@ def attention(
             mask = _recentred(mask, causal)
     q, k, v = (_in_four_axes(x.astype(dtype), batch) for x in (q, k, v))
     scale = 1 / math.sqrt(max(width, 1)) if scale is None else scale
-    result, _ = _attend(q, k, v, mask, scale=scale, causal=causal, absorbing=absorbing)
+    result, _ = _sdpa(q, k, v, mask, scale=scale, causal=causal, absorbing=absorbing)
     return result.transpose(HEADS_INSIDE).reshape((*batch, heads, length, v.shape[-1])[-rank:])
 
 
@@ -111,7 +111,7 @@ def _would_grow(bias: Value, queries: int, causal: bool) -> bool:
 
 
 def _recentred(bias: Value, causal: bool) -> Any:
-    """Softmax ignores a row's offset, and a large one would blur the scores and `log_totals`."""
+    """Softmax ignores a row's offset, and a large one would blur the scores and `logsumexp`."""
     peak = stop_gradient(reduce_max(_visible(bias, causal), -1, True))
     return bias - where((abs(peak) >= COARSE) & (abs(peak) < ABSORBING), peak, 0)
 
@@ -134,8 +134,8 @@ def _formula(q: Value, k: Value, v: Value, bias: Value | None, scale: Any, causa
 
 
 @marked("is_matmul")
-@internal(Composite, "Attend")
-def _attend(
+@internal(Composite, "SDPA")
+def _sdpa(
     q: Value,
     k: Value,
     v: Value,
@@ -153,13 +153,13 @@ def _attend(
 
 
 @marked("is_matmul")
-@internal(Composite, "AttendGradient")
-def _attend_gradient(
+@internal(Composite, "SDPABackward")
+def _sdpa_backward(
     q: Value,
     k: Value,
     v: Value,
     result: Value,
-    log_totals: Value,
+    logsumexp: Value,
     dy: Value,
     bias: Value | None = None,
     scaled_dy: Value | None = None,
@@ -173,8 +173,8 @@ def _attend_gradient(
         copies = (batch, groups, heads // groups)
         each = [expand(x[:, :, None], (*copies, *x.shape[2:])) for x in (k, v)]
         each = [x.reshape(batch, heads, *x.shape[3:]) for x in each]
-        dq, *shared = _attend_gradient(
-            q, *each, result, log_totals, dy, bias, scaled_dy, scale=scale, causal=causal
+        dq, *shared = _sdpa_backward(
+            q, *each, result, logsumexp, dy, bias, scaled_dy, scale=scale, causal=causal
         )
         return dq, *(x.reshape(*x.shape[:2], *copies[1:], x.shape[3]).sum(3) for x in shared)
     gradients = pull_back(lambda q, k, v: _formula(q, k, v, bias, scale, causal)[0], (q, k, v), dy)
@@ -182,7 +182,7 @@ def _attend_gradient(
 
 
 def _surplus(bias: Value, queries: int, causal: bool) -> Any:
-    """What each row of weights adds up to, as cuDNN recovers them from `log_totals`.
+    """What each row of weights adds up to, as cuDNN recovers them from `logsumexp`.
 
     That is 1, unless the row's peak absorbs the logarithm of its total, as a mask of -1e9 does.
     Each key at the peak then gets a weight of 1.
@@ -194,7 +194,7 @@ def _surplus(bias: Value, queries: int, causal: bool) -> Any:
     return where(absorbs, at_peak, 1).transpose(HEADS_INSIDE)
 
 
-@_attend.define_gradient
+@_sdpa.define_gradient
 def _(
     q: Value,
     k: Value,
@@ -208,12 +208,12 @@ def _(
 ) -> Any:
     if bias is not None and absorbing and _would_grow(bias, q.shape[2], how["causal"]):
         bias = _recentred(expand(bias, (q.shape[2], 1)), True)
-    outputs = _attend(q, k, v, bias, absorbing=absorbing, **how)
+    outputs = _sdpa(q, k, v, bias, absorbing=absorbing, **how)
     rows = scaled_dy = None
     if bias is not None:
         rows = expand(bias, (q.shape[2], 1))  # As cuDNN needs them.
         if absorbing:
             scaled_dy = (dy / _surplus(bias, q.shape[2], how["causal"])).astype(dy.dtype)
         (bias,) = pull_back(lambda own: _formula(q, k, v, own, **how)[0], (bias,), dy)
-    gradients = _attend_gradient(q, k, v, *outputs, dy, rows, scaled_dy, **how)
+    gradients = _sdpa_backward(q, k, v, *outputs, dy, rows, scaled_dy, **how)
     return *(each.transpose(HEADS_INSIDE) for each in gradients), bias

@@ -12,7 +12,7 @@ from oprt.graph.tracing import stand_ins, trace
 from oprt.layout import checked_axes
 from oprt.ops.activations import gelu, relu, relu_gradient
 from oprt.ops.define import builtin
-from oprt.ops.products import as_matrix, matmul, require_inner_sizes, swapped
+from oprt.ops.matmul import as_matrix, matmul, require_inner_sizes, swapped
 from oprt.transforms.autodiff import filled_like, pull_back
 
 NO_ACTIVATION = (None, "none")

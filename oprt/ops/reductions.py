@@ -1,4 +1,4 @@
-"""Ops that fold axes."""
+"""Ops that reduce axes."""
 
 import math
 from typing import Any
@@ -13,15 +13,15 @@ from oprt.graph.primitives import Reduction
 from oprt.layout import checked_axes
 from oprt.ops.define import builtin
 from oprt.ops.pointwise import floating_dtype, is_tie, isnan, where
-from oprt.ops.shapes import expand, positions
+from oprt.ops.views import expand, positions
 
 
-def folded_axes(x: Value, axis: Any) -> tuple[int, ...]:
+def reduced_axes(x: Value, axis: Any) -> tuple[int, ...]:
     return tuple(sorted(range(x.ndim) if axis is None else checked_axes(axis, x.ndim)))
 
 
 def _reduced(x: Value, axis: Any, keepdims: bool, dtype: DType) -> Inferred:
-    axes = folded_axes(x, axis)
+    axes = reduced_axes(x, axis)
     sizes = [1 if at in axes else n for at, n in enumerate(x.shape) if keepdims or at not in axes]
     return Inferred(tuple(sizes), dtype, {"axis": axes})
 
@@ -80,7 +80,7 @@ _complete(reduce_min, np.minimum, lambda dtype: _range_of(dtype)[1])
 @builtin(Composite, "ReduceMean", by_position=True)
 def reduce_mean(x: Value, *, axis: Any = None, keepdims: bool = False) -> Any:
     """The mean over the given axes, or all. Integers and bool give float32."""
-    dtype, count = floating_dtype(x), math.prod(x.shape[at] for at in folded_axes(x, axis))
+    dtype, count = floating_dtype(x), math.prod(x.shape[at] for at in reduced_axes(x, axis))
     return (reduce_sum(x.astype(dtype.computed_in), axis, keepdims) / count).astype(dtype)
 
 

@@ -40,7 +40,7 @@ class Explanation:
             parts = tuple(node.op.name for node in step.nodes)
             steps.append(
                 ExplainedStep(
-                    step.offer[1],
+                    step.backend,
                     step.ops,
                     dict(step.declined),
                     dict(step.timings),

@@ -83,7 +83,7 @@ def _simplified(node: Node, inputs: Values) -> Values | None:
                 return (x,)
     if node.builtin == "Add":
         first, second = map(current_trace().producers.get, inputs)
-        if first and second and first.builtin == second.builtin == "Assemble":
+        if first and second and first.builtin == second.builtin == "ConcatPad":
             ours, theirs = first.attributes["windows"], second.attributes["windows"]
             alike = (inputs[0].shape, inputs[0].dtype) == (inputs[1].shape, inputs[1].dtype)
             if alike and not any(itertools.starmap(_may_meet, itertools.product(ours, theirs))):

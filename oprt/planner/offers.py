@@ -51,7 +51,7 @@ class Offers:
         return self._backends[: next(able, len(self._backends)) + 1]
 
     def whole_or_singly(self, nodes: list[Node], stored: set[Value]) -> list[Step]:
-        if nodes[0].builtin == "Assemble":
+        if nodes[0].builtin == "ConcatPad":
             copies = copies_for(nodes[0], self._flow.placement.places)
             return [step for graph, places in copies for step in self._copies(graph, places)]
         outputs = tuple(value for node in nodes for value in node.outputs if value in stored)

@@ -125,7 +125,7 @@ class Plan:
             except Exception as error:
                 cause = error if isinstance(error, OprtError) else repr(error)
                 raise DeviceError(
-                    f"{', '.join(step.ops)} failed on {step.offer[1]}: {cause}"
+                    f"{', '.join(step.ops)} failed on {step.backend}: {cause}"
                 ) from error
 
 
@@ -176,11 +176,11 @@ def _steps(flow: Dataflow, target: Target, exact: set[Value]) -> list[Step]:
 
 
 def _require_named_backends_ran(steps: list[Step]) -> None:
-    ran = {(node.origin, step.offer[1]) for step in steps for node in step.nodes}
+    ran = {(node.origin, step.backend) for step in steps for node in step.nodes}
     for step in steps:
         for origin in (node.origin for node in step.nodes):
             if origin.backend and (origin, origin.backend) not in ran:
                 raise Unsupported(
                     f"{origin.name} cannot run on {origin.backend!r}: it has no kernel that "
-                    f"only copies or casts. Backends that can: {step.offer[1]}."
+                    f"only copies or casts. Backends that can: {step.backend}."
                 )

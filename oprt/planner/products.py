@@ -46,7 +46,7 @@ class _Product:
         else:
             nodes, steps = [self._node], self._offers.alone(self._node)
         own = self._own(steps)
-        own.declined |= {name: why for name, why in refusals.items() if name != own.offer[1]}
+        own.declined |= {name: why for name, why in refusals.items() if name != own.backend}
         return nodes, steps
 
     def _own(self, steps: list[Step]) -> Step:
@@ -85,7 +85,7 @@ class _Product:
         if not self._offers.is_tuning or named_backend(nodes):
             return False
         own = self._own(steps)
-        is_usual = any(backend.name == own.offer[1] for backend in self._usual)
+        is_usual = any(backend.name == own.backend for backend in self._usual)
         if is_usual and nodes[-1].builtin not in BACKWARD:
             return False
         seconds = self._offers.timings({"epilogue": steps, "two kernels": self._apart(nodes)})
@@ -93,7 +93,7 @@ class _Product:
         if seconds["epilogue"] <= seconds["two kernels"]:
             return False
         figures = " against ".join(f"{each * 1e6:.1f}" for each in seconds.values())
-        declined[own.offer[1]] = f"its epilogue is slower than two kernels: {figures} µs"
+        declined[own.backend] = f"its epilogue is slower than two kernels: {figures} µs"
         return True
 
     def _apart(self, nodes: list[Node]) -> list[Step]:

@@ -53,6 +53,10 @@ class Step:
     timings: dict[str, float] = field(default_factory=dict)  # Of the candidates, if it was tuned.
 
     @property
+    def backend(self) -> str:
+        return self.offer[1]
+
+    @property
     def bytes(self) -> int:
         """The size of its operands. A broadcast one counts once."""
         pairs = zip(self.shapes, self.inputs + self.outputs, strict=True)

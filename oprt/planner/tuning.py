@@ -102,7 +102,7 @@ def measure(candidates: Mapping[str, Sequence[Step]], device: str) -> dict[str, 
 
 
 def _described(step: Step) -> Any:
-    region, version = step.region, get_backend(step.offer[1]).version()
+    region, version = step.region, get_backend(step.backend).version()
     return (
         step.kernel.source,
         str(region.graph),
@@ -117,7 +117,7 @@ def timings(candidates: Mapping[str, Sequence[Step]], device: str) -> dict[str, 
     """Seconds for each candidate: from disk, if this card and these libraries have raced them."""
     from oprt.cuda import cache
 
-    if not all(get_backend(s.offer[1]).version() for each in candidates.values() for s in each):
+    if not all(get_backend(s.backend).version() for each in candidates.values() for s in each):
         return measure(candidates, device)  # Its author's next edit would leave a record stale.
     described = {name: [_described(s) for s in each] for name, each in candidates.items()}
     key = cache.digest(repr((FORMAT, cuda.gpu(device).info, described)).encode())

@@ -19,7 +19,7 @@ from oprt.specs import ArraySpec
 def run_checked(plan: Plan, addresses: list[int], numbers: Numbers, stream: Any) -> None:
     for at, step in enumerate(plan.steps):
         graph, (inputs, outputs) = step.region.graph, plan.operands_of(at, addresses)
-        name = f"step {at + 1} ({', '.join(step.ops)} on {step.offer[1]})"
+        name = f"step {at + 1} ({', '.join(step.ops)} on {step.backend})"
         was_given_one = _has_nan(step, graph.inputs, inputs, stream)  # First: it may run in place.
         plan.run(addresses, numbers, stream, range(at, at + 1))
         try:

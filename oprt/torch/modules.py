@@ -135,7 +135,7 @@ class FusedLinear(torch.nn.Linear):  # type: ignore[misc]
     """`torch.nn.Linear` and then an activation, in one kernel where that is quicker.
 
     `activation` is an op, its name, an `Activation`, or "relu" or "gelu" (the tanh form). Any
-    other module runs after the product, unfused.
+    other module runs after the matmul, unfused.
     """
 
     def __init__(

@@ -49,7 +49,7 @@ class Derived(Program, Generic[Setting]):
 
 
 class Autocast(Derived[DType]):
-    """Its products take their operands in the 16-bit dtype that is its setting."""
+    """Its matmuls take their operands in the 16-bit dtype that is its setting."""
 
     def __init__(self, base: Program, setting: DType) -> None:
         super().__init__(base, setting)

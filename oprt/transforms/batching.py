@@ -8,7 +8,7 @@ from typing import Any
 from oprt.errors import ArgumentTypeError
 from oprt.graph import tracing
 from oprt.graph.ir import Binding, Graph, Node, Value
-from oprt.graph.op import Composite, Primitive
+from oprt.graph.op import Composite, Primitive, as_outputs
 from oprt.graph.registry import builtins
 from oprt.graph.schema import Input, Schema
 from oprt.graph.tracing import Values, current_trace, repeat
@@ -45,7 +45,7 @@ def _batch_node(node: Node, inputs: Values, batched: list[bool]) -> tuple[Values
         return batch(node.body, inputs, batched)
     if not (isinstance(node.op, Primitive) and node.op.batching_rule):
         raise ArgumentTypeError(f"{node.op.name} has no batching rule.")
-    return (node.op.batching_rule(batched, *inputs, **node.attributes),), everything
+    return as_outputs(node.op.batching_rule(batched, *inputs, **node.attributes)), everything
 
 
 def _size(inputs: Sequence[Value], batched: Sequence[bool]) -> int:
@@ -74,7 +74,7 @@ def _on_batch(function: Callable[..., Any], inputs: Values, batched: Sequence[bo
 
 
 def _with_batched_gradient(node: Node, inputs: Values, batched: list[bool]) -> Values:
-    """Opening the op would lose its hand-written gradient, so both are batched into a new op."""
+    """Decomposing the op would lose its own gradient rule, so both are batched into a new op."""
     body, count = node.body, len(inputs)
     assert body
 

@@ -177,7 +177,7 @@ def described(backend, op, *shapes, dtype="float32", allow_tf32=False, **attribu
     graph = OpProgram(oprt.get_op(op), [], attributes, None).trace(specs).graph
     target = Target(DeviceInfo("cuda", "", (9, 0), 132), prefer=(backend,), allow_tf32=allow_tf32)
     plan = Plan(graph, [spec.layout for spec in specs], None, target)
-    (kernel,) = [step.kernel for step in plan.steps if step.offer[1] == backend]
+    (kernel,) = [step.kernel for step in plan.steps if step.backend == backend]
     kernel.describe()
     return kernel
 

@@ -262,7 +262,7 @@ def test_a_new_m_compiles_nothing():
 def test_a_small_layer_is_one_launch_without_being_asked(name, m, k, n):
     kinds, function, _ = EPILOGUES[name]
     (step,) = plan_on_gpu(function, *specs_of(operands(kinds, m, k, n, "float16"))).steps
-    assert step.offer[1] == "nvrtc"
+    assert step.backend == "nvrtc"
 
 
 @pytest.mark.parametrize(
@@ -279,5 +279,5 @@ def test_a_small_layer_is_one_launch_without_being_asked(name, m, k, n):
 def test_explain_says_why_two_kernels_run(m, k, dtype, info, reason):
     specs = [spec(*shape, dtype=dtype) for shape in [(m, k), (3072, k), (3072,)]]
     steps = plan_on_gpu(lambda *xs: ops.psmish(ops.linear(*xs)), *specs, info=info).steps
-    assert [step.offer[1] for step in steps] == ["cublaslt", "nvrtc"]
+    assert [step.backend for step in steps] == ["cublaslt", "nvrtc"]
     assert any(reason in why for why in steps[0].declined.values())

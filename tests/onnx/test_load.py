@@ -166,7 +166,7 @@ def test_plain_attention_is_one_launch_of_cudnn(node, shape, reaches_cudnn):
     model = oprt.onnx.load(parsed(text, 23))
     specs = spec(*shape, dtype="float16"), spec(128, 128, dtype="bool")
     steps = plan_on_gpu(lambda x, mask: model(x=x, mask=mask), *specs).steps
-    assert (steps[-1].offer[1] == "cudnn") == reaches_cudnn
+    assert (steps[-1].backend == "cudnn") == reaches_cudnn
     assert not reaches_cudnn or len(steps) == 1 + ("mask" in node)
 
 

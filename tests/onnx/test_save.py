@@ -168,7 +168,7 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
 def test_damaged_metadata_is_refused(old, new, path):
     oprt.onnx.save(oprt.grad(lambda x: (x[1:] ** 2).sum()), path, random(3))
     model = onnx.load(path)
-    (entry,) = next(each for each in model.functions if each.name == "Assemble").metadata_props
+    (entry,) = next(each for each in model.functions if each.name == "ConcatPad").metadata_props
     entry.value = entry.value.replace(old, new)
     with pytest.raises(oprt.OprtError, match="is damaged"):
         (loaded := oprt.onnx.load(model))({loaded.input_names[0]: random(3)})

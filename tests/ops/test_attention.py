@@ -131,7 +131,7 @@ def test_strided_heads_need_no_copy(device):
     steps = plan_on_gpu(
         self_attention, spec(2, 24, 384, dtype="float16"), spec(2, 24, dtype="float16")
     ).steps
-    assert [step.offer[1] for step in steps] == ["cudnn"]
+    assert [step.backend for step in steps] == ["cudnn"]
     packed, padding = random(2, 24, 384, dtype="float16"), random(2, 24, dtype="float16")
     q, k, v = wide(packed).reshape(2, 24, 3, 4, 32).transpose(2, 0, 3, 1, 4)
     expected = (
@@ -171,7 +171,7 @@ def gradients_of_causal(q, k, v, dy):
 def test_the_gradient_takes_as_many_heads_as_fit_its_workspace(q, groups, chunks):
     q, k = spec(*q, dtype="bfloat16"), spec(q[0], groups, *q[2:], dtype="bfloat16")
     steps = plan_on_gpu(gradients_of_causal, q, k, k, q).steps
-    sources = [step.kernel.source for step in steps if step.offer[1] == "cudnn"]
+    sources = [step.kernel.source for step in steps if step.backend == "cudnn"]
     assert sources == ["cuDNN graph, sdpa", f"cuDNN graph, sdpa_backward{chunks}"]
 
 
@@ -218,7 +218,7 @@ def test_running_out_of_memory_names_the_option():
 
 def test_explain_says_why_cudnn_stands_back():
     steps = plan_on_gpu(ops.attention, *[spec(2, 4, 64, 32)] * 3).steps
-    assert [step.offer[1] for step in steps] == ["cublaslt", "nvrtc", "cublaslt"]
+    assert [step.backend for step in steps] == ["cublaslt", "nvrtc", "cublaslt"]
     assert "takes float16 and bfloat16" in steps[0].declined["cudnn"]
 
 

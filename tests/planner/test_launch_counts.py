@@ -18,7 +18,7 @@ FULL = 1024 * 384 * 2
 
 def launches(function, *specs):
     steps = plan_on_gpu(function, *specs).steps
-    return [s.kernel.source.split()[-1] if s.offer[1] == "cublaslt" else s.offer[1] for s in steps]
+    return [s.kernel.source.split()[-1] if s.backend == "cublaslt" else s.backend for s in steps]
 
 
 def backward_of(function):
@@ -57,7 +57,7 @@ def chain(x):
 )
 def test_one_kernel_and_no_intermediate(function, specs):
     plan = plan_on_gpu(function, *specs)
-    assert [step.offer[1] for step in plan.steps] == ["nvrtc"]
+    assert [step.backend for step in plan.steps] == ["nvrtc"]
     assert plan.arena_bytes < plan.steps[0].kernel.workspace_bytes + 256
 
 
@@ -72,7 +72,7 @@ def test_one_kernel_and_no_intermediate(function, specs):
         (lambda x, w, b: ops.psmish(ops.linear(x, w, b)) * 2, ["nvrtc"]),
     ],
 )
-def test_products_take_their_tails(function, expected):
+def test_matmuls_take_their_epilogues(function, expected):
     assert launches(function, X, SQUARE, ROW) == expected
 
 
@@ -91,7 +91,7 @@ def test_products_take_their_tails(function, expected):
         (lambda x, w, b: ops.elu(ops.linear(x, w, b, backend="cublaslt")), ["BIAS", "nvrtc"]),
     ],
 )
-def test_large_products_take_any_tail_that_saves_a_launch(function, expected):
+def test_large_matmuls_take_any_epilogue_that_saves_a_launch(function, expected):
     assert launches(function, TALL, SQUARE, ROW) == expected
 
 
@@ -187,11 +187,11 @@ def test_vectors_are_loaded_with_the_row_only_where_registers_are_spare(function
     assert (step.kernel.source.count("walk.batch.read(") == 1) == at_once
 
 
-def test_only_kernels_with_few_or_busy_blocks_start_early():
+def test_only_kernels_with_few_or_busy_blocks_get_a_dependent_launch():
     specs = spec(1024), spec(2**26, dtype="bfloat16"), spec(2**26)
     kernels = [plan_on_gpu(ops.elu, each).steps[0].kernel for each in specs]
-    assert [kernel.starts_early for kernel in kernels] == [True, True, False]
+    assert [kernel.is_dependent for kernel in kernels] == [True, True, False]
     assert kernels[0].source == kernels[2].source
     tables = [(spec(1000, 64), spec(count, dtype="int64")) for count in (128, 2**20)]
     gathers = [plan_on_gpu(ops.gather, *each).steps[0].kernel for each in tables]
-    assert [kernel.starts_early for kernel in gathers] == [True, False]
+    assert [kernel.is_dependent for kernel in gathers] == [True, False]

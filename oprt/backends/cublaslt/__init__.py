@@ -1,7 +1,7 @@
-"""Matrix products with cuBLASLt's epilogues."""
+"""Matmuls with cuBLASLt's epilogues."""
 
 from oprt.backends.contract import Backend, Kernel, Region, Slack
-from oprt.backends.cublaslt.epilogue import read_product
+from oprt.backends.cublaslt.epilogue import read_matmul
 from oprt.backends.cublaslt.geometry import read_geometry
 from oprt.backends.cublaslt.kernel import MatmulKernel
 from oprt.dtypes import DType
@@ -13,8 +13,8 @@ class CublasLtBackend(Backend):
     device_type = "cuda"
 
     def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
-        product = read_product(region)
-        return MatmulKernel(region, product, read_geometry(region, product))
+        matmul = read_matmul(region)
+        return MatmulKernel(region, matmul, read_geometry(region, matmul))
 
     def slack(self, op: str, dtype: DType) -> Slack:
         # Its GELU goes through the hardware's tanh, and 1 + tanh cancels in the negative tail.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from oprt.backends.contract import Region
-from oprt.backends.cublaslt.epilogue import Product
+from oprt.backends.cublaslt.epilogue import Matmul
 from oprt.errors import Unsupported
 from oprt.graph.ir import Value
 from oprt.layout import Axis, alignment_of, broadcast_strides, collapse, is_dense
@@ -17,7 +17,7 @@ MAX_SIZE = 2**31 - 1
 
 
 class Matrix(NamedTuple):
-    """As it is stored, column by column. `transposed` says whether the product must flip it."""
+    """As it is stored, column by column. `transposed` says whether the matmul must flip it."""
 
     rows: int
     columns: int
@@ -35,20 +35,20 @@ class Geometry:
     offsets: list[dict[str, int]]
 
 
-def read_geometry(region: Region, product: Product) -> Geometry:
+def read_geometry(region: Region, matmul: Matmul) -> Geometry:
     roles = ("a", "b", "result", "addend", "aux")
     values: dict[str, Value] = {
-        r: getattr(product, r) for r in roles if getattr(product, r) is not None
+        r: getattr(matmul, r) for r in roles if getattr(matmul, r) is not None
     }
-    shape = product.result.shape
+    shape = matmul.result.shape
     *batch_axes, row_axis, _ = range(len(shape))
     strides = {
         r: broadcast_strides(v.shape, region.layouts[v].strides, len(shape))
         for r, v in values.items()
     }
-    (k, n) = product.b.shape[-2:]
+    (k, n) = matmul.b.shape[-2:]
 
-    # Batch axes that b lacks are more rows of one product, where the strides allow.
+    # Batch axes that b lacks are more rows of one matmul, where the strides allow.
     along_rows = [(*each[:-2], 0, 0) if role == "b" else each for role, each in strides.items()]
     batches = collapse(shape, along_rows, [*batch_axes, row_axis])
     has_rows = (
@@ -61,8 +61,8 @@ def read_geometry(region: Region, product: Product) -> Geometry:
     batch = batches.pop() if batches else Axis(1, (0,) * len(values))
     if max(rows.size, k, n, batch.size) > MAX_SIZE:
         raise Unsupported("it takes no size past 2**31 - 1")
-    if product.aux is not None and batch.size > 1:
-        raise Unsupported("it keeps GELU's input only for a single product")
+    if matmul.aux is not None and batch.size > 1:
+        raise Unsupported("it keeps GELU's input only for a single matmul")
 
     matrices, awkward = {}, []
     for at, (role, value) in enumerate(values.items()):
@@ -78,7 +78,7 @@ def read_geometry(region: Region, product: Product) -> Geometry:
             region.layouts[value].alignment, *(s * value.dtype.itemsize for s in steps)
         )
         matrices[role] = Matrix(*stored, batch.strides[at], alignment)
-    vector = product.vector
+    vector = matmul.vector
     if vector is not None and not is_dense(vector.shape, region.layouts[vector].strides):
         awkward.append(vector)
     if awkward:

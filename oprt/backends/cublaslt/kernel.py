@@ -21,7 +21,7 @@ from oprt.backends.cublaslt.binding import (
     cublaslt,
     set_attribute,
 )
-from oprt.backends.cublaslt.epilogue import Product
+from oprt.backends.cublaslt.epilogue import Matmul
 from oprt.backends.cublaslt.geometry import Geometry
 from oprt.caching import BoundedCache
 from oprt.dtypes import DType
@@ -46,34 +46,34 @@ def _handle(device: str) -> ctypes.c_void_p:
 
 
 class MatmulKernel(Kernel):
-    def __init__(self, region: Region, product: Product, geometry: Geometry) -> None:
-        self.product, self.geometry, self._region = product, geometry, region
+    def __init__(self, region: Region, matmul: Matmul, geometry: Geometry) -> None:
+        self.matmul, self.geometry, self._region = matmul, geometry, region
         places = {value: at for at, value in enumerate(region.graph.inputs + region.graph.outputs)}
-        self._places = {role: places[getattr(product, role)] for role in geometry.matrices}
+        self._places = {role: places[getattr(matmul, role)] for role in geometry.matrices}
         self._pointers = {
             attribute: (places[value], region.layouts[value].alignment)
             for attribute, value in [
-                (MatmulDesc.BIAS_POINTER, product.vector),
-                (MatmulDesc.EPILOGUE_AUX_POINTER, product.aux),
+                (MatmulDesc.BIAS_POINTER, matmul.vector),
+                (MatmulDesc.EPILOGUE_AUX_POINTER, matmul.aux),
             ]
             if value is not None
         }
-        number = ctypes.c_double if product.a.dtype is DType.float64 else ctypes.c_float
-        self._alpha, self._beta = number(1), number(product.addend is not None)
+        number = ctypes.c_double if matmul.a.dtype is DType.float64 else ctypes.c_float
+        self._alpha, self._beta = number(1), number(matmul.addend is not None)
         self._last_set: dict[int, int] = {}
         self._lock = threading.Lock()  # The descriptor holds addresses, and ctypes drops the GIL.
-        self.source = f"cublasLtMatmul, epilogue {product.epilogue.name}"
+        self.source = f"cublasLtMatmul, epilogue {matmul.epilogue.name}"
 
     def describe(self) -> None:
         """Make the descriptors, which needs no device."""
-        product, matrices = self.product, self.geometry.matrices
-        compute = Compute.COMPUTE_64F if product.a.dtype is DType.float64 else Compute.COMPUTE_32F
-        if product.a.dtype is DType.float32 and self._region.allow_tf32:
+        matmul, matrices = self.matmul, self.geometry.matrices
+        compute = Compute.COMPUTE_64F if matmul.a.dtype is DType.float64 else Compute.COMPUTE_32F
+        if matmul.a.dtype is DType.float32 and self._region.allow_tf32:
             compute = Compute.COMPUTE_32F_FAST_TF32
-        self.descriptor = create(MatmulDesc, compute, DATA_TYPES[product.a.dtype.computed_in])
+        self.descriptor = create(MatmulDesc, compute, DATA_TYPES[matmul.a.dtype.computed_in])
         for attribute, role in ((MatmulDesc.TRANSA, "b"), (MatmulDesc.TRANSB, "a")):
             set_attribute(self.descriptor, attribute, Operation(matrices[role].transposed))
-        set_attribute(self.descriptor, MatmulDesc.EPILOGUE, product.epilogue)
+        set_attribute(self.descriptor, MatmulDesc.EPILOGUE, matmul.epilogue)
         if "aux" in matrices:
             set_attribute(self.descriptor, MatmulDesc.EPILOGUE_AUX_LD, matrices["aux"].leading)
         # The heuristic reads only the alignment of these addresses.
@@ -83,7 +83,7 @@ class MatmulKernel(Kernel):
         self.layouts = [self._layout(role) for role in self._roles]
 
     def _layout(self, role: str) -> ctypes.c_void_p:
-        matrix, dtype = self.geometry.matrices[role], getattr(self.product, role).dtype
+        matrix, dtype = self.geometry.matrices[role], getattr(self.matmul, role).dtype
         layout = create(
             MatrixLayout, DATA_TYPES[dtype], matrix.rows, matrix.columns, matrix.leading
         )
@@ -116,11 +116,11 @@ class MatmulKernel(Kernel):
 
     def _drops_nan(self) -> bool:
         """Which kernels do depends on the card and the version, so each is tried."""
-        if "RELU" not in self.product.epilogue.name:
+        if "RELU" not in self.matmul.epilogue.name:
             return False
-        geometry, dtype = self.geometry, self.product.a.dtype
+        geometry, dtype = self.geometry, self.matmul.a.dtype
         problem = (*geometry.matrices.items(), geometry.batch, *self._pointers.values())
-        key = (self._device, dtype, self.product.epilogue, problem, bytes(self._choice.algo))
+        key = (self._device, dtype, self.matmul.epilogue, problem, bytes(self._choice.algo))
         if (known := _dropping_nan.get(key)) is None:
             known = _dropping_nan.add(key, not self._keeps_nan_in_a_trial())
         return known
@@ -130,7 +130,7 @@ class MatmulKernel(Kernel):
         from oprt import cuda
         from oprt.cuda.trial import bytes_after_trial_on_nan
 
-        graph, layouts, result = self._region.graph, self._region.layouts, self.product.result
+        graph, layouts, result = self._region.graph, self._region.layouts, self.matmul.result
         size = max(extent(v.shape, layouts[v].strides)[1] * v.dtype.itemsize for v in layouts)
         workspace = -(-(size + FULL_ALIGNMENT) // 256) * 256
 
@@ -149,9 +149,7 @@ class MatmulKernel(Kernel):
             results, ctypes.byref(found),
         )  # fmt: skip
         if not found.value:
-            raise Unsupported(
-                f"it has no algorithm with epilogue {self.product.epilogue.name} here"
-            )
+            raise Unsupported(f"it has no algorithm with epilogue {self.matmul.epilogue.name} here")
         return results[: found.value]
 
     def _take(self, choice: HeuristicResult) -> None:

@@ -25,7 +25,7 @@ from oprt.graph.primitives import read_as
 from oprt.layout import FULL_ALIGNMENT, Layout, Shape, Strides, dense_strides
 from oprt.specs import DeviceInfo
 
-OPS = {"Attend": ("result", "log_totals"), "AttendGradient": ("dq", "dk", "dv")}  # Their outputs.
+OPS = {"SDPA": ("result", "logsumexp"), "SDPABackward": ("dq", "dk", "dv")}  # Their outputs.
 LENGTH_FIRST = ("result", "dy", "dq", "dk", "dv")  # These are [batch, length, heads, width].
 DATA_TYPES = {DType.float16: "HALF", DType.bfloat16: "BFLOAT16", DType.float32: "FLOAT"}
 GRANULE = 256
@@ -80,8 +80,8 @@ class AttentionKernel(Kernel):
         self._keeps_scores = "dy" in values and (region.deterministic or not can_be_linear)
         values |= dict(zip(OPS[node.op.name], node.outputs, strict=True))
         operands = region.graph.inputs + region.graph.outputs
-        if "log_totals" in values and values["log_totals"] not in operands:
-            del values["log_totals"]
+        if "logsumexp" in values and values["logsumexp"] not in operands:
+            del values["logsumexp"]
 
         # cuDNN writes every gradient, so those that nobody wants go to the workspace.
         self._places: list[int] = []
@@ -181,7 +181,7 @@ def _operand(name: str, value: Value, strides: Strides, is_backward: bool) -> Op
 
 def _suits_cudnn(operand: Operand) -> bool:
     *outer, inner = operand.strides
-    if operand.name in ("bias", "log_totals"):
+    if operand.name in ("bias", "logsumexp"):
         axes = list(zip(operand.shape, operand.strides, strict=True))
         dense = dense_strides(tuple(size if step else 1 for size, step in axes))
         return inner == 1 and all(step in (0, dense[at]) for at, step in enumerate(outer))
@@ -259,13 +259,11 @@ def _described_graph(
         "use_causal_mask": causal,
     }
     if "dy" in numbered:
-        inputs = map(given, ["q", "k", "v", "result", "dy", "log_totals"])
+        inputs = map(given, ["q", "k", "v", "result", "dy", "logsumexp"])
         made = graph.sdpa_backward(*inputs, use_deterministic_algorithm=deterministic, **settings)
     else:
-        made = graph.sdpa(*map(given, "qkv"), generate_stats="log_totals" in numbered, **settings)
-    for name, tensor in zip(
-        OPS["AttendGradient" if "dy" in numbered else "Attend"], made, strict=True
-    ):
+        made = graph.sdpa(*map(given, "qkv"), generate_stats="logsumexp" in numbered, **settings)
+    for name, tensor in zip(OPS["SDPABackward" if "dy" in numbered else "SDPA"], made, strict=True):
         if name in numbered:
             number, (_, dtype, shape, strides) = numbered[name]
             tensor.set_output(True).set_uid(number).set_data_type(types[dtype])

@@ -1,7 +1,7 @@
 """The CPU backend: every op, through NumPy."""
 
 from oprt.backends.contract import Backend, Kernel, Region
-from oprt.backends.nest import LoopNest
+from oprt.backends.loop_nest import LoopNest
 from oprt.backends.numpy.indexing import IndexingKernel
 from oprt.backends.numpy.loops import LoopKernel
 from oprt.backends.numpy.matmul import MatMulKernel

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from oprt.backends.nest import LoopNest
+from oprt.backends.loop_nest import LoopNest
 from oprt.backends.numpy.arrays import Array, ArrayKernel
 from oprt.dtypes import DType
 from oprt.graph.ir import Node, Scalar, Value
@@ -93,7 +93,7 @@ class LoopKernel(ArrayKernel):
             for block in _blocks(nest.shape, nest.order):
                 results = run(program, block)
                 for total, terms in zip(totals, results, strict=False):
-                    total.fold(terms, block)
+                    total.add(terms, block)
                 if len(sweep.stores) > 1:  # In place, one store could change another's source.
                     results = [result.copy() for result in results]
                 for store, result in zip(sweep.stores, results[len(totals) :], strict=True):
@@ -115,10 +115,12 @@ class _Total:
         dtype = DType.float64 if result.dtype.is_floating else result.dtype
         self.array = np.full(result.shape, node.op.start(dtype), dtype.numpy)
 
-    def fold(self, terms: Array, block: Block) -> None:
+    def add(self, terms: Array, block: Block) -> None:
         sizes = [
             len(range(n)[cut]) for n, cut in zip(self.node.inputs[0].shape, block, strict=True)
         ]
         axes, total = self.node.attributes["axis"], _part(self.array, block)
-        folded = self._ufunc.reduce(np.broadcast_to(terms, sizes), axes, total.dtype, keepdims=True)
-        self._ufunc(total, folded, out=total)
+        reduced = self._ufunc.reduce(
+            np.broadcast_to(terms, sizes), axes, total.dtype, keepdims=True
+        )
+        self._ufunc(total, reduced, out=total)

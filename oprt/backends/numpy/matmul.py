@@ -1,4 +1,4 @@
-"""Matrix products through NumPy's BLAS."""
+"""Matmuls through NumPy's BLAS."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,22 +12,22 @@ from oprt.graph.ir import Value
 
 
 class MatMulKernel(ArrayKernel):
-    """A product and one addition, so that a 16-bit result is rounded once, after its bias."""
+    """A matmul and one addition, so that a 16-bit result is rounded once, after its bias."""
 
     def __init__(self, region: Region) -> None:
         super().__init__(region)
-        self._product, *tail = region.graph.nodes
+        self._matmul, *epilogue = region.graph.nodes
         self._addends = [
-            v for node in tail for v in node.inputs if v is not self._product.outputs[0]
+            v for node in epilogue for v in node.inputs if v is not self._matmul.outputs[0]
         ]
-        is_bias = [node.builtin for node in tail] == ["Add"] and len(tail[0].arrays) == 2
-        if tail and not (is_bias and len(self._addends) == len(region.graph.outputs) == 1):
-            raise Unsupported("NumPy fuses only a bias into a product")
+        is_bias = [node.builtin for node in epilogue] == ["Add"] and len(epilogue[0].arrays) == 2
+        if epilogue and not (is_bias and len(self._addends) == len(region.graph.outputs) == 1):
+            raise Unsupported("NumPy fuses only a bias into a matmul")
 
     def compute(self, arrays: dict[Value, Array], scalars: Sequence[Any]) -> None:
         (output,) = self.region.graph.outputs
-        dtype = self._product.outputs[0].dtype.computed_in.numpy
-        a, b = (np.asarray(arrays[value], dtype) for value in self._product.inputs)
+        dtype = self._matmul.outputs[0].dtype.computed_in.numpy
+        a, b = (np.asarray(arrays[value], dtype) for value in self._matmul.inputs)
         result = np.matmul(a, b, out=arrays[output] if arrays[output].dtype == dtype else None)
         for addend in self._addends:
             sum_dtype = output.dtype.computed_in.numpy

@@ -1,7 +1,7 @@
 """Kernels generated from a region's formula, and compiled with NVRTC."""
 
 from oprt.backends.contract import Backend, Kernel, Region
-from oprt.backends.nest import LoopNest
+from oprt.backends.loop_nest import LoopNest
 from oprt.backends.nvrtc.indexing import indexing_kernel
 from oprt.backends.nvrtc.matmul import matmul_kernel
 from oprt.backends.nvrtc.pointwise import pointwise_kernel

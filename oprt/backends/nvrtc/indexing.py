@@ -8,7 +8,7 @@ from oprt.backends.nvrtc.source import (
     Launch,
     ceil_div,
     power_of_two_from,
-    should_start_early,
+    should_launch_dependent,
 )
 from oprt.errors import Unsupported
 from oprt.layout import alignment_of, dense_strides, same_strides
@@ -20,7 +20,7 @@ using namespace oprt;
 
 extern "C" __global__ void oprt_{name}(
     const {element}* source, const {index}* indices, {element}* result, int64*,
-    int64 batch, int64 before, int64 size, int64 after, int64 count, int64 starts_early) {{
+    int64 batch, int64 before, int64 size, int64 after, int64 count, int64 is_dependent) {{
   {follow}
   {call}(source, indices, result, {{batch, before, size, after, count}});
 }}
@@ -56,6 +56,6 @@ def indexing_kernel(region: Region, device: DeviceInfo) -> GeneratedKernel:
     blocks = ceil_div(rows, down)
     layers = ceil_div(blocks, MAX_GRID[0])
     launch = Launch(f"oprt_{node.builtin}", (ceil_div(blocks, layers), layers), (across, down))
-    starts_early = should_start_early(launch, [result], device)
-    numbers = batch, before, size, after, count, starts_early
-    return GeneratedKernel(text, device, [launch], 3, numbers, starts_early=starts_early)
+    is_dependent = should_launch_dependent(launch, [result], device)
+    numbers = batch, before, size, after, count, is_dependent
+    return GeneratedKernel(text, device, [launch], 3, numbers, is_dependent=is_dependent)

@@ -2,7 +2,7 @@
 
 import math
 
-from oprt.backends.nest import LoopNest
+from oprt.backends.loop_nest import LoopNest
 from oprt.backends.nvrtc.source import (
     FOLLOW,
     GeneratedKernel,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from oprt.backends.nest import LoopNest, Store, Sweep
+from oprt.backends.loop_nest import LoopNest, Store, Sweep
 from oprt.backends.nvrtc.expressions import literal
 from oprt.backends.nvrtc.source import (
     FOLLOW,
@@ -39,7 +39,7 @@ class _Writer:
         self.totals = {node.outputs[0]: f"t{at}" for at, node in enumerate(nest.reductions)}
         self.parted = nest.crossing or (nest.reductions if walk.may_split else [])
         self.direct = [node for node in nest.reductions if node not in nest.crossing]
-        self.over = "folded" if nest.crossing else "kept"  # The space that the parts lie over.
+        self.over = "reduced" if nest.crossing else "kept"  # The space that the parts lie over.
         self.parts = walk.grid[0] // walk.blocks if nest.crossing else walk.grid[1]
 
     def kernel(self, device: DeviceInfo) -> GeneratedKernel:
@@ -47,7 +47,7 @@ class _Writer:
         launch = self._launch("sweep", self.walk, body)
         if not self.parted:
             return self.source.kernel(device, launch)
-        loops = self.walk.folded if self.nest.crossing else self.walk.kept
+        loops = self.walk.reduced if self.nest.crossing else self.walk.kept
         joining = walk_over_parts(loops, self.parts)
         join = self._launch("join", joining, self._join(joining))
         if self.parts == 1 and not self.nest.crossing:
@@ -62,21 +62,21 @@ class _Writer:
             self.source.add_entry(name, bounds + cluster, [FOLLOW, *body]), walk.grid, walk.block
         )
 
-    def _opening(self, walk: Walk, kept: str, folded: str) -> list[str]:
+    def _opening(self, walk: Walk, kept: str, reduced: str) -> list[str]:
         index = self.source.index_type
         team = str(walk.threads)
         if walk.kind == "Rows":
             team += f", {walk.blocks}, {len(self.direct)}, {str(walk.is_full).lower()}"
-        shape = f"Space<{index}, {len(walk.folded)}>, {team}, {walk.width}, {walk.depth}"
+        shape = f"Space<{index}, {len(walk.reduced)}>, {team}, {walk.width}, {walk.depth}"
         return [
             self.source.space(kept, walk.kept, index),
-            self.source.space(folded, walk.folded, index),
+            self.source.space(reduced, walk.reduced, index),
             f"using Walker = {walk.kind}<{shape}>;",
-            f"const Walker walk({folded}, {kept}.count());",
+            f"const Walker walk({reduced}, {kept}.count());",
         ]
 
     def _one_turn(self) -> list[str]:
-        lines = self._opening(self.walk, "kept", "folded")
+        lines = self._opening(self.walk, "kept", "reduced")
         lines += [*self._holders(self.nest.swept_operands), *self._read(self.walk.held)]
         lines += ["walk.begin();", *self._sweeps(), "if (!walk.writes) return;"]
         if self.parted:
@@ -91,13 +91,14 @@ class _Writer:
         """Each block takes many rows, and loads the next while it works on one."""
         nest, held = self.nest, self.walk.held
         lanes = str(self.walk.depth * self.walk.width)
-        before = self._opening(self.walk, "kept", "folded")
+        before = self._opening(self.walk, "kept", "reduced")
         inputs = [value for value in nest.swept_operands if value in nest.graph.inputs]
         vectors = [value for value in inputs if value not in held]  # The same for every row.
         before += [*self._holders(held, "next"), *self._read(held, "next")]
         before += [*self._holders(vectors), *self._read(vectors), "walk.begin();"]
         turn = [
-            "const Walker walk(folded, kept.count(), turn), ahead(folded, kept.count(), turn + 1);",
+            "const Walker walk(reduced, kept.count(), turn);",
+            "const Walker ahead(reduced, kept.count(), turn + 1);",
             "if (!walk.block_has_rows) break;",
             *(f"auto {self._name(value)} = {self._name(value, 'next')};" for value in held),
             *(
@@ -188,11 +189,11 @@ class _Writer:
         source, walk, lines = self.source, self.walk, []
         for value in operands:
             at = self.nest.place[value]
-            packs_along = walk.folded if walk.kind == "Rows" else walk.kept
+            packs_along = walk.reduced if walk.kind == "Rows" else walk.kept
             width = walk.width if packs_along[-1].strides[at] else 1
-            is_plain = walk.folded[-1].strides[at] in (0, 1)
-            strides = source.strides("folded", walk.folded, value, fix_inner=is_plain)
-            holder = source.holder(value, len(walk.folded), width, walk.depth)
+            is_plain = walk.reduced[-1].strides[at] in (0, 1)
+            strides = source.strides("reduced", walk.reduced, value, fix_inner=is_plain)
+            holder = source.holder(value, len(walk.reduced), width, walk.depth)
             place = braced(self._base(value), strides)
             lines.append(f"{holder} {self._name(value, prefix)}{place};")
         return lines

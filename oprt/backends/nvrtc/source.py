@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from oprt.backends.contract import Kernel
-from oprt.backends.nest import LoopNest, Sweep
+from oprt.backends.loop_nest import LoopNest, Sweep
 from oprt.backends.nvrtc.expressions import Expressions
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
@@ -21,8 +21,8 @@ from oprt.layout import FULL_ALIGNMENT, Axis, extent
 from oprt.specs import DeviceInfo
 
 HEADERS = Path(__file__).parent / "include"
-FOLLOW = "if (starts_early) follow_previous_kernel();"
-# Starting early saves a microsecond or two, but blocks then start no quicker than one in 1.2 ns.
+FOLLOW = "if (is_dependent) follow_previous_kernel();"
+# Programmatic dependent launch saves a microsecond or two, but then starts only a block in 1.2 ns.
 FEW_BLOCKS, BUSY_BLOCK_BYTES = 2048, 8192
 MAX_GRID = (2**31 - 1, 2**16 - 1)
 _INT32_REACH = 2**31 - 2**26  # Leaves room for the threads that start past the end.
@@ -55,7 +55,7 @@ class Launch(NamedTuple):
     block: tuple[int, int]
 
 
-def should_start_early(launch: Launch, moved: Iterable[Value], device: DeviceInfo) -> bool:
+def should_launch_dependent(launch: Launch, moved: Iterable[Value], device: DeviceInfo) -> bool:
     blocks, size = math.prod(launch.grid), sum(v.size * v.dtype.itemsize for v in moved)
     pays = blocks <= FEW_BLOCKS or size >= blocks * BUSY_BLOCK_BYTES
     return pays and device.capability >= (9, 0)
@@ -163,8 +163,8 @@ class Source:
     def kernel(
         self, device: DeviceInfo, *launches: Launch, workspace_bytes: int = 0
     ) -> GeneratedKernel:
-        starts_early = should_start_early(launches[0], self.nest.operands, device)
-        self.number("starts_early", starts_early)
+        is_dependent = should_launch_dependent(launches[0], self.nest.operands, device)
+        self.number("is_dependent", is_dependent)
         scalars = [scalar for _, scalar in self.expressions.scalars]
         numbers, operands = tuple(self.numbers.values()), len(self.nest.operands)
         return GeneratedKernel(
@@ -175,7 +175,7 @@ class Source:
             numbers,
             scalars,
             workspace_bytes,
-            starts_early,
+            is_dependent,
         )
 
     def text(self, operands: Iterable[Value], *more_parameters: str) -> str:
@@ -214,12 +214,12 @@ class GeneratedKernel(Kernel):
         numbers: Sequence[int],
         scalars: Sequence[Scalar] = (),
         workspace_bytes: int = 0,
-        starts_early: bool = False,
+        is_dependent: bool = False,
     ) -> None:
         for launch in launches:
             if any(map(operator.gt, launch.grid, MAX_GRID)):
                 raise Unsupported(f"it would need {launch.grid} blocks, past CUDA's limit")
-        self.starts_early = starts_early
+        self.is_dependent = is_dependent
         self.source: str = source
         self.scalars, self.workspace_bytes = scalars, workspace_bytes
         self._capability, self._launches, self._numbers = device.capability, launches, numbers
@@ -238,7 +238,7 @@ class GeneratedKernel(Kernel):
                 block,
                 self._types,
                 self._numbers,
-                starts_early=self.starts_early,
+                is_dependent=self.is_dependent,
             )
             for entry, grid, block in self._launches
         ]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from oprt.backends.nest import LoopNest
+from oprt.backends.loop_nest import LoopNest
 from oprt.backends.nvrtc.source import ceil_div, pack_width, power_of_two_from
 from oprt.graph.ir import Value
 from oprt.layout import Axis
@@ -26,7 +26,7 @@ THREADS_HOLDING_SEVERAL, THREADS_TAKING_TURNS, ELEMENTS_CROSSING = 768, 512, 921
 class Walk:
     kind: str  # "Rows" or "Columns".
     kept: list[Axis]
-    folded: list[Axis]
+    reduced: list[Axis]
     grid: tuple[int, int]
     block: tuple[int, int]
     threads: int  # That share a row in one block, or a block's columns.
@@ -47,16 +47,16 @@ def _count(loops: Sequence[Axis]) -> int:
 
 def choose_walk(nest: LoopNest, device: DeviceInfo) -> Walk:
     kept = nest.loops([axis for axis in range(len(nest.shape)) if axis not in nest.axes])
-    folded = nest.loops(nest.axes)
+    reduced = nest.loops(nest.axes)
     if len(nest.sweeps) > 1 or nest.crossing:
-        return _held_rows(nest, kept, folded, device)
+        return _held_rows(nest, kept, reduced, device)
     innermost = next(axis for axis in reversed(nest.order) if nest.shape[axis] > 1)
-    walk = (_rows if innermost in nest.axes else _columns)(nest, kept, folded)
+    walk = (_rows if innermost in nest.axes else _columns)(nest, kept, reduced)
     if walk.kind == "Rows" and walk.threads < THREADS:
         return walk
     wanted = device.multiprocessors * THREADS_TO_FILL // THREADS // walk.grid[0]
     per_batch = walk.depth * (walk.threads * walk.width if walk.kind == "Rows" else walk.block[1])
-    splits = max(1, min(wanted, _count(folded) // (4 * per_batch)))
+    splits = max(1, min(wanted, _count(reduced) // (4 * per_batch)))
     return replace(
         walk,
         may_split=True,
@@ -84,33 +84,33 @@ def _widest_pack(nest: LoopNest, loops: list[Axis]) -> int:
 
 
 def _row_walk(
-    kept: list[Axis], folded: list[Axis], threads: int, width: int, depth: int, blocks: int = 1
+    kept: list[Axis], reduced: list[Axis], threads: int, width: int, depth: int, blocks: int = 1
 ) -> Walk:
     block = threads if threads > 32 else NARROW_BLOCK
     grid = ceil_div(_count(kept), block // threads) * blocks
-    return Walk("Rows", kept, folded, (grid, 1), (block, 1), threads, width, depth, blocks)
+    return Walk("Rows", kept, reduced, (grid, 1), (block, 1), threads, width, depth, blocks)
 
 
-def _rows(nest: LoopNest, kept: list[Axis], folded: list[Axis]) -> Walk:
-    width = _widest_pack(nest, kept + folded)
+def _rows(nest: LoopNest, kept: list[Axis], reduced: list[Axis]) -> Walk:
+    width = _widest_pack(nest, kept + reduced)
     depth = DEPTH if width == pack_width(nest.swept_operands or nest.operands) else 2 * DEPTH
-    threads = min(power_of_two_from(ceil_div(_count(folded), width * depth)), THREADS)
-    return _row_walk(kept, folded, threads, width, depth)
+    threads = min(power_of_two_from(ceil_div(_count(reduced), width * depth)), THREADS)
+    return _row_walk(kept, reduced, threads, width, depth)
 
 
-def _held_rows(nest: LoopNest, kept: list[Axis], folded: list[Axis], device: DeviceInfo) -> Walk:
+def _held_rows(nest: LoopNest, kept: list[Axis], reduced: list[Axis], device: DeviceInfo) -> Walk:
     """Each row is read once, into the registers of as many threads as that takes."""
-    width, length = _widest_pack(nest, kept + folded), _count(folded)
+    width, length = _widest_pack(nest, kept + reduced), _count(reduced)
     inputs = [value for value in nest.swept_operands if value in nest.graph.inputs]
     held = [v for v in inputs if any(loop.strides[nest.place[v]] for loop in kept)]
     team = power_of_two_from(ceil_div(length, HELD_ELEMENTS))
     blocks = min(ceil_div(team, TEAM_BLOCK), MAX_CLUSTER) if device.capability >= (9, 0) else 1
     if team // blocks > 1024 and not nest.crossing:
-        return _row_walk(kept, folded, 1024, width, DEPTH)  # Too long: read it for each sweep.
+        return _row_walk(kept, reduced, 1024, width, DEPTH)  # Too long: read it for each sweep.
     threads = min(team // blocks, 1024)
     depth = ceil_div(length, threads * blocks * width)
     walk = replace(
-        _row_walk(kept, folded, threads, width, depth, blocks), is_one_batch=True, held=held
+        _row_walk(kept, reduced, threads, width, depth, blocks), is_one_batch=True, held=held
     )
 
     # Vectors as long as a cluster's row fall out of the L1 cache, so blocks keep them in registers.
@@ -137,14 +137,14 @@ def _held_rows(nest: LoopNest, kept: list[Axis], folded: list[Axis], device: Dev
     return replace(walk, grid=(grid, 1), takes_turns=True)
 
 
-def _column_walk(kept: list[Axis], folded: list[Axis], across: int, width: int) -> Walk:
+def _column_walk(kept: list[Axis], reduced: list[Axis], across: int, width: int) -> Walk:
     grid, block = (ceil_div(_count(kept), across * width), 1), (across, THREADS // across)
-    return Walk("Columns", kept, folded, grid, block, THREADS, width, DEPTH)
+    return Walk("Columns", kept, reduced, grid, block, THREADS, width, DEPTH)
 
 
-def _columns(nest: LoopNest, kept: list[Axis], folded: list[Axis]) -> Walk:
-    width = _widest_pack(nest, folded + kept)
-    return _column_walk(kept, folded, min(power_of_two_from(_count(kept) // width), 32), width)
+def _columns(nest: LoopNest, kept: list[Axis], reduced: list[Axis]) -> Walk:
+    width = _widest_pack(nest, reduced + kept)
+    return _column_walk(kept, reduced, min(power_of_two_from(_count(kept) // width), 32), width)
 
 
 def walk_over_parts(kept: list[Axis], parts: int) -> Walk:

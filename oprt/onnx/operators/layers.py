@@ -1,4 +1,4 @@
-"""Products, attention and norms."""
+"""Matmuls, attention and norms."""
 
 import math
 from typing import Any
@@ -11,7 +11,7 @@ from oprt.layout import checked_axes
 from oprt.onnx.operators.table import converts
 from oprt.onnx.tensors import dtype_of
 from oprt.ops.attention import HEADS_INSIDE
-from oprt.ops.products import swapped
+from oprt.ops.matmul import swapped
 
 
 @converts("MatMul")

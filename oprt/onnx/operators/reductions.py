@@ -11,7 +11,7 @@ from oprt.onnx.constants import filled
 from oprt.onnx.operators import integers
 from oprt.onnx.operators.shapes import along, flatten, reversed_along
 from oprt.onnx.operators.table import convert_all
-from oprt.ops.shapes import positions
+from oprt.ops.views import positions
 
 Function = Callable[..., Any]
 

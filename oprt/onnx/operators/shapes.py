@@ -14,7 +14,7 @@ from oprt.layout import checked_axes, dense_strides
 from oprt.onnx.constants import constant, filled
 from oprt.onnx.operators.table import convert_all, converts
 from oprt.onnx.tensors import Array, dtype_of
-from oprt.ops.shapes import positions
+from oprt.ops.views import positions
 
 convert_all(
     Shape=lambda x, *, start=0, end=None: constant(x.shape[start:end], np.int64),

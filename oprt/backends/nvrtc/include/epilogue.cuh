@@ -33,7 +33,7 @@ template <int Bands, int Across> struct Share {
 struct Operand {
   template <class Share> static constexpr int scratch_bytes(int warps) { return 0; }
   template <class Share> INLINE void attach(char* scratch, int warp, int warps) {}
-  template <class Share> INLINE void request(Share) {}                 // Before the tile's products.
+  template <class Share> INLINE void request(Share) {}                 // Before the tile's matmuls.
   template <class Share> INLINE void receive(Share, int piece) {}      // Before the piece's formulas.
   template <class Share> INLINE void keep(Share, int piece, int pair) {}  // After the pair's.
   INLINE void stage() {}                                               // After the piece's.
@@ -191,12 +191,12 @@ template <class T> struct PlainOutput : Operand {
   }
 };
 
-// A thread's sums for a whole tile. A gated layer has its two products side by side.
-template <class Share, int Products> struct Sums {
-  float bands[Share::pieces / Share::across][Products * Share::across * 2 * PAIRS];
+// A thread's sums for a whole tile. A gated layer has its two matmuls side by side.
+template <class Share, int Matmuls> struct Sums {
+  float bands[Share::pieces / Share::across][Matmuls * Share::across * 2 * PAIRS];
 
-  INLINE float& at(int piece, int product, int element) {
-    const int place = product * Share::across + piece % Share::across;
+  INLINE float& at(int piece, int matmul, int element) {
+    const int place = matmul * Share::across + piece % Share::across;
     return bands[piece / Share::across][place * 2 * PAIRS + element];
   }
 
@@ -208,16 +208,16 @@ template <class Share, int Products> struct Sums {
       asm volatile("sub.s32 %0, %1, %2;" : "=r"(distance) : "r"(wanted), "r"(piece));
       if (distance) continue;
 #pragma unroll
-      for (int index = 0; index < Products * 2 * PAIRS; ++index) {
-        const int product = index % Products, element = index / Products;
-        asm volatile("mov.f32 %0, %1;" : "=f"(at(0, product, element)) : "f"(at(piece, product, element)));
+      for (int index = 0; index < Matmuls * 2 * PAIRS; ++index) {
+        const int matmul = index % Matmuls, element = index / Matmuls;
+        asm volatile("mov.f32 %0, %1;" : "=f"(at(0, matmul, element)) : "f"(at(piece, matmul, element)));
       }
     }
   }
 };
 
-template <class Share, int Products, class Formula, class... Operands>
-INLINE void finish(Share share, Sums<Share, Products>& sums, Formula formula, Operands&... operands) {
+template <class Share, int Matmuls, class Formula, class... Operands>
+INLINE void finish(Share share, Sums<Share, Matmuls>& sums, Formula formula, Operands&... operands) {
 #pragma unroll 1  // Unrolled, it is no quicker, and a long formula would overflow the instruction cache.
   for (int piece = 0; piece < Share::pieces; sums.bring_forward(++piece)) {
     (operands.receive(share, piece), ...);
@@ -226,7 +226,7 @@ INLINE void finish(Share share, Sums<Share, Products>& sums, Formula formula, Op
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
         const int element = 2 * pair + side;
-        if constexpr (Products == 1)
+        if constexpr (Matmuls == 1)
           formula(element, sums.at(0, 0, element), operands.at(share, piece, pair, side)...);
         else
           formula(element, sums.at(0, 0, element), sums.at(0, 1, element),

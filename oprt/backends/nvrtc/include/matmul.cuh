@@ -1,10 +1,10 @@
-// formula(a @ b, ...) for 16-bit matrices on Hopper, with the formula hidden behind the products.
+// formula(a @ b, ...) for 16-bit matrices on Hopper, with the formula hidden behind the matmuls.
 //
 // A block stays on its multiprocessor and works through many tiles. Its producer thread keeps a
 // ring of stages filled from a and b. Its consumer warpgroups each own a whole tile, and take turns
 // at the tensor cores: while one multiplies, the others apply the formula to the sums they hold.
 // The two blocks of a cluster take tiles one above the other, and each loads half of b for both.
-// A small product has nothing to hide behind, so its blocks work alone, with one consumer each.
+// A small matmul has nothing to hide behind, so its blocks work alone, with one consumer each.
 #pragma once
 #include "epilogue.cuh"
 #include "wgmma.cuh"
@@ -16,13 +16,13 @@ constexpr int GROUP = 8;  // The rows of clusters' tiles that are finished toget
 
 struct Sizes { int m, n, k; };
 
-// A gated layer has two products. Each takes half of the tile's columns, from a b of its own.
+// A gated layer has two matmuls. Each takes half of the tile's columns, from a b of its own.
 template <class Element, int Rows, int Columns, int Consumers, int Blocks, int SharedBytes,
-          int Products, bool AAlongK, bool BAlongK>
+          int Matmuls, bool AAlongK, bool BAlongK>
 struct Tiling {
   using T = Element;
-  using Share = oprt::Share<Rows / 64, Columns / 64 / Products>;
-  using Sums = oprt::Sums<Share, Products>;
+  using Share = oprt::Share<Rows / 64, Columns / 64 / Matmuls>;
+  using Sums = oprt::Sums<Share, Matmuls>;
   static constexpr int bands = Rows / 64, consumers = Consumers, blocks = Blocks, shared_bytes = SharedBytes;
   static constexpr int a_bytes = Rows * BOX_ROW_BYTES, stage_bytes = (Rows + Columns) * BOX_ROW_BYTES;
   static constexpr bool a_along_k = AAlongK, b_along_k = BAlongK, takes_turns = Consumers > 1;
@@ -122,7 +122,7 @@ INLINE void sum_tile(Tiling tiles, int turn, Ring& ring, typename Tiling::Sums& 
       for (int band = 0; band < Tiling::bands; ++band) {
         const Descriptor a = stage.slice<Tiling::a_along_k>(band * SQUARE_BYTES, slice);
         const Descriptor b = stage.slice<Tiling::b_along_k>(Tiling::a_bytes, slice);
-        start_product<typename Tiling::T, Tiling::a_along_k, Tiling::b_along_k>(
+        start_matmul<typename Tiling::T, Tiling::a_along_k, Tiling::b_along_k>(
             sums.bands[band], a, b, step > 0 || slice > 0);
       }
     }

@@ -1,4 +1,4 @@
-// Reductions. A walk deals the kept and the folded points out to threads, and joins their results.
+// Reductions. A walk deals the kept and the reduced points out to threads, and joins their results.
 // The order of the additions depends on the shapes alone, so a plan always gives the same bits.
 #pragma once
 #include "exchange.cuh"
@@ -32,7 +32,7 @@ template <class Op, class T, int Lanes> struct Running {
   INLINE void add(int lane, T x, T y) { values[lane % Lanes] = fma(x, y, values[lane % Lanes]); }
 };
 
-// What the walks share. The blocks along the grid's y axis split the folded points between them.
+// What the walks share. The blocks along the grid's y axis split the reduced points between them.
 template <class Space, int Width, int Depth, bool Full = false> struct Walk {
   using Index = typename Space::Index;
   Batch<Space, Width, Depth, Full> batch;  // The thread's first.
@@ -50,7 +50,7 @@ template <class Space, int Width, int Depth, bool Full = false> struct Walk {
   }
 };
 
-// For folded axes that are innermost in memory. A row is shared by `Threads` neighbouring threads in
+// For reduced axes that are innermost in memory. A row is shared by `Threads` neighbouring threads in
 // each of `Blocks` blocks. On later turns, the same threads take further rows.
 template <class Space, int Threads, int Blocks, int Totals, bool Full, int Width, int Depth>
 struct Rows : Walk<Space, Width, Depth, Full> {
@@ -60,14 +60,14 @@ struct Rows : Walk<Space, Width, Depth, Full> {
   int turn;
   bool block_has_rows;
 
-  INLINE Rows(const Space& folded, Index rows, int turn = 0)
-      : Walk<Space, Width, Depth, Full>{{folded, 0, Threads * Blocks * Width, 0}}, turn(turn) {
+  INLINE Rows(const Space& reduced, Index rows, int turn = 0)
+      : Walk<Space, Width, Depth, Full>{{reduced, 0, Threads * Blocks * Width, 0}}, turn(turn) {
     const Index team = Index(blockIdx.x / Blocks) + turn * Index(gridDim.x / Blocks);
     const Index first_row = team * Index(blockDim.x / Threads);
     const Index row = first_row + Index(threadIdx.x / Threads);
     const Index member = blockIdx.x % Blocks * Threads + threadIdx.x % Threads;
     this->batch.first = (Index(blockIdx.y) * (Threads * Depth) + member) * Width;
-    this->batch.end = row < rows ? folded.count() : 0;  // Spare threads still join in `total`.
+    this->batch.end = row < rows ? reduced.count() : 0;  // Spare threads still join in `total`.
     this->loads_at = this->answers_for = min(row, rows - 1);  // If Full, they repeat the last row.
     this->writes = row < rows && member == 0;
     block_has_rows = first_row < rows;
@@ -119,17 +119,17 @@ struct Rows : Walk<Space, Width, Depth, Full> {
 };
 
 // For kept axes that are innermost in memory: a block's x axis runs along them, its y axis along
-// the folded ones.
+// the reduced ones.
 template <class Space, int Threads, int Width, int Depth> struct Columns : Walk<Space, Width, Depth> {
   using Index = typename Space::Index;
   static constexpr int lanes = Width;
 
-  INLINE Columns(const Space& folded, Index columns)
-      : Walk<Space, Width, Depth>{{folded, 0, Index(blockDim.y), 0}} {
+  INLINE Columns(const Space& reduced, Index columns)
+      : Walk<Space, Width, Depth>{{reduced, 0, Index(blockDim.y), 0}} {
     const Index leftmost = Index(blockIdx.x) * span();
     this->loads_at = leftmost + Index(threadIdx.x) * Width;
     this->batch.first = Index(blockIdx.y) * Index(blockDim.y * Depth) + Index(threadIdx.y);
-    this->batch.end = this->loads_at < columns ? folded.count() : 0;
+    this->batch.end = this->loads_at < columns ? reduced.count() : 0;
     this->answers_for = leftmost + rank();
     this->writes = rank() < span() && this->answers_for < columns;
   }

@@ -52,7 +52,7 @@ struct Descriptor {
 
 // Starts sums = a @ b, or sums += a @ b, for 64 rows, 2 * Count columns and one slice of k.
 template <class T, bool AAlongK, bool BAlongK, int Count>
-INLINE void start_product(float (&sums)[Count], Descriptor a, Descriptor b, bool adds) {
+INLINE void start_matmul(float (&sums)[Count], Descriptor a, Descriptor b, bool adds) {
   if constexpr (is_same<T, float16>) {
     WGMMA_OF_ANY_WIDTH("f16")
   } else {

@@ -1,4 +1,4 @@
-"""Matrix products on Hopper, with any pointwise formula as their epilogue.
+"""Matmuls on Hopper, with any pointwise formula as their epilogue.
 
 `problem` reads the region, `tilings` chooses a tile, `estimates` judges the kernel's chances, and
 `kernel` writes the source around matmul.cuh.

@@ -1,4 +1,4 @@
-"""The source and the launch of a product with its epilogue."""
+"""The source and the launch of a matmul with its epilogue."""
 
 import functools
 from collections.abc import Sequence
@@ -113,7 +113,7 @@ def _shared_binder(device: str, module: Any, entry: str, letters: tuple[str, ...
     """A model's layers are alike. The device, which must be the current one, is only a key."""
     from oprt.cuda.launching import binder
 
-    return binder(module, entry, letters, starts_early=True)
+    return binder(module, entry, letters, is_dependent=True)
 
 
 def _add_entry(

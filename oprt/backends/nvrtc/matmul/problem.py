@@ -1,4 +1,4 @@
-"""Reading a region as one or two products, and a formula over their sums."""
+"""Reading a region as one or two matmuls, and a formula over their sums."""
 
 import enum
 import math
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from oprt.backends.contract import Region
-from oprt.backends.nest import LoopNest
+from oprt.backends.loop_nest import LoopNest
 from oprt.backends.nvrtc.source import ceil_div
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
@@ -80,7 +80,7 @@ class Problem:
     k: int
     a: Factor
     bs: list[Factor]  # Two in a gated layer.
-    epilogue: LoopNest  # Its first inputs are the sums of each product.
+    epilogue: LoopNest  # Its first inputs are the sums of each matmul.
     operands: list[tuple[Matrix, Access]]  # The rest of its inputs, and then its outputs.
 
     @property
@@ -96,15 +96,15 @@ def _instructions(node: Node) -> int:
 
 
 def read_problem(region: Region) -> Problem:
-    products = [node for node in region.graph.nodes if node.builtin == "MatMul"]
-    a, shape = products[0].inputs[0], products[0].outputs[0].shape
-    bs = [node.inputs[1] for node in products]
+    matmuls = [node for node in region.graph.nodes if node.builtin == "MatMul"]
+    a, shape = matmuls[0].inputs[0], matmuls[0].outputs[0].shape
+    bs = [node.inputs[1] for node in matmuls]
     if not a.dtype.is_half:
         raise Unsupported("its matmul takes float16 and bfloat16")
     if any(b.size != math.prod(b.shape[-2:]) for b in bs):
         raise Unsupported("its matmul takes no batch of right-hand matrices")
     if not region.layouts.keys() >= set(bs):
-        raise Unsupported("one product cannot use the other's result")
+        raise Unsupported("one matmul cannot use the other's result")
     m, (k, n) = math.prod(shape[:-1]), bs[0].shape[-2:]
     if not k or max(m, n, k) > MAX_SIZE:
         raise Unsupported(f"its matmul takes sizes from 1 to {MAX_SIZE:,}")
@@ -121,7 +121,7 @@ def read_problem(region: Region) -> Problem:
 
 
 def _epilogue(region: Region) -> LoopNest:
-    """The region with each product replaced by an input, which stands for its sums."""
+    """The region with each matmul replaced by an input, which stands for its sums."""
     graph, layouts = region.graph, dict(region.layouts)
     sums, nodes = [], []
     for node in graph.nodes:
@@ -139,7 +139,7 @@ def _epilogue(region: Region) -> LoopNest:
     whole = reading([*sums, *graph.inputs])
     used = whole.inputs_for([value for sweep in whole.sweeps for value in sweep.values])
     if used[: len(sums)] != sums:
-        raise Unsupported("the formula does not use the product")
+        raise Unsupported("the formula does not use the matmul")
     return reading(used)
 
 

@@ -41,7 +41,7 @@ class Tiling(NamedTuple):
         return ceil_div(self.clusters(problem), device.multiprocessors // self.blocks)
 
 
-WIDE = Tiling(128, 192, 2)  # Loads least for each product, but has few registers to spare.
+WIDE = Tiling(128, 192, 2)  # Loads least for each matmul, but has few registers to spare.
 ROOMY = Tiling(128, 128, 2)
 CROWDED = Tiling(128, 128, 3)  # Gives the formula two turns, at a cost in shared memory.
 SMALL = Tiling(64, 64, 1, blocks=1, shared_bytes=113 << 10)  # Leaves room for a second block.
@@ -50,9 +50,9 @@ SMALL_GATED = Tiling(64, 128, 1, blocks=1)
 
 def tilings_for(problem: Problem, device: DeviceInfo) -> list[Tiling]:
     """The likeliest first. M decides only the order of the first two: a small and a large one."""
-    products, (large, *others) = len(problem.bs), _large_tilings(problem)
-    small = SMALL if products == 1 else SMALL_GATED
-    is_small = small.turns(problem, device) * products <= 2
+    matmuls, (large, *others) = len(problem.bs), _large_tilings(problem)
+    small = SMALL if matmuls == 1 else SMALL_GATED
+    is_small = small.turns(problem, device) * matmuls <= 2
     return [small, large, *others] if is_small else [large, small, *others]
 
 

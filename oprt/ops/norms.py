@@ -9,7 +9,7 @@ from oprt.layout import broadcasts_to, checked_axes
 from oprt.ops.define import builtin, internal
 from oprt.ops.pointwise import exp, floating_dtype, log, rsqrt, stop_gradient, where
 from oprt.ops.reductions import reduce_max, reduce_mean, reduce_sum
-from oprt.ops.shapes import positions
+from oprt.ops.views import positions
 
 
 def _wide(x: Value) -> Any:

@@ -1,4 +1,4 @@
-"""The matrix product."""
+"""The matmul."""
 
 import math
 from typing import Any
@@ -47,21 +47,21 @@ def matmul(a: Value, b: Value, *, dtype: Any = None) -> Inferred | Any:
 @matmul.define_gradient
 def _(a: Value, b: Value, dy: Value, *, dtype: Any) -> tuple[Value, Value]:
     dy = dy.astype(a.dtype)
-    da = _product_like(a, dy, swapped(b))
-    if b.ndim == 2:  # One long product, not a batch of them and then a sum.
+    da = _matmul_like(a, dy, swapped(b))
+    if b.ndim == 2:  # One long matmul, not a batch of them and then a sum.
         a, dy = as_matrix(a, -1), as_matrix(dy, -1)
-    return da, _product_like(b, swapped(a), dy)
+    return da, _matmul_like(b, swapped(a), dy)
 
 
 @matmul.define_batching
 def _(batched: Any, a: Value, b: Value, *, dtype: Any) -> Any:
-    if not batched[0] and a.ndim == 2 and b.shape[2:] == (1,):  # One product, not many of vectors.
+    if not batched[0] and a.ndim == 2 and b.shape[2:] == (1,):  # One matmul, not many of vectors.
         return matmul(b.reshape(b.shape[:2]), a.T, dtype=dtype).reshape(len(b), len(a), 1)
     rank = max(x.ndim - flag for x, flag in zip((a, b), batched, strict=True))
     return matmul(*aligned((a, b), batched, rank), dtype=dtype)
 
 
-def _product_like(operand: Value, a: Value, b: Value) -> Any:
+def _matmul_like(operand: Value, a: Value, b: Value) -> Any:
     """a @ b, stored transposed if `operand` is, so that a weight and its gradient lie alike."""
     producer = current_trace().producers.get(operand)
     if (

@@ -37,10 +37,10 @@ class Sweep:
 
 @dataclass(frozen=True)
 class LoopNest:
-    """Reductions fold `axes`, and keep them with size 1.
+    """Reductions reduce `axes`, and keep them with size 1.
 
-    The `crossing` ones fold all the other axes instead, as a norm's weight gradient does. No sweep
-    uses their totals.
+    The `crossing` ones reduce all the other axes instead, as a norm's weight gradient does. No
+    sweep uses their totals.
     """
 
     region: Region

@@ -14,7 +14,7 @@ from oprt.graph.op import Composite, Inferred, Primitive
 from oprt.graph.primitives import View
 from oprt.layout import Shape, Strides, as_integers, checked_axes
 from oprt.ops.define import builtin, internal
-from oprt.ops.shapes import unsqueeze
+from oprt.ops.views import unsqueeze
 from oprt.transforms.autodiff import filled_like
 from oprt.transforms.batching import all_batched
 
@@ -35,7 +35,7 @@ def _(x: Value, strides: Strides, *, ranges: Ranges) -> tuple[Strides, int]:
 
 @_window.define_gradient
 def _(x: Value, dy: Value, *, ranges: Ranges) -> Any:
-    return _assemble(dy, shape=x.shape, windows=(ranges,))
+    return _concat_pad(dy, shape=x.shape, windows=(ranges,))
 
 
 @_window.define_batching
@@ -43,22 +43,22 @@ def _(batched: Any, x: Value, *, ranges: Ranges) -> Any:
     return _window(x, ranges=(range(len(x)), *ranges))
 
 
-@internal(Primitive, "Assemble")
-def _assemble(*parts: Value, shape: Any, windows: Any) -> Inferred:
+@internal(Primitive, "ConcatPad")
+def _concat_pad(*parts: Value, shape: Any, windows: Any) -> Inferred:
     """Zeros, with each part in its window. The planner turns it into copies."""
     return Inferred(shape, parts[0].dtype)
 
 
-@_assemble.define_gradient
+@_concat_pad.define_gradient
 def _(*parts_and_dy: Value, shape: Shape, windows: Sequence[Ranges]) -> Any:
     return [_window(parts_and_dy[-1], ranges=ranges) for ranges in windows]
 
 
-@_assemble.define_batching
+@_concat_pad.define_batching
 def _(batched: Any, *parts: Value, shape: Shape, windows: Sequence[Ranges]) -> Any:
     parts = all_batched(parts, batched)
     size = len(parts[0])
-    return _assemble(
+    return _concat_pad(
         *parts, shape=(size, *shape), windows=tuple((range(size), *w) for w in windows)
     )
 
@@ -104,7 +104,7 @@ def concat(*arrays: Value, axis: int = 0) -> Any:
     edges = [0, *itertools.accumulate(x.shape[axis] for x in arrays)]
     shape = (*first[:axis], edges[-1], *first[axis + 1 :])
     windows = tuple(_along(shape, {axis: range(*span)}) for span in itertools.pairwise(edges))
-    return _assemble(*(x.astype(dtype) for x in arrays), shape=shape, windows=windows)
+    return _concat_pad(*(x.astype(dtype) for x in arrays), shape=shape, windows=windows)
 
 
 @builtin(Composite, "Stack", by_position=True)
