@@ -26,9 +26,14 @@ def _unchanged(x: Value, *, dtype: DType) -> Typing:
 
 
 BARRIER = Pointwise(
-    "Barrier", _unchanged, doc="x as `dtype`, unrounded. No contraction crosses it."
+    "Barrier",
+    _unchanged,
+    lambda x, *, dtype: x,
+    "x as `dtype`, unrounded. No contraction crosses it.",
+    cuda="{}",
+    instructions=0,
+    bounds=lambda x: x,
 )
-BARRIER.on_host = lambda x, *, dtype: x
 
 
 class _Demand(NamedTuple):

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oprt.dtypes import DType
+from oprt.graph.bounds import Bounds
 from oprt.graph.ir import Binding, Node, Origin, Scalar, Value, held_in
 from oprt.graph.op import Primitive, Rule
 from oprt.graph.registry import builtins
+from oprt.graph.schema import Schema
 from oprt.graph.tracing import Values, current_trace
 from oprt.layout import Strides, broadcast_shapes, checked_shape
 
@@ -28,10 +30,32 @@ class Typing(NamedTuple):
 class Pointwise(Primitive):
     """Maps broadcast elements one by one. Its function is its typing rule.
 
-    `on_host` is the op in NumPy, for inputs of the types that they are computed in.
+    `traits` set the attributes below, and those that `Op` lists.
     """
 
-    on_host: Callable[..., Any]
+    on_host: Callable[..., Any]  # In NumPy, for inputs of the types that they are computed in.
+    cuda: str  # In C++, with {} for each operand. By default, a call of its name in lower case.
+    quick_cuda: str | None = None  # An approximation, for results that have 16 bits.
+    wraps = False  # Around, where integers overflow.
+    instructions = 1  # Roughly, for a 16-bit result.
+    has_branches = False  # In its machine code.
+    bounds: Callable[..., Bounds] | None = None  # Of a floating result, from its operands'.
+    onnx: str | Callable[..., Any]  # ONNX's op, by default of the same name, or else a formula.
+
+    def __init__(
+        self,
+        name: str,
+        typing: Callable[..., Any],
+        on_host: Callable[..., Any],
+        doc: str,
+        schema: Schema | None = None,
+        **traits: Any,
+    ) -> None:
+        super().__init__(name, typing, schema=schema, doc=doc)
+        self.cuda = f"{name.lower()}({', '.join('{}' for _ in self.schema.inputs)})"
+        self.on_host, self.onnx, self.may_be_approximated = on_host, name, "quick_cuda" in traits
+        assert all(hasattr(self, trait) for trait in traits), traits
+        vars(self).update(traits)
 
     def operand_dtypes(self, node: Node) -> list[DType]:
         """The type in which each of the node's inputs is read."""

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from onnx import FunctionProto, NodeProto, helper, numpy_helper
 
-from oprt import ops
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph import tracing
@@ -85,14 +84,15 @@ class Writer:
         name = node.builtin or ""
         if body := node.body:
             return self._call(node, lambda inner: inner.graph(body, node.inputs))
-        if name in _FORMULAS:
-            return self._call(node, lambda inner: inner.graph(_formula(node), node.inputs))
+        if isinstance(node.op, Pointwise) and callable(node.op.onnx):
+            formula = _traced(node.op.onnx, node, node.op.operand_dtypes(node))
+            return self._call(node, lambda inner: inner.graph(formula, node.inputs))
         if name in _STANDARD and _means_the_same(node):
             return [_STANDARD[name](self, node)]
         if name in _OUR_OWN:
             return self._call(node, lambda inner: [_OUR_OWN[name](inner, node)])
         if isinstance(node.op, Pointwise):
-            return [_pointwise(self, node)]
+            return [_pointwise(self, node, str(node.op.onnx))]
         raise Unsupported(f"{node.op.name} has no formula, so ONNX cannot express it.")
 
     def _call(self, node: Node, write_body: Callable[[Writer], list[str]]) -> list[str]:
@@ -129,41 +129,19 @@ def _number(scalar: Scalar) -> Array:
         return np.asarray(scalar.evaluate(()))
 
 
-def _log1p(x: Value) -> Any:
-    rounded = 1 + x
-    kept = rounded - 1  # The quotient makes up for the part of x that was rounded away.
-    return ops.where(kept == 0, x, ops.log(rounded) * ops.where(kept == x, 1, x / kept))
-
-
-# The pointwise primitives that opset 21 lacks.
-_FORMULAS: dict[str, Callable[..., Any]] = {
-    "Expm1": lambda x: ops.tanh(x / 2) * (ops.exp(x) + 1),
-    "Log1p": _log1p,
-    "Erfc": lambda x: 1 - ops.erf(x),
-    "Rsqrt": lambda x: 1 / ops.sqrt(x),
-    "NotEqual": lambda x, y: ~(x == y),
-    "StopGradient": lambda x: x,
-}
-
-
-def _formula(node: Node) -> Graph:
-    assert isinstance(node.op, Pointwise)
-    formula, dtypes = _FORMULAS[node.op.name], node.op.operand_dtypes(node)
-
+def _traced(formula: Callable[..., Any], node: Node, dtypes: list[DType]) -> Graph:
     def widened(*inputs: Value) -> list[Value]:
         return [formula(*map(Value.astype, inputs, dtypes)).astype(node.outputs[0].dtype)]
 
     return tracing.trace(widened, tracing.stand_ins(node.inputs), formula=True)
 
 
-_RENAMED = {"Minimum": "Min", "Maximum": "Max"}
 _TAKE_BOOL = ("And", "Or", "Xor", "Not", "Identity")
 
 
-def _pointwise(writer: Writer, node: Node) -> str:
+def _pointwise(writer: Writer, node: Node, name: str) -> str:
     """ONNX does not promote, so the operands are cast to the type that we compute in."""
-    name, (result,) = node.op.name, node.outputs
-    typing = node.op.function(*node.inputs)
+    typing, (result,) = node.op.function(*node.inputs), node.outputs
     dtype, operands = typing.operands[-1], node.inputs[name == "Where" :]
     if name == "IsNaN" and not dtype.is_floating:
         dtype = DType.float32
@@ -172,9 +150,7 @@ def _pointwise(writer: Writer, node: Node) -> str:
     elif dtype is DType.bfloat16 or not all(_fits(value, dtype) for value in operands):
         dtype = dtype.computed_in
     condition = [writer.read(node.inputs[0])] if name == "Where" else []
-    made = writer.emit(
-        _RENAMED.get(name, name), *condition, *(writer.read(value, dtype) for value in operands)
-    )
+    made = writer.emit(name, *condition, *(writer.read(value, dtype) for value in operands))
     is_comparison = typing.rounds_numbers
     return made if is_comparison else writer.cast(made, dtype, result.dtype)
 

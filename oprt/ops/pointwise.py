@@ -1,4 +1,4 @@
-"""The pointwise primitives: each one's typing, its meaning in NumPy, and its gradient."""
+"""The pointwise primitives, each in one row: its typing, NumPy, C++, cost, gradient and traits."""
 
 import functools
 import math
@@ -10,6 +10,7 @@ import numpy as np
 
 from oprt.dtypes import DType, as_result_dtype
 from oprt.errors import ArgumentTypeError
+from oprt.graph.bounds import Bounds
 from oprt.graph.ir import Scalar, Value, common_dtype
 from oprt.graph.op import Composite, marked
 from oprt.graph.primitives import Pointwise, Typing
@@ -88,24 +89,32 @@ def _declare(
     numpy: Function,
     doc: str,
     gradient: Function | None = None,
+    **traits: Any,
 ) -> Pointwise:
+    """`Pointwise` lists the traits. With no `inputs`, the typing rule's signature is the op's."""
     schema = (
         Schema(tuple(map(Input, inputs.split())), {})
         if inputs
         else Schema.of(typing, by_position=True)
     )
-    op = Pointwise(name, typing, schema=schema, doc=doc)
-    op.on_host, op.gradient_rule = numpy, gradient
+    op = Pointwise(name, typing, numpy, doc, schema, gradient_rule=gradient, **traits)
     register(op)
     return op
 
 
-def _smooth(name: str, numpy: Function, doc: str, slope: Function) -> Pointwise:
-    return _declare(name, "x", _floating, numpy, doc, lambda x, dy: dy * slope(x))
+def _smooth(name: str, numpy: Function, doc: str, slope: Function, **traits: Any) -> Pointwise:
+    return _declare(name, "x", _floating, numpy, doc, lambda x, dy: dy * slope(x), **traits)
 
 
-def _stepped(name: str, typing: Function, numpy: Function, doc: str) -> Pointwise:
-    return _declare(name, "x", typing, numpy, doc, lambda x, dy: pass_nan(x, 0))
+def _stepped(name: str, typing: Function, numpy: Function, doc: str, **traits: Any) -> Pointwise:
+    return _declare(
+        name, "x", typing, numpy, doc, lambda x, dy: pass_nan(x, 0), is_step=True, **traits
+    )
+
+
+def _comparison(name: str, numpy: Function, symbol: str, **traits: Any) -> Pointwise:
+    doc, cuda = f"x {symbol} y.", f"{{}} {symbol} {{}}"
+    return _declare(name, "x y", _comparing, numpy, doc, cuda=cuda, is_step=True, **traits)
 
 
 def pass_nan(x: Value, otherwise: Any) -> Value:
@@ -156,6 +165,12 @@ def _erf_slope(x: Value) -> Any:
     return 2 / math.sqrt(math.pi) * exp(-(x * x))
 
 
+def _log1p_from_log(x: Value) -> Any:
+    rounded = 1 + x
+    kept = rounded - 1  # The quotient makes up for the part of x that was rounded away.
+    return where(kept == 0, x, log(rounded) * where(kept == x, 1, x / kept))
+
+
 # Declared ahead, as gradient rules refer to them before they are made.
 sign: Pointwise
 reciprocal: Pointwise
@@ -163,77 +178,98 @@ rsqrt: Pointwise
 exp: Pointwise
 cos: Pointwise
 tan: Pointwise
+tanh: Pointwise
 cosh: Pointwise
 where: Pointwise
 
 # fmt: off
-add = _declare("Add", "x y", _alike, np.add, "x + y.", lambda x, y, dy: (dy, dy))
-sub = _declare("Sub", "x y", _signed, np.subtract, "x - y.", lambda x, y, dy: (dy, -dy))
-mul = _declare("Mul", "x y", _alike, np.multiply, "x * y.", lambda x, y, dy: (dy * y, dy * x))
+add = _declare("Add", "x y", _alike, np.add, "x + y.", lambda x, y, dy: (dy, dy),
+               cuda="{} + {}", wraps=True,
+               bounds=lambda x, y: Bounds(x.low + y.low, x.high + y.high))
+sub = _declare("Sub", "x y", _signed, np.subtract, "x - y.", lambda x, y, dy: (dy, -dy),
+               cuda="{} - {}", wraps=True)
+mul = _declare("Mul", "x y", _alike, np.multiply, "x * y.", lambda x, y, dy: (dy * y, dy * x),
+               cuda="{} * {}", wraps=True, bounds=Bounds.times)
 div = _declare("Div", "x y", _floating, np.divide, "x / y. Integers give float32.",
-               lambda x, y, dy: (dy / y, -(dy / y) * (x / y)))
+               lambda x, y, dy: (dy / y, -(dy / y) * (x / y)),
+               cuda="{} / {}", quick_cuda="quick::divide({}, {})", instructions=2)
 pow = _declare("Pow", "x y", _powering, on_host.power,
-               "x ** y. An integer to a negative power is rounded towards zero.", _pow_gradient)
+               "x ** y. An integer to a negative power is rounded towards zero.", _pow_gradient,
+               cuda="power({}, {})", has_branches=True, misses_whole_results=True)
 minimum = _declare("Minimum", "x y", _alike, np.minimum,
                    "The smaller, or NaN if either is. Ties share the gradient.",
-                   _minimum_gradient)
+                   _minimum_gradient,
+                   selects=True, onnx="Min", bounds=lambda x, y: Bounds(*map(min, x, y)))
 maximum = _declare("Maximum", "x y", _alike, np.maximum,
                    "The larger, or NaN if either is. Ties share the gradient.",
-                   lambda x, y, dy: _minimum_gradient(y, x, dy))
-neg = _declare("Neg", "x", _signed, np.negative, "-x.", lambda x, dy: -dy)
-abs = _declare("Abs", "x", _signed, np.abs, "|x|.", lambda x, dy: dy * _abs_slope(x))
-identity = _declare("Identity", "x", _alike, np.asarray, "A copy of x.", lambda x, dy: dy)
+                   lambda x, y, dy: _minimum_gradient(y, x, dy),
+                   selects=True, onnx="Max", bounds=lambda x, y: Bounds(*map(max, x, y)))
+neg = _declare("Neg", "x", _signed, np.negative, "-x.", lambda x, dy: -dy,
+               cuda="-{}", wraps=True, instructions=0, selects=True,
+               bounds=lambda x: Bounds(-x.high, -x.low))
+abs = _declare("Abs", "x", _signed, np.abs, "|x|.", lambda x, dy: dy * _abs_slope(x),
+               instructions=0, selects=True, bounds=lambda x: Bounds(0, x.magnitude))
+identity = _declare("Identity", "x", _alike, np.asarray, "A copy of x.", lambda x, dy: dy,
+                    cuda="{}", instructions=0, selects=True)
 stop_gradient = _declare("StopGradient", "x", _alike, np.asarray, "x, with no gradient.",
-                         lambda x, dy: None)
+                         lambda x, dy: None, cuda="{}", selects=True, onnx=lambda x: x)
 
 sign = _stepped("Sign", _signed, np.sign, "-1, 0 or 1.")
 floor = _stepped("Floor", _rounding, np.floor, "x, rounded down.")
 ceil = _stepped("Ceil", _rounding, np.ceil, "x, rounded up.")
-round = _stepped("Round", _rounding, np.rint, "The nearest whole number; ties go to the even one.")
+round = _stepped("Round", _rounding, np.rint, "The nearest whole number; ties go to the even one.",
+                 cuda="rint({})")
 
-reciprocal = _smooth("Reciprocal", np.reciprocal, "1 / x.", lambda x: -(reciprocal(x) ** 2))
-sqrt = _smooth("Sqrt", np.sqrt, "The square root.", lambda x: 0.5 * rsqrt(x))
+reciprocal = _smooth("Reciprocal", np.reciprocal, "1 / x.", lambda x: -(reciprocal(x) ** 2),
+                     cuda="1 / {}", quick_cuda="quick::divide(1, {})")
+sqrt = _smooth("Sqrt", np.sqrt, "The square root.", lambda x: 0.5 * rsqrt(x),
+               quick_cuda="quick::sqrt({})", instructions=4)
 rsqrt = _smooth("Rsqrt", lambda x: 1 / np.sqrt(x), "1 / sqrt(x).",
-                lambda x: -0.5 * rsqrt(x) * rsqrt(x) * rsqrt(x))
-exp = _smooth("Exp", np.exp, "e ** x.", lambda x: exp(x))
-expm1 = _smooth("Expm1", np.expm1, "e ** x - 1, exact near 0.", exp)
-log = _smooth("Log", np.log, "The natural logarithm.", reciprocal)
-log1p = _smooth("Log1p", np.log1p, "log(1 + x), exact near 0.", lambda x: reciprocal(1 + x))
-erf = _smooth("Erf", on_host.erf, "The error function.", _erf_slope)
-erfc = _smooth("Erfc", on_host.erfc, "1 - erf(x), exact in the tail.", lambda x: -_erf_slope(x))
-sin = _smooth("Sin", np.sin, "The sine.", lambda x: cos(x))
-cos = _smooth("Cos", np.cos, "The cosine.", lambda x: -sin(x))
-tan = _smooth("Tan", np.tan, "The tangent.", lambda x: 1 + tan(x) ** 2)
-atan = _smooth("Atan", np.arctan, "The inverse tangent.", lambda x: reciprocal(1 + x * x))
-sinh = _smooth("Sinh", np.sinh, "The hyperbolic sine.", lambda x: cosh(x))
-cosh = _smooth("Cosh", np.cosh, "The hyperbolic cosine.", sinh)
-tanh = _smooth("Tanh", np.tanh, "The hyperbolic tangent.", _tanh_slope)
+                lambda x: -0.5 * rsqrt(x) * rsqrt(x) * rsqrt(x),
+                quick_cuda="quick::rsqrt({})", instructions=4, misses_whole_results=True,
+                onnx=lambda x: 1 / sqrt(x))
+exp = _smooth("Exp", np.exp, "e ** x.", lambda x: exp(x),
+              quick_cuda="quick::exp({})", instructions=2,
+              bounds=lambda x: Bounds(0, math.exp(x.high) if x.high < 88 else math.inf))
+expm1 = _smooth("Expm1", np.expm1, "e ** x - 1, exact near 0.", exp,
+                quick_cuda="quick::expm1({})", instructions=7,
+                onnx=lambda x: tanh(x / 2) * (exp(x) + 1))
+log = _smooth("Log", np.log, "The natural logarithm.", reciprocal,
+              quick_cuda="quick::log({})", instructions=4)
+log1p = _smooth("Log1p", np.log1p, "log(1 + x), exact near 0.", lambda x: reciprocal(1 + x),
+                quick_cuda="quick::log1p({})", instructions=7, onnx=_log1p_from_log)
+erf = _smooth("Erf", on_host.erf, "The error function.", _erf_slope,
+              quick_cuda="quick::erf({})", instructions=11)
+erfc = _smooth("Erfc", on_host.erfc, "1 - erf(x), exact in the tail.", lambda x: -_erf_slope(x),
+               cuda="complementary_erf({})", quick_cuda="quick::erfc({})", instructions=11,
+               onnx=lambda x: 1 - erf(x))
+sin = _smooth("Sin", np.sin, "The sine.", lambda x: cos(x), has_branches=True)
+cos = _smooth("Cos", np.cos, "The cosine.", lambda x: -sin(x), has_branches=True)
+tan = _smooth("Tan", np.tan, "The tangent.", lambda x: 1 + tan(x) ** 2, has_branches=True)
+atan = _smooth("Atan", np.arctan, "The inverse tangent.", lambda x: reciprocal(1 + x * x),
+               has_branches=True)
+sinh = _smooth("Sinh", np.sinh, "The hyperbolic sine.", lambda x: cosh(x), has_branches=True)
+cosh = _smooth("Cosh", np.cosh, "The hyperbolic cosine.", sinh, has_branches=True)
+tanh = _smooth("Tanh", np.tanh, "The hyperbolic tangent.", _tanh_slope,
+               quick_cuda="quick::tanh({})", instructions=9)
 
-equal = _declare("Equal", "x y", _comparing, np.equal, "x == y.")
-not_equal = _declare("NotEqual", "x y", _comparing, np.not_equal, "x != y.")
-less = _declare("Less", "x y", _comparing, np.less, "x < y.")
-less_equal = _declare("LessOrEqual", "x y", _comparing, np.less_equal, "x <= y.")
-greater = _declare("Greater", "x y", _comparing, np.greater, "x > y.")
-greater_equal = _declare("GreaterOrEqual", "x y", _comparing, np.greater_equal, "x >= y.")
-isnan = _declare("IsNaN", "x", _comparing, np.isnan, "Whether x is NaN.")
-logical_and = _declare("And", "x y", _logical, np.logical_and, "x & y, on bool.")
-logical_or = _declare("Or", "x y", _logical, np.logical_or, "x | y, on bool.")
-logical_xor = _declare("Xor", "x y", _logical, np.logical_xor, "x ^ y, on bool.")
-logical_not = _declare("Not", "x", _logical, np.logical_not, "~x, on bool.")
+equal = _comparison("Equal", np.equal, "==")
+not_equal = _comparison("NotEqual", np.not_equal, "!=", onnx=lambda x, y: ~equal(x, y))
+less = _comparison("Less", np.less, "<")
+less_equal = _comparison("LessOrEqual", np.less_equal, "<=")
+greater = _comparison("Greater", np.greater, ">")
+greater_equal = _comparison("GreaterOrEqual", np.greater_equal, ">=")
+isnan = _declare("IsNaN", "x", _comparing, np.isnan, "Whether x is NaN.", cuda="{0} != {0}")
+logical_and = _declare("And", "x y", _logical, np.logical_and, "x & y, on bool.", cuda="{} && {}")
+logical_or = _declare("Or", "x y", _logical, np.logical_or, "x | y, on bool.", cuda="{} || {}")
+logical_xor = _declare("Xor", "x y", _logical, np.logical_xor, "x ^ y, on bool.", cuda="{} != {}")
+logical_not = _declare("Not", "x", _logical, np.logical_not, "~x, on bool.", cuda="!{}")
 
 where = _declare("Where", "condition x y", _selecting, np.where,
                  "x where the condition holds, else y.",
-                 lambda on, x, y, dy: (None, where(on, dy, 0), where(on, 0, dy)))
+                 lambda on, x, y, dy: (None, where(on, dy, 0), where(on, 0, dy)),
+                 cuda="{} ? {} : {}", selects=True)
 cast = _declare("Cast", "", _casting, on_host.cast,
                 "x in another dtype. To an integer, a float truncates and saturates; NaN is 0.",
-                lambda x, dy, *, dtype: dy)
+                lambda x, dy, *, dtype: dy, cuda="cast<{dtype}>({})")
 # fmt: on
-
-for _op in (sign, floor, ceil, round, equal, not_equal, less, less_equal, greater, greater_equal):
-    _op.is_step = True
-for _op in (minimum, maximum, neg, abs, identity, stop_gradient, where):
-    _op.selects = True
-for _op in (div, reciprocal, sqrt, rsqrt, exp, expm1, log, log1p, erf, erfc, tanh):
-    _op.may_be_approximated = True
-for _op in (pow, rsqrt):
-    _op.misses_whole_results = True

@@ -3,38 +3,10 @@
 import math
 from collections.abc import Hashable, Iterable, Mapping
 
-from oprt.backends.nvrtc.bounds import Bounds, bounds_of, reciprocal_suffices
 from oprt.dtypes import DType
+from oprt.graph.bounds import Bounds
 from oprt.graph.ir import Node, Scalar, Value
 from oprt.graph.primitives import Pointwise, read_as
-
-# Any other primitive is the function with its name in lower case.
-SPELLINGS = {
-    "Add": "{} + {}",
-    "Sub": "{} - {}",
-    "Mul": "{} * {}",
-    "Div": "{} / {}",
-    "Pow": "power({}, {})",
-    "Neg": "-{}",
-    "Identity": "{}",
-    "StopGradient": "{}",
-    "Barrier": "{}",
-    "Reciprocal": "1 / {}",
-    "Erfc": "complementary_erf({})",
-    "Round": "rint({})",
-    "Equal": "{} == {}",
-    "NotEqual": "{} != {}",
-    "Less": "{} < {}",
-    "LessOrEqual": "{} <= {}",
-    "Greater": "{} > {}",
-    "GreaterOrEqual": "{} >= {}",
-    "IsNaN": "{0} != {0}",
-    "And": "{} && {}",
-    "Or": "{} || {}",
-    "Xor": "{} != {}",
-    "Not": "!{}",
-    "Where": "{} ? {} : {}",
-}
 
 
 def literal(number: float, dtype: DType) -> str:
@@ -71,10 +43,10 @@ class Expressions:
                 self.read(v, dtype, names) for v, dtype in zip(node.inputs, dtypes, strict=True)
             ]
             limits = [bounds.setdefault(value, _own_bounds(value)) for value in node.inputs]
-            if result.dtype.is_floating:
-                bounds[result] = bounds_of(node.op.name, *limits)
+            if result.dtype.is_floating and node.op.bounds:
+                bounds[result] = node.op.bounds(*limits)
             expression = self._contracted(node, operands, names)
-            expression = expression or _spelling(node, limits).format(*operands)
+            expression = expression or _spelling(node.op, node, limits).format(*operands)
             names[result] = f"v{len(names)}"
             lines.append(f"const {result.dtype.computed_in} {names[result]} = {expression};")
         return lines
@@ -119,22 +91,31 @@ def _own_bounds(value: Value) -> Bounds:
     return Bounds()
 
 
-def _spelling(node: Node, limits: list[Bounds]) -> str:
-    name, dtype = node.op.name, node.outputs[0].dtype
-    if name == "Cast":
-        return f"cast<{dtype}>({{}})"
-    if name in ("Add", "Sub", "Mul", "Neg") and dtype in (DType.int32, DType.int64):
-        # Unsigned, so that overflow wraps as it does on the CPU.
-        return f"{dtype}({SPELLINGS[name].replace('{}', f'u{dtype}({{}})')})"
-    is_half, holes = dtype.is_half, ", ".join(["{}"] * len(node.inputs))
-    if name in ("Div", "Reciprocal") and dtype is not DType.float64:
-        numerator, reach = ("{}", limits[0]) if name == "Div" else ("1", Bounds(1, 1))
-        if is_half and reciprocal_suffices(reach, limits[-1]):
-            return f"{numerator} * reciprocal_of_normal({{}})"
-        if is_half:
-            return f"quick::divide({numerator}, {{}})"
-        if reciprocal_suffices(Bounds(), limits[-1]) and not isinstance(node.inputs[-1], Scalar):
-            return f"{'divide_by' if name == 'Div' else 'reciprocal_of'}_moderate({holes})"
-    elif is_half and node.op.may_be_approximated:
-        return f"quick::{name.lower()}({holes})"
-    return SPELLINGS.get(name) or f"{name.lower()}({holes})"
+def _spelling(op: Pointwise, node: Node, limits: list[Bounds]) -> str:
+    dtype = node.outputs[0].dtype
+    if op.wraps and dtype in (
+        DType.int32,
+        DType.int64,
+    ):  # Only unsigned overflow is defined in C++.
+        return f"{dtype}({op.cuda.replace('{}', f'u{dtype}({{}})')})"
+    if op.name in ("Div", "Reciprocal") and (unscaled := _unscaled_division(node, limits)):
+        return unscaled
+    return op.quick_cuda if op.quick_cuda and dtype.is_half else op.cuda.replace("{dtype}", dtype)
+
+
+def _unscaled_division(node: Node, limits: list[Bounds]) -> str | None:
+    """A cheaper spelling, where the divisor is known to be neither tiny nor huge."""
+    dtype, has_numerator = node.outputs[0].dtype, len(limits) == 2
+    numerator = limits[0] if has_numerator else Bounds(1, 1)
+    if dtype.is_half and _reciprocal_suffices(numerator, limits[-1]):
+        return f"{'{}' if has_numerator else 1} * reciprocal_of_normal({{}})"
+    is_moderate = _reciprocal_suffices(Bounds(), limits[-1])
+    if dtype is DType.float32 and is_moderate and not isinstance(node.inputs[-1], Scalar):
+        return "divide_by_moderate({}, {})" if has_numerator else "reciprocal_of_moderate({})"
+    return None
+
+
+def _reciprocal_suffices(numerator: Bounds, denominator: Bounds) -> bool:
+    """Whether n * (1 / d) is right when subnormal numbers count as zero."""
+    never_tiny = denominator.low >= 2.0**-100
+    return never_tiny and (denominator.high <= 2.0**100 or numerator.magnitude <= 2.0**6)

@@ -11,17 +11,12 @@ from oprt.backends.nvrtc.source import ceil_div
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph.ir import Graph, Node, Value
-from oprt.graph.primitives import copy_node
+from oprt.graph.primitives import Pointwise, copy_node
 from oprt.layout import FULL_ALIGNMENT, Layout, Shape, broadcast_strides, collapse, dense_strides
 
 MAX_SIZE = 2**31 - 2**10  # Coordinates have 32 bits, and the last tile overhangs.
 ALIGNED = FULL_ALIGNMENT // 2  # TMA's 16 bytes, in elements.
-
-# Roughly, for 16-bit results. Any other primitive takes one.
-INSTRUCTIONS = {"Identity": 0, "Barrier": 0, "Neg": 0, "Abs": 0, "Exp": 2, "Div": 2, "Log": 4}
-INSTRUCTIONS |= {"Sqrt": 4, "Rsqrt": 4, "Expm1": 7, "Log1p": 7, "Tanh": 9, "Erfc": 11, "Erf": 11}
-# These have branches, whose latency the few warps of an epilogue cannot hide.
-BRANCHING = dict.fromkeys(["Sin", "Cos", "Tan", "Atan", "Sinh", "Cosh", "Pow"], 100)
+BRANCHING = 100  # In instructions. The few warps of an epilogue cannot hide a branch's latency.
 
 
 class Matrix(NamedTuple):
@@ -90,9 +85,12 @@ class Problem:
 
 
 def _instructions(node: Node) -> int:
-    own = (INSTRUCTIONS | BRANCHING).get(node.op.name, 1)
+    assert isinstance(node.op, Pointwise)
+    if node.op.has_branches:
+        return BRANCHING
+    own = node.op.instructions
     precision = {DType.float32: 3, DType.float64: 20}.get(node.outputs[0].dtype, 1)
-    return own * precision if 1 < own < 100 else own
+    return own * precision if own > 1 else own
 
 
 def read_problem(region: Region) -> Problem:
