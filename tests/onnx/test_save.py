@@ -49,11 +49,11 @@ def test_each_op_and_its_gradient_run_in_onnxruntime_and_come_back(sample, dtype
 
 
 def test_each_primitive_has_a_spelling():
-    spelled = {*exporting._FORMULAS, *exporting._STANDARD, *exporting._OUR_OWN, *exporting._RENAMED}
+    spelled = {*exporting._STANDARD, *exporting._OUR_OWN}
     for name, op in builtins.items():
         if isinstance(op, Primitive) and name not in spelled:
             assert isinstance(op, Pointwise)
-            assert onnx.defs.has(name, 21)
+            assert callable(op.onnx) or onnx.defs.has(op.onnx, 21)
 
 
 def test_integers_masks_and_mixed_dtypes(path):
