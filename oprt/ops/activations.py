@@ -19,6 +19,7 @@ from oprt.ops.pointwise import (
     maximum,
     minimum,
     pass_nan,
+    pick_slope,
     reciprocal,
     where,
 )
@@ -48,18 +49,18 @@ def _activation(name: str, *aliases: str, **how: bool) -> Callable[[Function], C
 
 
 @marked("is_continuous")
-@internal(Composite, "IsShut")
-def _is_shut(gate: Value) -> Any:
+@internal(Composite, "IsGateZero")
+def _is_gate_zero(gate: Value) -> Any:
     """An op of its own, so that it is no step in the gradients' formulas either."""
     return gate == 0
 
 
 def _gated(x: Value, gate: Value) -> Any:
-    """x * gate, where a shut gate beats an infinite x.
+    """x * gate, where a gate of zero beats an infinite x.
 
     Clip the gate's argument where it is fully open, so that an infinite x leaves its slope finite.
     """
-    return where(_is_shut(gate), 0, x) * gate
+    return where(_is_gate_zero(gate), 0, x) * gate
 
 
 @_activation("Clip", by_position=True)
@@ -69,17 +70,11 @@ def clip(x: Value, *, min: float | None = None, max: float | None = None) -> Any
     return x if max is None else minimum(x, max)
 
 
-@marked("picks_slope")
-@internal(Composite, "IsAtMost")
-def _is_at_most(x: Value, y: Value) -> Any:
-    return x <= y
-
-
 @clip.define_gradient
 def _(x: Value, dy: Value, *, min: float | None, max: float | None) -> Any:
     dx, x = pass_nan(x, dy), x.astype(x.dtype.computed_in)  # The limits are not rounded to 16 bits.
-    dx = dx if min is None else where(_is_at_most(x, min), 0, dx)
-    return dx if max is None else where(_is_at_most(max, x), 0, dx)
+    dx = dx if min is None else where(pick_slope(x, min, by="LessOrEqual"), 0, dx)
+    return dx if max is None else where(pick_slope(max, x, by="LessOrEqual"), 0, dx)
 
 
 @_activation("Relu")

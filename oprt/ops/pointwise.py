@@ -14,7 +14,7 @@ from oprt.graph.bounds import Bounds
 from oprt.graph.ir import Scalar, Value, common_dtype
 from oprt.graph.op import Composite, marked
 from oprt.graph.primitives import Pointwise, Typing
-from oprt.graph.registry import register
+from oprt.graph.registry import builtins, register
 from oprt.graph.schema import Input, Schema
 from oprt.ops import on_host
 from oprt.ops.define import internal
@@ -124,29 +124,23 @@ def pass_nan(x: Value, otherwise: Any) -> Value:
 
 
 @marked("picks_slope")
-@internal(Composite, "Order")
-def _order(x: Value, y: Value) -> Any:
-    """x < y, x == y and x > y, for the gradient of a kink."""
-    return x < y, x == y, x > y
+@internal(Composite, "PickSlope")
+def pick_slope(*inputs: Value, by: str) -> Any:
+    """The step function `by`, where it only chooses a gradient's branch, and so rounds nothing."""
+    return builtins[by](*inputs)
 
 
 def is_tie(x: Value, y: Value | int) -> Any:
-    return _order(x, y)[1]
+    return pick_slope(x, y, by="Equal")
 
 
 def _minimum_gradient(x: Value, y: Value, dy: Value) -> tuple[Value, Value]:
-    is_less, is_equal, is_greater = _order(x, y)
+    is_less, is_equal, is_greater = (pick_slope(x, y, by=op) for op in ("Less", "Equal", "Greater"))
     tie_or_nan = where(is_equal, 0.5 * dy, math.nan)
     return (
         where(is_less, dy, where(is_greater, 0, tie_or_nan)),
         where(is_greater, dy, where(is_less, 0, tie_or_nan)),
     )
-
-
-@marked("picks_slope")
-@internal(Composite, "AbsSlope")
-def _abs_slope(x: Value) -> Any:
-    return sign(x)
 
 
 def _pow_gradient(x: Value, y: Value, dy: Value) -> tuple[Value, Value]:
@@ -172,7 +166,6 @@ def _log1p_from_log(x: Value) -> Any:
 
 
 # Declared ahead, as gradient rules refer to them before they are made.
-sign: Pointwise
 reciprocal: Pointwise
 rsqrt: Pointwise
 exp: Pointwise
@@ -207,7 +200,8 @@ maximum = _declare("Maximum", "x y", _alike, np.maximum,
 neg = _declare("Neg", "x", _signed, np.negative, "-x.", lambda x, dy: -dy,
                cuda="-{}", wraps=True, instructions=0, selects=True,
                bounds=lambda x: Bounds(-x.high, -x.low))
-abs = _declare("Abs", "x", _signed, np.abs, "|x|.", lambda x, dy: dy * _abs_slope(x),
+abs = _declare("Abs", "x", _signed, np.abs, "|x|.",
+               lambda x, dy: dy * pick_slope(x, by="Sign"),
                instructions=0, selects=True, bounds=lambda x: Bounds(0, x.magnitude))
 identity = _declare("Identity", "x", _alike, np.asarray, "A copy of x.", lambda x, dy: dy,
                     cuda="{}", instructions=0, selects=True)
