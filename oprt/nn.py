@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import optree
@@ -21,30 +21,7 @@ from oprt.errors import OprtError
 from oprt.graph.op import Op
 from oprt.graph.registry import get_op
 from oprt.graph.tracing import frozen
-
-__all__ = [
-    "Celu",
-    "Clip",
-    "Elu",
-    "FastGelu",
-    "FusedLinear",
-    "Gelu",
-    "HardSigmoid",
-    "HardSwish",
-    "Layer",
-    "LayerNorm",
-    "LeakyRelu",
-    "Mish",
-    "PSmish",
-    "Relu",
-    "Selu",
-    "Sequential",
-    "Sigmoid",
-    "Softplus",
-    "Softsign",
-    "Swish",
-    "Tanh",
-]
+from oprt.ops.activations import ACTIVATIONS
 
 
 class Layer:
@@ -173,11 +150,6 @@ class _Activation(Layer):
 
     _op: ClassVar[Op]
 
-    def __init_subclass__(cls, op: Op | None = None) -> None:
-        super().__init_subclass__()
-        if op:
-            cls._op, cls.__doc__ = op, op.doc
-
     def __init__(self, *values: Any, **attributes: Any) -> None:
         try:
             settings = self._op.schema.settings(values, attributes)
@@ -190,22 +162,13 @@ class _Activation(Layer):
         return self._op(x, **vars(self))
 
 
-# fmt: off
-class Celu(_Activation, op=ops.celu): ...
-class Clip(_Activation, op=ops.clip): ...
-class Elu(_Activation, op=ops.elu): ...
-class FastGelu(_Activation, op=ops.fast_gelu): ...
-class Gelu(_Activation, op=ops.gelu): ...
-class HardSigmoid(_Activation, op=ops.hard_sigmoid): ...
-class HardSwish(_Activation, op=ops.hard_swish): ...
-class LeakyRelu(_Activation, op=ops.leaky_relu): ...
-class Mish(_Activation, op=ops.mish): ...
-class PSmish(_Activation, op=ops.psmish): ...
-class Relu(_Activation, op=ops.relu): ...
-class Selu(_Activation, op=ops.selu): ...
-class Sigmoid(_Activation, op=ops.sigmoid): ...
-class Softplus(_Activation, op=ops.softplus): ...
-class Softsign(_Activation, op=ops.softsign): ...
-class Swish(_Activation, op=ops.swish): ...
-class Tanh(_Activation, op=ops.tanh): ...
-# fmt: on
+if TYPE_CHECKING:
+    from oprt.nn_activations import *  # noqa: F403  A stub, written by tools/generate_reference.py.
+else:
+    globals().update(
+        {
+            op.name: type(op.name, (_Activation,), {"_op": op, "__doc__": op.doc})
+            for op in ACTIVATIONS
+        }
+    )
+    __all__ = ["FusedLinear", "Layer", "LayerNorm", "Sequential", *(op.name for op in ACTIVATIONS)]

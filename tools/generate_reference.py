@@ -1,16 +1,24 @@
-"""Write docs/operators.md from the registry: python tools/generate_reference.py"""
+"""Write what follows from the registry: python tools/generate_reference.py
 
-import ast
+That is docs/operators.md, and stubs of the names that a type checker could not otherwise see.
+"""
+
 import inspect
+import json
 import re
+import textwrap
 from pathlib import Path
 
 from oprt import ops
 from oprt.graph import registry
 from oprt.graph.op import Op
+from oprt.ops.activations import ACTIVATIONS
 from oprt.transforms.autodiff import DerivedGradient
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "operators.md"
+ROOT = Path(__file__).resolve().parents[1]
+PAGE = ROOT / "docs" / "operators.md"
+STUB_HEADING = "# Written by tools/generate_reference.py.\n"
+TITLES = {"layers": "Layers: a matmul and its epilogue"}  # Any other is its module's name.
 
 INTRODUCTION = """\
 # Operators
@@ -40,11 +48,14 @@ def table(rows: list[dict[str, str]]) -> str:
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
-def modules_by_name() -> dict[str, str]:
-    """The module that `oprt.ops` takes each of its names from, which gives the sections."""
-    statements = ast.parse(inspect.getsource(ops)).body
-    imports = [each for each in statements if isinstance(each, ast.ImportFrom)]
-    return {alias.asname or alias.name: each.module for each in imports for alias in each.names}
+def names_by_module() -> dict[str, list[str]]:
+    """The names of `oprt.ops`, less the derived gradients, by the module that defines them."""
+    names: dict[str, list[str]] = {}
+    for name in ops.__all__:
+        if not isinstance(function := getattr(ops, name), DerivedGradient):
+            code = inspect.unwrap(function.function if isinstance(function, Op) else function)
+            names.setdefault(Path(inspect.getfile(code)).stem, []).append(name)
+    return dict(sorted(names.items()))
 
 
 def row(function_name: str) -> dict[str, str]:
@@ -74,17 +85,51 @@ def parameters(function: object) -> str:
     return str(inspect.Signature([each.replace(annotation=each.empty) for each in declared]))
 
 
-def render() -> str:
-    modules, sections = modules_by_name(), {}
-    for name in ops.__all__:
-        if not isinstance(getattr(ops, name), DerivedGradient):
-            sections.setdefault(modules[name], []).append(row(name))
-    parts = [INTRODUCTION]
-    for module, rows in sorted(sections.items()):
-        title = module.rpartition(".")[2].replace("_", " ").capitalize()
-        parts.append(f"## {title}\n\n{table(rows)}")
-    return "\n".join(parts)
+def page() -> str:
+    sections = [
+        f"## {TITLES.get(module, module.capitalize())}\n\n{table(list(map(row, names)))}"
+        for module, names in names_by_module().items()
+    ]
+    return "\n".join([INTRODUCTION, *sections])
+
+
+def wrapped(statement: str) -> str:
+    return textwrap.fill(statement, 100, subsequent_indent="    ") + "\n"
+
+
+def ops_stub() -> str:
+    derived = [name for name in ops.__all__ if isinstance(getattr(ops, name), DerivedGradient)]
+    statements = [
+        "from oprt.graph.op import Op",
+        *(
+            f"from oprt.ops.{m} import ({', '.join(names)})"
+            for m, names in names_by_module().items()
+        ),
+        *(f"{name}: Op" for name in derived),
+        f"__all__ = {json.dumps(ops.__all__)}",
+    ]
+    return STUB_HEADING + "".join(map(wrapped, statements))
+
+
+def layers_stub(module: str, base: str, source: str) -> str:
+    """A class for each activation that has none in the file `source`."""
+    text = (ROOT / source).read_text(encoding="utf-8")
+    names = sorted(op.name for op in ACTIVATIONS if f"\nclass {op.name}(" not in text)
+    classes = "".join(f"class {name}({base}): ...\n" for name in names)
+    return f"{STUB_HEADING}from {module} import {base}\n{classes}"
+
+
+def files() -> dict[Path, str]:
+    return {
+        PAGE: page(),
+        ROOT / "oprt/ops/__init__.pyi": ops_stub(),
+        ROOT / "oprt/nn_activations.pyi": layers_stub("oprt.nn", "_Activation", "oprt/nn.py"),
+        ROOT / "oprt/torch/activations.pyi": layers_stub(
+            "oprt.torch.modules", "_BuiltIn", "oprt/torch/modules.py"
+        ),
+    }
 
 
 if __name__ == "__main__":
-    PAGE.write_text(render(), encoding="utf-8")
+    for path, text in files().items():
+        path.write_text(text, encoding="utf-8")

@@ -1,4 +1,4 @@
-"""The activations, each one formula, and their gradient ops."""
+"""The activations. `@_activation` makes a formula an op, with a gradient op and layers."""
 
 import functools
 import math
@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from oprt.dtypes import DType
 from oprt.graph.ir import Scalar, Value
-from oprt.graph.op import Composite, marked
+from oprt.graph.op import Composite, Op, marked
+from oprt.graph.registry import builtins
 from oprt.graph.tracing import require
 from oprt.ops.define import Function, builtin, derive_gradient, internal
 from oprt.ops.pointwise import (
@@ -21,11 +22,13 @@ from oprt.ops.pointwise import (
     pass_nan,
     pick_slope,
     reciprocal,
+    tanh,
     where,
 )
 
 FAST_GELU_SCALE = 1.702
 SATURATED = 800.0  # exp(-800) is zero in every dtype.
+ACTIVATIONS: list[Op] = [tanh]  # Each is a layer in oprt.nn and in oprt.torch.
 
 
 def _on_floats(formula: Function) -> Function:
@@ -45,7 +48,13 @@ def _floating_op(name: str, *aliases: str, **how: bool) -> Callable[[Function], 
 
 
 def _activation(name: str, *aliases: str, **how: bool) -> Callable[[Function], Composite]:
-    return lambda formula: marked("is_continuous")(_floating_op(name, *aliases, **how)(formula))
+    def declare(formula: Function) -> Composite:
+        op = marked("is_continuous")(_floating_op(name, *aliases, **how)(formula))
+        derive_gradient(op)
+        ACTIVATIONS.append(op)
+        return op
+
+    return declare
 
 
 @marked("is_continuous")
@@ -218,22 +227,7 @@ def mish(x: Value) -> Any:
     return psmish(x)
 
 
-clip_gradient = derive_gradient(clip)
-leaky_relu_gradient = derive_gradient(leaky_relu)
-selu_gradient = derive_gradient(selu)
-celu_gradient = derive_gradient(celu)
-hard_sigmoid_gradient = derive_gradient(hard_sigmoid)
-softplus_gradient = derive_gradient(softplus)
-softsign_gradient = derive_gradient(softsign)
-swish_gradient = derive_gradient(swish)
-hard_swish_gradient = derive_gradient(hard_swish)
-gelu_gradient = derive_gradient(gelu)
-fast_gelu_gradient = derive_gradient(fast_gelu)
-psmish_gradient = derive_gradient(psmish)
-mish_gradient = derive_gradient(mish)
-
-
-# These four take the output y, as in Caffe2 and cuDNN.
+# These four take the output y, as in Caffe2 and cuDNN. They replace the derived ones.
 @_floating_op("EluGradient")
 def elu_gradient(y: Value, dy: Value, *, alpha: float = 1.0) -> Any:
     """Elu's gradient from its output y. It needs alpha > 0."""
@@ -267,7 +261,7 @@ def fast_gelu_grad(dy: Value, x: Value, *, legacy: bool = False) -> Any:
     `legacy=True` gives the formula of one MindSpore test, which for x < 0 is not the derivative.
     """
     if not legacy:
-        return fast_gelu_gradient(x, dy)
+        return builtins["FastGeluGradient"](x, dy)
     # (e + z e + exp(z - |z|)) / (1 + e)**2 with e = exp(-z), in terms that cannot overflow.
     z = clip(FAST_GELU_SCALE * x, min=-SATURATED, max=SATURATED)
     return dy * (_sigmoid_gradient(z, 1 + z) + exp(z - abs(z)) * sigmoid(z) ** 2)

@@ -31,7 +31,7 @@ def attention(
     scale: float | None = None,
     causal: bool = False,
 ) -> Any:
-    """softmax(q @ k.T * scale + mask) @ v, on arrays of [..., heads, length, width].
+    """SDPA: softmax(q @ k.T * scale + mask) @ v, on arrays of [..., heads, length, width].
 
     `scale` defaults to 1 / sqrt(width). A bool mask is True where a query may attend, and `causal`
     lets query i attend to keys 0 to i. A query with no key gives zeros. Where k and v have fewer

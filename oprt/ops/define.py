@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, TypeVar
 
 from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
@@ -69,3 +70,15 @@ def internal(kind: type[Kind], name: str) -> Callable[[Function], Kind]:
         return op
 
     return declare
+
+
+def functions_in(*modules: ModuleType) -> dict[str, Function]:
+    """Their listed ops, under the names that they have there, and those ops' derived gradients."""
+    functions: dict[str, Function] = {}
+    for module in modules:
+        for name, op in vars(module).items():
+            if isinstance(op, Op) and op.name in visible:
+                functions[name] = op
+                if isinstance(gradient := visible.get(f"{op.name}Gradient"), DerivedGradient):
+                    functions[f"{name}_gradient"] = gradient
+    return functions

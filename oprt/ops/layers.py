@@ -33,7 +33,7 @@ def _affine(x: Value, y: Value, bias: Value | None) -> Any:
 @marked("is_matmul")
 @builtin(Composite, "Linear")
 def linear(x: Value, w: Value, b: Value | None = None) -> Any:
-    """x @ w.T + b, with w as [N, K]."""
+    """x @ w.T + b, with w as [N, K]: a matmul whose epilogue adds the bias."""
     if not x.ndim or w.ndim != 2:
         raise ArgumentValueError(f"needs x [..., K] and w [N, K], got {x.shape} and {w.shape}.")
     way_out = "w must be [N, K]: did you mean w.T?" if len(w) == x.shape[-1] else ""
@@ -107,10 +107,11 @@ def fused_gemm_epilogue(
     activation: str | None = None,
     reserve_space: bool = False,
 ) -> Any:
-    """activation(x @ y + bias). `trans_x` contracts the first axis of x.
+    """activation(x @ y + bias): a matmul (GEMM), with the bias and activation as its epilogue.
 
-    `activation` is "none", "relu", "gelu" (the tanh form) or the name of a pointwise op with one
-    input. `reserve_space` adds a second output, for FusedGemmEpilogueGradient.
+    `trans_x` contracts the first axis of x. `activation` is "none", "relu", "gelu" (the tanh form)
+    or the name of a pointwise op with one input. `reserve_space` adds a second output, for
+    FusedGemmEpilogueGradient.
     """
     before = _gemm(x, y, bias, trans_x, trans_y)
     after = _activate(before, activation)

@@ -18,7 +18,7 @@ from oprt.transforms.batching import aligned
 @marked("is_matmul")
 @builtin(Primitive, "MatMul")
 def matmul(a: Value, b: Value, *, dtype: Any = None) -> Inferred | Any:
-    """a @ b, with NumPy's rules for vectors and batches.
+    """The matmul a @ b, with NumPy's rules for vectors and batches.
 
     `dtype="float32"` keeps the float32 sums of 16-bit inputs instead of rounding them.
     """

@@ -4,46 +4,5 @@
 autograd function, and `custom_op` to torch.compile, which `dynamo` leads there.
 """
 
-from oprt.torch.modules import (
-    Activation,
-    Celu,
-    Clip,
-    Elu,
-    FastGelu,
-    FusedLinear,
-    Gelu,
-    HardSigmoid,
-    HardSwish,
-    LeakyRelu,
-    Mish,
-    PSmish,
-    Relu,
-    Selu,
-    Sigmoid,
-    Softplus,
-    Softsign,
-    Swish,
-    Tanh,
-)
-
-__all__ = [
-    "Activation",
-    "Celu",
-    "Clip",
-    "Elu",
-    "FastGelu",
-    "FusedLinear",
-    "Gelu",
-    "HardSigmoid",
-    "HardSwish",
-    "LeakyRelu",
-    "Mish",
-    "PSmish",
-    "Relu",
-    "Selu",
-    "Sigmoid",
-    "Softplus",
-    "Softsign",
-    "Swish",
-    "Tanh",
-]
+from oprt.torch.modules import *  # noqa: F403
+from oprt.torch.modules import __all__ as __all__  # type: ignore[attr-defined]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
@@ -15,6 +15,7 @@ from oprt.caching import enrolled
 from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
 from oprt.graph.op import Op
 from oprt.graph.registry import get_op
+from oprt.ops.activations import ACTIVATIONS
 from oprt.torch.work import needs_torch
 
 
@@ -173,7 +174,7 @@ def _as_module(activation: Any) -> Any:
     if activation in (None, "none"):
         return None
     if activation in ("relu", "gelu"):
-        return Relu() if activation == "relu" else Gelu(approximate="tanh")
+        return Relu() if activation == "relu" else Gelu(approximate="tanh")  # noqa: F405
     if not isinstance(activation, torch.nn.Module | Op | str):
         raise ArgumentTypeError(f"activation must be an op or a module, got {activation!r}.")
     return activation if isinstance(activation, torch.nn.Module) else Activation(activation)
@@ -242,19 +243,10 @@ class Softplus(_BuiltIn, op=ops.softplus):
         super().__init__(*values[len(torchs) :], **attributes)
 
 
-# fmt: off
-class Celu(_BuiltIn, op=ops.celu): ...
-class Clip(_BuiltIn, op=ops.clip): ...
-class Elu(_BuiltIn, op=ops.elu): ...
-class FastGelu(_BuiltIn, op=ops.fast_gelu): ...
-class Gelu(_BuiltIn, op=ops.gelu): ...
-class HardSigmoid(_BuiltIn, op=ops.hard_sigmoid): ...
-class HardSwish(_BuiltIn, op=ops.hard_swish): ...
-class Mish(_BuiltIn, op=ops.mish): ...
-class Relu(_BuiltIn, op=ops.relu): ...
-class Selu(_BuiltIn, op=ops.selu): ...
-class Sigmoid(_BuiltIn, op=ops.sigmoid): ...
-class Softsign(_BuiltIn, op=ops.softsign): ...
-class Swish(_BuiltIn, op=ops.swish): ...
-class Tanh(_BuiltIn, op=ops.tanh): ...
-# fmt: on
+if TYPE_CHECKING:
+    from oprt.torch.activations import *  # noqa: F403  A stub, written by tools/generate_reference.py.
+else:
+    for _op in ACTIVATIONS:
+        if _op.name not in globals():
+            globals()[_op.name] = type(_op.name, (_BuiltIn,), {}, op=_op)
+    __all__ = ["Activation", "FusedLinear", *(op.name for op in ACTIVATIONS)]

@@ -23,6 +23,7 @@ from tests.differential.arithmetic import (
     with_gradient,
 )
 from tests.differential.noise import wide
+from tests.ops.references import NUMPY
 
 # Pointwise ops, on torch tensors.
 
@@ -35,6 +36,23 @@ tanh = _with_slope(torch.tanh, lambda x: x.cosh() ** -2)
 expm1 = _with_slope(torch.expm1, torch.exp)
 sigmoid = _with_slope(torch.sigmoid, lambda x: x.sigmoid() * (-x).sigmoid())
 softplus = _with_slope(lambda x: -logsigmoid(-x), torch.sigmoid)
+
+
+def of_reference(reference):
+    """An entry of tests/ops/references.py. Infinities give the limit."""
+
+    def on_tensors(function):
+        @np.errstate(all="ignore")
+        def evaluate(x):
+            x = x.detach().numpy()
+            y = function(NUMPY, np.nan_to_num(x, posinf=1e100, neginf=-1e100))
+            y = np.where(np.isinf(x) & (abs(y) > 1e40), y * np.inf, y)
+            return torch.from_numpy(np.where(np.isnan(x), x, y))
+
+        return evaluate
+
+    function = _with_slope(on_tensors(reference.value), on_tensors(reference.slope))
+    return lambda x, **attributes: function(x)
 
 
 def _gated(x, gate):
@@ -62,25 +80,12 @@ def elu(x, alpha):
     return torch.where(x >= 0, x, alpha * expm1(x.clamp(max=0)))
 
 
-def selu(x):
-    return 1.0507009873554805 * elu(x, 1.6732632423543772)
-
-
 def celu(x, alpha):
     return torch.where(x >= 0, x, alpha * expm1(x.clamp(max=0) / alpha))
 
 
 def hard_sigmoid(x, alpha, beta):
     return clip(alpha * x + beta, 0, 1)
-
-
-def hard_swish(x):
-    return _gated(x, clip(x + 3, 0, 6) / 6)
-
-
-softsign = _with_slope(
-    lambda x: torch.where(x.isinf(), x.sign(), x / (1 + x.abs())), lambda x: (1 + x.abs()) ** -2
-)
 
 
 def swish(x, beta):

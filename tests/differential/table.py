@@ -22,6 +22,7 @@ from tests.differential.arithmetic import (
     rooted,
     selection,
 )
+from tests.ops import references
 
 
 class Op(NamedTuple):
@@ -89,23 +90,16 @@ FUNCTIONS = {
     "Cosh": Op("ops.cosh", unary(), formula(torch.cosh)),
 }
 
+# Only those whose attributes vary, or that are exact. The rest are added from their references.
 ACTIVATIONS = {
     "Relu": Op("ops.relu", unary(FLOATS), exact(f.relu)),
     "Clip": Op("ops.clip", unary(FLOATS, **LIMITS), exact(f.clip)),
     "LeakyRelu": Op("ops.leaky_relu", unary(alpha=[0.01, 0.25]), formula(f.leaky_relu)),
     "Elu": Op("ops.elu", unary(alpha=ALPHA), formula(f.elu)),
-    "Selu": Op("ops.selu", unary(), formula(f.selu)),
     "Celu": Op("ops.celu", unary(alpha=ALPHA), formula(f.celu)),
-    "Tanh": Op("ops.tanh", unary(), formula(f.tanh)),
-    "Sigmoid": Op("ops.sigmoid", unary(), formula(f.sigmoid)),
     "HardSigmoid": Op("ops.hard_sigmoid", unary(**SLOPED), formula(f.hard_sigmoid)),
-    "Softplus": Op("ops.softplus", unary(), formula(f.softplus)),
-    "Softsign": Op("ops.softsign", unary(), formula(f.softsign)),
     "Swish": Op("ops.swish", unary(beta=BETA), formula(f.swish)),
-    "HardSwish": Op("ops.hard_swish", unary(), formula(f.hard_swish)),
     "Gelu": Op("ops.gelu", unary(**FORMS), f.any_gelu),
-    "FastGelu": Op("ops.fast_gelu", unary(), formula(f.fast_gelu)),
-    "Mish": Op("ops.mish", unary(), formula(f.psmish)),
     "PSmish": Op("ops.psmish", unary(alpha=ALPHA, beta=BETA, precision=["default", "high"]), formula(f.psmish)),
 }
 
@@ -147,17 +141,11 @@ MATMULS = {
 GRADIENTS = {
     "ClipGradient": Op("ops.clip_gradient", point_and_dy(**LIMITS), f.derived(f.clip)),
     "LeakyReluGradient": Op("ops.leaky_relu_gradient", point_and_dy(alpha=[0.25]), f.derived(f.leaky_relu)),
-    "SeluGradient": Op("ops.selu_gradient", point_and_dy(), f.derived(f.selu)),
     "CeluGradient": Op("ops.celu_gradient", point_and_dy(alpha=ALPHA), f.derived(f.celu)),
     "HardSigmoidGradient": Op("ops.hard_sigmoid_gradient", point_and_dy(**SLOPED), f.derived(f.hard_sigmoid)),
-    "SoftplusGradient": Op("ops.softplus_gradient", point_and_dy(), f.derived(f.softplus)),
-    "SoftsignGradient": Op("ops.softsign_gradient", point_and_dy(), f.derived(f.softsign)),
     "SwishGradient": Op("ops.swish_gradient", point_and_dy(beta=BETA), f.derived(f.swish)),
-    "HardSwishGradient": Op("ops.hard_swish_gradient", point_and_dy(), f.derived(f.hard_swish)),
     "GeluGradient": Op("ops.gelu_gradient", point_and_dy(**FORMS), f.gelu_gradient),
-    "FastGeluGradient": Op("ops.fast_gelu_gradient", point_and_dy(), f.derived(f.fast_gelu)),
     "FastGeLUGrad": Op("ops.fast_gelu_grad", point_and_dy(-1), lambda dy, x: f.derived(f.fast_gelu)(x, dy)),
-    "MishGradient": Op("ops.mish_gradient", point_and_dy(), f.derived(f.psmish)),
     "PSmishGradient": Op("ops.psmish_gradient", point_and_dy(alpha=ALPHA, beta=BETA), f.derived(f.psmish)),
     "ReluGradient": Op("ops.relu_gradient", point_and_dy(), f.derived(f.relu)),
     "EluGradient": Op("ops.elu_gradient", point_and_dy(alpha=ALPHA), f.times_slope(lambda y, alpha: torch.where(y >= 0, 1, y + alpha))),
@@ -183,6 +171,24 @@ INVARIANTS = {
     "has a finite softmax": _invariant("(ops.softmax(h, axis) <= 1).min(axis)"),
 }
 # fmt: on
+
+
+def _add_activation(reference):
+    """With the reference's attributes, as literals. Its derived gradient op comes too."""
+
+    def add(table, name, draw, meaning):
+        def with_attributes(d):
+            return draw(d)[0], dict(reference.attributes)
+
+        table.setdefault(name, Op(f"oprt.get_op({name!r})", with_attributes, meaning))
+
+    function = f.of_reference(reference)
+    add(ACTIVATIONS, reference.op, unary(), formula(function))
+    add(GRADIENTS, f"{reference.op}Gradient", point_and_dy(), f.derived(function))
+
+
+for _reference in references.ACTIVATIONS:
+    _add_activation(_reference)
 
 OPS = STEP_FUNCTIONS | ARITHMETIC | FUNCTIONS | ACTIVATIONS | REDUCTIONS | SHAPES | MATMULS
 OPS |= GRADIENTS | INVARIANTS
