@@ -16,6 +16,7 @@ from . import (
     pointwise,
     report,
     rows,
+    sizes,
     training,
 )
 
@@ -42,6 +43,7 @@ SUITES = {
         pipelines.replays,
         pipelines.batching,
         pipelines.scale,
+        sizes.sizes,
         plugins.plugins,
         plugins.tuning,
         overheads.calls,
