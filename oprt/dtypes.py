@@ -1,4 +1,4 @@
-"""Element types and their promotion."""
+"""Element types, each in one row with its names in other systems, and their promotion."""
 
 from __future__ import annotations
 
@@ -15,53 +15,61 @@ from oprt.errors import ArgumentTypeError
 class DType(enum.StrEnum):
     """An element type. It equals its name, so `x.dtype == "float32"` holds."""
 
-    bool_ = "bool"
-    int32 = "int32"
-    int64 = "int64"
-    float16 = "float16"
-    bfloat16 = "bfloat16"
-    float32 = "float32"
-    float64 = "float64"
+    # The columns are the parameters of __init__.
+    # fmt: off
+    bool_    = "bool",     1, "bool",    "?", "bool",          "BOOL"
+    int32    = "int32",    4, "int32",   "i", "int",           "INT32"
+    int64    = "int64",    8, "int64",   "q", "long long",     "INT64"
+    float16  = "float16",  2, "float32", "e", "__half",        "FLOAT16",  "R_16F",  "HALF"
+    bfloat16 = "bfloat16", 2, "float32", "E", "__nv_bfloat16", "BFLOAT16", "R_16BF", "BFLOAT16", 4
+    float32  = "float32",  4, "float32", "f", "float",         "FLOAT",    "R_32F",  "FLOAT"
+    float64  = "float64",  8, "float64", "d", "double",        "DOUBLE",   "R_64F",  "DOUBLE"
     # These are read, and widened at once. No op computes in them.
-    int8 = "int8"
-    int16 = "int16"
-    uint8 = "uint8"
-    uint16 = "uint16"
-    uint32 = "uint32"
+    int8     = "int8",     1, "int32",   "b", "signed char"
+    int16    = "int16",    2, "int32",   "h", "short"
+    uint8    = "uint8",    1, "int32",   "B", "unsigned char"
+    uint16   = "uint16",   2, "int32",   "H", "unsigned short"
+    uint32   = "uint32",   4, "int64",   "I", "unsigned"
+    # fmt: on
+
+    def __new__(cls, name: str, *columns: Any) -> DType:
+        member = str.__new__(cls, name)
+        member._value_ = name
+        return member
+
+    def __init__(
+        self,
+        name: str,
+        itemsize: int = 0,
+        computed_in: str = "",
+        letter: str = "",  # In the struct module, which has none for bfloat16.
+        cpp: str = "",  # In a user's CUDA C++. Generated kernels use the dtype's own name.
+        onnx: str = "",  # A member of TensorProto.
+        cublaslt: str = "",  # A member of the binding's DataType.
+        cudnn: str = "",  # A member of the binding's Data, and of the frontend's data_type.
+        dlpack_code: int | None = None,  # Only where NumPy has the dtype from ml_dtypes.
+    ) -> None:
+        self.itemsize, self._computed_in, self.letter, self.cpp = itemsize, computed_in, letter, cpp
+        self.onnx, self.cublaslt, self.cudnn, self.dlpack_code = onnx, cublaslt, cudnn, dlpack_code
+        self.is_floating = "float" in name
+        self.is_half = self.is_floating and itemsize == 2
+        self.is_in_numpy = dlpack_code is None
 
     def __repr__(self) -> str:
-        return self.value
-
-    @functools.cached_property
-    def itemsize(self) -> int:
-        return 2 if self is DType.bfloat16 else self.numpy.itemsize
+        return str(self)
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self is DType.bfloat16:
+        if not self.is_in_numpy:
             import ml_dtypes  # noqa: F401  It teaches NumPy the name, and can take a second.
-
-            return np.dtype("bfloat16")
-        return np.dtype(self.value)
-
-    @functools.cached_property
-    def is_floating(self) -> bool:
-        return "float" in self.value
+        return np.dtype(str(self))
 
     @functools.cached_property
     def computed_in(self) -> DType:
         """The type that holds this one's values during arithmetic."""
-        if self.is_floating:
-            return DType.float64 if self is DType.float64 else DType.float32
-        if self is DType.bool_:
-            return self
-        return DType.int64 if self in (DType.int64, DType.uint32) else DType.int32
+        return DType(self._computed_in)
 
-    @property
-    def is_half(self) -> bool:
-        return self in (DType.float16, DType.bfloat16)
-
-    @property
+    @functools.cached_property
     def widened(self) -> DType:
         """The type that ops see when an array has this one."""
         return self if self.is_floating else self.computed_in
@@ -77,10 +85,8 @@ def as_dtype(dtype: Any) -> DType:
         by_name = dtype is None or name in tuple(DType)
         return DType(name if by_name else np.dtype(dtype).name)
     except (TypeError, ValueError):
-        raise ArgumentTypeError(
-            f"unsupported dtype {name}. Use float16, bfloat16, float32, float64, int32, int64 "
-            "or bool."
-        ) from None
+        usable = ", ".join(each for each in DType if each is each.widened)
+        raise ArgumentTypeError(f"unsupported dtype {name}. Use one of {usable}.") from None
 
 
 def as_result_dtype(dtype: Any) -> DType:

@@ -165,7 +165,7 @@ class Tensor(Operators):
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         shape, dtype, strides, *_ = self._spec
-        if not self._stream or dtype is DType.bfloat16:
+        if not self._stream or not dtype.is_in_numpy:
             raise AttributeError("only GPU tensors, and no bfloat16 ones, have this interface.")
         return {
             "version": 3,

@@ -17,15 +17,6 @@ from oprt.cuda.status import checked
 from oprt.dtypes import DType
 
 MAX_ARGUMENTS = 512
-# Each type's code in `struct`. Addresses count as int64.
-LETTERS = {
-    DType.bool_: "?",
-    DType.int32: "i",
-    DType.int64: "q",
-    DType.float32: "f",
-    DType.float64: "d",
-}
-
 
 # A CUlaunchConfig: the grid, block and shared memory, then the stream, then the attributes.
 _DIMENSIONS, _CONFIG = struct.Struct("=7I4x"), struct.Struct("=32sQ16s")
@@ -88,7 +79,7 @@ def launcher(
     function = ctypes.c_void_p.from_param(int(checked(driver.cuKernelGetFunction(kernel.handle))))
     launch_kernel = _driver_library().cuLaunchKernelEx
     dimensions, attributes = _DIMENSIONS.pack(*grid, 1, *block, 1, 0), _attributes(is_dependent)
-    pack = struct.Struct(_CONFIG.format + _slots(LETTERS[dtype] for dtype in types)).pack_into
+    pack = struct.Struct(_CONFIG.format + _slots(dtype.letter for dtype in types)).pack_into
 
     def launch(
         inputs: Sequence[int],

@@ -12,15 +12,7 @@ from oprt.errors import ArgumentValueError, Unsupported
 
 Array = np.ndarray[Any, Any]
 
-ELEMENT_TYPES: dict[DType, int] = {
-    DType.bool_: TensorProto.BOOL,
-    DType.int32: TensorProto.INT32,
-    DType.int64: TensorProto.INT64,
-    DType.float16: TensorProto.FLOAT16,
-    DType.bfloat16: TensorProto.BFLOAT16,
-    DType.float32: TensorProto.FLOAT,
-    DType.float64: TensorProto.DOUBLE,
-}
+ELEMENT_TYPES: dict[DType, int] = {d: getattr(TensorProto, d.onnx) for d in DType if d.onnx}
 DTYPES = {element_type: dtype for dtype, element_type in ELEMENT_TYPES.items()}
 
 

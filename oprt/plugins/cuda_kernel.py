@@ -20,21 +20,8 @@ from oprt.dtypes import DType, as_dtype
 from oprt.errors import ArgumentTypeError, ArgumentValueError, CompileError, require_package
 from oprt.graph.tracing import frozen
 
-# Each dtype in C++, and its letter in signature.cuh.
-C_TYPES = {
-    DType.bool_: ("bool", "?"),
-    DType.int32: ("int", "i"),
-    DType.int64: ("long long", "q"),
-    DType.float16: ("__half", "e"),
-    DType.bfloat16: ("__nv_bfloat16", "E"),
-    DType.float32: ("float", "f"),
-    DType.float64: ("double", "d"),
-}
-_NAMES = {letter: name for name, letter in C_TYPES.values()} | {
-    "I": "unsigned",
-    "Q": "unsigned long long",
-    "*": "void",
-}
+# The C++ type for each letter of signature.cuh.
+_NAMES = {dtype.letter: dtype.cpp for dtype in DType} | {"Q": "unsigned long long", "*": "void"}
 _HEADERS = {"__half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h"}
 
 Dimensions = int | Sequence[int]
@@ -71,7 +58,7 @@ class CudaKernel:
         from oprt.cuda.compiler import compile_entry
 
         arguments = [
-            str(each).lower() if isinstance(each, numbers.Integral) else C_TYPES[as_dtype(each)][0]
+            str(each).lower() if isinstance(each, numbers.Integral) else as_dtype(each).cpp
             for each in template
         ]
         entry = f"{self.name}<{', '.join(arguments)}>" if arguments else self.name
@@ -189,6 +176,4 @@ def _fits(argument: Any, kind: str, letter: str, device: str) -> bool:
         return isinstance(argument, numbers.Real if letter in "fd" else numbers.Integral)
     if not isinstance(argument, Tensor) or argument.device != device:
         return False
-    return letter in ("*", C_TYPES[argument._spec.dtype][1]) and (
-        kind == "R" or argument._spec.writable
-    )
+    return letter in ("*", argument._spec.dtype.letter) and (kind == "R" or argument._spec.writable)

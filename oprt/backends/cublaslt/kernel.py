@@ -30,12 +30,6 @@ from oprt.layout import FULL_ALIGNMENT, extent
 
 WORKSPACE_LIMIT = 32 << 20  # What NVIDIA advises for Hopper. A plan takes only what it needs.
 CANDIDATES = 8  # The algorithms that tuning tries.
-DATA_TYPES = {
-    DType.float16: DataType.R_16F,
-    DType.bfloat16: DataType.R_16BF,
-    DType.float32: DataType.R_32F,
-    DType.float64: DataType.R_64F,
-}
 
 _dropping_nan: BoundedCache[Any, bool] = BoundedCache(1024)
 
@@ -70,7 +64,7 @@ class MatmulKernel(Kernel):
         compute = Compute.COMPUTE_64F if matmul.a.dtype is DType.float64 else Compute.COMPUTE_32F
         if matmul.a.dtype is DType.float32 and self._region.allow_tf32:
             compute = Compute.COMPUTE_32F_FAST_TF32
-        self.descriptor = create(MatmulDesc, compute, DATA_TYPES[matmul.a.dtype.computed_in])
+        self.descriptor = create(MatmulDesc, compute, DataType[matmul.a.dtype.computed_in.cublaslt])
         for attribute, role in ((MatmulDesc.TRANSA, "b"), (MatmulDesc.TRANSB, "a")):
             set_attribute(self.descriptor, attribute, Operation(matrices[role].transposed))
         set_attribute(self.descriptor, MatmulDesc.EPILOGUE, matmul.epilogue)
@@ -85,7 +79,7 @@ class MatmulKernel(Kernel):
     def _layout(self, role: str) -> ctypes.c_void_p:
         matrix, dtype = self.geometry.matrices[role], getattr(self.matmul, role).dtype
         layout = create(
-            MatrixLayout, DATA_TYPES[dtype], matrix.rows, matrix.columns, matrix.leading
+            MatrixLayout, DataType[dtype.cublaslt], matrix.rows, matrix.columns, matrix.leading
         )
         if self.geometry.batch > 1:
             set_attribute(layout, MatrixLayout.BATCH_COUNT, self.geometry.batch)

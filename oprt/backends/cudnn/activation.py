@@ -20,12 +20,6 @@ from oprt.graph.primitives import read_as
 from oprt.layout import Strides, dense_strides, is_dense, same_strides
 
 PIECE = 2**30  # A descriptor holds under 2**31 elements.
-DATA_TYPES = {
-    DType.float16: Data.HALF,
-    DType.bfloat16: Data.BFLOAT16,
-    DType.float32: Data.FLOAT,
-    DType.float64: Data.DOUBLE,
-}
 
 
 class Mode(NamedTuple):
@@ -60,7 +54,7 @@ class ActivationKernel(Kernel):
             v in region.layouts and (v.shape, v.dtype) == (output.shape, output.dtype)
             for v in tensors
         )
-        if not alike or output.dtype not in DATA_TYPES:
+        if not alike or not output.dtype.cudnn:
             raise Unsupported("cuDNN needs floating arrays of one shape and dtype")
         strides = region.layouts[output].strides
         if _unlike(region, strides) or not is_dense(output.shape, strides):
@@ -87,7 +81,7 @@ class ActivationKernel(Kernel):
         for start in range(0, size, PIECE):
             tensor = cudnn.create("CreateTensorDescriptor", "DestroyTensorDescriptor")
             count = min(PIECE, size - start)
-            cudnn.SetTensor4dDescriptor(tensor, TENSOR_NCHW, DATA_TYPES[dtype], 1, 1, 1, count)
+            cudnn.SetTensor4dDescriptor(tensor, TENSOR_NCHW, Data[dtype.cudnn], 1, 1, 1, count)
             self.pieces.append((start * dtype.itemsize, tensor))
         self._coefficient: float | None = None
 

@@ -68,7 +68,6 @@ class MatmulKernel(Kernel):
 
     def load(self, device: str) -> None:
         from oprt.cuda.compiler import load_module
-        from oprt.cuda.launching import LETTERS
         from oprt.cuda.tensor_maps import MAP_BYTES, tensor_map
 
         graph = self._region.graph
@@ -79,7 +78,7 @@ class MatmulKernel(Kernel):
             (places[matrix.value], (matrix.rows, matrix.columns, 2 * matrix.down, box_rows))
             for matrix, box_rows in self._mapped
         ]
-        letters = ["q"] * len(self._pointers) + [LETTERS[scalar.dtype] for scalar in self.scalars]
+        letters = ["q"] * len(self._pointers) + [scalar.dtype.letter for scalar in self.scalars]
         letters += ["q"] * (1 + len(self._numbers)) + [f"{MAP_BYTES * len(self._maps)}s"]
         module = load_module(self.source, self._device.capability, HEADERS)
         self._bind = _shared_binder(device, module, self._entry, tuple(letters))
