@@ -42,8 +42,8 @@ def plan_for(info, patch):
     def cubin(source, capability, headers):
         return compile_cubin(source, real(capability), headers)
 
-    def entry(source, name, capability, headers):
-        return compile_entry(source, name, real(capability), headers)
+    def entry(source, name, capability, *rest):
+        return compile_entry(source, name, real(capability), *rest)
 
     assert not cuda.started
     patch.setattr(Gpu, "__init__", start_as_described)

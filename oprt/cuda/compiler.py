@@ -2,14 +2,15 @@
 
 import functools
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cuda import core, pathfinder
+from cuda import core
 from cuda.bindings import nvrtc
 from cuda.core.utils import make_program_cache_key
 
-from oprt.cuda import cache, libraries
+from oprt.cuda import cache, includes, libraries
 from oprt.errors import CompileError
 
 _ELF = b"\x7fELF"  # How a cubin begins.
@@ -59,15 +60,23 @@ def _key(source: str, settings: dict[str, Any], context: bytes) -> bytes:
     )
 
 
-def _run_nvrtc(source: str, options: Any, *entries: str) -> tuple[bytes, list[bytes]]:
+def _run_nvrtc(
+    source: str,
+    options: Any,
+    entries: Sequence[str] = (),
+    more_flags: Sequence[str] = (),
+    headers: Mapping[str, bytes] = {},
+) -> tuple[bytes, list[bytes]]:
     """The code, and the entries' symbols. `core.Program` would need a driver to make PTX."""
 
     def read(size_of: Any, fill: Any) -> bytes:
         fill(program, contents := bytearray(size_of(program)[1]))
         return bytes(contents)
 
-    flags, names = options.as_bytes("nvrtc"), [entry.encode() for entry in entries]
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), options.name.encode(), 0, [], [])
+    flags = [*options.as_bytes("nvrtc"), *map(str.encode, more_flags)]
+    names = [entry.encode() for entry in entries]
+    in_memory = len(headers), [*headers.values()], [*map(str.encode, headers)]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), options.name.encode(), *in_memory)
     try:
         for name in names:
             nvrtc.nvrtcAddNameExpression(program, name)
@@ -102,21 +111,31 @@ def compile_cubin(source: str, capability: tuple[int, int], headers: Path) -> by
 
 
 def compile_entry(
-    source: str, entry: str, capability: tuple[int, int], headers: Path
+    source: str, entry: str, capability: tuple[int, int], headers: Path, flags: Sequence[str]
 ) -> tuple[bytes, str]:
     """The code for an author's source, and the symbol of `entry`, such as `f<float>`.
 
     The initial bytes of the source's variables can be found in the code.
     """
-    settings, toolkit = _settings(capability), pathfinder.find_nvidia_header_directory("cudart")
+    settings, toolkit = _settings(capability), includes.toolkit_folders()
 
     def make() -> bytes:
-        folders = [str(folder) for folder in (headers, toolkit) if folder]
-        options = core.ProgramOptions(include_path=folders, **settings)
-        code, (symbol,) = _run_nvrtc(source, options, entry)
+        # The last folders, so that an author's own copy of CUB, say, is found first.
+        every_flag = [*flags, *(f"-I{folder}" for folder in toolkit)]
+        options = core.ProgramOptions(include_path=str(headers), **settings)
+        try:
+            code, (symbol,) = _run_nvrtc(source, options, [entry], every_flag, includes.STANDARD)
+        except CompileError as error:
+            raise CompileError(f"{error}{includes.advice(str(error))}") from None
         return symbol + b"\n" + (code if code.startswith(_ELF) else code + _variables_of(code))
 
-    context = _digest_of_headers(headers) + f"{entry} {toolkit}".encode()
+    context = b"\0".join(
+        [
+            _digest_of_headers(headers),
+            repr((entry, toolkit, flags, includes.STANDARD)).encode(),
+            *includes.own_headers(source, flags),
+        ]
+    )
     symbol, _, cubin = cache.remembered(_key(source, settings, context), make).partition(b"\n")
     return cubin, symbol.decode()
 

@@ -23,19 +23,27 @@ from oprt.graph.tracing import frozen
 # The C++ type for each letter of signature.cuh.
 _NAMES = {dtype.letter: dtype.cpp for dtype in DType} | {"Q": "unsigned long long", "*": "void"}
 _HEADERS = {"__half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h"}
+_INCLUDE = Path(__file__).parent
 
 Dimensions = int | Sequence[int]
 _Binder = Callable[..., Callable[[], None]]
 
 
 class CudaKernel:
-    """The `__global__` function `name` in `source`. A compile error names the line in your file."""
+    """The `__global__` function `name` in `source`. A compile error names the line in your file.
 
-    def __init__(self, source: str, name: str) -> None:
+    `options` are NVRTC's, as in `["-DTILE=64", "--use_fast_math", "-I/path/to/include"]`.
+    """
+
+    def __init__(self, source: str, name: str, *, options: Sequence[str] = ()) -> None:
         is_text = all(isinstance(each, str) and each for each in (source, name))
         if not (is_text and name.isidentifier()):
             raise ArgumentTypeError("CudaKernel takes source text, and the name of a kernel in it.")
-        self.source, self.name = source, name
+        if not (isinstance(options, list | tuple) and all(isinstance(o, str) for o in options)):
+            raise ArgumentTypeError(
+                f'{name}: options is a list of flags, as in ["-DTILE=64"], got {options!r}.'
+            )
+        self.source, self.name, self._options = source, name, tuple(options)
         self._is_template = bool(re.search(rf"template\s*<[^;{{]*\b{name}\s*\(", source))
         frame = sys._getframe(1)
         file = frame.f_code.co_filename
@@ -69,9 +77,9 @@ class CudaKernel:
         text += '\n#line 1 "oprt"\n#include "signature.cuh"\n'
         text += f"__device__ oprt_signature::Text<decltype({entry})> oprt_parameters;\n"
         try:
-            cubin, symbol = compile_entry(text, entry, capability, Path(__file__).parent)
+            cubin, symbol = compile_entry(text, entry, capability, _INCLUDE, self._options)
         except CompileError as error:
-            if not str(error).startswith("oprt(2): error"):
+            if re.findall(r"^(.*): (?:catastrophic )?error", str(error), re.M)[:1] != ["oprt(2)"]:
                 raise
             raise ArgumentValueError(
                 f"the source has no kernel {entry}. Check its name and template arguments."
@@ -97,9 +105,10 @@ class CudaKernel:
         template: tuple[Any, ...] | None = None,
         shared_bytes: int = 0,
     ) -> None:
-        """Launch on the `stream` that a registered kernel was given, with tensors and numbers.
+        """Launch on the `stream` that a plugin was given, with tensors and numbers.
 
-        `template` holds dtypes and integers. By default it is the first tensor's dtype.
+        A pointer also takes an address, such as the workspace's, or None. `template` holds dtypes
+        and integers. By default it is the first tensor's dtype.
         """
         call = (grid, block, arguments, stream, template, shared_bytes)
         try:
@@ -119,7 +128,10 @@ class CudaKernel:
         bind = self._binders.get(key) or self._binders.setdefault(
             key, self._binder(arguments, stream.gpu, template)
         )
-        values = [each._address if isinstance(each, Tensor) else each for each in arguments]
+        values = [
+            each._address if isinstance(each, Tensor) else 0 if each is None else each
+            for each in arguments
+        ]
         try:
             return bind(_in_three(grid), _in_three(block), shared_bytes, stream, values)
         except struct.error as error:
@@ -174,6 +186,8 @@ def _spelled(kind: str, letter: str) -> str:
 def _fits(argument: Any, kind: str, letter: str, device: str) -> bool:
     if kind == "V":
         return isinstance(argument, numbers.Real if letter in "fd" else numbers.Integral)
-    if not isinstance(argument, Tensor) or argument.device != device:
+    if not isinstance(argument, Tensor):
+        return argument is None or type(argument) is int
+    if argument.device != device:
         return False
     return letter in ("*", argument._spec.dtype.letter) and (kind == "R" or argument._spec.writable)

@@ -1,5 +1,6 @@
 // What authors expect of <stdint.h> and <math.h>, which NVRTC lacks.
 #pragma once
+#pragma nv_diag_suppress 47  // libcu++ defines some of the macros again.
 
 typedef signed char int8_t;
 typedef short int16_t;

@@ -117,3 +117,89 @@ def test_the_example_runs_in_a_replayed_pipeline():
         np.testing.assert_allclose(
             function(x, "mine").numpy(), function(x, None).numpy(), 1e-4, 1e-5
         )
+
+
+def test_options_reach_the_compiler_and_the_cache_key():
+    source = "__global__ void f(TYPE* y) {}"
+    for name in ("float", "int"):
+        assert CudaKernel(source, "f", options=[f"-DTYPE={name}"]).compile() == [f"{name}*"]
+    with pytest.raises(ValueError, match="unrecognized option --quick"):
+        CudaKernel(source, "f", options=["--quick"]).compile()
+    with pytest.raises(TypeError, match="options is a list of flags"):
+        CudaKernel(source, "f", options="-DTYPE=int")
+    with pytest.raises(ValueError, match="has no kernel g"):  # After the warning of a second -std.
+        CudaKernel(source, "g", options=["-DTYPE=int", "-std=c++20"]).compile()
+
+
+@pytest.mark.parametrize("flags", [["-I{}"], ["-I", "{}"], ["--include-path={}"]])
+def test_an_edited_header_is_compiled_again(flags, tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/outer.h").write_text('#include "inner.h"')
+    source = "#include <lib/outer.h>\n__global__ void f(Type* y) {}"
+    for name in ("float", "int"):
+        (tmp_path / "lib/inner.h").write_text(f"typedef {name} Type;")
+        kernel = CudaKernel(source, "f", options=[flag.format(tmp_path) for flag in flags])
+        assert kernel.compile() == [f"{name}*"]
+
+
+USUAL = """
+#include <assert.h>
+#include <cfloat>
+#include <cmath>
+#include <cooperative_groups.h>
+#include <cooperative_groups/reduce.h>
+#include <cstdint>
+#include <cstdio>
+#include <cub/block/block_scan.cuh>
+#include <cuda.h>
+#include <cuda/std/array>
+#include <cuda_runtime.h>
+#include <limits.h>
+#include <limits>
+#include <math.h>
+#include <stdint.h>
+#include <type_traits>
+namespace cg = cooperative_groups;
+
+template <class T> __global__ void shares(const T* x, T* y, std::int64_t n) {
+  static_assert(!std::is_integral_v<T> && INT_MAX == std::numeric_limits<int>::max());
+  static_assert(FLT_MAX == std::numeric_limits<float>::max() && M_PI > 3);
+  static_assert(DBL_EPSILON == std::numeric_limits<double>::epsilon());
+  assert(reinterpret_cast<uintptr_t>(x) % sizeof(T) == 0);
+  __shared__ typename cub::BlockScan<float, 32>::TempStorage storage;
+  const float own = threadIdx.x < n ? std::exp(float(x[threadIdx.x])) : expf(-INFINITY);
+  float so_far;
+  cub::BlockScan<float, 32>(storage).InclusiveSum(own, so_far);
+  const auto warp = cg::tiled_partition<32>(cg::this_thread_block());
+  const float total = cg::reduce(warp, own, cg::plus<float>());
+  if (threadIdx.x < n) y[threadIdx.x] = so_far / total;
+}
+"""
+
+
+def test_cub_and_the_usual_headers_compile():
+    assert CudaKernel(USUAL, "shares").compile("float16")[2] == "long long"
+
+
+@pytest.mark.gpu
+def test_cub_and_the_usual_headers_run():
+    kernel = CudaKernel(USUAL, "shares")
+
+    @oprt.register_kernel("Neg", backend="mine")
+    def shares(x, y, *, stream):
+        kernel(1, 32, x, y, x.size, stream=stream)
+
+    x = random(20)
+    np.testing.assert_allclose(
+        ops.neg(x, backend="mine"), np.exp(x).cumsum() / np.exp(x).sum(), 1e-5
+    )
+
+
+def test_a_missing_header_is_named_with_the_way_out(monkeypatch):
+    with pytest.raises(ValueError, match=r'holds absent\.h, as in options=\["-I'):
+        CudaKernel('#include "absent.h"', "f").compile()
+    monkeypatch.setattr("cuda.pathfinder.find_nvidia_header_directory", lambda name: None)
+    with pytest.raises(
+        ValueError, match=r"scan\.cuh is in the package nvidia-cuda-cccl.* extra cu"
+    ):
+        CudaKernel("#include <cub/block/block_scan.cuh>", "f").compile()
