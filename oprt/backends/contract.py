@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from oprt.backends.operands import OperandViews
 from oprt.dtypes import DType
 from oprt.graph.ir import Graph, Node, Scalar, Value
 from oprt.layout import FULL_ALIGNMENT, Layout, dense_strides, same_strides
@@ -35,6 +37,16 @@ class Region:
             if alignment < FULL_ALIGNMENT
             or not same_strides(value.shape, strides, dense_strides(value.shape))
         ]
+
+    def arrays(
+        self, inputs: Sequence[int], outputs: Sequence[int], stream: Any
+    ) -> Mapping[Value, Any]:
+        """What `launch` is given, as tensors or on the CPU as NumPy arrays, for that call alone."""
+        return self._views.at((*inputs, *outputs), stream)
+
+    @functools.cached_property
+    def _views(self) -> OperandViews:
+        return OperandViews(self.graph, self.layouts)
 
 
 class Kernel(abc.ABC):

@@ -2,27 +2,53 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from oprt.arrays.tensor import Tensor
 from oprt.backends.contract import Backend, Kernel, Region, Slack
-from oprt.backends.registry import backends, register_backend
+from oprt.backends.registry import REFERENCE, backends, register_backend
 from oprt.caching import BoundedCache
 from oprt.dtypes import DType, as_result_dtype
 from oprt.errors import ArgumentTypeError, ArgumentValueError, Unsupported
-from oprt.graph.ir import Binding, Node, Scalar
+from oprt.graph.ir import Binding, Node, Scalar, Value
 from oprt.graph.op import Op
 from oprt.graph.registry import get_op
-from oprt.specs import ArraySpec, DeviceInfo, numpy_view
+from oprt.layout import FULL_ALIGNMENT, Layout, dense_strides
+from oprt.specs import DeviceInfo
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _NO_CALL = (None, None, None, None)
+
+
+class _Acceptance:
+    """An author's `accepts`, which is given the inputs and those attributes that it names."""
+
+    def __init__(self, op: Op, accepts: Callable[..., Any]) -> None:
+        try:
+            signature = inspect.signature(accepts)
+            takes_all = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+            self.names = [n for n in op.schema.attributes if takes_all or n in signature.parameters]
+            signature.bind(*op.schema.inputs, **dict.fromkeys(self.names))
+        except TypeError as error:
+            raise ArgumentTypeError(
+                f"accepts= is a function of the inputs of {op.name}{op.schema}, and of any of its "
+                f"attributes: {error}."
+            ) from None
+        self._accepts = accepts
+
+    def require(self, inputs: Sequence[Value | None], attributes: Mapping[str, Any]) -> None:
+        named = {name: attributes[name] for name in self.names}
+        verdict = self._accepts(*inputs, **named)
+        if not isinstance(verdict, bool | np.bool_ | str):
+            raise ArgumentTypeError(f"accepts= returns True, False or a reason, got {verdict!r}.")
+        if isinstance(verdict, str) or not verdict:
+            call = [*map(repr, inputs), *(f"{name}={value!r}" for name, value in named.items())]
+            raise Unsupported(str(verdict or f"its accepts= declines ({', '.join(call)})"))
 
 
 @dataclass(frozen=True)
@@ -30,6 +56,7 @@ class _Entry:
     function: Callable[..., Any]
     contiguous: bool
     tolerance: float
+    acceptance: _Acceptance | None
 
 
 class FunctionBackend(Backend):
@@ -39,7 +66,13 @@ class FunctionBackend(Backend):
         self.name, self.device_type, self.entries = name, device_type, entries
 
     def claims(self, node: Node) -> bool:
-        return (node.op, node.inputs[0].dtype) in self.entries
+        return (node.op, self._dtype_of(node)) in self.entries
+
+    def _dtype_of(self, node: Node) -> DType:
+        """The first input's, unless that is a mask or indices and the kernel is for floats."""
+        first = node.inputs[0].dtype
+        floats = [value.dtype for value in node.arrays if value.dtype.is_floating]
+        return floats[0] if floats and (node.op, first) not in self.entries else first
 
     def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
         node, *others = region.graph.nodes
@@ -63,19 +96,18 @@ class FunctionBackend(Backend):
             or any(isinstance(v, Scalar) for v in tensors)
         ):
             raise Unsupported("it takes arrays as inputs, and plain numbers as attributes")
-        dtype = tensors[0].dtype
-        if dtype not in dtypes or any(
-            v.dtype.is_floating and v.dtype is not dtype for v in tensors[1:] if dtype.is_floating
-        ):
+        dtype = self._dtype_of(node)
+        is_mixed = any(v.dtype.is_floating and v.dtype is not dtype for v in tensors)
+        if dtype not in dtypes or (is_mixed and dtype.is_floating and self.name != REFERENCE):
             raise Unsupported(f"it takes inputs that are all {' or all '.join(dtypes)}")
         if node.pointwise and any(value.shape != node.outputs[0].shape for value in tensors):
             raise Unsupported("it does not broadcast")
-        if len(region.graph.outputs) != len(node.outputs):
-            raise Unsupported("it writes every output, and some are not used")
         entry = self.entries[node.op, dtype]
+        uses_all = len(region.graph.outputs) == len(node.outputs)
+        kernel = (_FunctionKernel if uses_all else _KernelWithUnusedOutputs)(entry, region, node)
         if entry.contiguous and (awkward := region.not_contiguous()):
             raise Unsupported("it needs contiguous arrays", unless_dense=awkward)
-        return _FunctionKernel(entry.function, region, node)
+        return kernel
 
     def slack(self, op: str, dtype: DType) -> Slack:
         own = [
@@ -86,46 +118,30 @@ class FunctionBackend(Backend):
         return Slack(absolute=max(own, default=0))
 
 
-class _Operand(Tensor):
-    """A kernel function gets the same one at many calls, and sizes its launch by these at each."""
-
-    @functools.cached_property
-    def size(self) -> int:
-        return super().size
-
-    @functools.cached_property
-    def dtype(self) -> np.dtype[Any]:
-        return super().dtype
-
-
 class _FunctionKernel(Kernel):
-    def __init__(self, function: Callable[..., Any], region: Region, node: Node) -> None:
-        self._function, self._region = function, region
-        operands = region.graph.inputs + region.graph.outputs
-        inputs, attributes = node.op.schema.arguments(
+    def __init__(self, entry: _Entry, region: Region, node: Node) -> None:
+        self._function = function = entry.function
+        self._region, self._outputs = region, node.outputs
+        self._inputs, attributes = node.op.schema.arguments(
             Binding(node.inputs, node.names, dict(node.attributes))
         )
-        self._places = [None if v is None else operands.index(v) for v in (*inputs, *node.outputs)]
         floats = {name: value for name, value in attributes.items() if isinstance(value, Scalar)}
         self.scalars, self._float_names = list(floats.values()), list(floats)
         self._static = {name: value for name, value in attributes.items() if name not in floats}
         self._calls: BoundedCache[tuple[int, ...], tuple[Any, ...]] = BoundedCache(16)
         self.source = f"{function.__module__}.{getattr(function, '__qualname__', function)}"
+        self._acceptance = entry.acceptance
+        # A float's value is not known before the call, so one that asks for it waits for `check`.
+        if entry.acceptance and floats.keys().isdisjoint(entry.acceptance.names):
+            entry.acceptance.require(self._inputs, self._static)
+            self._acceptance = None
 
-    def load(self, device: str) -> None:
-        graph, layouts = self._region.graph, self._region.layouts
-        specs = [
-            ArraySpec(
-                v.shape,
-                v.dtype,
-                layouts[v].strides,
-                device,
-                layouts[v].alignment,
-                v in graph.outputs,
-            )
-            for v in graph.inputs + graph.outputs
-        ]
-        self._arguments = [(at, specs[at]) if at is not None else (0, None) for at in self._places]
+    def _attributes(self, scalars: Sequence[Any]) -> dict[str, Any]:
+        return self._static | dict(zip(self._float_names, map(float, scalars), strict=True))
+
+    def check(self, scalars: Sequence[Any]) -> None:
+        if self._acceptance:
+            self._acceptance.require(self._inputs, self._attributes(scalars))
 
     def launch(
         self,
@@ -139,27 +155,47 @@ class _FunctionKernel(Kernel):
         # A loop takes turns among a few addresses, and building the arguments is much of a call.
         bound, on, arrays, keywords = self._calls.get(addresses, _NO_CALL)
         if scalars is not bound or stream is not on:
-            arrays, keywords = self._arguments_at(addresses, scalars, stream)
+            by_value: Mapping[Any, Any] = self._region.arrays(inputs, outputs, stream)
+            arrays = tuple(map(by_value.get, (*self._inputs, *self._outputs)))
+            keywords = self._attributes(scalars) | ({"stream": stream} if stream else {})
             self._calls.add(addresses, (scalars, stream, arrays, keywords))
         if (result := self._function(*arrays, **keywords)) is not None:
             _require_no_new_array(result, arrays)
 
-    def _arguments_at(
-        self, addresses: Sequence[int], scalars: Sequence[Any], stream: Any
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        keywords = self._static | dict(zip(self._float_names, map(float, scalars), strict=True))
-        if stream is None:
-            arrays = [spec and numpy_view(addresses[at], *spec[:3]) for at, spec in self._arguments]
-            return tuple(arrays), keywords
-        tensors = [
-            spec and _Operand(addresses[at], spec, None, stream) for at, spec in self._arguments
-        ]
-        return tuple(tensors), keywords | {"stream": stream}
+
+class _KernelWithUnusedOutputs(_FunctionKernel):
+    """The function writes every output, so those that nothing reads go to the workspace."""
+
+    def __init__(self, entry: _Entry, region: Region, node: Node) -> None:
+        unused = {
+            v: Layout(dense_strides(v.shape)) for v in node.outputs if v not in region.layouts
+        }
+        graph = replace(region.graph, outputs=(*region.graph.outputs, *unused))
+        super().__init__(
+            entry, replace(region, graph=graph, layouts={**region.layouts, **unused}), node
+        )
+        self._offsets = []
+        for value in unused:
+            self._offsets.append(self.workspace_bytes)
+            size = value.size * value.dtype.itemsize
+            self.workspace_bytes += size + -size % FULL_ALIGNMENT
+
+    def launch(
+        self,
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        scalars: Sequence[Any],
+        workspace: int,
+        stream: Any,
+    ) -> None:
+        unused = [workspace + offset for offset in self._offsets]
+        super().launch(inputs, (*outputs, *unused), scalars, workspace, stream)
 
 
 def _require_no_new_array(result: Any, given: Sequence[Any]) -> None:
-    if isinstance(result, Tensor | np.ndarray) and not any(result is each for each in given):
-        raise ArgumentTypeError("a kernel must write to the output that it is given.")
+    for array in result if isinstance(result, tuple) else [result]:
+        if isinstance(array, Tensor | np.ndarray) and not any(array is each for each in given):
+            raise ArgumentTypeError("a kernel must write to the output that it is given.")
 
 
 def register_kernel(
@@ -170,6 +206,7 @@ def register_kernel(
     dtypes: Iterable[Any] = ("float16", "bfloat16", "float32", "float64"),
     contiguous: bool = False,
     tolerance: float = 0.0,
+    accepts: Callable[..., bool | str] | None = None,
 ) -> Callable[[Function], Function]:
     """Make the decorated function the kernel of `backend` for one op.
 
@@ -177,9 +214,13 @@ def register_kernel(
     the CPU with NumPy arrays and no stream. They are valid only during the call. `contiguous` asks
     for row-major ones, aligned to 16 bytes. `testing.check` allows an error of `tolerance` times
     max(1, |x|).
+
+    `accepts(*inputs, **attributes)` sees the inputs' shapes and dtypes, and the attributes that it
+    names. It returns True or, to leave the call to another backend, False or a reason.
     """
     target = op if isinstance(op, Op) else get_op(op)
     kinds = list(map(as_result_dtype, [dtypes] if isinstance(dtypes, str) else dtypes))
+    acceptance = None if accepts is None else _Acceptance(target, accepts)
 
     def register(function: Function) -> Function:
         known = backends.get(backend)
@@ -203,7 +244,8 @@ def register_kernel(
                 f"a kernel for {target.name} takes ({', '.join(wanted)}): {error}."
             ) from None
         entries = dict(known.entries) if isinstance(known, FunctionBackend) else {}
-        entries.update({(target, kind): _Entry(function, contiguous, tolerance) for kind in kinds})
+        entry = _Entry(function, contiguous, tolerance, acceptance)
+        entries.update({(target, kind): entry for kind in kinds})
         register_backend(FunctionBackend(backend, device, entries))
         return function
 

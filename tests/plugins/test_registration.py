@@ -57,6 +57,54 @@ def test_a_composite_stays_whole_for_it_or_is_opened():
         assert ops.layer_norm(x, x[0].astype(float)).max() < 7  # Declined, for its mixed dtypes.
 
 
+def test_accepts_declines_shapes_and_attributes_with_a_reason():
+    spy("Softmax", accepts=lambda x, *, axis: "it takes rows" if axis != -1 else x.shape[-1] < 5)
+    x = random(4, 6)
+    with oprt.prefer("spy"):
+        assert (ops.softmax(x.T) == 7).all()
+        np.testing.assert_allclose(ops.softmax(x.T, 0).sum(0), 1, 1e-6)
+        assert "not spy: it takes rows" in str(oprt.explain("Softmax", x.T, axis=0))
+    with pytest.raises(oprt.Unsupported, match=r"accepts= declines \(float32\[4, 6\], axis=-1\)"):
+        ops.softmax(x, backend="spy")
+
+
+@pytest.mark.parametrize("op", ["Elu", "LayerNormalization"])
+def test_accepts_sees_each_new_float(op):
+    name = {"Elu": "alpha", "LayerNormalization": "epsilon"}[op]
+    spy(op, accepts=lambda *inputs, **attributes: attributes[name] <= 1 or "it is past 1")
+    x = random(4, 6)
+    with oprt.prefer("spy"):
+        ran = [(oprt.run_op(op, x, **{name: number}) == 7).all() for number in (1, 2.0, 0.5, 2.0)]
+        assert ran == [True, False, True, False]
+        assert "not spy: it is past 1" in str(oprt.explain(op, x, **{name: 2.0}))
+    with pytest.raises(oprt.Unsupported, match="cannot run on 'spy': it is past 1"):
+        oprt.run_op(op, x, backend="spy", **{name: 2.0})
+
+
+def test_accepts_gets_none_for_an_input_that_is_left_out():
+    spy("LayerNormalization", accepts=lambda x, scale, bias: scale is None)
+    x = random(4, 6)
+    with oprt.prefer("spy"):
+        assert (ops.layer_norm(x, None, x[0]).max(), ops.layer_norm(x, x[0]).max() == 7) == (
+            7,
+            False,
+        )
+
+
+def test_a_mistaken_accepts_is_named():
+    with pytest.raises(TypeError, match=r"a function of the inputs of Elu\(x, \*, alpha=1.0\)"):
+        spy("Elu", accepts=lambda x, *, beta: True)
+    spy("Elu", accepts=lambda x: None)
+    with pytest.raises(TypeError, match="returns True, False or a reason, got None"):
+        ops.elu([1.0], backend="spy")
+
+
+def test_a_mask_may_come_before_the_floats():
+    spy("Where", dtypes="float32")
+    x = random(4)
+    assert (ops.where(x > 0, x, -x, backend="spy") == 7).all()
+
+
 def test_registering_again_drops_the_old_plan():
     for number in (1, 2):
         register_kernel("Neg", backend="mine", device="cpu")(

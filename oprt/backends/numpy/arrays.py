@@ -8,7 +8,6 @@ import numpy as np
 
 from oprt.backends.contract import Kernel, Region
 from oprt.graph.ir import Value
-from oprt.specs import numpy_view
 
 Array = np.ndarray[Any, Any]
 
@@ -25,13 +24,7 @@ class ArrayKernel(Kernel):
         workspace: int,
         stream: Any,
     ) -> None:
-        graph, layouts = self.region.graph, self.region.layouts
-        arrays = {
-            value: numpy_view(address, value.shape, value.dtype, layouts[value].strides)
-            for value, address in zip(
-                graph.inputs + graph.outputs, [*inputs, *outputs], strict=True
-            )
-        }
+        arrays = dict(self.region.arrays(inputs, outputs, stream))
         with np.errstate(all="ignore"):  # Infinities and NaN are results here, as on a GPU.
             self.compute(arrays, scalars)
 
