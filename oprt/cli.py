@@ -9,6 +9,7 @@ import dataclasses
 import json
 import re
 import runpy
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from oprt.errors import ArgumentValueError, DeviceError, OprtError, require_pack
 from oprt.graph.schema import Attribute
 from oprt.plugins import discovery
 from oprt.testing import support
+from oprt.testing.tracebacks import plugin_traceback
 
 PROBES = {"cublaslt": ("MatMul", 2), "nvrtc": ("Elu", 1), "cudnn": ("Elu", 1), "numpy": ("Elu", 1)}
 WORDS = {"true": True, "false": False, "none": None, "null": None}
@@ -198,6 +200,17 @@ def _value(text: str, attribute: Attribute) -> Any:
     return text
 
 
+def _input(text: str) -> Any:
+    """A shape, or for a mask or indices "64x64:bool"."""
+    shape, colon, dtype = text.partition(":")
+    try:
+        return (_shape(shape), as_dtype(dtype.strip()).value) if colon else _shape(text)
+    except OprtError:
+        raise argparse.ArgumentTypeError(
+            f"write a dtype after the colon, as in 64x64:bool or 64:int32, got {text!r}"
+        ) from None
+
+
 def _shape(text: str) -> tuple[int, ...]:
     if text.strip() in ("()", "[]"):
         return ()
@@ -257,7 +270,11 @@ def _parser() -> argparse.ArgumentParser:
             "--dtype", type=_dtypes, action="extend", help="such as float16, fp16 or bf16"
         )
         each.add_argument(
-            "--shape", type=_shape, action="append", metavar="MxN", help="one for each input"
+            "--shape",
+            type=_input,
+            action="append",
+            metavar="MxN[:DTYPE]",
+            help="one for each input",
         )
         each.add_argument(
             "--set", type=_assignments, action="extend", metavar="NAME=VALUE", help="an attribute"
@@ -278,5 +295,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             runpy.run_path(str(path)).get("register", lambda: None)()
         return 0 if arguments.run(arguments, console) else 1
     except (OprtError, OSError, ImportError) as error:
-        Console(stderr=True, markup=False, highlight=False, soft_wrap=True).print(f"oprt: {error}")
+        lines = [plugin_traceback(error) if arguments.plugin else "", f"oprt: {error}"]
+        print("\n".join(lines).lstrip(), file=sys.stderr)
         return 2

@@ -31,6 +31,7 @@ def passed_on(monkeypatch):
         ((64,), ["64", "64,", "(64,)", "[64]"]),
         ((0, 10, 1000), ["0x10x1_000"]),
         ((), ["()", "[]"]),
+        (((64, 32), "bool"), ["64x32:bool", "(64, 32): bool"]),
     ],
 )
 def test_shapes(shape, texts, passed_on):
@@ -86,6 +87,7 @@ def test_attributes(op, name, value, texts, passed_on):
     ("option", "texts", "message"),
     [
         ("--shape", ["", ",", "64,,64", "64x", "MxN", "6.4", "64,-1", "(6),(6)"], "as in 64,64"),
+        ("--shape", ["64:", "64:mask"], "as in 64x64:bool"),
         ("--dtype", ["", "fp8", "bf32", "tf32", "fp16,", "complex64", "(2"], "such as fp16"),
         ("--set", ["", "alpha", "=2"], "write NAME=VALUE"),
     ],

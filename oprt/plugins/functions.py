@@ -85,15 +85,12 @@ class FunctionBackend(Backend):
                 f"it has no kernel for {node.op.name}"
                 + ", which was defined again. Register the kernel again too" * is_stale
             )
-        tensors = [
-            v
-            for v, name in zip(node.inputs, node.names, strict=True)
-            if name not in node.op.schema.attributes
-        ]
+        inputs, attributes = _arguments_of(node)
+        tensors = [value for value in inputs if value is not None]
         if (
-            len(tensors) != len(node.arrays)
-            or "" in node.names
-            or any(isinstance(v, Scalar) for v in tensors)
+            any(isinstance(value, Scalar) for value in tensors)
+            or any(isinstance(v, Value) and not isinstance(v, Scalar) for v in attributes.values())
+            or ("" in node.names and not node.builtin)  # A built-in closes over mere positions.
         ):
             raise Unsupported("it takes arrays as inputs, and plain numbers as attributes")
         dtype = self._dtype_of(node)
@@ -118,13 +115,15 @@ class FunctionBackend(Backend):
         return Slack(absolute=max(own, default=0))
 
 
+def _arguments_of(node: Node) -> tuple[list[Any], dict[str, Any]]:
+    return node.op.schema.arguments(Binding(node.inputs, node.names, dict(node.attributes)))
+
+
 class _FunctionKernel(Kernel):
     def __init__(self, entry: _Entry, region: Region, node: Node) -> None:
         self._function = function = entry.function
         self._region, self._outputs = region, node.outputs
-        self._inputs, attributes = node.op.schema.arguments(
-            Binding(node.inputs, node.names, dict(node.attributes))
-        )
+        self._inputs, attributes = _arguments_of(node)
         floats = {name: value for name, value in attributes.items() if isinstance(value, Scalar)}
         self.scalars, self._float_names = list(floats.values()), list(floats)
         self._static = {name: value for name, value in attributes.items() if name not in floats}

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,8 +22,10 @@ from oprt.graph.registry import builtins, get_op
 from oprt.layout import Shape
 from oprt.settings import plain_options
 from oprt.testing import launching
-from oprt.testing.samples import Array, Subject, noise, tails
+from oprt.testing.inputs import Array, drawn, is_floating, noise, tails
+from oprt.testing.subject import Subject
 from oprt.testing.support import FLOATS
+from oprt.testing.tracebacks import plugin_traceback
 
 GUARD = 4096  # Elements on each side of an array. More than a block of threads would overrun by.
 # The byte that fills an output and its guard bands, and another for an input's bands, so that an
@@ -42,6 +45,7 @@ class Failure:
     dtype: str
     problem: str
     reproducer: str
+    traceback: str = ""  # If the plugin's own code raised.
 
 
 @dataclass(repr=False)
@@ -66,6 +70,7 @@ class Report:
         lines = [f"{self.op} on {self.backend}: {'ok' if self.ok else 'FAILED'} ({counts})"]
         lines += [f"  declined: {reason}" for reason in dict.fromkeys(self.declined.values())]
         lines += [f"  {each.case}, {each.dtype}: {each.problem}" for each in self.failures]
+        lines += [each.traceback for each in self.failures if each.traceback][:1]
         lines += [f"To repeat the first: {each.reproducer}" for each in self.failures[:1]]
         return "\n".join(lines)
 
@@ -100,53 +105,49 @@ class _Guarded:
 
 
 class _Cases:
-    def __init__(
-        self, subject: Subject, backend: str, dtype: DType, shapes: Sequence[Shape] | None
-    ) -> None:
-        self.subject, self.backend, self.dtype, self._given = subject, backend, dtype, shapes
+    def __init__(self, subject: Subject, backend: str, dtype: DType) -> None:
+        self.subject, self.backend, self.dtype = subject, backend, dtype
         self.device = "cpu" if get_backend(backend).device_type == "cpu" else "cuda:0"
         self.slack = get_backend(backend).slack(subject.op.name, dtype)
 
     def inputs(self, m: int = 48, k: int = 64, n: int = 32) -> list[Array]:
-        shapes = self._given or self.subject.shapes(m, k, n)
-        return [noise(shape, self.dtype, seed) for seed, shape in enumerate(shapes)]
+        return drawn(self.subject.inputs(m, k, n), self.dtype)
 
-    def all(self) -> Iterator[tuple[str, Callable[[], None]]]:
+    def all(self, variants: Mapping[str, Subject]) -> Iterator[tuple[str, Callable[[], None]]]:
         run = self.run
-        yield "plain", lambda: run(self.inputs())
+        yield "plain", self.plain
         yield "misaligned", lambda: run(self.inputs(), shift=1)
         yield "strided", lambda: run(self.inputs(), step=2)
-        if (other := self.subject.with_other_floats()).attributes != self.subject.attributes:
-            cases = _Cases(other, self.backend, self.dtype, self._given)
-            yield "other attributes", lambda: cases.run(self.inputs())
-        if not self._given:
+        for name, variant in variants.items():
+            yield name, _Cases(variant, self.backend, self.dtype).plain
+        if not self.subject.shapes:
             yield "odd sizes", lambda: run(self.inputs(37, 131, 5))
             yield "one element", lambda: run(self.inputs(1, 1, 1))
             yield "empty", self.empty
             yield "large", self.large
-        if self.subject.is_pointwise:
+        if self.subject.may_run_in_place:
             yield "in place", lambda: run(self.inputs(), in_place=True)
+        if self.subject.is_pointwise:
             yield "tails", lambda: self.in_each_input(tails(self.dtype))
             if not self.slack.finite_only:
                 ends = np.tile([np.inf, -np.inf, np.nan], 33).astype(self.dtype.numpy)
                 yield "infinities and NaN", lambda: self.in_each_input(ends)
         else:
             yield "offset", self.offset
-            if not self._given:  # Rounding grows as the root of a sum's length.
+            if not self.subject.shapes:  # Rounding grows as the root of a sum's length.
                 yield "long rows", lambda: run(self.inputs(136, 36 * 64, 264), conditioning=6)
         if self.device != "cpu":
             yield "side stream", lambda: run(self.inputs(), how=launching.behind_other_work)
             yield "graph capture", lambda: run(self.inputs(), how=launching.from_a_graph)
 
-    def with_input(self, at: int, special: Array) -> list[Array]:
-        return [
-            special if seed == at else noise(special.shape, self.dtype, seed)
-            for seed in range(self.subject.count)
-        ]
+    def plain(self) -> None:
+        self.run(self.inputs())
 
     def in_each_input(self, special: Array) -> None:
-        for at in range(self.subject.count):
-            self.run(self.with_input(at, special))
+        inputs = drawn(self.subject.alike_inputs(*special.shape), self.dtype)
+        for at, x in enumerate(inputs):
+            if is_floating(x):
+                self.run([*inputs[:at], special.astype(x.dtype), *inputs[at + 1 :]])
 
     def empty(self) -> None:
         try:
@@ -156,13 +157,15 @@ class _Cases:
         self.run(inputs)
 
     def offset(self) -> None:
-        first, *others = self.inputs()
-        self.run([(first + OFFSET).astype(first.dtype), *others], conditioning=OFFSET / 2)
+        inputs = self.inputs()
+        for first in [*filter(is_floating, inputs)][:1]:
+            first += OFFSET
+        self.run(inputs, conditioning=OFFSET / 2)
 
     def large(self) -> None:
         if not self.subject.is_pointwise:
             return self.run(self.inputs(70_000, 8, 8))
-        period = self.with_input(0, noise((PERIOD,), self.dtype, 0))
+        period = drawn(self.subject.alike_inputs(PERIOD), self.dtype)
         return self.run(period, repeats=-(-LARGE // PERIOD))
 
     def run(
@@ -186,8 +189,9 @@ class _Cases:
         targets = [
             guarded(y.shape, y.dtype.numpy, None) for y in launching.results_of(subject, tensors)
         ]
-        if in_place and targets[0].tensor.dtype == tensors[0].dtype:
-            targets[0] = sources[0]
+        if in_place:
+            form = operator.attrgetter("tensor.shape", "tensor.dtype")
+            targets[0] = next((x for x in sources if form(x) == form(targets[0])), targets[0])
         how(subject, self.backend, tensors, [each.tensor for each in targets])
         for number, source in enumerate(sources):
             source.read(f"input {number}", is_output=source is targets[0])
@@ -196,11 +200,11 @@ class _Cases:
             self.compare(
                 found.reshape(repeats, -1),
                 expected[number].ravel(),
-                allowed[number].ravel() * conditioning,
+                allowed[number].ravel() * conditioning if is_floating(found) else 0,
                 inputs,
             )
 
-    def compare(self, found: Array, expected: Array, allowed: Array, inputs: list[Array]) -> None:
+    def compare(self, found: Array, expected: Array, allowed: Any, inputs: list[Array]) -> None:
         bits = found.view(f"u{found.itemsize}")
         # Repeats that have the first one's bits need no second look.
         for row in (0, *np.flatnonzero((bits != bits[0]).any(1))[-64:]):
@@ -227,25 +231,30 @@ class _Cases:
                 )
 
 
-def _check_gradient(subject: Subject, shapes: Sequence[Shape] | None) -> None:
+def _check_gradient(subject: Subject) -> None:
     """The op's gradient rule, against finite differences of its reference."""
-    inputs = [
-        noise(shape, DType.float64, seed)
-        for seed, shape in enumerate(shapes or subject.shapes(3, 5, 4))
-    ]
-    directions = [noise(x.shape, DType.float64, 100 + seed) for seed, x in enumerate(inputs)]
+    inputs = drawn(subject.inputs(3, 5, 4), DType.float64)
+    floats = {at: x.astype(np.float64) for at, x in enumerate(inputs) if is_floating(x)}
+    directions = {at: noise(x.shape, DType.float64, 100 + at) for at, x in floats.items()}
 
-    def loss(inputs: Any) -> Any:
-        return sum((y * noise(y.shape, DType.float64, 200)).sum() for y in subject(*inputs))
+    def loss(floats: Any) -> Any:
+        results = subject(*(floats.get(at, x) for at, x in enumerate(inputs)))
+        return sum(
+            (y * noise(y.shape, DType.float64, 200 + at)).sum() for at, y in enumerate(results)
+        )
 
     def loss_at(step: float) -> float:
-        return float(loss([x + step * d for x, d in zip(inputs, directions, strict=True)]))
+        return float(loss({at: x + step * directions[at] for at, x in floats.items()}))
 
+    if not floats:
+        return
     with plain_options(device="cpu"):
         if not np.isfinite(loss_at(0)):  # Outside its domain, as for Log.
-            inputs = [np.abs(x) + 0.5 for x in inputs]
-        slope = sum((g * d).sum() for g, d in zip(grad(loss)(inputs), directions, strict=True))
+            floats = {at: np.abs(x) + 0.5 for at, x in floats.items()}
+        slope = sum((g * directions[at]).sum() for at, g in grad(loss)(floats).items())
         expected = (loss_at(1e-7) - loss_at(-1e-7)) / 2e-7
+    if not np.isfinite(expected):
+        raise Unsupported("the gradient is not checked, as the op is not finite at these inputs")
     if not abs(slope - expected) <= 1e-5 * max(abs(expected), 1):
         raise _WrongError(
             f"along a random direction the gradient is {slope:.7g}, not {expected:.7g}"
@@ -257,35 +266,36 @@ def check(
     *,
     backend: str,
     dtypes: Iterable[Any] = FLOATS,
-    shapes: Sequence[Shape] | None = None,
+    shapes: Sequence[Any] | None = None,
     only: str | None = None,
     progress: Callable[[str], None] = lambda case: None,
     **attributes: Any,
 ) -> Report:
     """Check `backend`'s kernel for `op` against float64. In pytest, `assert check(...)` prints why.
 
-    `shapes` are the inputs', for an op whose shapes cannot be guessed. `only` names one case.
+    Where the inputs cannot be guessed, `shapes` has for each a shape, a `(shape, dtype)` or an
+    array. `only` names one case.
     """
-    subject = Subject(op if isinstance(op, Op) else get_op(op), attributes)
+    subject = Subject(op if isinstance(op, Op) else get_op(op), attributes, shapes)
     report = Report(subject.op.name, get_backend(backend).name)
     if get_backend(backend).device_type == "cuda":
         cuda.gpu("cuda:0")  # So that a missing GPU is not blamed on the kernel.
     kinds = list(map(as_result_dtype, [dtypes] if isinstance(dtypes, str) else dtypes))
     if others := [dtype for dtype in kinds if not dtype.is_floating]:
         raise ArgumentValueError(f"check takes floating dtypes, got {others[0]}.")
+    subject.reference(drawn(subject.inputs(2, 3, 4), DType.float64))
+    variants = dict(subject.variants())
     cases = [
         (name, dtype, run)
         for dtype in kinds
-        for name, run in _Cases(subject, backend, dtype, shapes).all()
+        for name, run in _Cases(subject, backend, dtype).all(variants)
     ]
-    subject.reference(
-        [noise(shape, DType.float64, 0) for shape in shapes or subject.shapes(2, 3, 4)]
-    )
     has_gradient = subject.op.gradient_rule or isinstance(subject.op, Composite)
     if has_gradient and subject.op is not builtins["StopGradient"]:
-        cases.append(
-            ("gradient", DType.float64, functools.partial(_check_gradient, subject, shapes))
-        )
+        subjects = {"gradient": subject} | {f"gradient with {n}": v for n, v in variants.items()}
+        cases += [
+            (n, DType.float64, functools.partial(_check_gradient, s)) for n, s in subjects.items()
+        ]
     if only not in (None, *(names := dict.fromkeys(case[0] for case in cases))):
         raise ArgumentValueError(f"there is no case {only!r}. There are: {', '.join(names)}.")
     for name, dtype, run in cases:
@@ -296,21 +306,22 @@ def check(
             with np.errstate(all="ignore"):
                 run()
             # Neither of these launches the kernel, so they alone show nothing.
-            report.passed += name not in ("gradient", "empty") or only == name
+            report.passed += not name.startswith(("gradient", "empty")) or only == name
         except Unsupported as refusal:
             report.declined[f"{name}, {dtype}"] = str(refusal)
-        except (_WrongError, OprtError) as error:
-            settings = {
-                "backend": backend,
-                "dtypes": str(dtype),
-                "only": name,
-                **({"shapes": shapes} if shapes else {}),
-                **attributes,
-            }
-            call = ", ".join(
-                [repr(report.op), *(f"{key}={value!r}" for key, value in settings.items())]
-            )
+        except Exception as error:
+            problem = str(error) if isinstance(error, _WrongError | OprtError) else repr(error)
+            settings = {"backend": backend, "dtypes": str(dtype), "only": name}
+            call = _spelled_call(subject, settings)
             report.failures.append(
-                Failure(name, str(dtype), str(error), f"oprt.testing.check({call})")
+                Failure(name, str(dtype), problem, call, plugin_traceback(error))
             )
     return report
+
+
+def _spelled_call(subject: Subject, settings: dict[str, Any]) -> str:
+    keywords = [f"{key}={value!r}" for key, value in (settings | subject.attributes).items()]
+    if subject.shapes:
+        has_arrays = any(hasattr(each, "dtype") for each in subject.shapes)
+        keywords.append(f"shapes={'shapes' if has_arrays else subject.shapes}")
+    return f"oprt.testing.check({', '.join([repr(subject.op.name), *keywords])})"

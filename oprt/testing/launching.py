@@ -15,7 +15,7 @@ from oprt.runtime.dispatch import executable_for
 from oprt.runtime.operands import Operands
 from oprt.runtime.program import OpProgram
 from oprt.specs import ArraySpec
-from oprt.testing.samples import Subject
+from oprt.testing.subject import Subject
 
 LONG_PAUSE = 100  # In launches' worth of head start: about 10 ms.
 

@@ -9,21 +9,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from oprt import cuda
 from oprt.api.arrays import asarray, empty
 from oprt.backends.registry import ranked
-from oprt.dtypes import as_result_dtype
+from oprt.dtypes import DType, as_result_dtype
 from oprt.errors import Unsupported
 from oprt.graph.op import Op
 from oprt.graph.registry import builtins, get_op
-from oprt.layout import Shape
 from oprt.planner.tuning import race
 from oprt.testing import launching
-from oprt.testing.samples import Subject, noise
+from oprt.testing.inputs import Input, drawn
+from oprt.testing.subject import Subject
 
 DEVICE = "cuda:0"
+PERIOD = 65521  # Large inputs repeat, as drawing them would take longer than the race.
 
 
 @dataclass(frozen=True)
@@ -75,25 +74,22 @@ def bench(
     op: str | Op,
     *,
     dtype: Any = "float32",
-    shapes: Sequence[Shape] | None = None,
+    shapes: Sequence[Any] | None = None,
     progress: Callable[[str], None] = lambda backend: None,
     **attributes: Any,
 ) -> Race:
     """Time each backend's kernels and, apart, a small call and the first, which compiles."""
     subject, dtype = (
-        Subject(op if isinstance(op, Op) else get_op(op), attributes),
+        Subject(op if isinstance(op, Op) else get_op(op), attributes, shapes),
         as_result_dtype(dtype),
     )
     gpu = cuda.gpu(DEVICE)
 
-    def tensors(shapes: Sequence[Shape]) -> list[Any]:
-        return [
-            asarray(np.resize(noise((65521,), dtype, seed), shape), device=DEVICE)
-            for seed, shape in enumerate(shapes)
-        ]
+    def tensors(inputs: Sequence[Input]) -> list[Any]:
+        return [asarray(x, device=DEVICE) for x in drawn(inputs, dtype, period=PERIOD)]
 
-    inputs = tensors(shapes or subject.shapes(16384, 4096, 1024))
-    small = inputs if shapes else tensors(subject.shapes(16, 64, 32))
+    inputs = tensors(subject.inputs(16384, 4096, 1024))
+    small = inputs if shapes else tensors(subject.inputs(16, 64, 32))
     outs = [empty(y.shape, y.dtype, DEVICE) for y in launching.results_of(subject, inputs)]
     contenders, first_calls, declined = {}, {}, {}
     for name in (backend.name for backend in ranked("cuda", ())):
@@ -149,6 +145,7 @@ def _floor(
     if (
         not subject.is_pointwise
         and len(inputs) > 1
+        and inputs[1].dtype == dtype
         and inputs[1].ndim == inputs[0].ndim == outs[0].ndim == 2
     ):
         a, b = inputs[0], inputs[1] if len(inputs[1]) == inputs[0].shape[1] else inputs[1].T
@@ -156,8 +153,8 @@ def _floor(
             return "the product alone", launching.prepared(
                 Subject(builtins["MatMul"], {}), None, [a, b], [empty(outs[0].shape, dtype, DEVICE)]
             )
-    half = sum(x.size for x in (*inputs, *outs)) // 2
-    source = asarray(np.resize(noise((65521,), as_result_dtype(dtype), 0), half), device=DEVICE)
+    half = sum(x.size * x.dtype.itemsize for x in (*inputs, *outs)) // 8 or 1  # In float32.
+    source = asarray(drawn([Input((half,))], DType.float32, period=PERIOD)[0], device=DEVICE)
     return "a copy of as many bytes", launching.prepared(
-        Subject(builtins["Identity"], {}), None, [source], [empty(half, dtype, DEVICE)]
+        Subject(builtins["Identity"], {}), None, [source], [empty(half, DType.float32, DEVICE)]
     )

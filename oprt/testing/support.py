@@ -12,7 +12,7 @@ from oprt.planner.plan import Plan
 from oprt.planner.steps import Target
 from oprt.runtime.program import OpProgram
 from oprt.specs import ArraySpec, DeviceInfo
-from oprt.testing.samples import Subject
+from oprt.testing.subject import Subject
 
 FLOATS = (DType.float32, DType.float16, DType.bfloat16, DType.float64)
 _DEVICES = {"cpu": DeviceInfo("cpu"), "cuda": DeviceInfo("cuda", "Hopper", (9, 0), 132)}
@@ -21,10 +21,16 @@ _DEVICES = {"cpu": DeviceInfo("cpu"), "cuda": DeviceInfo("cuda", "Hopper", (9, 0
 def runs(op: Op, backend: str, attributes: Mapping[str, Any] = {}) -> bool | None:
     """In any floating dtype. None if the op needs inputs or attributes that cannot be guessed."""
     target = Target(_DEVICES[get_backend(backend).device_type])
-    for dtype in FLOATS:
+    try:
+        inputs = Subject(op, attributes).inputs(16, 32, 8)
+    except OprtError:
+        return None
+    for floating in FLOATS:
         try:
-            shapes = Subject(op, attributes).shapes(16, 32, 8)
-            specs = [ArraySpec(shape, dtype, dense_strides(shape), "cpu") for shape in shapes]
+            specs = [
+                ArraySpec(shape, dtype or floating, dense_strides(shape), "cpu")
+                for shape, dtype, _ in inputs
+            ]
             graph = OpProgram(op, [], dict(attributes), backend).trace(specs).graph
             Plan(
                 graph, [Layout(dense_strides(value.shape)) for value in graph.inputs], None, target

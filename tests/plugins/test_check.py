@@ -2,6 +2,7 @@
 
 import json
 import re
+from typing import Literal
 
 import numpy as np
 import pytest
@@ -246,3 +247,108 @@ def test_an_overrun_that_copies_the_inputs_guard_band_is_caught():
     register_kernel("Identity", backend="planted", device="cpu")(one_too_many)
     report = check("Identity", backend="planted", dtypes="float32", only="plain")
     assert "wrote outside output 0" in failed(report)["plain"]
+
+
+def test_a_softmax_that_ignores_its_axis_is_caught_unless_it_declines():
+    def by_rows(x, y, *, axis):
+        y[...] = softmax(x.astype(float))
+
+    register_kernel("Softmax", backend="planted", device="cpu")(by_rows)
+    report = check("Softmax", backend="planted", dtypes="float32")
+    assert set(failed(report)) == {"axis=0"}
+    assert not eval(report.failures[0].reproducer, {"oprt": oprt})
+    register_kernel(
+        "Softmax", backend="planted", device="cpu", accepts=lambda x, *, axis: axis in (-1, 1)
+    )(by_rows)
+    report = check("Softmax", backend="planted", dtypes="float32")
+    assert (report.ok, list(report.declined)) == (True, ["axis=0, float32"])
+
+
+def test_each_kind_of_attribute_is_varied():
+    def rule(
+        x,
+        *,
+        flip=False,
+        mode: Literal["a", "b"] = "a",
+        shift=1,
+        pads=(0, 0),
+        cap: float | None = None,
+        unused=3,
+    ):
+        return x
+
+    def reference(x, *, flip, mode, shift, pads, cap, unused):
+        return x + flip + (mode == "b") + shift + sum(pads) + (cap or 0)
+
+    oprt.declare_op("Many", reference=reference)(rule)
+    expected = {"flip=True", "mode='b'", "shift=2", "pads=(1, 1)", "cap=0.75"}
+    assert set(failed(on_cpu("Many", lambda x: x + 1))) == expected
+    assert on_cpu("Many", lambda x: x + 1, flip=False, mode="a", shift=1, pads=(0, 0), cap=None)
+
+
+def test_a_gradient_rule_that_ignores_an_attribute_is_caught():
+    op = oprt.define_op("Centred")(lambda x, *, axis=-1: x - x.mean(axis, keepdims=True))
+    op.define_gradient(lambda x, dy, *, axis: dy - dy.mean(-1, keepdims=True))
+    assert set(failed(check(op, backend="numpy", dtypes="float32"))) == {"gradient with axis=0"}
+
+
+def test_masks_and_indices_are_guessed():
+    assert on_cpu("Where", np.where)
+    assert "plain" in failed(on_cpu("Where", lambda mask, x, y: x))
+    oprt.declare_op("Rows", reference=lambda table, ids: table[ids])(
+        lambda table, ids: ((*ids.shape, table.shape[1]), table.dtype)
+    )
+    assert on_cpu("Rows", lambda table, ids: table[ids.astype(int)])
+    assert "plain" in failed(on_cpu("Rows", lambda table, ids: table[np.sort(ids).astype(int)]))
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes"),
+    [
+        ("Gather", None),
+        ("And", None),
+        ("Gather", [(9, 4), ((2, 3), "int32")]),
+        ("Gather", [(9, 4), np.int32([8, -1, 0])]),
+        ("SoftmaxCrossEntropy", [(6, 5), (6, "int64")]),
+        ("Attention", [(2, 5, 8), (2, 7, 8), (2, 7, 8), ((5, 7), "bool")]),
+    ],
+)
+def test_built_in_ops_pass_with_masks_and_indices(op, shapes, device):
+    backend = "numpy" if device == "cpu" else "cudnn" if op == "Attention" else "nvrtc"
+    report = check(op, backend=backend, shapes=shapes, dtypes="bfloat16")
+    assert report, report
+
+
+@pytest.mark.parametrize("error", [0, 1])
+def test_an_index_that_is_off_by_one_is_caught_in_16_bits(error):
+    register_kernel("ArgMax", backend="planted", device="cpu")(
+        lambda x, y, **_: y.fill(x.argmax() + error)
+    )
+    assert check("ArgMax", backend="planted", dtypes="bfloat16", only="plain").ok == (not error)
+
+
+def test_a_plugins_traceback_is_shown(tmp_path, capsys):
+    (plugin := tmp_path / "faulty.py").write_text(
+        "import oprt\n"
+        "def look_up(): return {}['tile']\n"
+        "oprt.register_kernel('Neg', backend='faulty', device='cpu')(lambda x, y: look_up())\n"
+        "oprt.register_kernel('Abs', backend='faulty', device='cpu', accepts=lambda x: look_up())"
+        "(lambda x, y: None)\n"
+        "oprt.declare_op('Odd', reference=lambda x: look_up())(lambda x: x)"
+    )
+    for op, status in [("Neg", 1), ("Abs", 1), ("Odd", 2)]:
+        assert main(["check", op, "--backend", "faulty", "--plugin", str(plugin)]) == status
+        shown = "".join(capsys.readouterr())
+        assert shown.count('faulty.py", line 2, in look_up') == 1
+        assert "KeyError: 'tile'" in shown
+        assert "plan.py" not in shown
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_running_sum_passes_in_16_bits_unless_it_adds_in_them(dtype):
+    oprt.declare_op("RunningSum", reference=lambda x: x.cumsum(-1))(lambda x: (x.shape, x.dtype))
+    assert check("RunningSum", backend="reference", dtypes=dtype)
+    register_kernel("RunningSum", backend="planted", device="cpu")(
+        lambda x, y: np.copyto(y, x.cumsum(-1))
+    )
+    assert not check("RunningSum", backend="planted", dtypes=dtype)
