@@ -19,6 +19,8 @@ from oprt.errors import OprtError, Unsupported
 from oprt.graph.ir import Graph, Value
 from oprt.graph.registry import get_op, list_ops
 from oprt.ops.define import define_op
+from oprt.pickling import _new as _new  # Pickles name it.
+from oprt.pickling import publish as _publish
 from oprt.plugins import discovery as _discovery  # noqa: F401  It hooks into look-ups.
 from oprt.plugins.cuda_kernel import CudaKernel
 from oprt.plugins.declared import declare_op
@@ -78,3 +80,4 @@ __all__ = [
     "vmap",
     "zeros",
 ]
+_publish(__name__)

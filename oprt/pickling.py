@@ -1,18 +1,57 @@
-"""Pickling objects that a decorator has put in the place of a function."""
+"""What pickles say. They name public paths, so that files can move and old pickles still load."""
 
 import contextvars
+import copyreg
 import importlib
 import sys
 import types
-from typing import Any
+from typing import Any, TypeVar
+
+Class = TypeVar("Class", bound=type)
 
 _is_inside_cloudpickle = contextvars.ContextVar("inside cloudpickle", default=False)
+_portable: dict[str, Any] = {}
 
 
-def reduced(holder: object, function: Any, parts: Any) -> Any:
-    """What `holder.__reduce__` gives. `parts` is what it would give if `function` could be pickled.
+def publish(module: str) -> None:
+    """Make a module's exported functions pickle as its own. `inspect` finds them by their code."""
+    namespace = vars(sys.modules[module])
+    for name in namespace["__all__"]:
+        if isinstance(namespace[name], types.FunctionType):
+            namespace[name].__module__ = module
 
-    It cannot: pickle would look its name up, and find the holder.
+
+def portable(cls: Class) -> Class:
+    """Its instances pickle as `oprt._new` and the class's bare name, which must then never change.
+
+    A class cannot be published as a function is: `inspect` finds its source by its `__module__`.
+    """
+    _portable[cls.__name__] = cls
+    setattr(cls, "__reduce__", _reduced_by_name)  # noqa: B010
+    return cls
+
+
+def _reduced_by_name(instance: Any) -> Any:
+    cls, items = type(instance), instance if isinstance(instance, tuple) else ()
+    if _portable.get(cls.__name__) is cls:
+        return _new, (cls.__name__, *items), instance.__getstate__()
+    return copyreg.__newobj__, (cls, *items), instance.__getstate__()  # type: ignore[attr-defined]
+
+
+def _new(name: str, *items: Any) -> Any:
+    if name == "Model":  # It needs the onnx package, so nothing has imported it.
+        importlib.import_module("oprt.onnx.model")
+    return _portable[name].__new__(_portable[name], *items)
+
+
+_new.__module__ = "oprt"
+
+
+def reduced(holder: Any, function: Any, parts: Any) -> Any:
+    """`__reduce__` for an object that a decorator may have put in the place of a function.
+
+    `parts` is what it would give if `function` could be pickled. It cannot: pickle would look its
+    name up, and find the holder.
     """
     if not isinstance(function, types.FunctionType):
         return parts
@@ -21,7 +60,8 @@ def reduced(holder: object, function: Any, parts: Any) -> Any:
         module not in ("__main__", "__mp_main__")
         and getattr(sys.modules.get(module), name, None) is holder
     ):
-        return _imported, (module, name)
+        holder.__module__ = module  # Where pickle looks for the name.
+        return name
     if _is_inside_cloudpickle.get():
         return parts
     import cloudpickle
@@ -31,7 +71,3 @@ def reduced(holder: object, function: Any, parts: Any) -> Any:
         return cloudpickle.loads, (cloudpickle.dumps(holder),)
     finally:
         _is_inside_cloudpickle.reset(outer)
-
-
-def _imported(module: str, name: str) -> Any:
-    return getattr(importlib.import_module(module), name)

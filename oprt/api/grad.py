@@ -19,6 +19,7 @@ from oprt.graph import tracing
 from oprt.graph.ir import Graph, Scalar, Value
 from oprt.graph.tracing import Values, as_value
 from oprt.layout import as_integers, checked_axes
+from oprt.pickling import portable
 from oprt.settings import this_thread
 from oprt.transforms.autodiff import Cotangents, as_cotangents, backward, filled_like, or_zeros
 from oprt.transforms.recomputation import record_checkpointed
@@ -219,6 +220,7 @@ def grad(function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = F
     return Transformed("grad", function, record, (grad, (function, argnums, has_aux)))
 
 
+@portable
 class GradOperation:
     """MindSpore's gradient: `GradOperation()(function)` gives that for the first input.
 

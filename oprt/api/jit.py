@@ -66,7 +66,7 @@ class Jitted:
         weakref.finalize(self, caches.forget_programs, self._traced).atexit = False
 
     def __reduce__(self) -> Any:
-        return reduced(self, self._function, (Jitted, (self._function,)))
+        return reduced(self, self._function, (jit, (self._function,)))
 
     def __deepcopy__(self, memo: Any) -> Jitted:
         """A function is shared, as by `copy`. A layer or a method is copied with its object."""

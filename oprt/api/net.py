@@ -15,6 +15,7 @@ from oprt.graph.ir import Graph, Scalar, Value
 from oprt.graph.op import Op, as_outputs
 from oprt.graph.registry import builtins, get_op
 from oprt.graph.tracing import Environment, as_value, current_trace
+from oprt.pickling import portable
 from oprt.transforms.autodiff import as_cotangents, backward, filled_like, or_zeros
 
 Names = tuple[str, ...]
@@ -43,6 +44,7 @@ class _Blobs:
         self.first.setdefault(name, value)
 
 
+@portable
 @dataclass(frozen=True)
 class _OpEntry:
     op: Op
@@ -68,6 +70,7 @@ class _OpEntry:
             blobs[name] = value
 
 
+@portable
 @dataclass(frozen=True)
 class _GradientEntry:
     seeds: Mapping[str, str | None]  # Each blob that is differentiated, and its cotangent's blob.
@@ -139,12 +142,19 @@ def _jitted(entries: Sequence[Entry]) -> Jitted:
     return Jitted(function)
 
 
+@portable
 class Net:
     """Ops over named blobs, which run fused, as a jitted function does."""
 
     def __init__(self) -> None:
         self._entries: tuple[Entry, ...] = ()
         self._jitted = _jitted(())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_jitted": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _jitted=_jitted(state["_entries"]))
 
     def add(
         self,

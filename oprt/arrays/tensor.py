@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from oprt import layout
 from oprt.arrays import dlpack
-from oprt.arrays.devices import CPU, current_stream
+from oprt.arrays.devices import CPU
 from oprt.dtypes import DType
 from oprt.errors import ArgumentValueError
 from oprt.graph import seam
@@ -113,7 +114,7 @@ class Tensor(Operators):
         return f"Tensor({contents}, dtype={self._spec.dtype}, device={self.device!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return from_numpy_on, (np.array(self.numpy()), self.device)
+        return sys.modules["oprt"].asarray, (np.array(self.numpy()), None, self.device)
 
     def _windowed(self, ranges: tuple[range, ...]) -> Tensor:
         strides, offset = layout.sliced(self._spec.strides, ranges)
@@ -224,10 +225,6 @@ def from_numpy(array: np.ndarray[Any, Any], dtype: DType) -> Tensor:
     alignment = layout.alignment_of(address)
     spec = ArraySpec(array.shape, dtype, strides, CPU, alignment, array.flags.writeable)
     return Tensor(address, spec, array, None)
-
-
-def from_numpy_on(array: np.ndarray[Any, Any], device: str) -> Tensor:
-    return moved(from_numpy(array, DType(array.dtype.name)), device, current_stream(device))
 
 
 def moved(tensor: Tensor, device: str, stream: Stream | None) -> Tensor:

@@ -17,7 +17,7 @@ from oprt.graph.ir import Binding, Graph, Node, Origin, Scalar, Value
 from oprt.graph.schema import Schema
 from oprt.graph.tracing import Values, as_value, current_trace
 from oprt.layout import Shape, broadcasts_to, checked_shape
-from oprt.pickling import reduced
+from oprt.pickling import portable, reduced
 from oprt.settings import this_thread
 
 # For one kernel. Past these it takes long to compile, and runs out of registers.
@@ -60,6 +60,8 @@ class Op(abc.ABC):
         self._token = enrol(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.__module__ == "oprt.ops":
+            return vars(self)["__qualname__"]
         if registry.builtins.get(self.name) is self:
             return registry.get_builtin, (self.name,)
         return reduced(self, self.function, super().__reduce_ex__(protocol))
@@ -176,6 +178,7 @@ class Primitive(Op):
         return current_trace().record(self, binding, outputs)
 
 
+@portable
 class Composite(Op):
     """An op whose function is a formula over other ops."""
 

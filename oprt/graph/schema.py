@@ -14,16 +14,19 @@ import numpy as np
 from oprt.errors import ArgumentTypeError, ArgumentValueError, hint
 from oprt.graph.ir import Binding, Scalar
 from oprt.graph.tracing import frozen
+from oprt.pickling import portable
 
 RESERVED = ("backend", "device", "out")
 REQUIRED = inspect.Parameter.empty
 
 
+@portable
 class Input(NamedTuple):
     name: str
     default: Any = REQUIRED
 
 
+@portable
 @dataclass(frozen=True)
 class Attribute:
     """A keyword-only parameter. A float one is passed at launch; any other shapes the graph."""
@@ -73,6 +76,7 @@ class Attribute:
         return value
 
 
+@portable
 @dataclass(frozen=True)
 class Schema:
     """Positional parameters are tensors, and keyword-only ones are attributes.

@@ -21,6 +21,7 @@ from oprt.onnx import importing
 from oprt.onnx.constants import SMALL, UnknownContents, constant, weight
 from oprt.onnx.reading import Source
 from oprt.onnx.tensors import Array, dtype_of
+from oprt.pickling import portable
 from oprt.planner.explanation import Explanation
 
 
@@ -52,6 +53,7 @@ class _NeedsContents(Unsupported):
         self.names = names
 
 
+@portable
 class Model(Jitted):
     """A function from named inputs to a dict of outputs, which traces once for each shape."""
 
@@ -72,8 +74,11 @@ class Model(Jitted):
         stored = self._source.weights.items()
         return {name: each.numpy() for name, each in stored if as_dtype(each.dtype).is_floating}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._source,)
+    def __getstate__(self) -> tuple[Any, ...]:
+        return tuple(self._source)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        Model.__init__(self, Source(*state))
 
     def __repr__(self) -> str:
         return f"<ONNX model ({', '.join(self.input_names)}) -> {', '.join(self.output_names)}>"

@@ -15,11 +15,14 @@ from oprt.ops import (
     views,
 )
 from oprt.ops.layers import fused_linear, fused_linear_activation, fused_matmul_bias
+from oprt.pickling import publish as _publish
 
 _ops = define.functions_in(
     activations, attention, indexing, layers, matmul, norms, pointwise, reductions, views
 )
-globals().update(_ops)
+for _name, _op in _ops.items():
+    globals()[_name], _op.__module__, _op.__qualname__ = _op, __name__, _name
 __all__ = ["fused_linear", "fused_linear_activation", "fused_matmul_bias"]  # Plain functions.
 __all__ += list(_ops)
 __all__.sort()
+_publish(__name__)

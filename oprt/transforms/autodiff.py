@@ -16,6 +16,7 @@ from oprt.graph.registry import builtins, on_change
 from oprt.graph.schema import REQUIRED, Input
 from oprt.graph.tracing import Environment, Values, as_value, current_trace
 from oprt.layout import Shape, broadcast_shapes, broadcasts_to, padded
+from oprt.pickling import portable
 
 Cotangents = Sequence[Value | None]  # None stands for zeros.
 
@@ -216,6 +217,7 @@ def pull_back(function: Callable[..., Any], inputs: Values, *dy: Value) -> Value
     return tuple(map(or_zeros, gradients, wanted))
 
 
+@portable
 class DerivedGradient(Composite):
     """The op `(*inputs, dy)` that gives the gradient for each of another op's floating inputs."""
 

@@ -25,6 +25,7 @@ def record(checkout):
     samples.save_onnx_file(folder / "model.onnx")
     for name, (make, _, _) in samples.PICKLES.items():
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(make(), protocol=4))
+    (folder / "public_names.pkl").write_bytes(pickle.dumps(surface.by_name(), protocol=4))
     print(f"Recorded {oprt.__file__} in {folder}")
 
 

@@ -46,6 +46,15 @@ def lines(with_torch=True):
     yield from _command_line()
 
 
+def by_name():
+    """All that pickles as a name, and needs no torch: functions, ops, classes and errors."""
+    modules = [importlib.import_module(f"oprt{each}") for each in MODULES if each != ".torch"]
+    found = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
+    errors = vars(oprt.errors).items()
+    found |= {f"oprt.errors.{name}": each for name, each in errors if name.endswith("Error")}
+    return {path: each for path, each in found.items() if callable(each)}
+
+
 def _described(path, thing):
     if not inspect.isclass(thing):
         yield path + _signature(thing)

@@ -1,0 +1,102 @@
+"""New pickles name public paths only, and whatever a release pickled by name is still found."""
+
+import copy
+import importlib
+import inspect
+import pickle
+import pickletools
+import pkgutil
+
+import numpy as np
+import pytest
+
+import oprt
+from tests.release import samples, surface
+from tests.release.test_files import each_file
+from tests.support import assert_close_by_norm, run_python
+
+
+def paths_in(data):
+    """Of a pickle of protocol 3 or less, and of those that it holds as bytes."""
+    for opcode, argument, _ in pickletools.genops(data):
+        if opcode.name == "GLOBAL":
+            yield argument.replace(" ", ".")
+        elif isinstance(argument, bytes) and argument.startswith(b"\x80\x03"):
+            yield from paths_in(argument)
+
+
+@pytest.fixture
+def private_paths_in(monkeypatch):
+    import cloudpickle
+
+    dumps = cloudpickle.dumps
+    monkeypatch.setattr(cloudpickle, "dumps", lambda thing: dumps(thing, protocol=3))
+
+    def is_public(path):
+        module, _, name = path.rpartition(".")
+        is_listed = module.removeprefix("oprt") in surface.MODULES
+        return path == "oprt._new" or (is_listed and name in pkgutil.resolve_name(module).__all__)
+
+    def private_paths_in(thing):
+        ours = {path for path in paths_in(pickle.dumps(thing, 3)) if path.startswith("oprt.")}
+        return {path for path in ours if not is_public(path)}
+
+    return private_paths_in
+
+
+@pytest.mark.parametrize("name", [each for each in samples.PICKLES if "torch" not in each])
+def test_a_new_pickle_names_only_public_paths(name, private_paths_in):
+    if name.startswith("torch"):
+        pytest.importorskip("torch")
+    make, use, expected = samples.PICKLES[name]
+    assert private_paths_in(make()) == set()
+    for each in (pickle.loads(pickle.dumps(make(), 2)), copy.deepcopy(make())):
+        for result, right in zip(use(each), expected, strict=True):
+            assert_close_by_norm(result, np.asarray(right, np.float64), "float32")
+
+
+def test_functions_and_ops_pickle_as_their_public_paths(private_paths_in):
+    functions = [each for each in surface.by_name().values() if not inspect.isclass(each)]
+    assert private_paths_in(functions) == set()
+    assert pickle.loads(pickle.dumps(functions)) == functions
+
+
+def test_a_private_path_is_seen_inside_an_op_that_travels_whole(private_paths_in):
+    hint = oprt.errors.hint
+    assert private_paths_in(oprt.jit(lambda x: hint(x, []))) == {"oprt.errors.hint"}
+
+
+def test_sources_are_still_found():
+    for each in (oprt.run_op, oprt.prefer, oprt.Net, oprt.ops.fused_linear, oprt.testing.check):
+        assert f" {each.__name__}" in inspect.getsource(each)
+
+
+class LabelledNet(oprt.Net):
+    label = None
+
+
+def test_a_subclass_keeps_its_class_and_attributes():
+    net = LabelledNet().add("Neg", "x", "y")
+    net.label = "mine"
+    loaded = pickle.loads(pickle.dumps(net))
+    assert (type(loaded), loaded.label) == (LabelledNet, "mine")
+    assert loaded.run({"x": np.ones(1)})["y"].tolist() == [-1]
+
+
+def test_an_onnx_model_loads_in_a_process_that_has_loaded_none(tmp_path):
+    (path := tmp_path / "model").write_bytes(pickle.dumps(samples.onnx_model()))
+    code = f"import pathlib, pickle; print(pickle.loads(pathlib.Path({str(path)!r}).read_bytes()))"
+    assert run_python(code) == "<ONNX model (x) -> y>"
+
+
+@each_file("public_names.pkl")
+def test_what_a_release_pickled_by_name_is_found(path):
+    found = pickle.loads(path.read_bytes())
+    assert found == {name: pkgutil.resolve_name(name.replace(".", ":", 1)) for name in found}
+
+
+@pytest.mark.parametrize(
+    "module", ["ops.products", "ops.normalization", "ops.shapes", "ops.pieces", "backends.nest"]
+)
+def test_a_submodule_that_cloudpickle_may_have_named_can_be_imported(module):
+    assert importlib.import_module(f"oprt.{module}").__name__ == f"oprt.{module}"
