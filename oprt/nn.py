@@ -18,9 +18,9 @@ from oprt.api import trees
 from oprt.api.arrays import asarray, zeros
 from oprt.dtypes import as_dtype
 from oprt.errors import OprtError
+from oprt.graph.ir import frozen
 from oprt.graph.op import Op
 from oprt.graph.registry import get_op
-from oprt.graph.tracing import frozen
 from oprt.ops.activations import ACTIVATIONS
 
 

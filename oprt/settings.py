@@ -32,7 +32,6 @@ class _Thread(threading.local):
     options = Options()
     trace: Any = None
     profile: Any = None
-    autocast: Any = None  # While tracing for torch's autocast, the dtype of matmuls.
 
 
 this_thread = _Thread()

@@ -17,11 +17,12 @@ from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph import tracing
 from oprt.graph.ir import Graph, Scalar, Value
+from oprt.graph.primitives import filled
 from oprt.graph.tracing import Values, as_value
 from oprt.layout import as_integers, checked_axes
 from oprt.pickling import portable
 from oprt.settings import this_thread
-from oprt.transforms.autodiff import Cotangents, as_cotangents, backward, filled_like, or_zeros
+from oprt.transforms.autodiff import Cotangents, as_cotangents, backward, or_zeros
 from oprt.transforms.recomputation import record_checkpointed
 from oprt.transforms.residuals import Split
 
@@ -40,7 +41,7 @@ class _Linearised:
             raise ArgumentTypeError(f"a gradient needs a floating array or float, got {got}.")
 
         def paired(own: Values) -> Any:
-            pair = function(*self._arguments.fill(own))
+            pair = function(*self._arguments.fill_traced(own))
             if has_aux and not (isinstance(pair, tuple | list) and len(pair) == 2):
                 raise ArgumentTypeError(
                     f"has_aux needs {name_of(function)} to return a pair, got {pair!r}."
@@ -75,7 +76,7 @@ class _Linearised:
         ]
 
     def structured(self, gradients: Sequence[Value]) -> Any:
-        return self._arguments.with_numbers_zeroed().fill(gradients)
+        return self._arguments.with_numbers_zeroed().fill_traced(gradients)
 
 
 def _record_vjp(
@@ -90,7 +91,7 @@ def _record_vjp(
         gradients = backward(graph, forward, seeds, graph.inputs)
         return linearised.structured(list(map(or_zeros, gradients, inputs)))
 
-    result, aux = linearised.pair.fill(forward.of(graph.outputs))
+    result, aux = linearised.pair.fill_traced(forward.of(graph.outputs))
     return result, pullback, aux
 
 
@@ -106,7 +107,7 @@ def _run_vjp(function: Function, args: Sequence[Any], has_aux: bool) -> tuple[An
         split = Split(linearised.graph, [True] * len(linearised.graph.inputs), stays_whole)
         made.append((linearised, split, tracing.current_trace().closure))
         outputs = tracing.inline(split.forward, linearised.inputs(args))
-        return linearised.pair.fill(outputs[:count]), outputs[count:]
+        return linearised.pair.fill_traced(outputs[:count]), outputs[count:]
 
     prefer = this_thread.options.prefer
     (result, aux), residuals = Transformed("vjp", function, forward)(*args)
@@ -116,7 +117,9 @@ def _run_vjp(function: Function, args: Sequence[Any], has_aux: bool) -> tuple[An
         # The graph knows its floats by their place among the parameters, so they come first.
         tracing.current_trace().closure.arrays.update(closure.arrays)
         inputs, seeds = linearised.inputs(args), linearised.seeds(cotangents)
-        return linearised.structured(split.record_backward(inputs, residuals, seeds))
+        return linearised.structured(
+            split.record_backward(inputs, tuple(map(as_value, residuals)), seeds)
+        )
 
     def pullback(cotangents: Any) -> Any:
         floats, flat = tuple(closure.parameters or ()), linearised.result.matching(cotangents)
@@ -144,12 +147,12 @@ def checkpoint(function: Function) -> Function:
         template, leaves = Template.split((args, kwargs), _is_traced_array)
 
         def on_own(values: Values) -> Any:
-            args, kwargs = template.fill(values)
+            args, kwargs = template.fill_traced(values)
             return function(*args, **kwargs)
 
         inputs = tuple(map(as_value, leaves))
         graph, results = subgraph(on_own, inputs)
-        return results.fill(record_checkpointed(graph, inputs))
+        return results.fill_traced(record_checkpointed(graph, inputs))
 
     return Transformed("checkpoint", function, record, (checkpoint, (function,)))
 
@@ -189,7 +192,7 @@ def _value_and_grad(function: Function, argnums: int | Sequence[int], has_aux: b
                 f"grad needs {name_of(function)} to return one floating number, got {loss!r}. "
                 "Reduce it with ops.reduce_sum, or use has_aux=True or vjp."
             )
-        gradients = pullback(filled_like(loss, 1))
+        gradients = pullback(filled(loss.shape, loss.dtype, 1))
         gradient = gradients if isinstance(argnums, Sequence) else gradients[0]
         return (loss, aux) if has_aux else loss, gradient
 
@@ -243,7 +246,7 @@ class GradOperation:
                 _partly(function, inputs, kwargs, chosen), inputs[: len(chosen)]
             )
             template, outputs = Template.split(result)
-            ones = template.fill([filled_like(y, 1) for y in outputs])
+            ones = template.fill([filled(y.shape, y.dtype, 1) for y in outputs])
             gradients = pullback(args[-1] if self.sens_param else ones)
             return gradients if self.get_all else gradients[0]
 

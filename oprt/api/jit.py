@@ -13,8 +13,9 @@ from oprt.api import trees
 from oprt.api.torch_hooks import intercept, is_being_compiled, without_gradients
 from oprt.caching import BoundedCache, enrol
 from oprt.errors import ArgumentTypeError
-from oprt.graph.closure import Closure
-from oprt.graph.tracing import Values, as_value, current_trace, frozen
+from oprt.graph.closure import Closure, Conversion
+from oprt.graph.ir import frozen
+from oprt.graph.tracing import Values, as_value, current_trace
 from oprt.pickling import reduced
 from oprt.planner.explanation import Explanation
 from oprt.runtime import caches, dispatch
@@ -42,16 +43,17 @@ class FunctionProgram(Program):
         assert owner
         return owner
 
-    def trace(self, types: Sequence[OperandType]) -> Traced:
+    def trace(self, types: Sequence[OperandType], convert: Conversion | None = None) -> Traced:
         rebuild = None
 
         def record(*operands: Any) -> Values:
             nonlocal rebuild
-            args, kwargs = self._arguments.fill(operands)
+            args, kwargs = self._arguments.fill_traced(operands)
             outputs, rebuild = trees.traced_results(self.owner._function(*args, **kwargs))
             return outputs
 
-        graph, captured = record_on(types, record, Closure(self.owner._snapshots.of))
+        closure = Closure(self.owner._snapshots.of, convert=convert)
+        graph, captured = record_on(types, record, closure)
         return Traced(graph, [each.array for each in captured.values()], rebuild)
 
 
@@ -97,7 +99,7 @@ class Jitted:
     def _inside_a_trace(self, args: Any, kwargs: Any) -> Any:
         """Its arguments are the outer trace's affair, but its closure keeps its own snapshots."""
         template, arrays = trees.Template.split((args, kwargs), trees.is_array)
-        args, kwargs = template.fill(list(map(as_value, arrays)))
+        args, kwargs = template.fill_traced(map(as_value, arrays))
         closure = current_trace().closure
         outer, closure.snapshot = closure.snapshot, self._snapshots.of
         try:

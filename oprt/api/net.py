@@ -13,10 +13,12 @@ from oprt.backends.registry import get_backend
 from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError, UnknownNameError, hint
 from oprt.graph.ir import Graph, Scalar, Value
 from oprt.graph.op import Op, as_outputs
+from oprt.graph.primitives import filled
 from oprt.graph.registry import builtins, get_op
+from oprt.graph.tracer import wrap
 from oprt.graph.tracing import Environment, as_value, current_trace
 from oprt.pickling import portable
-from oprt.transforms.autodiff import as_cotangents, backward, filled_like, or_zeros
+from oprt.transforms.autodiff import as_cotangents, backward, or_zeros
 
 Names = tuple[str, ...]
 
@@ -39,7 +41,7 @@ class _Blobs:
 
     def __setitem__(self, name: str, value: Value) -> None:
         if self._are_distinct and not isinstance(value, Scalar):  # Equal blobs differ in gradient.
-            value = builtins["Alias"](value, number=len(current_trace().nodes))
+            value = builtins["Alias"].emit(value, number=len(current_trace().nodes))
         self.now[name] = value
         self.first.setdefault(name, value)
 
@@ -89,7 +91,10 @@ class _GradientEntry:
 
     def record(self, blobs: _Blobs) -> None:
         losses = tuple(blobs[name] for name in self.seeds)
-        seeds = [blobs[dy] if dy else filled_like(blobs[y], 1) for y, dy in self.seeds.items()]
+        seeds = [
+            blobs[dy] if dy else filled(blobs[y].shape, blobs[y].dtype, 1)
+            for y, dy in self.seeds.items()
+        ]
         wanted = {
             n: blobs.first[n] for n in self.gradients if not isinstance(blobs.first[n], Scalar)
         }
@@ -133,7 +138,7 @@ def _record(
             unread.update(
                 {dx: None for x, dx in entry.gradients.items() if x in feeds and dx in blobs.now}
             )
-    return {name: blobs[name] for name in (unread if outputs is None else outputs)}
+    return {name: wrap(blobs[name]) for name in (unread if outputs is None else outputs)}
 
 
 def _jitted(entries: Sequence[Entry]) -> Jitted:

@@ -11,9 +11,9 @@ from oprt.arrays.tensor import Tensor
 from oprt.backends.registry import get_backend
 from oprt.errors import OprtError
 from oprt.graph import seam
+from oprt.graph.ir import frozen
 from oprt.graph.op import Op
 from oprt.graph.registry import get_op, visible
-from oprt.graph.tracing import frozen
 from oprt.picking import picker
 from oprt.planner.explanation import Explanation
 from oprt.runtime.caches import op_programs as _known

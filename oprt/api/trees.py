@@ -13,6 +13,7 @@ import optree
 
 from oprt.errors import ArgumentTypeError
 from oprt.graph.ir import Parameters, Scalar, Value
+from oprt.graph.tracer import wrap_all
 from oprt.graph.tracing import Values, as_value
 
 NAMESPACE = "oprt"
@@ -111,6 +112,10 @@ class Template:
             0 if isinstance(leaf, int | np.integer) else leaf for leaf in self._leaves
         ]
         return zeroed
+
+    def fill_traced(self, values: Iterable[Any]) -> Any:
+        """For traced code, which is given the IR's values as tracers."""
+        return self.fill(wrap_all(values))
 
     def fill(self, contents: Sequence[Any]) -> Any:
         if len(contents) == len(self._leaves):

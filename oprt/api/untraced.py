@@ -6,15 +6,14 @@ arrays and floats become operands, so the graph is the same each time, and its p
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from oprt.api import trees
 from oprt.api.torch_hooks import intercept
 from oprt.arrays.lookup import library_of
 from oprt.graph.closure import Closure
-from oprt.graph.ir import Graph, Scalar, Value
-from oprt.graph.tracing import Values, frozen
+from oprt.graph.tracing import Values
 from oprt.runtime import caches, dispatch
 from oprt.runtime.program import GraphProgram, Traced, record_on
 
@@ -27,42 +26,16 @@ def run_untraced(function: Callable[..., Any], name: str, args: Any, kwargs: Any
     rebuilds = []
 
     def record(*operands: Any) -> Values:
-        args, kwargs = template.fill(operands)
+        args, kwargs = template.fill_traced(operands)
         outputs, rebuild = trees.traced_results(function(*args, **kwargs))
         rebuilds.append(rebuild)
         return outputs
 
     graph, captured = record_on(types, record, Closure(parameters=floats))
     fixed = {key: each.array for key, each in captured.items() if each.fixed}
-    key = (_structure(graph), tuple((c.condition.key, c.message) for c in graph.checks), *fixed)
+    key = (graph.structure, *fixed)
     traced = Traced(graph, list(fixed.values()))
     program = caches.graph_programs.find_or_add(key, lambda: GraphProgram(name, traced))
     closed_over = [each.array for each in captured.values() if not each.fixed]
     results = dispatch.run(program, [*closed_over, *arrays, *floats], intercept=intercept)
     return rebuilds[0](results, floats)
-
-
-def _structure(graph: Graph) -> Hashable:
-    """Equal for graphs that do the same work."""
-    numbers = {value: at for at, value in enumerate(graph.inputs)}
-
-    def named(values: Sequence[Value]) -> Hashable:
-        return tuple((v.key,) if isinstance(v, Scalar) else numbers[v] for v in values)
-
-    nodes = []
-    for node in graph.nodes:
-        # A formula is known by its traced body, since transforms make their ops afresh.
-        what = (node.op.name, node.op.builtin, _structure(node.body)) if node.body else node.op
-        nodes.append(
-            (
-                what,
-                named(node.inputs),
-                node.names,
-                frozen(dict(node.attributes)),
-                node.origin.backend,
-            )
-        )
-        numbers.update(
-            {value: len(graph.inputs) + len(numbers) + at for at, value in enumerate(node.outputs)}
-        )
-    return tuple((v.shape, v.dtype) for v in graph.inputs), tuple(nodes), named(graph.outputs)

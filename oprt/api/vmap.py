@@ -74,7 +74,7 @@ def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
         def on_one(examples: Values) -> Any:
             own = dict(zip(mapped, examples, strict=True))
             return function(
-                *template.fill([own.get(at, x) for at, x in enumerate(leaves)]), **kwargs
+                *template.fill_traced([own.get(at, x) for at, x in enumerate(leaves)]), **kwargs
             )
 
         graph, results = subgraph(on_one, [Value(x.shape[1:], x.dtype) for x in mapped.values()])
@@ -86,7 +86,7 @@ def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
             )
         whole = all_batched(outputs, batched, sizes[0])
         choices = zip(outputs, whole, targets, strict=True)
-        return results.fill(
+        return results.fill_traced(
             [
                 one if axis is None else _moved(each, 0, axis, "out_axes")
                 for one, each, axis in choices

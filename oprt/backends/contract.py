@@ -101,6 +101,14 @@ class Backend(abc.ABC):
         """Whether it wants this composite whole, not its formula. A plugin must be asked for."""
         return False
 
+    def takes_epilogue(self, node: Node) -> bool:
+        """Whether to offer it this op with the pointwise ops that follow, as a MatMul always is."""
+        return False
+
+    def layouts(self, node: Node) -> Mapping[Value, Sequence[int]]:
+        """For any of the op's arrays that it wants dense and aligned, the axes, outermost first."""
+        return {}
+
     def version(self) -> str:
         """A tuning record made under another is not used. With none, no record is kept."""
         return ""

@@ -10,7 +10,9 @@ import numpy as np
 
 from oprt.dtypes import as_dtype
 from oprt.graph import seam
-from oprt.graph.ir import Value
+from oprt.graph.ir import Binding, Value
+
+Conversion = Callable[[Any, Binding], Binding]  # Of an op and the operands of a call.
 
 
 class Captured(NamedTuple):
@@ -27,6 +29,10 @@ class Closure:
     snapshot: Callable[[Any], Any] | None = None
     # If this is a list, floats are appended to it and become parameters, not literals.
     parameters: list[Any] | None = None
+    # If this is set, it may convert the operands of each call of an op, as autocast does.
+    convert: Conversion | None = None
+    # Built-in ops' bodies and gradients, by their operands' types. A model's layers are alike.
+    traced: dict[Hashable, Any] = field(default_factory=dict)
     arrays: dict[Hashable, Captured] = field(default_factory=dict)
     _first_seen: dict[int, tuple[Any, Any]] = field(default_factory=dict)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 import operator
@@ -15,8 +16,8 @@ import numpy as np
 from oprt.dtypes import DType, promote
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph.operators import Operators
+from oprt.graph.registry import builtins
 from oprt.layout import Shape
-from oprt.settings import this_thread
 
 if TYPE_CHECKING:
     from oprt.graph.op import Op
@@ -32,8 +33,21 @@ def _users_line() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
+def frozen(attribute: Any) -> Any:
+    """A key for an attribute, under which 1, 1.0 and True differ."""
+    if isinstance(attribute, dict):
+        return tuple([(name, frozen(value)) for name, value in attribute.items()])
+    if isinstance(attribute, list | tuple):
+        are_integers = {int}.issuperset(map(type, attribute))
+        return tuple(attribute if are_integers else map(frozen, attribute))
+    return type(attribute), attribute
+
+
 class Value(Operators):
-    """An array inside a formula or a traced function: a shape and a dtype, but no contents."""
+    """An array in a graph: a shape and a dtype, but no contents. It equals only itself.
+
+    Traced code holds a subclass, whose `==` compares elements.
+    """
 
     __slots__ = ("dtype", "key", "shape", "weak")
     shape: Shape
@@ -48,14 +62,23 @@ class Value(Operators):
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
 
-    # Outside a trace values compare by identity, so that backends can look them up in lists.
     def __eq__(self, other: object) -> Any:
-        return self is other if this_thread.trace is None else super().__eq__(other)
+        return self is other
 
     def __ne__(self, other: object) -> Any:
-        return self is not other if this_thread.trace is None else super().__ne__(other)
+        return self is not other
 
     __hash__ = object.__hash__
+    _op: Callable[[str], Any] = staticmethod(lambda name: builtins[name].emit)
+
+    def astype(self, dtype: Any) -> Any:
+        # Most casts only make sure of a dtype, and so need not go the whole way.
+        return self if dtype is self.dtype and not self.weak else super().astype(dtype)
+
+    @property
+    def _type(self) -> Hashable:
+        """All that tracing can tell of it."""
+        return self.shape, self.dtype, self.weak
 
     def _has_no_contents(self, *_: Any, **__: Any) -> NoReturn:
         raise ArgumentTypeError(
@@ -99,12 +122,10 @@ class Scalar(Value):
                 repr((key, [each.key for each in operands])).encode()
             ).digest()
 
-    @classmethod
-    def of(
-        cls, number: bool | int | float, *, literal: bool = True, key: Hashable = None
-    ) -> Scalar:
-        dtype = SCALAR_DTYPES[type(number)]
-        return cls(dtype, lambda _: number, weak=True, literal=literal, key=key)
+    @staticmethod
+    def of(number: bool | int | float, *, key: Hashable = None) -> Scalar:
+        """A literal or, with a `key`, a number that is passed at launch."""
+        return _number(number, str(number), key)
 
     @classmethod
     def parameter(cls, index: int, kind: type) -> Scalar:
@@ -124,8 +145,19 @@ class Scalar(Value):
                 known[scalar] = scalar._function(*arguments)
         return known[self]
 
+    @property
+    def _type(self) -> Hashable:
+        return self.key
+
     def __repr__(self) -> str:
         return str(self.evaluate(())) if self.literal else f"<{self.dtype} scalar>"
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _number(number: bool | int | float, text: str, key: Hashable) -> Scalar:
+    """`text` tells -0.0 from 0.0."""
+    dtype, key = SCALAR_DTYPES[type(number)], key and (key, text)
+    return Scalar(dtype, lambda _: number, weak=True, literal=key is None, key=key)
 
 
 def held_in(dtype: DType, number: Any) -> Any:
@@ -164,10 +196,10 @@ class Binding(NamedTuple):
 
     operands: tuple[Any, ...]
     names: tuple[str, ...]
-    attributes: dict[str, Any]
+    attributes: Mapping[str, Any]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Origin:
     """The call that a node stems from: the op's name, and the backend that it asked for."""
 
@@ -175,7 +207,7 @@ class Origin:
     backend: str | None = None
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)  # Not frozen, which would make it four times slower to build.
 class Node:
     """One use of an op.
 
@@ -190,7 +222,7 @@ class Node:
     outputs: tuple[Value, ...]
     body: Graph | None = None
     pointwise: bool = False
-    origin: Origin = Origin("")
+    origin: Origin = field(default_factory=lambda: Origin(""))
 
     @property
     def builtin(self) -> str | None:
@@ -204,7 +236,12 @@ class Node:
 
     @property
     def primitives(self) -> int:
-        return sum(node.primitives for node in self.body.nodes) if self.body else 1
+        return self.body.primitives if self.body else 1
+
+    @property
+    def is_all_builtin(self) -> bool:
+        """A built-in op may call a user's op by name, as an epilogue does."""
+        return self.op.builtin and (self.body is None or self.body.is_all_builtin)
 
     def argument(self, name: str) -> Any:
         """The value of one input or attribute, or None if it was left out."""
@@ -221,6 +258,39 @@ class Graph:
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
     checks: tuple[Check, ...] = field(default=(), repr=False)
+
+    @functools.cached_property
+    def primitives(self) -> int:
+        return sum(node.primitives for node in self.nodes)
+
+    @functools.cached_property
+    def is_all_builtin(self) -> bool:
+        return all(node.is_all_builtin for node in self.nodes)
+
+    @functools.cached_property
+    def structure(self) -> Hashable:
+        """Equal for graphs that do the same work. It is the key of whatever is derived from one."""
+        made = itertools.chain(self.inputs, *[node.outputs for node in self.nodes])
+        numbers = {value: at for at, value in enumerate(made) if type(value) is not Scalar}
+
+        def named(values: Sequence[Value]) -> Hashable:
+            return tuple([numbers.get(v, (v.key,)) for v in values])
+
+        nodes = [
+            (
+                # A formula is known by its traced body, since transforms make their ops afresh.
+                (node.op.name, node.op.builtin, node.body.structure) if node.body else node.op,
+                named(node.inputs),
+                node.names,
+                frozen(node.attributes),
+                *[value._type for value in node.outputs],
+                node.origin.backend,
+            )
+            for node in self.nodes
+        ]
+        checks = tuple([(check.condition.key, check.message) for check in self.checks])
+        types = tuple([value._type for value in self.inputs])
+        return frozenset([(types, *nodes, named(self.outputs), checks)])  # It keeps its hash.
 
     def needed_for(self, wanted: Iterable[Value], given: Collection[Value] = ()) -> list[Node]:
         """The nodes that compute `wanted`, when the `given` values are at hand."""

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import abc
 import inspect
-import itertools
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from oprt.caching import enrol
 from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, OprtError
 from oprt.graph import registry, seam, tracing
-from oprt.graph.ir import Binding, Graph, Node, Origin, Scalar, Value
+from oprt.graph.ir import Binding, Check, Graph, Node, Origin, Scalar, Value, frozen
 from oprt.graph.schema import Schema
+from oprt.graph.tracer import unwrap, wrap, wrap_all
 from oprt.graph.tracing import Values, as_value, current_trace
 from oprt.layout import Shape, broadcasts_to, checked_shape
 from oprt.pickling import portable, reduced
@@ -31,9 +31,17 @@ Kind = TypeVar("Kind", bound="Op")
 class Op(abc.ABC):
     """A named operation. Calling it runs it or, inside a formula, records it."""
 
+    # Traits: all that the planner and the transforms know of an op, beside its class.
     is_matmul = False  # Or mostly matmuls. torch's autocast narrows its inputs.
     is_loss = False  # torch's autocast widens its inputs.
     is_worth_saving = False  # For the backward pass, rather than working it out again.
+    takes_epilogue = False  # Each backend is offered it with the pointwise ops that follow.
+    contracted_axes: tuple[int, ...] = ()  # For a matmul, each operand's.
+    only_converts = False  # Between dtypes or layouts, so a named backend need not run it.
+    # `rule(*orders)` gives each result's axes, outermost first, from each array's. None: row-major.
+    layout_rule: Callable[..., Sequence[Sequence[int] | None]] | None = None
+    # `rule(node, *inputs)` emits something cheaper than the node, or gives None.
+    simplification_rule: Callable[..., Value | None] | None = None
     # The traits that graph/precision.py reads.
     is_step = False  # The least error in an input can change its result by a whole step.
     is_continuous = False  # The steps in its formula only choose between branches that meet.
@@ -84,22 +92,30 @@ class Op(abc.ABC):
         out: Any = None,
         **attributes: Any,
     ) -> Any:
-        if this_thread.trace is None:
+        if (recording := this_thread.trace) is None:
             return seam.evaluator.run(self, inputs, attributes, backend, device, out)
         try:
             if device is not None or out is not None:
                 raise ArgumentTypeError("device= and out= cannot be used while tracing.")
-            binding = self.schema.bind(inputs, attributes)
-            names = [name if name in self.schema.attributes else None for name in binding.names]
-            values = tuple(map(as_value, binding.operands, names))
-            with this_thread.trace.within(Origin(self.name, backend)):
-                if this_thread.autocast and (self.is_matmul or self.is_loss):
-                    dtype = DType.float32 if self.is_loss else this_thread.autocast
-                    values = tuple(map(_autocast, values, names, itertools.repeat(dtype)))
-                outputs = self._record(binding._replace(operands=values))
+            operands, names, static = self.schema.bind(inputs, attributes)
+            floats = [name if name in self.schema.attributes else None for name in names]
+            binding = Binding(tuple(map(as_value, operands, floats)), names, static)
+            with recording.within(Origin(self.name, backend)):
+                convert = recording.closure.convert
+                outputs = self._record(convert(self, binding) if convert else binding)
         except OprtError as error:
             error.within(self.name)
             raise
+        return wrap(outputs[0]) if len(outputs) == 1 else wrap_all(outputs)
+
+    def emit(self, *inputs: Any, **attributes: Any) -> Any:
+        """Record it on the IR's values, for a pass, whose arguments need no checks.
+
+        Each input and attribute must be given, and no attribute may be a float.
+        """
+        names = self.schema.input_names
+        names += names[-1:] * (len(inputs) - len(names))
+        outputs = self._record(Binding(tuple(map(as_value, inputs)), names, attributes))
         return outputs[0] if len(outputs) == 1 else outputs
 
     def reapply(self, node: Node, binding: Binding) -> Values:
@@ -139,11 +155,6 @@ def marked(trait: str) -> Callable[[Kind], Kind]:
     return mark
 
 
-def _autocast(value: Value, attribute: str | None, dtype: DType) -> Any:
-    is_kept = attribute or value.dtype is DType.float64 or not value.dtype.is_floating
-    return value if is_kept else value.astype(dtype)
-
-
 class Inferred(NamedTuple):
     """A primitive's result, and its attributes in the one spelling that backends see."""
 
@@ -171,10 +182,10 @@ class Primitive(Op):
     def _record(self, binding: Binding) -> Values:
         result = self._call_function(binding)
         if isinstance(result, Value):
-            return (result,)
+            return (unwrap(result),)
         results = [result] if isinstance(result, Inferred) else result
         outputs = [Value(checked_shape(each.shape), each.dtype) for each in results]
-        binding = binding._replace(attributes=binding.attributes | dict(results[0].attributes))
+        binding = Binding(*binding[:2], {**binding.attributes, **results[0].attributes})
         return current_trace().record(self, binding, outputs)
 
 
@@ -192,30 +203,48 @@ class Composite(Op):
 
     def _record(self, binding: Binding) -> Values:
         def formula(*inputs: Value) -> Values:
-            return as_outputs(self._call_function(binding._replace(operands=inputs)))
+            return as_outputs(self._call_function(Binding(wrap_all(inputs), *binding[1:])))
 
-        return self.record_body(formula, binding)
+        inputs, names, attributes = binding
+        known = current_trace().closure.traced
+        key = (self, names, frozen(attributes), *[value._type for value in inputs])
+        if (body := known.get(key)) is None:
+            body = Body.of(formula, inputs)
+            if self.builtin and body.graph.is_all_builtin:  # A user's formula may read a variable.
+                known[key] = body
+        return self.record_body(body, binding)
 
     def reapply(self, node: Node, binding: Binding) -> Values:
         # From the traced body: the formula may have read its inputs' shapes, or may not be pure.
         body = node.body
         assert body
-        return self.record_body(lambda *new: tracing.inline(body, new), binding)
+        again = Body.of(lambda *new: tracing.inline(body, new), binding.operands)
+        return self.record_body(again, binding)
 
-    def record_body(self, formula: Callable[..., Values], binding: Binding) -> Values:
-        inputs = binding.operands
-        body = tracing.trace(formula, tracing.stand_ins(inputs), formula=True)
-        # What the formula closes over becomes further inputs, which fill no parameter.
-        free = tuple(body.free_values())
-        inputs += free
-        binding = Binding(inputs, binding.names + ("",) * len(free), binding.attributes)
-        current_trace().add_checks(
-            check._replace(message=f"{self.name}: {check.message}") for check in body.checks
-        )
-        body = Graph(body.inputs + free, body.nodes, body.outputs)
-        if all(isinstance(value, Scalar) for value in inputs):
-            return tracing.inline(body, inputs)
-        return current_trace().record(self, binding, body.outputs, body, _is_pointwise(body))
+    def record_body(self, body: Body, binding: Binding) -> Values:
+        recording, inputs = current_trace(), binding.operands + body.free
+        for check in body.checks:
+            recording.add_checks([check._replace(message=f"{self.name}: {check.message}")])
+        if all(type(value) is Scalar for value in inputs):
+            return tracing.inline(body.graph, inputs)
+        binding = Binding(inputs, binding.names + ("",) * len(body.free), binding.attributes)
+        return recording.record(self, binding, body.graph.outputs, body.graph, body.is_pointwise)
+
+
+class Body(NamedTuple):
+    """A traced formula. What it closes over becomes further inputs, which fill no parameter."""
+
+    graph: Graph
+    free: Values
+    checks: tuple[Check, ...]
+    is_pointwise: bool
+
+    @classmethod
+    def of(cls, formula: Callable[..., Sequence[Value]], inputs: Values) -> Body:
+        traced = tracing.trace(formula, tracing.stand_ins(inputs), formula=True)
+        free = tuple(traced.free_values())
+        graph = Graph(traced.inputs + free, traced.nodes, traced.outputs)
+        return cls(graph, free, traced.checks, bool(graph.outputs) and _is_pointwise(graph))
 
 
 def as_outputs(result: Any) -> Values:
@@ -230,7 +259,7 @@ def _is_pointwise(body: Graph) -> bool:
     shape = body.outputs[0].shape
     return (
         len(body.inputs) + len(body.outputs) <= MAX_OPERANDS
-        and sum(node.primitives for node in body.nodes) <= MAX_PRIMITIVES
+        and body.primitives <= MAX_PRIMITIVES
         and all(node.pointwise and not node.origin.backend for node in body.nodes)
         and all(value.shape == shape for value in body.outputs)
         and all(broadcasts_to(value.shape, shape) for value in body.inputs)

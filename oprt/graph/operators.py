@@ -12,21 +12,21 @@ from oprt.layout import Shape, parse_index
 
 
 def _unary(name: str) -> Callable[[Any], Any]:
-    return lambda self: builtins[name](self)
+    return lambda self: self._op(name)(self)
 
 
 def _binary(name: str) -> Callable[[Any, Any], Any]:
-    return lambda self, other: builtins[name](self, other)
+    return lambda self, other: self._op(name)(self, other)
 
 
 def _reflected(name: str) -> Callable[[Any, Any], Any]:
-    return lambda self, other: builtins[name](other, self)
+    return lambda self, other: self._op(name)(other, self)
 
 
 def _equality(name: str) -> Callable[[Any, Any], Any]:
     def compare(self: Any, other: Any) -> Any:
         unrelated = other is None or isinstance(other, str)
-        return NotImplemented if unrelated else builtins[name](self, other)
+        return NotImplemented if unrelated else self._op(name)(self, other)
 
     return compare
 
@@ -36,6 +36,7 @@ class Operators:
 
     __slots__ = ()
     __array_ufunc__ = None  # Makes `numpy_array + self` come here.
+    _op: Callable[[str], Any] = staticmethod(builtins.__getitem__)
 
     if TYPE_CHECKING:
 
@@ -76,24 +77,24 @@ class Operators:
         return self.shape[0]
 
     def astype(self, dtype: Any) -> Any:
-        return builtins["Cast"](self, dtype=dtype)
+        return self._op("Cast")(self, dtype=dtype)
 
     def sum(self, axis: Any = None, keepdims: bool = False) -> Any:
-        return builtins["ReduceSum"](self, axis, keepdims)
+        return self._op("ReduceSum")(self, axis=axis, keepdims=keepdims)
 
     def mean(self, axis: Any = None, keepdims: bool = False) -> Any:
-        return builtins["ReduceMean"](self, axis, keepdims)
+        return self._op("ReduceMean")(self, axis=axis, keepdims=keepdims)
 
     def max(self, axis: Any = None, keepdims: bool = False) -> Any:
-        return builtins["ReduceMax"](self, axis, keepdims)
+        return self._op("ReduceMax")(self, axis=axis, keepdims=keepdims)
 
     def min(self, axis: Any = None, keepdims: bool = False) -> Any:
-        return builtins["ReduceMin"](self, axis, keepdims)
+        return self._op("ReduceMin")(self, axis=axis, keepdims=keepdims)
 
     def __getitem__(self, index: Any) -> Any:
         """A basic index, or an array of positions along the first axis."""
         if getattr(index, "ndim", 0) or isinstance(index, list | Operators):
-            return builtins["Gather"](self, index)
+            return self._op("Gather")(self, index)
         ranges, shape = parse_index(self.shape, index)
         return self._windowed(ranges)._reshaped(shape)
 
@@ -101,7 +102,7 @@ class Operators:
         return map(self.__getitem__, range(len(self)))
 
     def _windowed(self, ranges: tuple[range, ...]) -> Any:
-        return builtins["Window"](self, ranges=ranges)
+        return self._op("Window")(self, ranges=ranges)
 
     def reshape(self, *shape: Any) -> Any:
         return self._reshaped(shape[0] if len(shape) == 1 else shape)
@@ -110,7 +111,7 @@ class Operators:
         return self._transposed(axes[0] if len(axes) == 1 else axes or None)
 
     def _reshaped(self, shape: Any) -> Any:
-        return builtins["Reshape"](self, shape=shape)
+        return self._op("Reshape")(self, shape=shape)
 
     def _transposed(self, axes: Any) -> Any:
-        return builtins["Transpose"](self, axes=axes)
+        return self._op("Transpose")(self, axes=axes)

@@ -14,8 +14,9 @@ from oprt.graph.ir import Binding, Node, Origin, Scalar, Value, held_in
 from oprt.graph.op import Primitive, Rule
 from oprt.graph.registry import builtins
 from oprt.graph.schema import Schema
+from oprt.graph.tracer import unwrap
 from oprt.graph.tracing import Values, current_trace
-from oprt.layout import Strides, broadcast_shapes, checked_shape
+from oprt.layout import Shape, Strides, broadcast_shapes, checked_shape
 
 
 class Typing(NamedTuple):
@@ -65,8 +66,8 @@ class Pointwise(Primitive):
     def _record(self, binding: Binding) -> Values:
         typing = self._call_function(binding)
         if isinstance(typing, Value):
-            return (typing,)
-        inputs, attributes = binding.operands, binding.attributes | dict(typing.attributes)
+            return (unwrap(typing),)
+        inputs, attributes = binding.operands, {**binding.attributes, **typing.attributes}
         if typing.rounds_numbers and typing.operands[0].itemsize == 2:
             inputs = tuple(x.astype(typing.operands[0]) if x.weak else x for x in inputs)
         scalars = [value for value in inputs if isinstance(value, Scalar)]
@@ -114,6 +115,7 @@ def _in_float64(value: Value) -> Value:
     return node.op.reapply(node, Binding(tuple(wide), node.names, {}))[0]
 
 
+@functools.lru_cache(maxsize=1024)
 def read_as(scalar: Scalar, dtype: DType) -> Scalar:
     """`scalar` in the type that a kernel takes it in."""
     return Scalar(
@@ -128,6 +130,15 @@ def read_as(scalar: Scalar, dtype: DType) -> Scalar:
 
 def copy_node(source: Value, target: Value, origin: Origin) -> Node:
     return Node(builtins["Identity"], (source,), ("x",), {}, (target,), None, True, origin)
+
+
+def expanded(value: Value, shape: Shape) -> Value:
+    result: Value = builtins["Expand"].emit(value, shape=shape)
+    return result
+
+
+def filled(shape: Shape, dtype: DType, number: float) -> Value:
+    return expanded(Scalar.of(number).astype(dtype), shape)
 
 
 class Reduction(Primitive):
@@ -149,3 +160,15 @@ class View(Primitive):
         """
         self.strides_rule = rule
         return rule
+
+
+class Broadcast(View):
+    """Repeats its input, to the shape in its `shape` attribute."""
+
+
+class Reshaping(View):
+    """Has its input's elements, in row-major order, in the shape in its `shape` attribute."""
+
+
+class Concatenation(Primitive):
+    """Zeros, with each input in one of its `windows`. The planner turns it into copies."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import numbers
 import re
@@ -12,8 +13,7 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 import numpy as np
 
 from oprt.errors import ArgumentTypeError, ArgumentValueError, hint
-from oprt.graph.ir import Binding, Scalar
-from oprt.graph.tracing import frozen
+from oprt.graph.ir import Binding, Scalar, frozen
 from oprt.pickling import portable
 
 RESERVED = ("backend", "device", "out")
@@ -135,15 +135,22 @@ class Schema:
         return positional[:count], _joined(named, keywords)
 
     def require_known(self, name: str) -> None:
-        known = [*(each.name for each in self.inputs), *self.attributes]
+        known = [*self.input_names, *self.attributes]
         if name not in known:
             way_out = hint(name, known, otherwise=f"Its parameters are {self}.")
             raise ArgumentTypeError(f"has no attribute {name!r}. {way_out}")
 
+    @functools.cached_property
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(each.name for each in self.inputs)
+
     def bind(self, positional: tuple[Any, ...], keywords: dict[str, Any]) -> Binding:
         """Match a call's arguments to the parameters, with defaults filled in."""
+        is_simple = not (keywords or self.attributes) and len(positional) == len(self.inputs)
+        if is_simple and type(None) not in map(type, positional):
+            return Binding(positional, self.input_names, {})
         positional, keywords = self.attributes_by_name(positional, keywords)
-        names = [each.name for each in self.inputs]
+        names = self.input_names
         if len(positional) > len(names) and not self.variadic:
             raise ArgumentTypeError(
                 f"takes {len(names)} input{'s' * (len(names) != 1)}, got {len(positional)}. "
@@ -181,12 +188,15 @@ class Schema:
 
     def arguments(self, binding: Binding) -> tuple[list[Any], dict[str, Any]]:
         """The inverse of `bind`: positional and keyword arguments for the op's function."""
-        named = list(zip(binding.names, binding.operands, strict=True))
+        operands, names, attributes = binding
+        if names == self.input_names:
+            return list(operands), dict(attributes)  # Each input is there, and no float.
+        named = list(zip(names, operands, strict=True))
         positional = []
         for each in self.inputs:
             positional += [value for name, value in named if name == each.name] or [None]
         floats = {name: value for name, value in named if name in self.attributes}
-        return positional, binding.attributes | floats
+        return positional, {**attributes, **floats}
 
 
 def _joined(by_position: dict[str, Any], by_name: dict[str, Any]) -> dict[str, Any]:

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from oprt.errors import ArgumentValueError
 from oprt.graph.closure import Closure
-from oprt.graph.ir import SCALAR_DTYPES, Binding, Check, Graph, Node, Origin, Scalar, Value
+from oprt.graph.ir import SCALAR_DTYPES, Binding, Check, Graph, Node, Origin, Scalar, Value, frozen
+from oprt.graph.tracer import Tracer, unwrap, wrap_all
 from oprt.settings import this_thread
 
 if TYPE_CHECKING:
     from oprt.graph.op import Op
 
-MAX_NODES = 50_000  # Planning takes a millisecond or two for each.
+MAX_NODES = 50_000  # Planning takes up to a millisecond for each.
 
 Values = tuple[Value, ...]
 Rewrite = Callable[[Node, Values], Sequence[Value]]
@@ -43,31 +45,29 @@ class Trace:
         """Add a node whose outputs have the types of `results`."""
         inputs, names, attributes = binding
         origin = self.origin or Origin(op.name)
-        key = (op, tuple(v.key for v in inputs), names, frozen(attributes), origin.backend)
-        if key not in self.nodes:
+        settings = frozen(attributes) if attributes else ()
+        key = (op, names, settings, origin.backend, *[value.key for value in inputs])
+        if (node := self.nodes.get(key)) is None:
             if len(self.nodes) >= MAX_NODES:
                 raise ArgumentValueError(
                     f"the traced function is past the limit of {MAX_NODES:,} ops. Call a jitted "
                     "step from a Python loop, and do not trace the loop."
                 )
             outputs = tuple(
-                Value(v.shape, v.dtype, v.weak and not isinstance(v, Scalar)) for v in results
+                [Value(v.shape, v.dtype, v.weak and type(v) is not Scalar) for v in results]
             )
             node = Node(op, inputs, names, attributes, outputs, body, pointwise, origin)
             self.nodes[key] = node
-            self.producers.update(dict.fromkeys(outputs, node))
-        return self.nodes[key].outputs
+            for output in outputs:
+                self.producers[output] = node
+        return node.outputs
 
-    @contextlib.contextmanager
-    def within(self, origin: Origin) -> Iterator[None]:
+    def within(self, origin: Origin) -> _Attribution:
         """Attribute new nodes to `origin`, unless they are already part of an outer call."""
         outer = self.origin
         if outer is None or (origin.backend and not outer.backend):
             self.origin = origin
-        try:
-            yield
-        finally:
-            self.origin = outer
+        return _Attribution(self, outer)
 
     def add_checks(self, checks: Iterable[Check]) -> None:
         self.checks.update({(check.condition.key, check.message): check for check in checks})
@@ -84,9 +84,21 @@ class Trace:
         if self.in_formula or self.origin or type(number) is not float:
             return Scalar.of(number)
         if parameters is None:
-            return Scalar.of(number, literal=attribute is None, key=(attribute, number))
+            return Scalar.of(number, key=attribute)
         parameters.append(number)
         return Scalar.parameter(len(parameters) - 1, float)
+
+
+class _Attribution(NamedTuple):
+    """Several times quicker than a generator's context manager, and there is one for each node."""
+
+    recording: Trace
+    outer: Origin | None
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *_: object) -> None:
+        self.recording.origin = self.outer
 
 
 def current_trace() -> Trace:
@@ -104,18 +116,9 @@ def recording_into(recording: Trace | None) -> Iterator[None]:
         this_thread.trace = outer
 
 
-def frozen(attribute: Any) -> Any:
-    """A key for an attribute, under which 1, 1.0 and True differ."""
-    if isinstance(attribute, list | tuple):
-        return tuple(map(frozen, attribute))
-    if isinstance(attribute, dict):
-        return tuple((name, frozen(value)) for name, value in attribute.items())
-    return type(attribute), attribute
-
-
 def as_value(operand: Any, attribute: str | None = None) -> Value:
     if isinstance(operand, Value):
-        return operand
+        return operand.value if isinstance(operand, Tracer) else operand
     number = operand.item() if isinstance(operand, np.generic) else operand
     if type(number) in SCALAR_DTYPES:
         return current_trace().number(number, attribute)
@@ -124,7 +127,9 @@ def as_value(operand: Any, attribute: str | None = None) -> Value:
 
 def stand_ins(values: Iterable[Value]) -> Values:
     """Fresh inputs of the same types. Scalars need none: every graph can use them."""
-    return tuple(v if isinstance(v, Scalar) else Value(v.shape, v.dtype, v.weak) for v in values)
+    return tuple(
+        [unwrap(v) if isinstance(v, Scalar) else Value(v.shape, v.dtype, v.weak) for v in values]
+    )
 
 
 def trace(
@@ -139,15 +144,21 @@ def trace(
     recording = Trace(closure or (outer.closure if outer else Closure()), formula)
     recording.in_formula |= closure is None and bool(outer and outer.in_formula)
     with recording_into(recording):
-        outputs = tuple(function(*inputs))
+        outputs = tuple(map(unwrap, function(*inputs)))
     nodes, checks = tuple(recording.nodes.values()), tuple(recording.checks.values())
     return Graph(inputs, nodes, outputs, checks).pruned()
+
+
+def trace_formula(formula: Callable[..., Iterable[Value]], inputs: Iterable[Value]) -> Graph:
+    """Record code that is written for tracers, on stand-ins for these inputs."""
+    return trace(lambda *own: formula(*wrap_all(own)), stand_ins(inputs), formula=True)
 
 
 def require(condition: Any, message: str, *shown: Any) -> None:
     """Refuse each call whose float attributes break `condition`. Arrays are not checked."""
     if isinstance(condition, Scalar):
-        check = Check(condition, message, tuple(s for s in shown if isinstance(s, Scalar)))
+        scalars: list[Any] = [unwrap(s) for s in (condition, *shown) if isinstance(s, Scalar)]
+        check = Check(scalars[0], message, tuple(scalars[1:]))
         if condition.literal:
             check.enforce(())
         else:
@@ -156,8 +167,7 @@ def require(condition: Any, message: str, *shown: Any) -> None:
 
 def repeat(node: Node, inputs: Values) -> Values:
     """Record `node` again, on other inputs."""
-    recording = current_trace()
-    binding = Binding(inputs, node.names, dict(node.attributes))
+    recording, binding = current_trace(), Binding(inputs, node.names, node.attributes)
     with recording.within(node.origin):
         if all(map(_interchangeable, node.inputs, inputs)):
             return recording.record(node.op, binding, node.outputs, node.body, node.pointwise)
@@ -165,7 +175,7 @@ def repeat(node: Node, inputs: Values) -> Values:
 
 
 def _interchangeable(old: Value, new: Value) -> bool:
-    if isinstance(old, Scalar) or isinstance(new, Scalar):
+    if type(old) is Scalar or type(new) is Scalar:
         return old.key == new.key
     return old.shape == new.shape and old.dtype is new.dtype
 
@@ -177,12 +187,13 @@ class Environment(dict[Value, Value]):
         return value
 
     def of(self, values: Iterable[Value]) -> Values:
-        return tuple(self[value] for value in values)
+        return tuple(map(self.__getitem__, values))
 
 
 def replay(graph: Graph, inputs: Sequence[Value], rewrite: Rewrite = repeat) -> Environment:
     """Record `graph` in the current trace, with `rewrite` applied to each node."""
-    current_trace().add_checks(graph.checks)
+    if graph.checks:
+        current_trace().add_checks(graph.checks)
     environment = Environment(zip(graph.inputs, inputs, strict=True))
     for node in graph.nodes:
         outputs = rewrite(node, environment.of(node.inputs))
@@ -197,3 +208,19 @@ def inline(graph: Graph, inputs: Sequence[Value], rewrite: Rewrite = repeat) -> 
 def rewritten(graph: Graph, rewrite: Rewrite) -> Graph:
     """A graph with the same inputs, and `rewrite` applied to each node."""
     return trace(lambda *inputs: inline(graph, inputs, rewrite), graph.inputs)
+
+
+def decomposed(graph: Graph, stays_whole: Callable[[Node], bool]) -> Graph:
+    """With composites replaced by their bodies, at any depth."""
+
+    def rewrite(node: Node, inputs: Values) -> Values:
+        if node.body is None:
+            return repeat(node, inputs)
+        with (recording := current_trace()).within(node.origin):
+            # Inside a formula, a node has yet to inherit the backend that its caller named.
+            origin = recording.origin or node.origin
+            if stays_whole(node if origin is node.origin else replace(node, origin=origin)):
+                return repeat(node, inputs)
+            return inline(node.body, inputs, rewrite)
+
+    return rewritten(graph, rewrite)

@@ -58,7 +58,7 @@ class Call(NamedTuple):
             name in inputs and value.weak and not isinstance(value, Scalar)
             for name, value in zip(node.names, node.inputs, strict=True)
         )
-        builtin = builtins.get(node.op.name) is node.op and _is_all_ours(node)
+        builtin = builtins.get(node.op.name) is node.op and node.is_all_builtin
         return cls(node.op.name, builtin and not has_weak_array, operands, dict(node.attributes))
 
     @classmethod
@@ -117,11 +117,6 @@ def _is_window(window: Any, whole: Shape, part: Shape) -> bool:
         and (not taken or (taken[0] in range(size) and taken[-1] in range(size)))
         for taken, size, count in zip(window, whole, part, strict=True)
     )
-
-
-def _is_all_ours(node: Node) -> bool:
-    """A built-in op may call a user's op by name, as an epilogue does."""
-    return node.op.builtin and all(map(_is_all_ours, node.body.nodes if node.body else ()))
 
 
 def _number(scalar: Scalar) -> bool | int | float:

@@ -17,6 +17,7 @@ from oprt.arrays.tensor import Tensor, from_numpy
 from oprt.dtypes import DType, as_dtype
 from oprt.errors import Unsupported
 from oprt.graph.ir import Graph, Scalar, Value
+from oprt.graph.tracer import unwrap, wrap
 from oprt.graph.tracing import current_trace, recording_into
 from oprt.onnx.tensors import Array
 from oprt.runtime import caches, dispatch
@@ -48,12 +49,14 @@ def constant(contents: Any, dtype: Any = None) -> Any:
     if array.size and data == data[: array.itemsize] * array.size:
         return filled(array.shape, array.flat[0], dtype)
     key = (dtype, array.shape, hashlib.sha256(data).digest())
-    return current_trace().capture(from_numpy(array, dtype), key)
+    return wrap(current_trace().capture(from_numpy(array, dtype), key))
 
 
 def weight(tensor: Tensor) -> Any:
     """Every trace is given the same tensor, so all plans share one copy on the device."""
-    return constant(tensor.numpy()) if tensor.size == 1 else current_trace().capture(tensor, tensor)
+    if tensor.size == 1:
+        return constant(tensor.numpy())
+    return wrap(current_trace().capture(tensor, tensor))
 
 
 class Folder:
@@ -67,7 +70,7 @@ class Folder:
         """Ask as values are made, which keeps the recursion shallow."""
         if isinstance(value, Scalar):
             return not value.varies
-        if value not in self._is_constant:
+        if (value := unwrap(value)) not in self._is_constant:
             node = current_trace().producers.get(value)
             self._is_constant[value] = (
                 all(map(self.is_constant, node.inputs)) if node else value in _captured()
@@ -76,13 +79,13 @@ class Folder:
 
     def folded(self, value: Value) -> Any:
         """`value` with no work left to do, if it is a small constant."""
-        is_computed = value in current_trace().producers
+        is_computed = unwrap(value) in current_trace().producers
         if is_computed and value.size <= SMALL and self.is_constant(value):
             return constant(self.contents(value))
         return value
 
     def contents(self, value: Value) -> Array:
-        if value not in self._contents:
+        if (value := unwrap(value)) not in self._contents:
             self._contents[value] = self._work_out(value)
         return self._contents[value]
 

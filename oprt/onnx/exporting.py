@@ -13,6 +13,7 @@ from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph import tracing
 from oprt.graph.ir import Graph, Node, Scalar, Value
+from oprt.graph.operators import Operators
 from oprt.graph.primitives import Pointwise
 from oprt.onnx import calls
 from oprt.onnx.tensors import ELEMENT_TYPES, Array
@@ -131,9 +132,9 @@ def _number(scalar: Scalar) -> Array:
 
 def _traced(formula: Callable[..., Any], node: Node, dtypes: list[DType]) -> Graph:
     def widened(*inputs: Value) -> list[Value]:
-        return [formula(*map(Value.astype, inputs, dtypes)).astype(node.outputs[0].dtype)]
+        return [formula(*map(Operators.astype, inputs, dtypes)).astype(node.outputs[0].dtype)]
 
-    return tracing.trace(widened, tracing.stand_ins(node.inputs), formula=True)
+    return tracing.trace_formula(widened, node.inputs)
 
 
 _TAKE_BOOL = ("And", "Or", "Xor", "Not", "Identity")

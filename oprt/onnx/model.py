@@ -17,6 +17,7 @@ from oprt.dtypes import DType, as_dtype
 from oprt.errors import ArgumentTypeError, ArgumentValueError, UnknownNameError, Unsupported, hint
 from oprt.graph import tracing
 from oprt.graph.ir import Scalar, Value
+from oprt.graph.tracer import unwrap, wrap_all
 from oprt.onnx import importing
 from oprt.onnx.constants import SMALL, UnknownContents, constant, weight
 from oprt.onnx.reading import Source
@@ -144,16 +145,14 @@ def _record(
             return importing.record(source.model, weights | given)
         except UnknownContents as unknown:
             sources = set(unknown.sources)
-            names = {name for name, value in inputs.items() if value in sources}
+            names = {name for name, value in inputs.items() if unwrap(value) in sources}
             if names and all(inputs[name].size <= SMALL for name in names):
                 raise _NeedsContents(names) from None
             raise
 
     # As a formula, in which the model's numbers are literals and nothing outside is constant.
-    operands = tuple(traced.values())
-    outputs = tracing.inline(
-        tracing.trace(formula, tracing.stand_ins(operands), formula=True), operands
-    )
+    operands = tuple(map(unwrap, traced.values()))
+    outputs = wrap_all(tracing.inline(tracing.trace_formula(formula, operands), operands))
     return {each.name: y for each, y in zip(source.model.graph.output, outputs, strict=True)}
 
 

@@ -83,6 +83,7 @@ def _as_bias(mask: Value, dtype: DType, absorbing: bool) -> Any:
     return _mask_to_bias(bias, dtype=bias.dtype) if absorbing else bias
 
 
+@marked("only_converts")
 @internal(Composite, "MaskToBias")
 def _mask_to_bias(mask: Value, *, dtype: Any) -> Any:
     if mask.dtype is DType.bool_:

@@ -9,13 +9,14 @@ from typing import Any
 from oprt import layout
 from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, ArgumentValueError
-from oprt.graph.ir import Value, common_dtype
+from oprt.graph.ir import Node, Value, common_dtype
 from oprt.graph.op import Composite, Inferred, Primitive
-from oprt.graph.primitives import View
+from oprt.graph.primitives import Concatenation, View, filled
+from oprt.graph.tracing import current_trace
 from oprt.layout import Shape, Strides, as_integers, checked_axes
 from oprt.ops.define import builtin, internal
+from oprt.ops.pointwise import add
 from oprt.ops.views import unsqueeze
-from oprt.transforms.autodiff import filled_like
 from oprt.transforms.batching import all_batched
 
 Ranges = tuple[range, ...]
@@ -43,9 +44,8 @@ def _(batched: Any, x: Value, *, ranges: Ranges) -> Any:
     return _window(x, ranges=(range(len(x)), *ranges))
 
 
-@internal(Primitive, "ConcatPad")
+@internal(Concatenation, "ConcatPad")
 def _concat_pad(*parts: Value, shape: Any, windows: Any) -> Inferred:
-    """Zeros, with each part in its window. The planner turns it into copies."""
     return Inferred(shape, parts[0].dtype)
 
 
@@ -61,6 +61,27 @@ def _(batched: Any, *parts: Value, shape: Shape, windows: Sequence[Ranges]) -> A
     return _concat_pad(
         *parts, shape=(size, *shape), windows=tuple((range(size), *w) for w in windows)
     )
+
+
+def _merged_paddings(node: Node, x: Value, y: Value) -> Any:
+    """The gradient of several slices adds up their paddings, which seldom overlap."""
+    first, second = map(current_trace().producers.get, (x, y))
+    if not (first and second and first.op is second.op is _concat_pad):
+        return None
+    ours, theirs = first.attributes["windows"], second.attributes["windows"]
+    may_overlap = any(all(map(_may_meet, a, b)) for a, b in itertools.product(ours, theirs))
+    if may_overlap or (x.shape, x.dtype) != (y.shape, y.dtype):
+        return None
+    return _concat_pad.emit(*first.inputs, *second.inputs, shape=x.shape, windows=ours + theirs)
+
+
+def _may_meet(a: range, b: range) -> bool:
+    if not (a and b):
+        return False
+    return min(a[0], a[-1]) <= max(b[0], b[-1]) and min(b[0], b[-1]) <= max(a[0], a[-1])
+
+
+add.simplification_rule = _merged_paddings
 
 
 def _along(shape: Shape, taken: dict[int, range]) -> Ranges:
@@ -139,7 +160,7 @@ def _take(table: Value, indices: Value) -> Inferred:
 def _scatter_add(rows: Value, indices: Value, *, size: int) -> Inferred | Any:
     """Take's transpose. Rows with one index are added in their order."""
     shape = (*rows.shape[:2], size, rows.shape[3])
-    return Inferred(shape, rows.dtype) if rows.size else filled_like(Value(shape, rows.dtype), 0)
+    return Inferred(shape, rows.dtype) if rows.size else filled(shape, rows.dtype, 0)
 
 
 _take.define_gradient(lambda x, at, dy: (_scatter_add(dy, at, size=x.shape[2]), None))

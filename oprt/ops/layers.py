@@ -7,13 +7,14 @@ from oprt.dtypes import DType
 from oprt.errors import ArgumentValueError
 from oprt.graph.ir import Value, common_dtype
 from oprt.graph.op import Composite, marked
+from oprt.graph.primitives import filled
 from oprt.graph.registry import get_op
-from oprt.graph.tracing import stand_ins, trace
+from oprt.graph.tracing import trace_formula
 from oprt.layout import checked_axes
 from oprt.ops.activations import gelu, relu, relu_gradient
 from oprt.ops.define import builtin
 from oprt.ops.matmul import as_matrix, matmul, require_inner_sizes, swapped
-from oprt.transforms.autodiff import filled_like, pull_back
+from oprt.transforms.autodiff import pull_back
 
 NO_ACTIVATION = (None, "none")
 
@@ -62,7 +63,7 @@ def fc_gradient(x: Value, w: Value, dy: Value, *, axis: int = 1, axis_w: int = 1
 
 
 def _zero_bias(size: int, *operands: Value) -> Value:
-    return filled_like(Value((size,), common_dtype(*operands)), 0)
+    return filled((size,), common_dtype(*operands), 0)
 
 
 def _floating_gradients(layer: Any, x: Value, w: Value, b: Value, dy: Value) -> Any:
@@ -89,7 +90,7 @@ def _activate(x: Value, activation: str | None) -> Any:
     if activation in ("relu", "gelu"):
         return relu(x) if activation == "relu" else gelu(x, approximate="tanh")
     op = get_op(str(activation))
-    probe = trace(lambda value: [op(value)], stand_ins([x]))
+    probe = trace_formula(lambda value: [op(value)], [x])
     if not all(node.pointwise and len(node.outputs) == 1 for node in probe.nodes):
         raise ArgumentValueError(f"the activation must be a pointwise op, and {op.name} is not.")
     return op(x)
@@ -118,7 +119,7 @@ def fused_gemm_epilogue(
     if not reserve_space:
         return after
     if activation in NO_ACTIVATION:
-        return after, filled_like(Value((0,), after.dtype), 0)
+        return after, filled((0,), after.dtype, 0)
     return after, after if activation == "relu" else before
 
 

@@ -5,15 +5,18 @@ from typing import Any
 
 from oprt.dtypes import as_dtype
 from oprt.errors import ArgumentTypeError, ArgumentValueError
-from oprt.graph.ir import Value, common_dtype
+from oprt.graph.ir import Node, Value, common_dtype
 from oprt.graph.op import Inferred, Primitive, marked
-from oprt.graph.tracing import current_trace
+from oprt.graph.primitives import filled
+from oprt.graph.tracer import unwrap
+from oprt.graph.tracing import current_trace, repeat
 from oprt.layout import broadcast_shapes
 from oprt.ops.define import builtin
 from oprt.ops.reductions import reduce_sum
 from oprt.transforms.batching import aligned
 
 
+@marked("takes_epilogue")
 @marked("is_worth_saving")
 @marked("is_matmul")
 @builtin(Primitive, "MatMul")
@@ -44,6 +47,17 @@ def matmul(a: Value, b: Value, *, dtype: Any = None) -> Inferred | Any:
     return Inferred(shape, result, {"dtype": None if result is common else result})
 
 
+def _with_a_term(node: Node, a: Value, b: Value) -> Value | None:
+    """A sum of no terms, as a sum of one zero, which every backend and epilogue can take."""
+    if a.shape[-1]:
+        return None
+    column = filled((*a.shape[:-1], 1), a.dtype, 0)
+    return repeat(node, (column, filled((*b.shape[:-2], 1, b.shape[-1]), b.dtype, 0)))[0]
+
+
+matmul.contracted_axes, matmul.simplification_rule = (-1, -2), _with_a_term
+
+
 @matmul.define_gradient
 def _(a: Value, b: Value, dy: Value, *, dtype: Any) -> tuple[Value, Value]:
     dy = dy.astype(a.dtype)
@@ -63,7 +77,7 @@ def _(batched: Any, a: Value, b: Value, *, dtype: Any) -> Any:
 
 def _matmul_like(operand: Value, a: Value, b: Value) -> Any:
     """a @ b, stored transposed if `operand` is, so that a weight and its gradient lie alike."""
-    producer = current_trace().producers.get(operand)
+    producer = current_trace().producers.get(unwrap(operand))
     if (
         producer
         and producer.builtin == "Transpose"

@@ -11,7 +11,7 @@ import numpy as np
 from oprt.dtypes import DType, as_result_dtype
 from oprt.errors import ArgumentTypeError
 from oprt.graph.bounds import Bounds
-from oprt.graph.ir import Scalar, Value, common_dtype
+from oprt.graph.ir import Node, Scalar, Value, common_dtype
 from oprt.graph.op import Composite, marked
 from oprt.graph.primitives import Pointwise, Typing
 from oprt.graph.registry import builtins, register
@@ -149,6 +149,15 @@ def _pow_gradient(x: Value, y: Value, dy: Value) -> tuple[Value, Value]:
     return dx, where(is_tie(x, 0), 0, dy * x**y * log(x))
 
 
+def _without_a_one(node: Node, *factors: Value) -> Value | None:
+    """Gradients begin with a product by one."""
+    for x, factor in (factors, factors[::-1]):
+        is_one = isinstance(factor, Scalar) and factor.literal and factor.evaluate(()) == 1
+        if is_one and (x.dtype, x.weak) == (node.outputs[0].dtype, node.outputs[0].weak):
+            return x
+    return None
+
+
 def _tanh_slope(x: Value) -> Any:
     # 1 - tanh(x)**2 would cancel in the tails.
     decay = exp(-2 * abs(x))
@@ -182,7 +191,7 @@ add = _declare("Add", "x y", _alike, np.add, "x + y.", lambda x, y, dy: (dy, dy)
 sub = _declare("Sub", "x y", _signed, np.subtract, "x - y.", lambda x, y, dy: (dy, -dy),
                cuda="{} - {}", wraps=True)
 mul = _declare("Mul", "x y", _alike, np.multiply, "x * y.", lambda x, y, dy: (dy * y, dy * x),
-               cuda="{} * {}", wraps=True, bounds=Bounds.times)
+               cuda="{} * {}", wraps=True, bounds=Bounds.times, simplification_rule=_without_a_one)
 div = _declare("Div", "x y", _floating, np.divide, "x / y. Integers give float32.",
                lambda x, y, dy: (dy / y, -(dy / y) * (x / y)),
                cuda="{} / {}", quick_cuda="quick::divide({}, {})", instructions=2)
@@ -204,7 +213,7 @@ abs = _declare("Abs", "x", _signed, np.abs, "|x|.",
                lambda x, dy: dy * pick_slope(x, by="Sign"),
                instructions=0, selects=True, bounds=lambda x: Bounds(0, x.magnitude))
 identity = _declare("Identity", "x", _alike, np.asarray, "A copy of x.", lambda x, dy: dy,
-                    cuda="{}", instructions=0, selects=True)
+                    cuda="{}", instructions=0, selects=True, only_converts=True)
 stop_gradient = _declare("StopGradient", "x", _alike, np.asarray, "x, with no gradient.",
                          lambda x, dy: None, cuda="{}", selects=True, onnx=lambda x: x)
 
@@ -265,5 +274,5 @@ where = _declare("Where", "condition x y", _selecting, np.where,
                  cuda="{} ? {} : {}", selects=True)
 cast = _declare("Cast", "", _casting, on_host.cast,
                 "x in another dtype. To an integer, a float truncates and saturates; NaN is 0.",
-                lambda x, dy, *, dtype: dy, cuda="cast<{dtype}>({})")
+                lambda x, dy, *, dtype: dy, cuda="cast<{dtype}>({})", only_converts=True)
 # fmt: on

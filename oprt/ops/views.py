@@ -8,14 +8,15 @@ from oprt import layout
 from oprt.errors import ArgumentValueError
 from oprt.graph.ir import Scalar, Value
 from oprt.graph.op import Composite, Inferred
-from oprt.graph.primitives import View
+from oprt.graph.primitives import Broadcast, Reshaping, View
+from oprt.graph.tracer import wrap
 from oprt.graph.tracing import current_trace
 from oprt.layout import Strides
 from oprt.ops.define import builtin, internal
 from oprt.transforms.batching import aligned
 
 
-@builtin(View, "Reshape", by_position=True)
+@builtin(Reshaping, "Reshape", by_position=True)
 def reshape(x: Value, *, shape: Any) -> Inferred | Value:
     """The same elements, in row-major order, in another shape. One size may be -1."""
     shape = layout.resolved_shape(x.shape, shape)
@@ -62,7 +63,7 @@ def _(batched: Any, x: Value, *, axes: Any) -> Any:
     return transpose(x, (0, *(axis + 1 for axis in axes)))
 
 
-@builtin(View, "Expand", by_position=True)
+@builtin(Broadcast, "Expand", by_position=True)
 def expand(x: Value, *, shape: Any) -> Inferred | Value:
     """x, broadcast with `shape`."""
     shape = layout.broadcast_shapes(x.shape, layout.checked_shape(shape))
@@ -104,10 +105,11 @@ def unsqueeze(x: Value, *, axis: Any) -> Any:
 
 @internal(View, "Alias")
 def _alias(x: Value, *, number: int) -> Inferred:
-    """x as a value of its own, which has its own gradient. Lowering removes it."""
+    """x as a value of its own, which has its own gradient. Planning removes it."""
     return Inferred(x.shape, x.dtype)
 
 
+_alias.simplification_rule = lambda node, x: x
 _alias.define_gradient(lambda x, dy, *, number: dy)
 _alias.define_batching(lambda batched, x, *, number: _alias(x, number=number))
 
@@ -128,4 +130,6 @@ def positions(x: Value, axis: int) -> Any:
     size = x.shape[axis]
     counted = np.arange(size, dtype=np.int32 if size < 2**31 else np.int64)
     trailing = x.ndim - 1 - axis % x.ndim
-    return current_trace().capture(counted, ("positions", size)).reshape(size, *[1] * trailing)
+    return wrap(current_trace().capture(counted, ("positions", size))).reshape(
+        size, *[1] * trailing
+    )

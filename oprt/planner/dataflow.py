@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
+import numpy as np
+
 from oprt.graph.ir import Node, Value
-from oprt.planner.placement import Placement
+from oprt.graph.primitives import Reduction
+from oprt.planner.layouts import Placement
 
 
 class Dataflow:
@@ -20,7 +23,7 @@ class Dataflow:
         for node in placement.nodes:
             for root in dict.fromkeys(map(self.root, node.arrays)):
                 self.readers[root].append(node)
-                if node.builtin == "ReduceSum":
+                if isinstance(node.op, Reduction) and node.op.ufunc is np.add:
                     self.sums[root].append(node)
 
     def root(self, value: Value) -> Value:

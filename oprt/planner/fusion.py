@@ -29,7 +29,7 @@ class Group:
     def __init__(self, nodes: Iterable[Node], position: int, shape: Shape | None = None) -> None:
         self.position, self.shape = position, shape
         self.nodes: set[Node] = set()
-        self.folds: set[Axes] = set()
+        self.reduced_axes: set[Axes] = set()
         self.inputs: set[Value] = set()
         self.results: set[Value] = set()
         self.primitives = self.exports = 0
@@ -44,29 +44,29 @@ class Group:
             self.inputs.difference_update(node.outputs)
             self.inputs.update(value for value in node.arrays if value not in self.results)
             if isinstance(node.op, Reduction):
-                self.folds.add(node.attributes["axis"])
+                self.reduced_axes.add(node.attributes["axis"])
 
     @property
     def total_shapes(self) -> list[Shape]:
-        return [_total_shape(self.shape or (), axes) for axes in self.folds]
+        return [_total_shape(self.shape or (), axes) for axes in self.reduced_axes]
 
 
 def _total_shape(shape: Shape, axes: Axes) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
 
-def _folds_rows(shape: Shape, axes: Axes, longest: int) -> bool:
+def _reduces_rows(shape: Shape, axes: Axes, longest: int) -> bool:
     """Whether the axes are the last ones, which a block can revisit once it has their totals."""
     length = math.prod(shape[axis] for axis in axes)
     return length == math.prod(shape[axes[0] :]) and length <= longest
 
 
-def _can_fold_together(shape: Shape, folds: set[Axes]) -> bool:
-    if len(folds) != 2:
-        return len(folds) < 2
-    columns, rows = sorted(folds)
+def _can_reduce_together(shape: Shape, reduced_axes: set[Axes]) -> bool:
+    if len(reduced_axes) != 2:
+        return len(reduced_axes) < 2
+    columns, rows = sorted(reduced_axes)
     every_axis = tuple(axis for axis, size in enumerate(shape) if size > 1)
-    return columns + rows == every_axis and _folds_rows(shape, rows, MAX_ROW_CROSSED)
+    return columns + rows == every_axis and _reduces_rows(shape, rows, MAX_ROW_CROSSED)
 
 
 class Fuser:
@@ -164,12 +164,16 @@ class Fuser:
         if shape is None or group.shape is None or target.backend != group.backend:
             return False
         if group.shape == shape:
-            rows = [axes for axes in target.folds if _folds_rows(shape, axes, MAX_ROW_SWEPT_TWICE)]
+            rows = [
+                axes
+                for axes in target.reduced_axes
+                if _reduces_rows(shape, axes, MAX_ROW_SWEPT_TWICE)
+            ]
             at_hand = {shape, *(_total_shape(shape, axes) for axes in rows)}
             fits = all(value.shape in at_hand for value in group.inputs & target.results)
-            fits = fits and _can_fold_together(shape, target.folds | group.folds)
+            fits = fits and _can_reduce_together(shape, target.reduced_axes | group.reduced_axes)
         else:
-            fits = not group.folds and group.shape in target.total_shapes
+            fits = not group.reduced_axes and group.shape in target.total_shapes
         if not fits or self._flow.views_any(group.inputs, target.results):
             return False
         nodes = target.nodes | group.nodes

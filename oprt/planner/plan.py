@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from oprt.errors import DeviceError, OprtError, Unsupported
-from oprt.graph.ir import Graph, Node, Origin, Parameters, Scalar, Value
-from oprt.graph.precision import exact_values
+from oprt.graph.ir import Graph, Parameters, Scalar
 from oprt.layout import Layout, dense_strides, memory_order
 from oprt.picking import picker
 from oprt.planner.buffers import Arena
-from oprt.planner.dataflow import Dataflow
-from oprt.planner.fusion import Fuser
-from oprt.planner.lowering import lowered
-from oprt.planner.offers import MustOpenError, Offers
-from oprt.planner.placement import Place, Placement
-from oprt.planner.products import settle_products
-from oprt.planner.steps import Offer, Step, Target
-from oprt.planner.tails import with_tails_drawn_up
+from oprt.planner.layouts import Place
+from oprt.planner.pipeline import ConstantFolder, run_passes
+from oprt.planner.steps import Offer, Target
 
 Numbers = list[list[Any]]  # The values of each step's scalars.
 
@@ -36,10 +30,15 @@ class Plan:
     """A call supplies addresses: the inputs', the outputs', then the arena's."""
 
     def __init__(
-        self, graph: Graph, inputs: Sequence[Layout], outs: Sequence[Layout] | None, target: Target
+        self,
+        graph: Graph,
+        inputs: Sequence[Layout],
+        outs: Sequence[Layout] | None,
+        target: Target,
+        fold_constants: ConstantFolder | None = None,
     ) -> None:
+        placement, self.steps = run_passes(graph, inputs, outs, target, fold_constants)
         self._checks = graph.checks
-        placement, self.steps = _chosen(graph, inputs, outs, target)
         # An empty view, or an axis of one, may have any stride, and torch takes no negative one.
         orders = [memory_order(v.shape, placement.places[v].strides) for v in placement.outputs]
         self.outputs = [
@@ -48,7 +47,7 @@ class Plan:
         ]
 
         delivered = [placement.places[value].root for value in placement.outputs]
-        external = {v: at for at, v in enumerate([*graph.inputs, *delivered])}
+        external = {v: at for at, v in enumerate([*placement.inputs, *delivered])}
         arena = Arena(self.steps, external)
         self.arena_bytes = arena.size
 
@@ -127,60 +126,3 @@ class Plan:
                 raise DeviceError(
                     f"{', '.join(step.ops)} failed on {step.backend}: {cause}"
                 ) from error
-
-
-def _chosen(
-    graph: Graph, inputs: Sequence[Layout], outs: Sequence[Layout] | None, target: Target
-) -> tuple[Placement, list[Step]]:
-    refused: dict[Hashable, dict[str, str]] = {}  # One refusal stands for all alike composites.
-    reasons: dict[Origin, dict[str, str]] = {}
-
-    def is_claimed(node: Node) -> bool:
-        if _kind(node) in refused:
-            reasons[node.origin] = refused[_kind(node)]
-        return _kind(node) not in refused and target.claims(node)
-
-    while True:
-        simple = lowered(graph, is_claimed)
-        exact = exact_values(simple, simple.outputs if target.is_exact else ())
-        placement = Placement(simple, inputs, outs)
-        placement.nodes = with_tails_drawn_up(Dataflow(placement))
-        try:
-            steps = _steps(Dataflow(placement), target, exact)
-            break
-        except MustOpenError as error:
-            refused[_kind(error.node)] = error.declined
-    for step in steps:
-        for origin in reasons.keys() & {node.origin for node in step.nodes}:
-            step.declined |= reasons.pop(origin)
-    return placement, steps
-
-
-def _kind(node: Node) -> Hashable:
-    return node.op, *((value.shape, value.dtype) for value in node.inputs)
-
-
-def _steps(flow: Dataflow, target: Target, exact: set[Value]) -> list[Step]:
-    offers = Offers(flow, target, exact)
-    settled = settle_products(flow, offers)
-    fuser = Fuser(flow, settled)
-    groups = fuser.groups()
-    offers.recomputed = fuser.recomputed()
-    # A result that each of its readers works out for itself never reaches memory.
-    stored = flow.delivered | {flow.root(value) for group in groups for value in group.inputs}
-    steps = []
-    for group in groups:
-        steps += settled.get(group) or offers.whole_or_singly(flow.in_order(group.nodes), stored)
-    _require_named_backends_ran(steps)
-    return steps
-
-
-def _require_named_backends_ran(steps: list[Step]) -> None:
-    ran = {(node.origin, step.backend) for step in steps for node in step.nodes}
-    for step in steps:
-        for origin in (node.origin for node in step.nodes):
-            if origin.backend and (origin, origin.backend) not in ran:
-                raise Unsupported(
-                    f"{origin.name} cannot run on {origin.backend!r}: it has no kernel that "
-                    f"only copies or casts. Backends that can: {step.backend}."
-                )

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from oprt.backends.contract import Kernel, Region
-from oprt.backends.registry import BUILT_IN, get_backend, preferred
-from oprt.graph.ir import Node
+from oprt.backends.contract import Backend, Kernel, Region
+from oprt.backends.registry import BUILT_IN, get_backend, preferred, ranked
+from oprt.errors import ArgumentValueError
+from oprt.graph.ir import Node, Value
 from oprt.layout import Shape
-from oprt.planner.placement import Place
+from oprt.planner.layouts import Place
 from oprt.specs import DeviceInfo
 
-Offer = tuple[int, str]  # A region's turn in the planning, and a backend's name.
+
+class Offer(NamedTuple):
+    backend: str
+    structure: Hashable  # Of the region.
 
 
 @dataclass(frozen=True)
@@ -29,13 +35,40 @@ class Target:
     deterministic: bool = True
     is_exact: bool = False  # Whether its results may meet a step function in a later plan.
 
-    def claims(self, node: Node) -> bool:
-        """Whether the named backend, or else a preferred or built-in one, wants it whole."""
-        named = node.origin.backend
-        if node.pointwise and not named:  # It stays whole anyway, and may join a chain.
-            return False
-        backends = map(get_backend, [named] if named else [*preferred(self.prefer), *BUILT_IN])
-        return any(each.device_type == self.info.type and each.claims(node) for each in backends)
+    @functools.cached_property
+    def is_tuning(self) -> bool:
+        return self.tune and (self.device or "").startswith("cuda")
+
+    @functools.cached_property
+    def preferred(self) -> list[str]:
+        return preferred(self.prefer)
+
+    @functools.cached_property
+    def backends(self) -> list[Backend]:
+        return ranked(self.info.type, self.prefer)
+
+    def consulted_on(self, node: Node) -> list[Backend]:
+        """Those whose wishes count. A plugin changes no default, but a declared op has none."""
+        if named := node.origin.backend:
+            return [each for each in [get_backend(named)] if each.device_type == self.info.type]
+        if node.pointwise:  # It may join a chain.
+            return []
+        if not (node.op.builtin or node.body):
+            return self.backends
+        return [b for b in self.backends if b.name in BUILT_IN or b.name in self.preferred]
+
+    def layouts_wanted(self, node: Node) -> Mapping[Value, Sequence[int]]:
+        for backend in self.consulted_on(node):
+            if orders := backend.layouts(node):
+                for value, order in orders.items():
+                    is_operand = value in (*node.arrays, *node.outputs)
+                    if not (is_operand and sorted(order) == list(range(value.ndim))):
+                        raise ArgumentValueError(
+                            f"{node.op.name}: the layouts of {backend.name!r} must give arrays of "
+                            f"the node an order of all their axes, got {order} for {value!r}."
+                        )
+                return orders
+        return {}
 
 
 @dataclass(eq=False)
@@ -43,24 +76,32 @@ class Step:
     """One kernel, and where its operands lie."""
 
     offer: Offer
-    nodes: Sequence[Node]
+    region: Region
     kernel: Kernel
     inputs: list[Place]
     outputs: list[Place]
-    declined: dict[str, str]
-    shapes: list[Shape]  # Of the inputs, and then the outputs.
-    region: Region
+    declined: dict[str, str] = field(default_factory=dict)
     timings: dict[str, float] = field(default_factory=dict)  # Of the candidates, if it was tuned.
 
     @property
     def backend(self) -> str:
-        return self.offer[1]
+        return self.offer.backend
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        return self.region.graph.nodes
+
+    @property
+    def operands(self) -> list[tuple[Shape, Place]]:
+        """The inputs, and then the outputs."""
+        shapes = (value.shape for value in self.region.layouts)
+        return list(zip(shapes, self.inputs + self.outputs, strict=True))
 
     @property
     def bytes(self) -> int:
         """The size of its operands. A broadcast one counts once."""
-        pairs = zip(self.shapes, self.inputs + self.outputs, strict=True)
-        return sum(min(math.prod(shape), p.root.size) * p.root.dtype.itemsize for shape, p in pairs)
+        roots = [(math.prod(shape), place.root) for shape, place in self.operands]
+        return sum(min(size, root.size) * root.dtype.itemsize for size, root in roots)
 
     @property
     def ops(self) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ from oprt.backends.registry import get_backend
 from oprt.dtypes import DType
 from oprt.graph.ir import Value
 from oprt.layout import extent
-from oprt.planner.steps import Step
+from oprt.planner.steps import Step, Target
 
 FORMAT = 1
 ROUNDS = 7
@@ -57,7 +57,7 @@ def measure(candidates: Mapping[str, Sequence[Step]], device: str) -> dict[str, 
     steps = [step for each in candidates.values() for step in each]
     spans: dict[Value, tuple[int, int]] = {}
     for step in steps:
-        for place, shape in zip(step.inputs + step.outputs, step.shapes, strict=True):
+        for shape, place in step.operands:
             low, high = (place.offset + end for end in extent(shape, place.strides))
             known = spans.get(place.root, (0, 0))
             spans[place.root] = min(known[0], low // 16 * 16), max(known[1], high)
@@ -113,10 +113,11 @@ def _described(step: Step) -> Any:
     )
 
 
-def timings(candidates: Mapping[str, Sequence[Step]], device: str) -> dict[str, float]:
+def timings(candidates: Mapping[str, Sequence[Step]], target: Target) -> dict[str, float]:
     """Seconds for each candidate: from disk, if this card and these libraries have raced them."""
     from oprt.cuda import cache
 
+    device = target.device or ""
     if not all(get_backend(s.backend).version() for each in candidates.values() for s in each):
         return measure(candidates, device)  # Its author's next edit would leave a record stale.
     described = {name: [_described(s) for s in each] for name, each in candidates.items()}

@@ -18,7 +18,7 @@ from oprt.arrays.tensor import Tensor
 from oprt.caching import BoundedCache
 from oprt.dtypes import DType, as_dtype
 from oprt.errors import ArgumentTypeError, ArgumentValueError, CompileError, require_package
-from oprt.graph.tracing import frozen
+from oprt.graph.ir import frozen
 
 # The C++ type for each letter of signature.cuh.
 _NAMES = {dtype.letter: dtype.cpp for dtype in DType} | {"Q": "unsigned long long", "*": "void"}

@@ -17,7 +17,7 @@ from oprt.arrays.lookup import library_of
 from oprt.arrays.tensor import Tensor, copied
 from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
 from oprt.graph import tracing
-from oprt.graph.closure import Captured, Closure
+from oprt.graph.closure import Captured, Closure, Conversion
 from oprt.graph.ir import Graph, Parameters, Scalar, Value
 from oprt.graph.op import Op, as_outputs
 from oprt.graph.tracing import Values
@@ -142,7 +142,7 @@ class GraphProgram(Program):
     def __init__(self, name: str, traced: Traced) -> None:
         self.name, self._traced = name, traced
 
-    def trace(self, types: Sequence[OperandType]) -> Traced:
+    def trace(self, types: Sequence[OperandType], convert: Conversion | None = None) -> Traced:
         return self._traced
 
 
@@ -180,9 +180,9 @@ class OpProgram(Program):
             np.asarray(x) if at in inputs and x is not None else x for at, x in enumerate(operands)
         ]
 
-    def trace(self, types: Sequence[OperandType]) -> Traced:
+    def trace(self, types: Sequence[OperandType], convert: Conversion | None = None) -> Traced:
         snapshots = _snapshots_of_op.setdefault(self._op, Snapshots())
-        graph, captured = record_on(types, self._record, Closure(snapshots.of))
+        graph, captured = record_on(types, self._record, Closure(snapshots.of, convert=convert))
         return Traced(graph, [each.array for each in captured.values()])
 
     def _record(self, *operands: Value | None) -> Values:

@@ -14,12 +14,11 @@ from oprt.arrays.tensor import Tensor, allocate, moved
 from oprt.dtypes import DType
 from oprt.graph.ir import Graph
 from oprt.graph.tracing import recording_into
-from oprt.planner.lowering import lowered
+from oprt.layout import Layout
+from oprt.planner.constant_folding import folded
 from oprt.planner.plan import Plan
 from oprt.planner.steps import Offer, Target
 from oprt.runtime import caches
-from oprt.runtime.collector import collector_paused
-from oprt.runtime.constant_folding import folded
 from oprt.runtime.debug import run_checked
 from oprt.runtime.overlap import require_fit
 from oprt.runtime.program import OperandType, Program, Traced, naming
@@ -66,12 +65,12 @@ class Signature:
         known: Prepared | None = caches.plans.find(key)
         if known:
             return known
-        with on_device_of(self.stream), recording_into(None), collector_paused():
+        with on_device_of(self.stream), recording_into(None):
             traced = trace_of(self.program, self.types)
             if self.outs:
                 with naming(self.program):
                     require_fit(self.outs, traced.graph)
-            constants = list(map(self._on_device, traced.constants))
+            traced = replace(traced, constants=list(map(self._on_device, traced.constants)))
             target = Target(
                 device_info(self.device),
                 self.device,
@@ -81,20 +80,23 @@ class Signature:
                 options.tune,
                 options.deterministic,
             )
-            graph = traced.graph
-            if constants:
-                _wait_for(constants)
-                run = functools.partial(
-                    self._run_once, constants, replace(target, vetoes={}, tune=False, is_exact=True)
-                )
-                graph, constants = folded(lowered(graph, target.claims), constants, run)
-                _wait_for(constants)
-            inputs = [spec.layout for spec in (*(each._spec for each in constants), *self.inputs)]
-            plan = Plan(graph, inputs, [spec.layout for spec in self.outs], target)
-        caches.plans.add(
-            key, known := Prepared(replace(traced, graph=graph, constants=constants), plan)
-        )
-        return known
+            fold = functools.partial(self._fold, traced, target) if traced.constants else None
+            outs = [spec.layout for spec in self.outs]
+            plan = Plan(traced.graph, self._layouts(traced), outs, target, fold)
+        prepared: Prepared = caches.plans.add(key, Prepared(traced, plan))
+        return prepared
+
+    def _layouts(self, traced: Traced) -> list[Layout]:
+        return [spec.layout for spec in (*(x._spec for x in traced.constants), *self.inputs)]
+
+    def _fold(self, traced: Traced, target: Target, graph: Graph) -> tuple[Graph, list[Layout]]:
+        """`traced` is left with the smaller graph, and the constants that it takes."""
+        _wait_for(traced.constants)
+        once = replace(target, vetoes={}, tune=False, is_exact=True)
+        run = functools.partial(self._run_once, traced.constants, once)
+        traced.graph, traced.constants = folded(graph, traced.constants, run)
+        _wait_for(traced.constants)
+        return traced.graph, self._layouts(traced)
 
     def _on_device(self, constant: Tensor) -> Tensor:
         """Plans share one copy of a constant, which is freed with the last of them."""

@@ -16,10 +16,10 @@ from oprt.graph.closure import Closure
 from oprt.graph.ir import Graph, Value
 from oprt.graph.tracing import Values, current_trace
 from oprt.runtime import caches
-from oprt.runtime.program import OperandType, Program, Snapshots, Traced, record_on
+from oprt.runtime.program import OperandType, OpProgram, Program, Snapshots, Traced, record_on
 from oprt.runtime.signature import trace_of
-from oprt.settings import this_thread
 from oprt.specs import ArraySpec
+from oprt.transforms.autocast import autocast
 from oprt.transforms.autodiff import backward, or_zeros
 from oprt.transforms.batching import all_batched, batch
 from oprt.transforms.residuals import Split
@@ -51,6 +51,8 @@ class Derived(Program, Generic[Setting]):
 class Autocast(Derived[DType]):
     """Its matmuls take their operands in the 16-bit dtype that is its setting."""
 
+    base: OpProgram  # Or another that is not derived.
+
     def __init__(self, base: Program, setting: DType) -> None:
         super().__init__(base, setting)
         self.has_structured_results = base.has_structured_results
@@ -59,12 +61,7 @@ class Autocast(Derived[DType]):
         return self.base.normalised(operands)
 
     def trace(self, types: Sequence[OperandType]) -> Traced:
-        outer: DType | None = this_thread.autocast
-        try:
-            this_thread.autocast = self.setting
-            return self.base.trace(types)
-        finally:
-            this_thread.autocast = outer
+        return self.base.trace(types, functools.partial(autocast, self.setting))
 
 
 class Flat(Derived[Flags]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,9 +12,11 @@ from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
 from oprt.graph import tracing
 from oprt.graph.ir import Binding, Graph, Node, Origin, Scalar, Value, common_dtype
-from oprt.graph.op import Composite, Op, as_outputs
-from oprt.graph.registry import builtins, on_change
-from oprt.graph.schema import REQUIRED, Input
+from oprt.graph.op import Body, Composite, Op, as_outputs
+from oprt.graph.primitives import expanded, filled
+from oprt.graph.registry import on_change
+from oprt.graph.schema import REQUIRED, Input, Schema
+from oprt.graph.tracer import unwrap, wrap_all
 from oprt.graph.tracing import Environment, Values, as_value, current_trace
 from oprt.layout import Shape, broadcast_shapes, broadcasts_to, padded
 from oprt.pickling import portable
@@ -60,12 +63,7 @@ def backward(
         if any(needed) and any(value in totals for value in node.outputs):
             inputs, incoming = forward.of(node.inputs), list(map(totals.get, node.outputs))
             with current_trace().within(Origin(f"{node.origin.name}Gradient")):
-                rule = (
-                    _as_one_node
-                    if node.body and node.pointwise and elementwise is None
-                    else through
-                )
-                accumulate(node.inputs, rule(node, inputs, incoming, needed, elementwise))
+                accumulate(node.inputs, _pulled_back(node, inputs, incoming, needed, elementwise))
     return [totals.get(value) for value in wanted]
 
 
@@ -104,40 +102,59 @@ def _backward_op(op: Op) -> Composite:
 on_change.append(_backward_op.cache_clear)  # It would keep an op that has been replaced.
 
 
-def _as_one_node(
-    node: Node, inputs: Values, cotangents: Cotangents, needed: list[bool], _: object
+def _pulled_back(
+    node: Node, inputs: Values, cotangents: Cotangents, needed: list[bool], shape: Shape | None
 ) -> Cotangents:
-    """A pointwise formula's gradient, as one node that starts again from the inputs.
+    if node.body and node.pointwise and shape is None:
+        # As one node that starts again from the inputs, so that no intermediate is kept for it.
+        with contextlib.suppress(_NotElementwiseError):
+            dy = tuple(map(or_zeros, cotangents, node.outputs))
+            body, places = _traced_pullback(node, inputs, dy, needed, node.outputs[0].shape)
+            if places and all(dx.shape == node.outputs[0].shape for dx in body.graph.outputs):
+                attributes = {**node.attributes, "for": tuple(needed)}
+                binding = Binding(inputs + dy, node.names + ("",) * len(dy), attributes)
+                return _placed(_backward_op(node.op).record_body(body, binding), places, inputs)
+    if node.body is None or not node.is_all_builtin:
+        return through(node, inputs, cotangents, needed, shape)
+    body, places = _traced_pullback(node, inputs, cotangents, needed, shape)
+    current_trace().add_checks(body.checks)
+    given = (*inputs, *(dy for dy in cotangents if dy is not None), *body.free)
+    return _placed(tracing.inline(body.graph, given), places, inputs)
 
-    It then shares nothing with the forward node, so no intermediate is kept in memory for it.
-    """
-    count, shape = len(inputs), node.outputs[0].shape
-    found: list[int] = []
 
-    def formula(*values: Value) -> Values:
-        gradients = through(node, values[:count], values[count:], needed, shape)
+def _traced_pullback(
+    node: Node, inputs: Values, cotangents: Cotangents, needed: list[bool], shape: Shape | None
+) -> tuple[Body, list[int]]:
+    """From the inputs and the cotangents that there are, to the gradients of the listed inputs."""
+    types = [None if value is None else value._type for value in (*inputs, *cotangents)]
+    known, key = current_trace().closure.traced, (node.op, node.body, shape, *needed, *types)
+    places: list[int] = []
+
+    def formula(*values: Value) -> list[Value]:
+        given = iter(values[len(inputs) :])
+        own = [None if dy is None else next(given) for dy in cotangents]
+        gradients = through(node, values[: len(inputs)], own, needed, shape)
         present = {at: dx for at, dx in enumerate(gradients) if needed[at] and dx is not None}
-        if not present or any(dx.shape != shape for dx in present.values()):
-            raise _NotElementwiseError
-        found.extend(present)
-        return tuple(present.values())
+        places.extend(present)
+        return list(present.values())
 
-    dy = tuple(map(or_zeros, cotangents, node.outputs))
-    binding = Binding(
-        inputs + dy, node.names + ("",) * len(dy), {**node.attributes, "for": tuple(needed)}
-    )
-    try:
-        results = _backward_op(node.op).record_body(formula, binding)
-    except _NotElementwiseError:
-        return through(node, inputs, cotangents, needed)
-    return list(map(dict(zip(found, results, strict=True)).get, range(count)))
+    if key not in known or not node.is_all_builtin:  # A user's rule may read a variable.
+        operands = (*inputs, *(dy for dy in cotangents if dy is not None))
+        known[key] = Body.of(formula, operands), places
+    traced: tuple[Body, list[int]] = known[key]
+    return traced
+
+
+def _placed(gradients: Values, places: list[int], inputs: Values) -> Cotangents:
+    return list(map(dict(zip(places, gradients, strict=True)).get, range(len(inputs))))
 
 
 def _by_rule(node: Node, inputs: Values, cotangents: Cotangents) -> dict[int, Value | None]:
     op = node.op
     assert op.gradient_rule
-    positional, keywords = op.schema.arguments(Binding(inputs, node.names, dict(node.attributes)))
-    dense = map(or_zeros, cotangents, node.outputs)
+    binding = Binding(wrap_all(inputs), node.names, node.attributes)
+    positional, keywords = op.schema.arguments(binding)
+    dense = wrap_all(map(or_zeros, cotangents, node.outputs))
     try:
         result = op.gradient_rule(*positional, *dense, **keywords)
         gradients = result if isinstance(result, tuple | list) else [result]
@@ -157,9 +174,9 @@ def _by_rule(node: Node, inputs: Values, cotangents: Cotangents) -> dict[int, Va
 
 
 def _broadcast_against(gradient: Value, value: Value) -> Value:
-    shape = broadcast_shapes(gradient.shape, value.shape)
-    expanded: Value = builtins["Expand"](gradient, shape=shape)
-    return expanded
+    if gradient.shape == value.shape:
+        return gradient
+    return expanded(gradient, broadcast_shapes(gradient.shape, value.shape))
 
 
 def _fitted(gradient: Value, value: Value) -> Value:
@@ -171,18 +188,13 @@ def _fitted(gradient: Value, value: Value) -> Value:
             if value.dtype.itemsize > gradient.dtype.itemsize
             else gradient
         )
-        gradient = builtins["ReduceSum"](wide, axis=axes, keepdims=True)
+        gradient = wide.sum(axes, keepdims=True)
     fitted: Value = gradient.astype(value.dtype).reshape(value.shape)
     return fitted
 
 
-def filled_like(value: Value, number: float) -> Value:
-    filled: Value = builtins["Expand"](Scalar.of(number).astype(value.dtype), shape=value.shape)
-    return filled
-
-
 def or_zeros(gradient: Value | None, value: Value) -> Value:
-    return filled_like(value, 0) if gradient is None else gradient
+    return filled(value.shape, value.dtype, 0) if gradient is None else gradient
 
 
 def as_cotangents(given: Sequence[Value], outputs: Values) -> list[Value]:
@@ -202,19 +214,30 @@ def as_cotangents(given: Sequence[Value], outputs: Values) -> list[Value]:
 
 
 def pull_back(function: Callable[..., Any], inputs: Values, *dy: Value) -> Values:
-    """Record the gradient of `function` for each floating input."""
+    """For formulas: the gradient of `function` for each floating input."""
+    inputs, dy = tuple(map(unwrap, inputs)), tuple(map(unwrap, dy))
     if not any(value.dtype.is_floating for value in inputs):
         inputs = tuple(value.astype(DType.float32) for value in inputs)
     dtype = common_dtype(*inputs)
     inputs = tuple(value.astype(dtype) if value.weak else value for value in inputs)
     graph = tracing.trace(
-        lambda *values: [y for y in as_outputs(function(*values)) if y.dtype.is_floating],
+        lambda *own: [y for y in as_outputs(function(*wrap_all(own))) if y.dtype.is_floating],
         tuple(Value(value.shape, value.dtype) for value in inputs),
     )
     wanted = [value for value in graph.inputs if value.dtype.is_floating]
     cotangents = as_cotangents(dy, graph.outputs)
     gradients = backward(graph, tracing.replay(graph, inputs), cotangents, wanted)
-    return tuple(map(or_zeros, gradients, wanted))
+    return wrap_all(map(or_zeros, gradients, wanted))
+
+
+def record_with_gradient(
+    name: str, formula: Callable[..., Values], gradients: Callable[..., Cotangents], inputs: Values
+) -> Values:
+    """One node of a new op. Both functions take the IR's values, and `gradients` then each dy."""
+    names = tuple(f"x{at}" for at in range(len(inputs)))
+    op = Composite(name, formula, builtin=False, schema=Schema(tuple(map(Input, names)), {}))
+    op.gradient_rule = lambda *values: gradients(*map(unwrap, values))
+    return op.record_body(Body.of(formula, inputs), Binding(inputs, names, {}))
 
 
 @portable

@@ -7,13 +7,13 @@ from typing import Any
 
 from oprt.errors import ArgumentTypeError
 from oprt.graph import tracing
-from oprt.graph.ir import Binding, Graph, Node, Value
-from oprt.graph.op import Composite, Primitive, as_outputs
-from oprt.graph.registry import builtins
-from oprt.graph.schema import Input, Schema
+from oprt.graph.ir import Graph, Node, Value
+from oprt.graph.op import Primitive, as_outputs
+from oprt.graph.primitives import expanded
+from oprt.graph.tracer import wrap_all
 from oprt.graph.tracing import Values, current_trace, repeat
 from oprt.layout import padded
-from oprt.transforms.autodiff import or_zeros, through
+from oprt.transforms.autodiff import or_zeros, record_with_gradient, through
 
 
 def batch(graph: Graph, inputs: Values, batched: Sequence[bool]) -> tuple[Values, list[bool]]:
@@ -38,14 +38,15 @@ def _batch_node(node: Node, inputs: Values, batched: list[bool]) -> tuple[Values
         outputs = repeat(node, aligned(inputs, batched, node.outputs[0].ndim))
         # An output that does not use the batched inputs has no batch axis yet.
         shape = (_size(inputs, batched), *node.outputs[0].shape)
-        return tuple(builtins["Expand"](y, shape=shape) for y in outputs), everything
+        return tuple(expanded(y, shape) for y in outputs), everything
     if node.body and node.op.gradient_rule:
         return _with_batched_gradient(node, inputs, batched), everything
     if node.body:
         return batch(node.body, inputs, batched)
     if not (isinstance(node.op, Primitive) and node.op.batching_rule):
         raise ArgumentTypeError(f"{node.op.name} has no batching rule.")
-    return as_outputs(node.op.batching_rule(batched, *inputs, **node.attributes)), everything
+    results = node.op.batching_rule(batched, *wrap_all(inputs), **node.attributes)
+    return as_outputs(results), everything
 
 
 def _size(inputs: Sequence[Value], batched: Sequence[bool]) -> int:
@@ -61,9 +62,9 @@ def aligned(inputs: Sequence[Value], batched: Sequence[bool], rank: int) -> Valu
 def all_batched(
     inputs: Sequence[Value], batched: Sequence[bool], size: int | None = None
 ) -> Values:
-    size, expand = _size(inputs, batched) if size is None else size, builtins["Expand"]
+    size = _size(inputs, batched) if size is None else size
     pairs = zip(inputs, batched, strict=True)
-    return tuple(x if flag else expand(x, shape=(size, *x.shape)) for x, flag in pairs)
+    return tuple(x if flag else x._op("Expand")(x, shape=(size, *x.shape)) for x, flag in pairs)
 
 
 def _on_batch(function: Callable[..., Any], inputs: Values, batched: Sequence[bool]) -> Values:
@@ -86,9 +87,7 @@ def _with_batched_gradient(node: Node, inputs: Values, batched: list[bool]) -> V
     def formula(*values: Value) -> Values:
         return _on_batch(lambda *example: tracing.inline(body, example), values, batched)
 
-    names = tuple(f"x{at}" for at in range(count))
-    op = Composite(
-        node.op.name, formula, builtin=False, schema=Schema(tuple(map(Input, names)), {})
-    )
-    op.gradient_rule = lambda *all: _on_batch(gradients, all, batched + [True] * len(node.outputs))
-    return op.record_body(formula, Binding(inputs, names, {}))
+    def batched_gradients(*values: Value) -> Values:
+        return _on_batch(gradients, values, batched + [True] * len(node.outputs))
+
+    return record_with_gradient(node.op.name, formula, batched_gradients, inputs)

@@ -2,35 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import replace
 
-from oprt.graph import tracing
-from oprt.graph.ir import Binding, Graph, Value
-from oprt.graph.op import Composite
+from oprt.graph.ir import Graph, Value
 from oprt.graph.registry import builtins
-from oprt.graph.schema import Input, Schema
-from oprt.graph.tracing import Values, inline
-from oprt.transforms.autodiff import backward
+from oprt.graph.tracing import Values, inline, replay
+from oprt.transforms.autodiff import Cotangents, backward, record_with_gradient
 
 
 def record_checkpointed(graph: Graph, inputs: Values) -> Values:
     """As one op, whose gradient rule starts again from its inputs."""
     free = tuple(graph.free_values())  # They may need gradients too.
-    whole, inputs = (
-        Graph(graph.inputs + free, graph.nodes, graph.outputs, graph.checks),
-        inputs + free,
-    )
-    names = tuple(f"x{at}" for at in range(len(inputs)))
+    whole = replace(graph, inputs=graph.inputs + free)
+    count = len(whole.inputs)
 
-    def formula(*values: Value) -> Values:
-        return inline(whole, values)
-
-    def gradients(*values: Value) -> Any:
+    def gradients(*values: Value) -> Cotangents:
         # Equal work is otherwise done once, and its results kept.
-        afresh = [builtins["Afresh"](value) for value in values[: len(names)]]
-        return backward(whole, tracing.replay(whole, afresh), values[len(names) :], whole.inputs)
+        afresh = [builtins["Afresh"].emit(value) for value in values[:count]]
+        return backward(whole, replay(whole, afresh), values[count:], whole.inputs)
 
-    schema = Schema(tuple(map(Input, names)), {})
-    op = Composite("Checkpoint", formula, builtin=False, schema=schema)
-    op.gradient_rule = gradients
-    return op.record_body(formula, Binding(inputs, names, {}))
+    return record_with_gradient(
+        "Checkpoint", lambda *values: inline(whole, values), gradients, inputs + free
+    )

@@ -15,7 +15,7 @@ from oprt.errors import OprtError
 from oprt.graph import tracing
 from oprt.graph.ir import Graph, Node, Value
 from oprt.graph.primitives import View
-from oprt.graph.tracing import Environment, Values, current_trace, inline, repeat
+from oprt.graph.tracing import Environment, Values, inline
 from oprt.transforms.autodiff import Cotangents, backward, or_zeros
 
 
@@ -28,13 +28,8 @@ class Split:
     def __init__(
         self, graph: Graph, wanted: Sequence[bool], stays_whole: Callable[[Node], bool]
     ) -> None:
-        def exposed(node: Node, inputs: Values) -> Values:
-            if node.body is None or not _hides_residuals(node) or stays_whole(node):
-                return repeat(node, inputs)
-            with current_trace().within(node.origin):
-                return inline(node.body, inputs, exposed)
-
-        self._graph = graph = tracing.rewritten(graph, exposed)
+        graph = tracing.decomposed(graph, lambda n: not _hides_residuals(n) or stays_whole(n))
+        self._graph = graph
         self._wanted = [value for value, flag in zip(graph.inputs, wanted, strict=True) if flag]
         self.residuals: Values = ()
         if any(map(_is_costly, graph.nodes)):

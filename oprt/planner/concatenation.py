@@ -1,4 +1,4 @@
-"""An assembled array, such as a concatenation, as copies into windows of its memory."""
+"""A concatenation or a padding, as copies into windows of its result."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from oprt.graph.ir import Graph, Node, Scalar, Value
 from oprt.graph.op import MAX_OPERANDS
 from oprt.graph.primitives import copy_node, read_as
 from oprt.layout import Shape, sliced
-from oprt.planner.placement import Place
+from oprt.planner.layouts import Place
 
 
 def copies_for(

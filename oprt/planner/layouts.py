@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from oprt.graph.ir import Graph, Node, Origin, Scalar, Value
 from oprt.graph.primitives import View, copy_node
 from oprt.layout import (
+    FULL_ALIGNMENT,
     Layout,
     Strides,
     alignment_of,
@@ -30,8 +32,14 @@ class Placement:
     """`nodes` are those that run. Each of `outputs` fills memory that nothing else shares."""
 
     def __init__(
-        self, graph: Graph, inputs: Sequence[Layout], outs: Sequence[Layout] | None
+        self,
+        graph: Graph,
+        inputs: Sequence[Layout],
+        outs: Sequence[Layout] | None,
+        orders_wanted: Callable[[Node], Mapping[Value, Sequence[int]]],
     ) -> None:
+        self.inputs, self._orders_wanted = graph.inputs, orders_wanted
+        self._reordered: dict[tuple[Value, Strides], Value] = {}
         self.nodes: list[Node] = []
         self.places: dict[Value, Place] = {}
         self._alignments: dict[Value, int] = {}
@@ -69,8 +77,10 @@ class Placement:
             self._run(copy_node(node.inputs[0], result, node.origin))
         elif isinstance(node.op, View):
             self._place_view(node, node.op, node.inputs[0])
+        elif orders := self._orders_wanted(node):
+            self._place_as_wanted(node, orders)
         else:
-            self._run(node, self._natural_order(node))
+            self._run(node)
 
     def _place_view(self, node: Node, op: View, x: Value) -> None:
         place = self.places[x]
@@ -80,16 +90,37 @@ class Placement:
         else:
             self.places[node.outputs[0]] = Place(place.root, view[0], place.offset + view[1])
 
-    def _natural_order(self, node: Node) -> list[int] | None:
-        """A pointwise result follows the memory order of a full-sized input, a dense one first."""
-        shape = node.outputs[0].shape
-        strides = [self.places[v].strides for v in node.arrays if v.shape == shape]
-        if not node.pointwise or not strides:
-            return None
-        return memory_order(shape, max(strides, key=lambda each: is_dense(shape, each)))
+    def _place_as_wanted(self, node: Node, orders: Mapping[Value, Sequence[int]]) -> None:
+        """A copy of an input costs nothing where it joins the kernel that computes that input."""
+        wanted = {value: dense_strides(value.shape, order) for value, order in orders.items()}
 
-    def _run(self, node: Node, order: list[int] | None = None) -> None:
-        for value in node.outputs:
+        def as_wanted(x: Value) -> Value:
+            if x not in wanted:
+                return x
+            strides, alignment = self.layout(self.places[x])
+            if alignment == FULL_ALIGNMENT and same_strides(x.shape, strides, wanted[x]):
+                return x
+            if (key := (x, wanted[x])) not in self._reordered:
+                self._reordered[key] = self._copy(x, node.origin, Layout(wanted[x]))
+            return self._reordered[key]
+
+        self._imposed.update({y: Layout(wanted[y]) for y in node.outputs if y in wanted})
+        self._run(replace(node, inputs=tuple(map(as_wanted, node.inputs))))
+
+    def _result_orders(self, node: Node) -> Sequence[Sequence[int] | None]:
+        """A pointwise result follows the memory order of a full-sized input, a dense one first."""
+        if rule := node.op.layout_rule:
+            return rule(*(memory_order(x.shape, self.places[x].strides) for x in node.arrays))
+        shape, order = node.outputs[0].shape, None
+        strides = [self.places[x].strides for x in node.arrays if x.shape == shape]
+        if node.pointwise and strides:
+            order = memory_order(
+                shape, next((s for s in strides if is_dense(shape, s)), strides[0])
+            )
+        return [order] * len(node.outputs)
+
+    def _run(self, node: Node, orders: Sequence[Sequence[int] | None] | None = None) -> None:
+        for value, order in zip(node.outputs, orders or self._result_orders(node), strict=True):
             self._own(value, self._imposed.get(value) or Layout(dense_strides(value.shape, order)))
         self._computed.update(node.outputs)
         self.nodes.append(node)
@@ -98,7 +129,7 @@ class Placement:
         copy = Value(value.shape, value.dtype)
         if layout:
             self._imposed[copy] = layout
-        self._run(copy_node(value, copy, origin))
+        self._run(copy_node(value, copy, origin), [None])
         return copy
 
     def _deliver(self, value: Value, out: Layout | None) -> Value:
@@ -115,7 +146,7 @@ class Placement:
         if isinstance(value, Scalar) or self.places[value].root not in self._computed:
             return False
         root, strides, _ = self.places[value]
-        if root in self._imposed:
+        if out and root in self._imposed:
             return root is value and self._imposed[root] == out
         fills_root = value.size == root.size and is_dense(value.shape, strides)
         return fills_root and (not out or same_strides(value.shape, strides, out.strides))

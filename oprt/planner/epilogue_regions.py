@@ -1,0 +1,118 @@
+"""What could share a kernel with an anchor: a node, such as a matmul, that takes an epilogue."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from oprt.backends.contract import Backend
+from oprt.graph.ir import Node, Value
+from oprt.layout import broadcast_strides, collapse
+from oprt.planner.dataflow import Dataflow
+from oprt.planner.steps import Target
+
+MAX_EPILOGUE = 16
+
+Anchors = Mapping[Node, list[Backend]]  # Each with the backends that may take its epilogue.
+
+
+def find_anchors(nodes: Iterable[Node], target: Target) -> Anchors:
+    def takers(node: Node) -> list[Backend]:
+        if node.op.takes_epilogue:
+            return target.backends
+        return [backend for backend in target.consulted_on(node) if backend.takes_epilogue(node)]
+
+    return {node: some for node in nodes if not node.pointwise and (some := takers(node))}
+
+
+def epilogues_behind_anchors(flow: Dataflow, anchors: Container[Node]) -> list[Node]:
+    """The nodes, with each that combines an epilogue with earlier results right behind it.
+
+    A gradient is traced between other matmuls, which would cut its epilogue short.
+    """
+    places: dict[Node, tuple[int, ...]] = {}
+    fused: set[Node] = set()
+    for node, position in flow.position.items():
+        producers = list(filter(None, (flow.producer.get(flow.root(v)) for v in node.arrays)))
+        last = max(producers, key=places.__getitem__, default=None)
+        places[node] = (position,)
+        if last and last in fused and node.pointwise:
+            if len(set(node.arrays)) > 1 or flow.position[last] == position - 1:
+                places[node] = (places[last][0], position)
+                fused.add(node)
+        elif node in anchors:
+            fused.add(node)
+    return sorted(places, key=places.__getitem__)
+
+
+def with_epilogue(anchors: Sequence[Node], flow: Dataflow, taken: Container[Node]) -> list[Node]:
+    """Anchors and the pointwise ops that follow, up to the first other use of any result.
+
+    Any prefix can therefore run in the place of its last node.
+    """
+    first, nodes = anchors[0], list[Node]()
+    waiting = [flow.position[anchor] for anchor in anchors]
+    results: set[Value] = set()
+    while waiting and len(nodes) <= MAX_EPILOGUE:
+        node = flow.placement.nodes[heapq.heappop(waiting)]
+        if nodes and node is nodes[-1]:
+            continue
+        fits = node.pointwise or node in anchors
+        alike = node.outputs[0].shape == first.outputs[0].shape
+        alike = alike and node.origin.backend in (None, first.origin.backend)
+        if not (fits and alike) or node in taken or flow.views_any(node.arrays, results):
+            break
+        nodes.append(node)
+        results.update(node.outputs)
+        for value in node.outputs:
+            for reader in flow.readers[value]:
+                heapq.heappush(waiting, flow.position[reader])
+    return nodes
+
+
+def gated_layer(anchor: Node, flow: Dataflow, taken: Container[Node]) -> list[Node] | None:
+    """With a later matmul of the same x, if their epilogues meet, as in act(x @ v) * (x @ w)."""
+    if not anchor.op.contracted_axes:
+        return None
+    a, own = anchor.inputs[0], set(with_epilogue([anchor], flow, taken))
+    for twin in flow.readers[flow.root(a)][:MAX_EPILOGUE]:
+        is_twin = twin.op is anchor.op and twin.inputs[0] is a and twin is not anchor
+        if is_twin and twin not in taken and flow.position[twin] > flow.position[anchor]:
+            nodes = with_epilogue([anchor, twin], flow, taken)
+            if own.intersection(with_epilogue([twin], flow, taken), nodes):
+                return nodes
+    return None
+
+
+def sums_beside(
+    anchor: Node, flow: Dataflow, taken: Container[Node]
+) -> Iterator[tuple[Node, Node]]:
+    """Sums of an operand along the contracted axis, as a bias's gradient is beside a weight's.
+
+    Each comes with its restatement on the operand itself.
+    """
+    axes = anchor.op.contracted_axes if anchor.outputs[0].ndim == 2 else ()
+    for axis, operand in zip((axis % 2 for axis in axes), anchor.inputs, strict=False):
+        for node in flow.sums[flow.root(operand)][:MAX_EPILOGUE]:
+            if node in taken or node.origin.backend not in (None, anchor.origin.backend):
+                continue
+            alike = _walk(flow, node.inputs[0], node.attributes["axis"]) == _walk(
+                flow, operand, (axis,)
+            )
+            first_use = min((flow.position[r] for r in flow.readers[node.outputs[0]]), default=None)
+            if alike and (first_use is None or first_use > flow.position[anchor]):
+                attributes = {**node.attributes, "axis": (axis,)}
+                yield node, replace(node, inputs=(operand,), attributes=attributes)
+
+
+def _walk(flow: Dataflow, value: Value, reduced: tuple[int, ...]) -> object:
+    """The elements that a sum over `reduced` reads, however the axes are split."""
+    place = flow.placement.places[value]
+    strides = [broadcast_strides(value.shape, place.strides, value.ndim)]
+    kept = [axis for axis in range(value.ndim) if axis not in reduced]
+    return (
+        place.offset,
+        collapse(value.shape, strides, kept),
+        collapse(value.shape, strides, reduced),
+    )

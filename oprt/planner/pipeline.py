@@ -1,0 +1,53 @@
+"""The planner's passes, in order. They know ops by their traits, and backends by the contract."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from oprt.graph.ir import Graph
+from oprt.graph.precision import exact_values
+from oprt.graph.tracing import decomposed
+from oprt.layout import Layout
+from oprt.planner.claims import Claims, DeclinedError
+from oprt.planner.dataflow import Dataflow
+from oprt.planner.epilogue_regions import epilogues_behind_anchors, find_anchors
+from oprt.planner.epilogues import fuse_epilogues
+from oprt.planner.fusion import Fuser
+from oprt.planner.layouts import Placement
+from oprt.planner.selection import Selector
+from oprt.planner.simplify import simplified
+from oprt.planner.steps import Step, Target
+
+# Gives a graph with less to do, and its inputs' layouts.
+ConstantFolder = Callable[[Graph], tuple[Graph, Sequence[Layout]]]
+
+
+def run_passes(
+    graph: Graph,
+    inputs: Sequence[Layout],
+    outs: Sequence[Layout] | None,
+    target: Target,
+    fold_constants: ConstantFolder | None,
+) -> tuple[Placement, list[Step]]:
+    claims = Claims(target)
+    graph = decomposed(graph, claims.stays_whole)
+    graph = simplified(graph, claims.is_claimed)
+    if fold_constants:
+        graph, inputs = fold_constants(graph)
+    while True:
+        try:
+            exact = exact_values(graph, graph.outputs if target.is_exact else ())
+            placement = Placement(graph, inputs, outs, target.layouts_wanted)
+            anchors = find_anchors(placement.nodes, target)
+            placement.nodes = epilogues_behind_anchors(Dataflow(placement), anchors)
+            flow = Dataflow(placement)
+            selector = Selector(flow, target, exact)
+            with_epilogues = fuse_epilogues(flow, anchors, selector)
+            fuser = Fuser(flow, with_epilogues)
+            steps = selector.steps_for(fuser.groups(), with_epilogues, fuser.recomputed())
+        except DeclinedError as declined:  # By the backend that had claimed a composite.
+            claims.withdraw(declined)
+            graph = simplified(decomposed(graph, claims.stays_whole), claims.is_claimed)
+        else:
+            claims.add_refusals_to(steps)
+            return placement, steps

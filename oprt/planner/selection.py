@@ -1,0 +1,212 @@
+"""Offers regions to backends, and keeps the reason for each refusal."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from oprt.backends.contract import Backend, Region
+from oprt.backends.registry import get_backend
+from oprt.errors import Unsupported
+from oprt.graph.ir import Graph, Node, Origin, Value
+from oprt.graph.primitives import Concatenation, copy_node
+from oprt.layout import dense_strides
+from oprt.planner import tuning
+from oprt.planner.claims import DeclinedError
+from oprt.planner.concatenation import copies_for
+from oprt.planner.dataflow import Dataflow
+from oprt.planner.fusion import Group
+from oprt.planner.kernels import Kernels, structure_of
+from oprt.planner.layouts import Place
+from oprt.planner.steps import Offer, Step, Target
+
+Places = Mapping[Value, Place]
+
+
+class Route(NamedTuple):
+    """One way to run a region: its own step, among any copies that its backend needs."""
+
+    own: Step
+    steps: list[Step]
+
+
+def named_backend(nodes: Sequence[Node]) -> str | None:
+    """The backend that was asked for. Copies and casts on its behalf may go to any."""
+    named = nodes[0].origin.backend
+    return None if named and all(node.op.only_converts for node in nodes) else named
+
+
+class Selector:
+    def __init__(self, flow: Dataflow, target: Target, exact: Container[Value]) -> None:
+        self._flow, self.target, self._exact = flow, target, exact
+        self._kernels = Kernels(target)
+        self._recomputed: Container[Value] = ()  # Known once the epilogues are settled.
+        self.left_out: dict[Node, dict[str, str]] = {}  # Why an epilogue ended before a node.
+
+    def steps_for(
+        self, groups: list[Group], settled: Mapping[Group, list[Step]], recomputed: Container[Value]
+    ) -> list[Step]:
+        flow, steps, self._recomputed = self._flow, list[Step](), recomputed
+        # A result that each of its readers works out for itself never reaches memory.
+        stored = flow.delivered | {flow.root(value) for group in groups for value in group.inputs}
+        for group in groups:
+            steps += settled.get(group) or self.whole_or_singly(flow.in_order(group.nodes), stored)
+        _require_named_backends_ran(steps)
+        return steps
+
+    def whole_or_singly(self, nodes: list[Node], stored: set[Value]) -> list[Step]:
+        if isinstance(nodes[0].op, Concatenation):
+            copies = copies_for(nodes[0], self._flow.placement.places)
+            return [step for graph, places in copies for step in self._copies(graph, places)]
+        outputs = tuple(value for node in nodes for value in node.outputs if value in stored)
+        graph = Graph(self._flow.inputs(nodes), tuple(nodes), outputs)
+        if len(nodes) > 1 and (route := self._offer_graph(graph, self._places(graph), {})):
+            return route.steps
+        return [step for node in nodes for step in self.alone(node).steps]
+
+    def alone(self, node: Node) -> Route:
+        declined: dict[str, str] = {}
+        if route := self.offer([node], declined):
+            return route
+        name, named, backends = node.origin.name, named_backend([node]), self.target.backends
+        if named:
+            able = [b.name for b in backends if b.name != named and self._accepts(b, node)]
+            part = "" if name == node.op.name else f" run its {node.op.name}"
+            way_out = f"Backends that can{part}: {', '.join(able) or 'none'}."
+            raise Unsupported(f"{name} cannot run on {named!r}: {declined[named]}. {way_out}")
+        if node.body and not node.pointwise:
+            raise DeclinedError(
+                node, {b.name: declined[b.name] for b in backends if b.claims(node)}
+            )
+        reasons = "; ".join(f"{backend}: {reason}" for backend, reason in declined.items())
+        raise Unsupported(f"No backend can run {name} on {self.target.info.type}. {reasons}.")
+
+    def up_to_first_for(self, node: Node) -> list[Backend]:
+        """The backends in their order, as far as the first that takes `node` alone."""
+        backends = self.target.backends
+        able = (at for at, backend in enumerate(backends) if self._accepts(backend, node))
+        return backends[: next(able, len(backends)) + 1]
+
+    def _accepts(self, backend: Backend, node: Node) -> bool:
+        graph = self._graph([node], [node])
+        region = self._region(graph, self._places(graph))
+        try:
+            self._kernels.get(backend, region, Offer(backend.name, structure_of(region)))
+        except Unsupported as refusal:
+            return bool(refusal.unless_dense)
+        return True
+
+    def _graph(self, nodes: Sequence[Node], shown: Sequence[Node]) -> Graph:
+        return Graph(self._flow.inputs(shown), tuple(shown), self._flow.outputs(nodes, nodes))
+
+    def _places(self, graph: Graph) -> dict[Value, Place]:
+        return {v: self._flow.placement.places[v] for v in graph.inputs + graph.outputs}
+
+    def _region(self, graph: Graph, places: Places) -> Region:
+        layout, target = self._flow.placement.layout, self.target
+        layouts = {value: layout(places[value]) for value in graph.inputs + graph.outputs}
+        options = target.allow_tf32, target.deterministic
+        return Region(graph, layouts, *options, self._recomputed, self._exact)
+
+    def offer(
+        self,
+        nodes: Sequence[Node],
+        declined: dict[str, str],
+        shown: Sequence[Node] | None = None,
+        among: Sequence[Backend] = (),
+    ) -> Route | None:
+        """That of the first backend that takes the nodes. `declined` gains the refusals."""
+        graph = self._graph(nodes, shown or nodes)
+        return self._offer_graph(graph, self._places(graph), declined, among)
+
+    def _offer_graph(
+        self, graph: Graph, places: Places, declined: dict[str, str], among: Sequence[Backend] = ()
+    ) -> Route | None:
+        named, region = named_backend(graph.nodes), self._region(graph, places)
+        backends = [get_backend(named)] if named else among or self.target.backends
+        if wish := graph.nodes[0].origin.backend:
+            backends = sorted(backends, key=lambda backend: backend.name != wish)
+        accepted: dict[str, Route] = {}
+        for backend in backends:
+            try:
+                accepted[backend.name] = self._with_copies(backend, region, places)
+            except Unsupported as refusal:
+                declined[backend.name] = str(refusal)
+            if accepted and not self.target.is_tuning:
+                break
+        if not accepted:
+            return None
+        route = self._quickest(accepted)
+        for node in graph.nodes:
+            declined |= self.left_out.get(node, {})
+        route.own.declined = {name: why for name, why in declined.items() if name not in accepted}
+        return route
+
+    def _quickest(self, accepted: dict[str, Route]) -> Route:
+        """The first choice or, when tuning, the winner among every backend's kernels."""
+        routes = dict(accepted)
+        for name, (own, steps) in accepted.items() if self.target.is_tuning else ():
+            for number, kernel in enumerate(own.kernel.alternatives(), 2):
+                other = replace(own, kernel=kernel, timings={})
+                routes[f"{name} {number}"] = Route(other, [other if s is own else s for s in steps])
+        if len(routes) == 1:
+            return next(iter(routes.values()))
+        seconds = tuning.timings({name: each.steps for name, each in routes.items()}, self.target)
+        winner = routes[min(seconds, key=seconds.__getitem__)]
+        winner.own.timings = seconds
+        return winner
+
+    def _with_copies(self, backend: Backend, region: Region, places: Places) -> Route:
+        graph = region.graph
+        try:
+            return Route(own := self._step(backend, region, places), [own])
+        except Unsupported as refusal:
+            if not (awkward := [value for value in places if value in refusal.unless_dense]):
+                raise
+        dense = {v: Place(Value(v.shape, v.dtype), dense_strides(v.shape)) for v in awkward}
+        moved, origin = {**places, **dense}, graph.nodes[0].origin
+        steps = [own := self._step(backend, self._region(graph, moved), moved)]
+        for value, stand_in in dense.items():
+            if value in graph.inputs:
+                steps = self._copy(value, places[value], stand_in, origin) + steps
+            else:
+                steps += self._copy(value, stand_in, places[value], origin)
+        return Route(own, steps)
+
+    def _copy(self, value: Value, source: Place, target: Place, origin: Origin) -> list[Step]:
+        copy = Value(value.shape, value.dtype)
+        graph = Graph((value,), (copy_node(value, copy, origin),), (copy,))
+        return self._copies(graph, {value: source, copy: target})
+
+    def _copies(self, graph: Graph, places: Places) -> list[Step]:
+        declined: dict[str, str] = {}
+        if route := self._offer_graph(graph, places, declined):
+            return route.steps
+        raise Unsupported(f"it needs a copy, which no backend makes: {declined}")
+
+    def _step(self, backend: Backend, region: Region, places: Places) -> Step:
+        target, graph = self.target, region.graph
+        if backend.device_type != target.info.type:
+            raise Unsupported(
+                f"it runs on {backend.device_type}, and the arrays are on {target.info.type}"
+            )
+        offer = Offer(backend.name, structure_of(region))
+        drawback = self._kernels.get(backend, region, offer).drawback
+        is_wanted = backend.name in (graph.nodes[0].origin.backend, *target.preferred)
+        if drawback and not (is_wanted or target.is_tuning):
+            raise Unsupported(drawback)
+        kernel = self._kernels.get(backend, region, offer, load=True)
+        inputs, outputs = ([places[v] for v in values] for values in (graph.inputs, graph.outputs))
+        return Step(offer, region, kernel, inputs, outputs)
+
+
+def _require_named_backends_ran(steps: list[Step]) -> None:
+    ran = {(node.origin, step.backend) for step in steps for node in step.nodes}
+    for step in steps:
+        for origin in (node.origin for node in step.nodes):
+            if origin.backend and (origin, origin.backend) not in ran:
+                raise Unsupported(
+                    f"{origin.name} cannot run on {origin.backend!r}: it has no kernel that "
+                    f"only copies or casts. Backends that can: {step.backend}."
+                )

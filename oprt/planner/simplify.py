@@ -1,0 +1,112 @@
+"""Rewrites that save work, or help fusion. Tracing has already dropped repeated work."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+
+from oprt.graph.ir import Graph, Node, Scalar, Value
+from oprt.graph.primitives import Broadcast, Reduction, Reshaping, View, expanded, filled
+from oprt.graph.tracing import Values, current_trace, inline, repeat, rewritten
+from oprt.layout import Shape
+
+
+def simplified(graph: Graph, is_claimed: Callable[[Node], bool]) -> Graph:
+    def rewrite(node: Node, inputs: Values) -> Values:
+        return (repeat if node.body and is_claimed(node) else _simplify)(node, inputs)
+
+    return rewritten(graph, rewrite)
+
+
+def _simplify(node: Node, inputs: Values) -> Values:
+    with current_trace().within(node.origin):
+        if node.pointwise:
+            return _pointwise(node, inputs)
+        if simpler := _by_own_rule(node, inputs):
+            return simpler
+        if isinstance(node.op, View):
+            return (_view(node, inputs[0]),)
+        if isinstance(node.op, Reduction):
+            return (_reduction(node, node.op, inputs[0]),)
+        return repeat(node, inputs)
+
+
+def _by_own_rule(node: Node, inputs: Values) -> Values | None:
+    rule = node.op.simplification_rule
+    return None if rule is None or (result := rule(node, *inputs)) is None else (result,)
+
+
+def _source(value: Value, kind: type[View]) -> Value:
+    """The input of the view of this kind that makes `value`, or else `value` itself."""
+    producer = current_trace().producers.get(value)
+    return producer.inputs[0] if producer and type(producer.op) is kind else value
+
+
+def _expanded(value: Value, shape: Shape) -> Value:
+    return expanded(_source(value, Broadcast), shape)
+
+
+def _reshaped(value: Value, shape: Shape) -> Value:
+    result: Value = _source(value, Reshaping).reshape(shape)
+    return _expanded(value, shape) if isinstance(value, Scalar) else result
+
+
+def _pointwise(node: Node, inputs: Values) -> Values:
+    """Broadcast after the op, not before, so that the smaller operands can fuse with it."""
+    narrow = tuple(_source(value, Broadcast) for value in inputs)
+    if all(map(operator.is_, narrow, inputs)):
+        return _by_own_rule(node, inputs) or _before_reshape(node, inputs) or repeat(node, inputs)
+    if node.body:  # On narrower inputs, its outputs may no longer have one shape.
+        return inline(node.body, inputs, _simplify)
+    narrow = tuple(
+        new if new is old else new.astype(old.dtype)
+        for new, old in zip(narrow, inputs, strict=True)
+    )
+    (result,) = _by_own_rule(node, narrow) or repeat(node, narrow)
+    return (_expanded(result, node.outputs[0].shape),)
+
+
+def _before_reshape(node: Node, inputs: Values) -> Values | None:
+    """Work in the shape that an operand was computed in, so as to share its kernel."""
+    shape = node.outputs[0].shape
+    for value in inputs:
+        source = _source(value, Reshaping)
+        producer = current_trace().producers.get(source)
+        if source is value or value.shape != shape or producer is None:
+            continue
+        only_unit_axes = [n for n in shape if n != 1] == [n for n in source.shape if n != 1]
+        is_a_layer = producer.inputs[-1].ndim == 2 and shape[-1:] == source.shape[-1:]
+        fuses = producer.pointwise or isinstance(producer.op, Reduction)
+        if not (fuses or (producer.op.takes_epilogue and (only_unit_axes or is_a_layer))):
+            continue
+        unchanged = [(), *[shape[-1:]] * (shape[-1:] == source.shape[-1:])]
+        if all(x.shape == shape or x.shape in unchanged for x in inputs):
+            moved = tuple(
+                x if x.shape != shape or isinstance(x, Scalar) else _reshaped(x, source.shape)
+                for x in inputs
+            )
+            if not any(x.weak and not isinstance(x, Scalar) for x in (*inputs, *moved)):
+                results = repeat(node, moved)
+                # A formula with an output that ignores those operands is no longer one loop.
+                if all(result.shape == source.shape for result in results):
+                    return tuple(_reshaped(result, shape) for result in results)
+    return None
+
+
+def _view(node: Node, x: Value) -> Value:
+    shape = node.outputs[0].shape
+    if isinstance(scalar := _source(x, Broadcast), Scalar):
+        return _expanded(scalar, shape)
+    if isinstance(node.op, Broadcast | Reshaping):
+        return (_expanded if isinstance(node.op, Broadcast) else _reshaped)(x, shape)
+    return repeat(node, (x,))[0]
+
+
+def _reduction(node: Node, op: Reduction, x: Value) -> Value:
+    """Backends see only reductions that reduce something, and that keep their axes."""
+    (result,) = node.outputs
+    if not x.size:
+        return filled(result.shape, result.dtype, op.start(result.dtype))
+    axes = tuple(axis for axis in node.attributes["axis"] if x.shape[axis] > 1)
+    total = op.emit(x, axis=axes, keepdims=True) if axes else x.astype(result.dtype)
+    return _reshaped(total, result.shape)
