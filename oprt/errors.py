@@ -4,6 +4,11 @@ import difflib
 import importlib.util
 from collections.abc import Iterable
 
+FORKED = (
+    "CUDA was started before this process was forked, and a child cannot use it. Start workers "
+    'with multiprocessing.get_context("spawn").'
+)
+
 
 class OprtError(Exception):
     """The base of all oprt errors."""

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from oprt.api.run_op import evaluate
 from oprt.arrays.devices import current_stream, default_device, device_name
 from oprt.arrays.lookup import HOST, library_of
 from oprt.arrays.tensor import Tensor, allocate, copied, moved
 from oprt.dtypes import as_result_dtype
+from oprt.graph import seam
 from oprt.graph.registry import builtins
 from oprt.layout import checked_shape, dense_strides, may_overlap_itself
 from oprt.specs import ArraySpec
@@ -36,7 +36,9 @@ def asarray(x: Any, dtype: Any = None, device: Any = None) -> Tensor:
         )
     wanted = tensor._spec.dtype.widened if dtype is None else as_result_dtype(dtype)
     if wanted is not tensor._spec.dtype:
-        tensor = evaluate(builtins["Cast"], (tensor,), {"dtype": wanted}, None, None, None)
+        tensor = seam.evaluator.run(
+            builtins["Cast"], (tensor,), {"dtype": wanted}, None, None, None
+        )
     return tensor
 
 

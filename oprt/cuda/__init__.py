@@ -9,15 +9,11 @@ import threading
 import warnings
 from typing import TYPE_CHECKING
 
-from oprt.errors import DeviceError
+from oprt.errors import FORKED, DeviceError
 
 if TYPE_CHECKING:
     from oprt.cuda.device import Gpu
 
-FORKED = (
-    "CUDA was started before this process was forked, and a child cannot use it. Start workers "
-    'with multiprocessing.get_context("spawn").'
-)
 _NOT_INITIALIZED = 3  # What cuInit returns in such a child.
 OLDEST_CAPABILITY = (8, 0)
 

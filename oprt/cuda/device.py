@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import os
 import sys
 import threading
 import weakref
@@ -12,7 +13,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from cuda import core
 from cuda.bindings import driver
 
-from oprt import cuda
 from oprt.cuda import capturing
 from oprt.cuda.handles import LEGACY_STREAM, PER_THREAD_STREAM, stream_key
 from oprt.cuda.pool import Pool
@@ -25,6 +25,7 @@ class Gpu:
     def __init__(self, index: int) -> None:
         self.index, self.name = index, f"cuda:{index}"
         self.core = core.Device(index)
+        self._process = os.getpid()
         self.is_alone = checked(driver.cuDeviceGetCount()) == 1
         self._context = int(checked(driver.cuDevicePrimaryCtxRetain(index)))
         self.info = DeviceInfo(
@@ -46,7 +47,7 @@ class Gpu:
 
     def is_running(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> bool:
         """Not as Python exits, nor in a forked child. A finalizer must ask before it calls CUDA."""
-        return not is_finalizing() and cuda.started.get(self.name) is self
+        return not is_finalizing() and os.getpid() == self._process
 
     def activate(self) -> int:
         """Make this GPU current, and return the context to `restore`, or 0 if there is none."""

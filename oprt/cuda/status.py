@@ -7,8 +7,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from oprt.cuda import FORKED
-from oprt.errors import DeviceError
+from oprt.errors import FORKED, DeviceError
 
 
 def checked(result: tuple[Any, ...]) -> Any:
