@@ -128,8 +128,9 @@ def read_as(scalar: Scalar, dtype: DType) -> Scalar:
     )
 
 
-def copy_node(source: Value, target: Value, origin: Origin) -> Node:
-    return Node(builtins["Identity"], (source,), ("x",), {}, (target,), None, True, origin)
+def copy_node(source: Value, target: Value, origin: Origin | None) -> Node:
+    op = builtins["Identity"]
+    return Node(op, (source,), ("x",), {}, (target,), None, True, origin or Origin(op.name))
 
 
 def expanded(value: Value, shape: Shape) -> Value:

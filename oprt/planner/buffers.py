@@ -8,7 +8,7 @@ from collections.abc import Container, Sequence
 from oprt.graph.ir import Value
 from oprt.planner.steps import Step
 
-GRANULE = 256  # What cuBLASLt asks of its workspace.
+GRANULE = 256  # The alignment that libraries ask of a workspace.
 
 
 class Arena:

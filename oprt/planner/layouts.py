@@ -125,7 +125,7 @@ class Placement:
         self._computed.update(node.outputs)
         self.nodes.append(node)
 
-    def _copy(self, value: Value, origin: Origin, layout: Layout | None = None) -> Value:
+    def _copy(self, value: Value, origin: Origin | None, layout: Layout | None = None) -> Value:
         copy = Value(value.shape, value.dtype)
         if layout:
             self._imposed[copy] = layout
@@ -134,7 +134,7 @@ class Placement:
 
     def _deliver(self, value: Value, out: Layout | None) -> Value:
         if not self._can_deliver(value, out):
-            value = self._copy(value, self._origins.get(value) or Origin("Identity"), out)
+            value = self._copy(value, self._origins.get(value), out)
         root = self.places[value].root
         self._computed.remove(root)  # No second output may share it.
         if out:
