@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 import inspect
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
@@ -28,7 +27,7 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 Kind = TypeVar("Kind", bound="Op")
 
 
-class Op(abc.ABC):
+class Op:  # No ABC, which would slow the planner's many `isinstance` tests.
     """A named operation. Calling it runs it or, inside a formula, records it."""
 
     # Traits: all that the planner and the transforms know of an op, beside its class.
@@ -122,8 +121,8 @@ class Op(abc.ABC):
         """Record `node` again, on inputs of other shapes."""
         return self._record(binding)
 
-    @abc.abstractmethod
-    def _record(self, binding: Binding) -> Values: ...
+    def _record(self, binding: Binding) -> Values:
+        raise NotImplementedError
 
     def _call_function(self, binding: Binding) -> Any:
         positional, keywords = self.schema.arguments(binding)

@@ -130,15 +130,13 @@ def _epilogue(region: Region) -> LoopNest:
             node = copy_node(sums[-1], result, node.origin)
         nodes.append(node)
 
-    def reading(inputs: list[Value]) -> LoopNest:
-        formula = Graph(tuple(inputs), tuple(nodes), graph.outputs)
-        return LoopNest.of(replace(region, graph=formula, layouts=layouts))
-
-    whole = reading([*sums, *graph.inputs])
-    used = whole.inputs_for([value for sweep in whole.sweeps for value in sweep.values])
-    if used[: len(sums)] != sums:
+    formula = Graph((*sums, *graph.inputs), tuple(nodes), graph.outputs)
+    nest = LoopNest.of(replace(region, graph=formula, layouts=layouts))
+    used = tuple(nest.inputs_for([value for sweep in nest.sweeps for value in sweep.values]))
+    if used[: len(sums)] != tuple(sums):
         raise Unsupported("the formula does not use the matmul")
-    return reading(used)
+    region = replace(nest.region, graph=replace(formula, inputs=used))
+    return replace(nest, region=region, graph=replace(nest.graph, inputs=used))
 
 
 def _matrix(region: Region, value: Value, shape: Shape) -> Matrix:
