@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from oprt.api.torch_hooks import intercept, is_being_compiled, without_gradients
@@ -14,9 +17,8 @@ from oprt.graph import seam
 from oprt.graph.ir import frozen
 from oprt.graph.op import Op
 from oprt.graph.registry import get_op, visible
-from oprt.picking import picker
 from oprt.planner.explanation import Explanation
-from oprt.runtime.caches import op_programs as _known
+from oprt.runtime.caches import latest_op_calls, op_programs
 from oprt.runtime.dispatch import explain, run
 from oprt.runtime.program import OpProgram
 from oprt.settings import this_thread
@@ -56,17 +58,21 @@ def evaluate(
         return (call if out is None else call_between_graphs)(
             op._token, inputs, {**keywords, "backend": backend, "device": device, "out": out}
         )
-    arguments = (*inputs, *keywords.values()) if keywords else inputs
-    try:
-        form = _known[
-            (op, backend, len(inputs), *keywords) if keywords else (op, backend, len(inputs))
-        ]
-        if (program := form.program) is None:
-            program = _known[form, frozen(form.static_in(arguments))]
-            arguments = form.operands_in(arguments)
-    except (KeyError, TypeError):
-        program, arguments = program_for(op, inputs, keywords, backend)
-    results = run(program, arguments, device, () if out is None else _as_several(out), intercept)
+    # Most calls are written like the op's last one, and that is quicker to confirm than to look up.
+    program, last = None, latest_op_calls.get(op)
+    if last and last.positional == len(inputs) and last.named == len(keywords):
+        try:
+            program, operands = last.program, inputs[: last.inputs]
+            for at, value in last.static:
+                if (keywords[at] if type(at) is str else inputs[at]) is not value:
+                    program = None
+            for at in last.operands:
+                operands += (keywords[at] if type(at) is str else inputs[at],)
+        except KeyError:
+            program = None
+    if program is None or program.backend != backend:
+        program, operands = program_for(op, inputs, keywords, backend)
+    results = run(program, operands, device, () if out is None else _as_several(out), intercept)
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -88,45 +94,65 @@ def _as_several(out: Any) -> Sequence[Any]:
     return out if isinstance(out, tuple) and out else (out,)
 
 
-class _Form:
-    """One way to write a call of an op: which arguments are operands, and which shape its graph."""
+@dataclass(slots=True)
+class _CallPattern:
+    """One way to write a call of an op. Each argument is at a position or at a keyword."""
 
-    def __init__(self, count: int, static: Sequence[int]) -> None:
-        self.operands_in = picker([at for at in range(count) if at not in static])
-        self.static_in = picker(static)
-        self.program: OpProgram | None = None  # If no argument shapes the graph.
+    program: OpProgram
+    positional: int | None  # None if the arguments' identities would not confirm the pattern.
+    named: int
+    inputs: int  # Those of the positional arguments that are not attributes.
+    static: list[tuple[Any, Any]]  # Where each attribute that shapes the graph is, and its value.
+    operands: list[Any]  # Where the rest are.
 
 
 def program_for(
-    op: Op, inputs: tuple[Any, ...], keywords: dict[str, Any], backend: str | None
+    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], backend: str | None
 ) -> tuple[OpProgram, tuple[Any, ...]]:
-    """The program, and its operands. `evaluate` finds both at once the next time."""
-    schema, written = op.schema, (op, backend, len(inputs), *keywords)
-    static: dict[str, Any] = {}
+    """The program, and its operands."""
+    schema, static = op.schema, {}
     try:
-        inputs, keywords = schema.attributes_by_name(inputs, keywords)
+        inputs, keywords = operands, _ = schema.attributes_by_name(args, kwargs)
         for name, value in keywords.items():
-            if (attribute := schema.attributes.get(name)) is None:
-                schema.require_known(name)
-            elif attribute.kind is not float:
-                static[name] = attribute.checked(value)
+            if name in schema.attributes and schema.attributes[name].kind is not float:
+                static[name] = value
+            else:
+                operands += (value,)
+        key = (op, backend, len(kwargs), len(inputs), *keywords, *map(frozen, static.values()))
+        try:
+            pattern = op_programs[key]
+        except (KeyError, TypeError):
+            names = [name for name in keywords if name not in static]
+            program = _checked_program(op, len(inputs), names, static, backend)
+            moved = (name for name in keywords if name not in kwargs)
+            at = {name: place for place, name in enumerate(moved, len(inputs))}
+            places = [(at.get(name, name), value) for name, value in static.items()]
+            pattern = _CallPattern(
+                program, None, len(kwargs), len(inputs), places, [at.get(n, n) for n in names]
+            )
+            with contextlib.suppress(TypeError):  # An array has no key, and a list may be changed.
+                op_programs.add(key, pattern)
+                hash(tuple(static.values()))
+                pattern.positional = None if schema.by_position and schema.variadic else len(args)
     except OprtError as error:
         error.within(op.name)
         raise
+    latest_op_calls.add(op, pattern)
+    return pattern.program, operands
+
+
+def _checked_program(
+    op: Op, inputs: int, names: list[str], static: dict[str, Any], backend: str | None
+) -> OpProgram:
+    for name in names:
+        op.schema.require_known(name)
+    static = {name: op.schema.attributes[name].checked(value) for name, value in static.items()}
+    static |= {name: copy.deepcopy(x) for name, x in static.items() if isinstance(x, list | dict)}
     if backend is not None:
         get_backend(backend)
-    names = [name for name in keywords if name not in static]
-    key = (op, backend, (frozen(static), len(inputs)), *names)
-    program = _known.find_or_add(key, lambda: OpProgram(op, names, static, backend))
-
-    if not (schema.by_position and schema.variadic):  # Its operands may come in a list.
-        places = [at for at, name in enumerate(keywords, len(inputs)) if name in static]
-        form = _known.find_or_add(written, lambda: _Form(len(inputs) + len(keywords), places))
-        if not static:
-            form.program = program
-        elif all(static[name] is keywords[name] for name in static):
-            _known.add((form, frozen(list(static.values()))), program)
-    return program, (*inputs, *map(keywords.__getitem__, names))
+    key = (op, backend, (frozen(static), inputs), *names)
+    program: OpProgram = op_programs.find_or_add(key, lambda: OpProgram(op, names, static, backend))
+    return program
 
 
 class _Evaluator:

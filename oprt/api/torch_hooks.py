@@ -8,33 +8,31 @@ from typing import Any
 from oprt.runtime.program import Program
 
 
-def _is_dynamo_loaded() -> bool:
-    return "torch._dynamo" in sys.modules
+class _LoadedModules:
+    """`sys.modules` as attributes. torch.compile would copy the dict, and fail at an import."""
+
+    torch: Any = None
 
 
-# As `assume_constant_result` marks it. torch.compile would copy sys.modules, and fail at an import.
-vars(_is_dynamo_loaded)["_dynamo_marked_constant"] = True
+_loaded = _LoadedModules()
+_loaded.__dict__ = sys.modules
 
 
 def is_being_compiled() -> bool:
     """Whether torch.compile is reading this code, rather than Python running it."""
-    if not _is_dynamo_loaded():
-        return False
-    import torch
-
-    return bool(torch.compiler.is_dynamo_compiling())
+    compiler = getattr(_loaded.torch, "compiler", None)  # Another thread may be importing torch.
+    return compiler is not None and compiler.is_dynamo_compiling()
 
 
 def intercept(program: Program, operands: Sequence[Any], device: Any) -> Any:
     """For `dispatch.run`."""
-    kind = getattr(sys.modules.get("torch"), "Tensor", ())
+    kind = getattr(_loaded.torch, "Tensor", ())
     if not any(isinstance(each, kind) for each in operands):
-        return None
+        return program
     from oprt.torch import autograd
 
     return autograd.intercept(program, operands, device)
 
 
 def without_gradients() -> contextlib.AbstractContextManager[Any]:
-    torch = sys.modules.get("torch")
-    return torch.no_grad() if torch else contextlib.nullcontext()
+    return _loaded.torch.no_grad() if _loaded.torch else contextlib.nullcontext()

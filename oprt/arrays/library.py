@@ -46,7 +46,7 @@ class NativeLibrary(Library):
     @staticmethod
     @abc.abstractmethod
     def describe(array: Any) -> tuple[Hashable, int]:
-        """A key for all that `view` reads, and the address. This runs at every call."""
+        """A key for all that `view` reads, and the address."""
 
     def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
         """A quicker test than `describe` for arrays just like these, if the library has one."""
@@ -65,7 +65,9 @@ class TensorLibrary(NativeLibrary):
     def describe(array: Tensor) -> tuple[Hashable, int]:
         return (array._spec, array._stream), array._address
 
-    def recogniser(self, arrays: Sequence[Tensor]) -> Recogniser:
+    def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
+        if any(type(array) is not Tensor for array in arrays):
+            return None
         expected = [(array._spec, array._stream) for array in arrays]
 
         def recognise(arrays: Sequence[Any]) -> list[int] | None:

@@ -9,6 +9,7 @@ import torch
 from torch.autograd import forward_ad
 
 from oprt import cuda
+from oprt.arrays import torch_internals as internals
 from oprt.arrays.devices import CPU, device_name
 from oprt.arrays.library import Allocator, NativeLibrary, Recogniser, foreign_spec
 from oprt.arrays.tensor import Tensor
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from oprt.cuda.streams import Stream
 
 
-_PROXY = torch._C._TorchDispatchModeKey.PROXY
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _LOWEST_GPU_ADDRESS = 2**32  # Anything less is an offset from no storage.
 
@@ -31,7 +31,7 @@ def _has_plain_storage(array: Any) -> bool:
     if array.layout is not torch.strided or array.is_nested or hasattr(array, "__tensor_flatten__"):
         return False
     try:
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_torch_function():
             return bool(array.untyped_storage().data_ptr() or not array.numel())
     except RuntimeError:
         return False
@@ -40,11 +40,6 @@ def _has_plain_storage(array: Any) -> bool:
 def _autocast_state() -> Hashable:
     kinds = ("cpu", "cuda")
     return tuple(torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k) for k in kinds)
-
-
-def _is_recorded() -> bool:
-    """By torch.jit.trace or make_fx, which would see our allocations and none of our kernels."""
-    return bool(torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY))
 
 
 class TorchLibrary(NativeLibrary):
@@ -62,33 +57,51 @@ class TorchLibrary(NativeLibrary):
             (type(array) in PLAIN_TYPES and address >= _LOWEST_GPU_ADDRESS)
             or _has_plain_storage(array),
             array.requires_grad and torch.is_grad_enabled(),
-            array.is_neg() or _is_recorded(),
-            torch._C._is_any_autocast_enabled() and _autocast_state(),
-            forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None,
-            # The public current_stream() builds an object, which takes twenty times as long.
-            array.is_cuda and torch._C._cuda_getCurrentRawStream(device.index),
+            array.is_neg() or internals.is_recorded(),
+            internals.is_any_autocast_enabled() and _autocast_state(),
+            internals.dual_level() >= 0 and forward_ad.unpack_dual(array).tangent is not None,
+            array.is_cuda and internals.current_stream_handle(device.index),
         )
         return key, address
 
     def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
-        if not all(x.is_cuda and x.numel() and not x.data_ptr() % 16 for x in arrays):
+        """torch's guards check types, devices, layouts, flags and the thread's dispatch keys.
+
+        Those keys show autocast, tracing and transforms, but not modes such as make_fx's.
+        """
+        # The guards refuse a tensor that comes twice.
+        if not internals.TensorGuards or len(set(map(id, arrays))) < len(arrays):
             return None
-        # What torch.compile checks its own inputs with: types, devices, layouts and flags, in C++.
-        sizes, strides = [list(x.shape) for x in arrays], [list(x.stride()) for x in arrays]
-        guards = torch._C._dynamo.guards.TensorGuards
-        matches = guards(*arrays, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
-        address_of, stream_of = torch.Tensor.data_ptr, torch._C._cuda_getCurrentRawStream
-        index, needs_no_grad = arrays[0].device.index, any(x.requires_grad for x in arrays)
-        stream = stream_of(index)
+        if not all(isinstance(x, torch.Tensor) and not x.data_ptr() & 15 for x in arrays):
+            return None
+        matches = internals.TensorGuards(
+            *arrays,
+            dynamic_dims_sizes=[list(x.shape) for x in arrays],
+            dynamic_dims_strides=[list(x.stride()) for x in arrays],
+        ).check
+        address_of, is_grad_enabled = torch.Tensor.data_ptr, torch.is_grad_enabled
+        stream_of, dual_level = internals.current_stream_handle, internals.dual_level
+        gpu, requires_grad = arrays[0].device.index, any(x.requires_grad for x in arrays)
+        stream = stream_of(gpu) if arrays[0].is_cuda else None
+        autocast = internals.is_any_autocast_enabled() and _autocast_state()
+        grad_mode, has_mode = is_grad_enabled(), internals.may_have_dispatch_mode
 
         def recognise(arrays: Sequence[Any]) -> list[int] | None:
-            if not matches(*arrays) or stream_of(index) != stream or forward_ad._current_level >= 0:
-                return None
-            if (needs_no_grad and torch.is_grad_enabled()) or _is_recorded():
+            if (
+                not matches(*arrays)
+                or (stream is not None and stream_of(gpu) != stream)
+                or (requires_grad and is_grad_enabled() is not grad_mode)
+                or (autocast and _autocast_state() != autocast)
+                or (has_mode() and internals.is_recorded())
+                or dual_level() >= 0
+            ):
                 return None
             addresses = []
             for array in arrays:
-                if (address := address_of(array)) & 15 or address < _LOWEST_GPU_ADDRESS:
+                address = address_of(array)
+                if address & 15 or not (
+                    address >= _LOWEST_GPU_ADDRESS or _has_plain_storage(array)
+                ):
                     return None
                 addresses.append(address)
             return addresses
@@ -96,7 +109,7 @@ class TorchLibrary(NativeLibrary):
         return recognise
 
     def view(self, array: Any) -> Tensor:
-        if torch._C._functorch.is_legacy_batchedtensor(array):
+        if internals.is_batched_by_autograd(array):
             raise ArgumentValueError(
                 "torch.autograd's is_grads_batched and vectorize are not supported. "
                 "Use torch.vmap or torch.func.jacrev."
@@ -109,7 +122,7 @@ class TorchLibrary(NativeLibrary):
                 "follows only ops and jitted functions, with no out=. "
                 "Pass x.detach(), or call under torch.no_grad()."
             )
-        if _is_recorded():
+        if internals.is_recorded():
             raise ArgumentValueError(
                 "torch cannot trace a call on real tensors. Use torch.compile."
             )
@@ -147,10 +160,8 @@ class TorchLibrary(NativeLibrary):
 
         if stream is None:
             return allocate
-        # What torch.compile's own wrappers call. It skips the dispatcher, and takes half the time.
-        empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda
-        current_gpu, index = torch._C._cuda_getDevice, device.index
-        is_alone = stream.gpu.is_alone
+        empty_on_current_gpu, current_gpu = internals.empty_on_current_gpu, internals.current_gpu
+        index, is_alone = device.index, stream.gpu.is_alone
         return allocate_on_gpu
 
     def note_write(self, array: Any) -> None:

@@ -45,20 +45,22 @@ class LruCache(BoundedCache[K, V]):
         return min(entries.items(), key=lambda entry: self._last_use.get(id(entry[1]), 0))[0]
 
 
-# Each key of these four begins with a program.
+# Each key of these five begins with a program.
 traces: LruCache[Any, Traced] = LruCache(1024)
 plans: LruCache[Any, Any] = LruCache(1024)
 executables: LruCache[Any, Any] = LruCache(1024)
+executables_by_shapes: LruCache[Any, Any] = LruCache(1024)  # Guesses, to be confirmed.
 derived_programs: LruCache[Any, Any] = LruCache(4096)
 # Programs are compared by identity, so each must be made once.
 op_programs: LruCache[Any, Any] = LruCache(4096)
 graph_programs: LruCache[Any, Any] = LruCache(256)
+latest_op_calls: BoundedCache[Any, Any] = BoundedCache(1024)
 # The scratch memory that all of a stream's CUDA graphs share.
 arenas: dict[Stream, Any] = {}
 # Not a WeakSet, which cannot be listed while another thread adds to it.
 with_fast_path: weakref.WeakKeyDictionary[Program, None] = weakref.WeakKeyDictionary()
 
-_BY_PROGRAM = (traces, plans, executables, derived_programs)
+_BY_PROGRAM = (traces, plans, executables, executables_by_shapes, derived_programs)
 
 
 def _close_fast_paths(is_stale: Callable[[Program], bool] = bool) -> None:
@@ -68,7 +70,7 @@ def _close_fast_paths(is_stale: Callable[[Program], bool] = bool) -> None:
 
 
 def forget_all() -> None:
-    for cache in (*_BY_PROGRAM, op_programs, graph_programs, arenas):
+    for cache in (*_BY_PROGRAM, op_programs, graph_programs, latest_op_calls, arenas):
         cache.clear()
     _close_fast_paths()
 
@@ -83,8 +85,9 @@ def forget_programs(programs: Iterable[Program]) -> None:
 
 def forget_streams(streams: set[Stream]) -> None:
     if streams:
-        stale = {key for key, each in dict.copy(executables).items() if each.streams & streams}
-        executables.drop(stale.__contains__)
+        for cache in (executables, executables_by_shapes):
+            stale = {key for key, each in dict.copy(cache).items() if each.streams & streams}
+            cache.drop(stale.__contains__)
         for stream in streams:
             arenas.pop(stream, None)
         _close_fast_paths()

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import abc
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from oprt.arrays.library import Recogniser
+import numpy as np
+
+from oprt.arrays.library import NativeLibrary, Recogniser
 from oprt.arrays.lookup import TENSORS
 from oprt.arrays.tensor import Tensor
 from oprt.cuda.handles import LEGACY_STREAM
 from oprt.dtypes import DType
-from oprt.graph.ir import Parameters
+from oprt.graph.ir import Parameters, Scalar
+from oprt.graph.primitives import read_as
 from oprt.picking import picker
 from oprt.planner.plan import Numbers, Plan, VetoError
 from oprt.planner.steps import Offer
 from oprt.runtime import cuda_graphs
 from oprt.runtime.debug import run_checked
 from oprt.runtime.overlap import OverlapCheck
-from oprt.runtime.program import NUMBERS, naming
+from oprt.runtime.program import naming
 from oprt.runtime.signature import Signature, Vetoes
 from oprt.settings import this_thread
 from oprt.specs import ArraySpec
@@ -27,8 +31,45 @@ if TYPE_CHECKING:
     from oprt.cuda.streams import Stream
 
 
-class Executable:
+class Runnable(abc.ABC):
+    """What is kept for one signature: an executable, or a framework's wrapper of one."""
+
+    is_reusable = True  # Whether it may serve a later call of the same description.
+    streams: set[Stream | None]
+    recognise: Recogniser  # Once it has learnt to.
+
+    def __init__(self, library: NativeLibrary, types: Sequence[object]) -> None:
+        """`types` has each number's class, and anything else for each array."""
+        self._library = library
+        self._numbers = {at: kind for at, kind in enumerate(types) if isinstance(kind, type)}
+        self.numbers_in = picker(list(self._numbers))
+        self.arrays_in = picker([at for at in range(len(types)) if at not in self._numbers])
+
+    def learn_to_recognise(self, operands: Sequence[Any]) -> bool:
+        """Most calls are like an earlier one, and that is quicker to confirm than to describe."""
+        if hasattr(self, "recognise") and self.recognise(operands):
+            return True
+        numbers, arrays_in = list(self._numbers.items()), self.arrays_in
+        if not (recognise_arrays := self._library.recogniser(arrays_in(operands))):
+            return False
+
+        def recognise(operands: Sequence[Any]) -> list[int] | None:
+            for at, kind in numbers:
+                if type(operands[at]) is not kind:
+                    return None
+            return recognise_arrays(arrays_in(operands))
+
+        self.recognise = recognise if numbers else recognise_arrays
+        return True
+
+    @abc.abstractmethod
+    def run(self, addresses: list[int], operands: Sequence[Any]) -> list[Any]:
+        """Take the inputs' and outs' addresses. Give the new arrays, or a function's result."""
+
+
+class Executable(Runnable):
     def __init__(self, signature: Signature, vetoes: Vetoes = ()) -> None:
+        super().__init__(signature.library, signature.types)
         self.signature, self._vetoes = signature, vetoes
         traced, self.plan = signature.prepare(vetoes)
         self.constants = traced.constants
@@ -62,44 +103,39 @@ class Executable:
         self.streams = {*signature.homes, signature.own_stream, stream}
         self._other_streams = [each for each in self.streams if each and each is not stream]
         self._bound: tuple[Parameters | None, Numbers] = (None, [])
-        self.recognise: Recogniser | None = None
         self._fallbacks: dict[Offer, Executable] = {}
         is_plain = len(self._allocators) == 1 and not (self._other_streams or self.constants)
         is_watched = signature.options.is_profiled or signature.options.debug
         # With one GPU, no other's context can be current.
         is_direct = is_plain and stream and stream.gpu.is_alone and not is_watched
         self._sole_launch = self.plan.sole_launch if is_direct else None
+        self._scalars_in = self._scalar_picker() if self._sole_launch else None
         replays = signature.program.replays and cuda_graphs.suits(self.plan, signature.options)
         is_replayed = replays and stream and not is_watched
         self._replay = cuda_graphs.Replay(self.plan, stream) if stream and is_replayed else None
 
-    def learn_to_recognise(self, operands: Sequence[Any]) -> None:
-        """Most calls are like the one before, and that is quicker to confirm than to describe."""
-        numbers = [at for at, operand in enumerate(operands) if type(operand) in NUMBERS]
-        self._arrays_in = picker([at for at in range(len(operands)) if at not in numbers])
-        self._numbers_in = picker(numbers)
-        self._number_types = [type(operands[at]) for at in numbers]
-        self.recognise = self.signature.library.recogniser(self._arrays_in(operands))
+    def _scalar_picker(self) -> Callable[[Parameters], Sequence[Any]] | None:
+        """In place of `Plan.bind`, if the kernel takes the call's floats just as they are.
 
-    def run_if_alike(self, operands: Sequence[Any]) -> list[Any] | None:
-        """The fast path. It gives None for operands that are not just like those it has learnt."""
-        arrays, parameters = operands, ()
-        if self._number_types:
-            arrays, parameters = self._arrays_in(operands), tuple(self._numbers_in(operands))
-            if [*map(type, parameters)] != self._number_types:
-                return None
-        if not (addresses := self.recognise(arrays)):  # type: ignore[misc]
+        A generated kernel refuses none, and rounds them as it packs its arguments.
+        """
+        (step,), count = self.plan.steps, len(self._numbers)
+        places = {
+            read_as(Scalar.parameter(at, float), dtype).key: at
+            for at, kind in enumerate(self._numbers.values())
+            for dtype in (DType.float32, DType.float64)
+            if kind is float
+        }
+        scalars = step.kernel.scalars
+        is_computed = any(each.varies and each.key not in places for each in scalars)
+        if not places or is_computed or self.graph.checks or step.backend != "nvrtc":
             return None
-        bound, numbers = self._bound
-        if self._sole_launch and bound == parameters:
-            try:
-                if not (self._is_captured and self._is_captured()):
-                    array, address = self._allocators[0]()
-                    self._sole_launch(addresses, (address,), numbers[0], 0, self._stream)
-                    return [self.rebuild([array], parameters) if self.rebuild else array]
-            except Exception:  # Such as a thread with no context. `run` mends or reports it.
-                pass
-        return self.run(addresses, parameters, operands)
+        pick = picker([places.get(each.key, at) for at, each in enumerate(scalars, count)])
+        if all(each.varies for each in scalars):
+            return pick
+        with np.errstate(all="ignore"):
+            fixed = tuple(None if each.varies else each.evaluate(()) for each in scalars)
+        return lambda parameters: pick((*parameters, *fixed))
 
     def resolve(self, parameters: Parameters) -> tuple[Executable, Numbers]:
         """The one that can take these numbers, which is this one unless a kernel refuses them."""
@@ -118,16 +154,28 @@ class Executable:
     def run(
         self,
         addresses: list[int],
-        parameters: Parameters,
         operands: Sequence[Any],
         hand_back: Callable[[Any], Any] | None = None,
     ) -> list[Any]:
-        """Take the inputs' and outs' addresses. Give the new arrays, or a function's result."""
+        parameters = tuple(self.numbers_in(operands)) if self._numbers else ()
         bound, numbers = self._bound
+        if (
+            (launch := self._sole_launch)
+            and not hand_back
+            and (self._scalars_in or bound == parameters)
+        ):
+            try:
+                if not (self._is_captured and self._is_captured()):
+                    scalars = self._scalars_in(parameters) if self._scalars_in else numbers[0]
+                    array, address = self._allocators[0]()
+                    launch(addresses, (address,), scalars, 0, self._stream)
+                    return [self.rebuild([array], parameters) if self.rebuild else array]
+            except Exception:  # Such as a thread with no context. Below, it is mended or reported.
+                pass
         if bound != parameters:
             able, numbers = self.resolve(parameters)
             if able is not self:
-                return able.run(addresses, parameters, operands, hand_back)
+                return able.run(addresses, operands, hand_back)
         stream = self._stream
         if self.overlap:
             with naming(self.signature.program):
@@ -142,7 +190,7 @@ class Executable:
             addresses = self._constant_addresses + addresses
             is_captured = self._is_captured and self._is_captured()
             if is_captured or self._other_streams or self._lends_constants:
-                self._launch_with_care(addresses, numbers, [*operands, *results])
+                self._launch_and_retain(addresses, numbers, [*operands, *results])
             else:
                 self._launch(addresses, numbers)
         finally:
@@ -152,8 +200,8 @@ class Executable:
             results = [*map(hand_back, results)]
         return [self.rebuild(results, parameters)] if self.rebuild else results
 
-    def _launch_with_care(self, addresses: list[int], numbers: Numbers, arrays: list[Any]) -> None:
-        """Between other streams, on a lent one, or into the user's CUDA graph."""
+    def _launch_and_retain(self, addresses: list[int], numbers: Numbers, arrays: list[Any]) -> None:
+        """In order with the other streams. A lent stream or a capture keeps what it reads alive."""
         stream, others = self._stream, self._other_streams
         assert stream
         for other in others:

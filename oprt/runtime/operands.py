@@ -36,7 +36,6 @@ class Operands:
             ]
             self._kind, place = self._settle(device)
         library = self._kind if isinstance(self._kind, NativeLibrary) else TENSORS
-        self.have_one_library = len(set(map(type, self._libraries))) == 1
         self.are_native = all(isinstance(each, NativeLibrary) for each in self._libraries)
         stream = chosen_stream(place) or library.current_stream(place)
         self._tensors = [moved(view, place, stream) for view in self._views[: self._input_count]]
@@ -89,8 +88,8 @@ class Operands:
                 )
         addresses = [tensor._address for tensor in self._tensors]
         if not self._outs:
-            return executable.run(addresses, self.parameters, self._tensors, self._kind.hand_back)
-        results = executable.run(addresses, self.parameters, self._tensors)
+            return executable.run(addresses, self.as_tensors, self._kind.hand_back)
+        results = executable.run(addresses, self.as_tensors)
         for at, (out, library) in enumerate(
             zip(self._outs, self._libraries[self._input_count :], strict=True)
         ):

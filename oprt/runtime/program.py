@@ -104,7 +104,7 @@ class Program(abc.ABC):
 
     name: str
     backend: str | None = None
-    # The options of the latest call, and its `Executable.run_if_alike`.
+    # The options of the latest call, and the executable that ran it.
     fast_path: tuple[Any, Any] = (None, None)
     replays = False  # Whether its launches may be captured as a CUDA graph.
     has_structured_results = False  # Whether its traces have a `rebuild`.

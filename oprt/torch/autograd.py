@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -10,90 +9,90 @@ from typing import Any, NoReturn
 import torch
 
 from oprt.api.arrays import asarray
+from oprt.arrays import torch_internals as internals
 from oprt.arrays.devices import device_name
+from oprt.arrays.lookup import library_of
 from oprt.errors import ArgumentValueError
 from oprt.runtime import dispatch
+from oprt.runtime.executable import Executable, Runnable
+from oprt.runtime.operands import Operands
 from oprt.runtime.program import NUMBERS, Program, naming
 from oprt.settings import this_thread
 from oprt.torch import custom_op
-from oprt.torch.programs import Autocast, Flat, Forward, Pinned
-from oprt.torch.work import (
+from oprt.torch.bound_program import (
+    Apply,
+    BoundProgram,
     Tensors,
-    Work,
     autocast_dtype,
     batched,
-    gradients,
+    gradients_by_recomputing,
+    gradients_from_residuals,
     is_plain,
     is_traced,
     needs_torch,
 )
+from oprt.torch.programs import ArraysFirst, Autocast, FixedTrace
 
 
-def intercept(program: Program, operands: Sequence[Any], device: Any) -> Any:
-    """What runs the call, unless torch only lends its memory."""
+def intercept(program: Program, operands: Sequence[Any], device: Any) -> Program | Runnable:
+    """What runs the call or, if torch only lends its memory, the program to run."""
     tensors = [each for each in operands if isinstance(each, torch.Tensor)]
     if dtype := autocast_dtype(tensors[0]):
         program = Autocast.of(program, dtype)
-    if needs_torch(tensors):
-        return _ThroughTorch(program, operands, device)
-    return _UnderAutocast(program, device, all(map(is_plain, tensors))) if dtype else None
+    if not needs_torch(tensors):
+        return program
+    place = tensors[0].device
+    with naming(program):
+        if device is not None and device_name(device) != device_name(place):
+            raise ArgumentValueError(f"device={device!r}, but a tensor is on {place}.")
+        return _ThroughTorch(program, operands, tensors[0])
 
 
-class _Interception:
-    """Stands in the cache for an executable."""
+class _ThroughTorch(Runnable):
+    """On plain tensors, it holds the forward pass's executable, and adds only autograd's node."""
 
-    recognise = None
-    streams: frozenset[Any] = frozenset()
-    is_reusable: bool
+    def __init__(self, program: Program, operands: Sequence[Any], tensor: Any) -> None:
+        types = [type(x) if type(x) in NUMBERS else None for x in program.normalised(operands)]
+        super().__init__(library_of(tensor), types)  # type: ignore[arg-type]
+        self._program, self._device, self.streams = program, tensor.device, set()
+        self._arrays_first = ArraysFirst.of(program, tuple(kind is None for kind in types))
+        self.is_reusable = not internals.are_transforms_active() and all(
+            type(x) is kind if kind else is_plain(x)
+            for x, kind in zip(operands, types, strict=True)
+        )
+        self._forward: tuple[Executable, Program, Any] | None = None
 
+    def run(self, addresses: list[int], operands: Sequence[Any]) -> Any:
+        if not addresses or internals.are_transforms_active():
+            return self._run_on_any_arrays(operands)
+        tensors, numbers = self.arrays_in(operands), tuple(self.numbers_in(operands))
+        executable, program, rebuild = self._forward or self._prepare(tensors, numbers)
+        results = executable.run(addresses, (*tensors, *numbers))
+        outputs = _add_node((self._bound(program, numbers), results), *tensors)
+        return [rebuild(outputs, numbers)] if rebuild else outputs
 
-class _UnderAutocast(_Interception):
-    def __init__(self, program: Program, device: Any, is_reusable: bool) -> None:
-        self._program, self._device, self.is_reusable = program, device, is_reusable
+    def _prepare(self, tensors: Tensors, numbers: Any) -> tuple[Executable, Program, Any]:
+        bound = self._bound(self._arrays_first, numbers)
+        rebuild = self._arrays_first.of_base(bound.types(tensors)).rebuild
+        program = bound.with_residuals(tensors).program
+        with torch.no_grad():
+            executable = dispatch.executable_for(Operands(program, (*tensors, *numbers), None, ()))
+        self.streams, self._forward = executable.streams, (executable, program, rebuild)
+        return self._forward
 
-    def run(self, addresses: Any, parameters: Any, operands: Sequence[Any]) -> Any:
-        return dispatch.run(self._program, operands, self._device)
+    def _run_on_any_arrays(self, operands: Sequence[Any]) -> list[Any]:
+        with naming(self._program):
+            operands = self._program.normalised(operands)
+            tensors = [_as_torch(x, self._device) for x in self.arrays_in(operands)]
+        bound = self._bound(self._arrays_first, tuple(self.numbers_in(operands)))
+        outputs = list(apply(bound, tensors))
+        if not self._program.has_structured_results:
+            return outputs
+        rebuild: Any = self._arrays_first.of_base(bound.types(tensors)).rebuild
+        return [rebuild(outputs, bound.numbers)]
 
-
-class _ThroughTorch(_Interception):
-    """All that does not change between calls on alike operands is worked out once."""
-
-    def __init__(self, program: Program, operands: Sequence[Any], device: Any) -> None:
-        self._program = program
-        self._device = next(x for x in operands if isinstance(x, torch.Tensor)).device
-        with naming(program):
-            if device is not None and device_name(device) != device_name(self._device):
-                raise ArgumentValueError(f"device={device!r}, but a tensor is on {self._device}.")
-            given = [type(x) in NUMBERS or is_plain(x) for x in operands]
-            is_array = tuple(type(x) not in NUMBERS for x in program.normalised(operands))
-        self.is_reusable, self._flat = all(given), Flat.of(program, is_array)
-        self._forward: Forward | None = None
-        self._rebuild: Any = None
-
-    def run(self, addresses: Any, numbers: tuple[Any, ...], operands: Sequence[Any]) -> list[Any]:
-        program = self._program
-        if self.is_reusable and addresses:
-            tensors = [x for x in operands if type(x) not in NUMBERS] if numbers else operands
-        else:
-            with naming(program):
-                operands = program.normalised(operands)
-                tensors = [_as_torch(x, self._device) for x in operands if type(x) not in NUMBERS]
-            numbers = tuple(x for x in operands if type(x) in NUMBERS)
-        work = Work(self._flat, numbers, this_thread.options, program.owner)
-        if self.is_reusable and not torch._C._are_functorch_transforms_active():
-            self._forward = self._forward or _forward_of(work, tensors)
-            results = list(_Call.apply(work, self._forward, *tensors))
-        else:
-            results = list(apply(work, tensors))
-        if not program.has_structured_results:
-            return results
-        self._rebuild = self._rebuild or self._flat.unflattened(work.types(tensors)).rebuild
-        return [self._rebuild(results, numbers)]
-
-
-def _forward_of(work: Work, tensors: Tensors) -> Forward:
-    wanted = tuple(x.requires_grad for x in tensors)
-    return Forward.of(work.program, (work.traced(tensors), wanted, work.options.prefer))
+    def _bound(self, program: Program, numbers: Any) -> BoundProgram:
+        return BoundProgram(program, numbers, this_thread.options, self._program.owner)
 
 
 def _as_torch(array: Any, device: Any) -> Any:
@@ -103,75 +102,76 @@ def _as_torch(array: Any, device: Any) -> Any:
     return torch.from_dlpack(asarray(array, device=device).__dlpack__(copy=True))
 
 
-def apply(work: Work, tensors: Tensors) -> Tensors:
+def apply(bound: BoundProgram, tensors: Tensors) -> Tensors:
     results: Tensors
-    if torch._C._are_functorch_transforms_active():
-        results = _TransformableCall.apply(work, *tensors)
+    if internals.are_transforms_active():
+        results = _TransformableNode.apply(bound, *tensors)
     elif any(map(is_traced, tensors)):
-        results = custom_op.apply(work, tensors)
+        results = custom_op.apply(bound, tensors)
     elif needs_torch(tensors):
-        results = _Call.apply(work, _forward_of(work, tensors), *tensors)
+        bound = bound.with_residuals(tensors)
+        with torch.no_grad():
+            results = bound.run(tensors)
+        results = _Node.apply((bound, results), *tensors)
     else:
-        results = work.run(tensors)
+        results = bound.run(tensors)
     return results
 
 
-class _ReverseOnly(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def jvp(context: Any, *_: Any) -> NoReturn:
-        raise ArgumentValueError(
-            f"{context.work.program.name}: oprt has no forward-mode derivative. Use jacrev."
-        )
+class _Node(torch.autograd.Function):  # type: ignore[misc]
+    """Puts the results of a forward pass that has already run into autograd's graph."""
 
-
-class _Call(_ReverseOnly):
     @staticmethod
-    def forward(context: Any, work: Work, forward: Forward, *tensors: Any) -> tuple[Any, ...]:
-        results = work.run(tensors, forward)
-        context.work, context.program = work, forward
-        context.save_for_backward(*tensors, *results[forward.output_count :])
+    def forward(context: Any, call: tuple[Any, list[Any]], *tensors: Any) -> tuple[Any, ...]:
+        context.bound, results = call
+        count = context.bound.program.output_count
+        context.save_for_backward(*tensors, *results[count:])
         context.set_materialize_grads(False)
-        return tuple(results[: forward.output_count])
+        return tuple(results[:count])
 
     @staticmethod
     def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
-        work, forward, saved = context.work, context.program, context.saved_tensors
-        present = tuple([dy is not None and dy.is_floating_point() for dy in cotangents])
-        given = [*itertools.compress(cotangents, present)]
-        # Residuals hide how they depend on the inputs, which a second derivative must see.
-        if torch.is_grad_enabled() or not all(map(is_plain, given)):
-            pinned = replace(work, program=Pinned.of(work.program, forward.traced))
-            inputs, graph = saved[: len(forward.wanted)], forward.traced.graph
-            return None, None, *gradients(apply, pinned, graph, inputs, forward.wanted, cotangents)
-        backward = forward.backward(present)
-        if not any(backward.gives):
-            return (None,) * (2 + len(backward.gives))
-        found = iter(work.lasting().run([*saved, *given], backward))
-        return None, None, *[next(found) if flag else None for flag in backward.gives]
+        run: Apply = apply if torch.is_grad_enabled() else BoundProgram.run
+        for dy in cotangents:
+            if dy is not None and not is_plain(dy):
+                run = apply
+        saved = context.saved_tensors
+        return None, *gradients_from_residuals(run, context.bound, saved, cotangents)
 
 
-class _TransformableCall(_ReverseOnly):
+_add_node = internals.apply_to_plain_tensors(_Node)
+
+
+class _TransformableNode(torch.autograd.Function):  # type: ignore[misc]
     """The form that `torch.func` needs. It can save only its inputs and its outputs."""
 
     @staticmethod
-    def forward(work: Work, *tensors: Any) -> tuple[Any, ...]:
-        return tuple(apply(work, tensors))
+    def forward(bound: BoundProgram, *tensors: Any) -> tuple[Any, ...]:
+        return tuple(apply(bound, tensors))
 
     @staticmethod
     def setup_context(context: Any, inputs: Any, _: Any) -> None:
-        work, *tensors = inputs
-        traced = work.traced(tensors)
+        bound, *tensors = inputs
+        traced = bound.traced(tensors)
         if not any(map(is_traced, tensors)):  # Whose sizes may yet change.
-            work = replace(work, program=Pinned.of(work.program, traced))
-        context.work, context.graph = work, traced.graph
+            bound = replace(bound, program=FixedTrace.of(bound.program, traced))
+        context.bound, context.graph = bound, traced.graph
         context.save_for_backward(*tensors)
         context.set_materialize_grads(False)
 
     @staticmethod
     def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
         tensors, wanted = context.saved_tensors, context.needs_input_grad[1:]
-        return None, *gradients(apply, context.work, context.graph, tensors, wanted, cotangents)
+        return None, *gradients_by_recomputing(
+            apply, context.bound, context.graph, tensors, wanted, cotangents
+        )
 
     @staticmethod
-    def vmap(_: Any, axes: Any, work: Work, *tensors: Any) -> tuple[Any, int]:
-        return tuple(batched(apply, work, tensors, axes[1:])), 0
+    def jvp(context: Any, *_: Any) -> NoReturn:
+        raise ArgumentValueError(
+            f"{context.bound.program.name}: oprt has no forward-mode derivative. Use jacrev."
+        )
+
+    @staticmethod
+    def vmap(_: Any, axes: Any, bound: BoundProgram, *tensors: Any) -> tuple[Any, int]:
+        return tuple(batched(apply, bound, tensors, axes[1:])), 0

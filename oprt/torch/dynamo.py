@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from oprt.api.trees import flatten_quickly
 from oprt.caching import enrolled
 
 _REASON = {"reason": "an oprt call with out= cannot join a graph"}
@@ -16,13 +16,13 @@ _latest: dict[str, Any] = {}  # torch compiles under a lock.
 
 
 class _NamedTuples:
-    """The types of named tuples, as attributes, by which an outline can name them."""
+    """The types of named tuples, as attributes, by which a treespec can name them."""
 
 
 def call(token: str, args: Any, kwargs: Any) -> Any:
     """A graph's node can give only tensors, so the rest of the result is rebuilt around them."""
     tensors = _tensors_of_call(token, args, kwargs)
-    return _built(_latest_outline(), iter(tensors))
+    return _built(_latest_treespec(), iter(tensors))
 
 
 @torch.compiler.disable(**_REASON if torch.__version__ >= "2.8" else {})  # type: ignore[untyped-decorator]
@@ -35,17 +35,18 @@ def _tensors_of_call(token: str, args: Any, kwargs: Any) -> list[Any]:
     """torch.compile does not read this. It runs it on stand-ins, which reach the custom op."""
     tensors: list[Any] = []
     function = enrolled[token]
-    result = function(*_plain(args), **_plain(kwargs))
-    _latest["outline"] = _outline(result, tensors, function)
-    if any(isinstance(leaf, int | float) for leaf in tree_leaves(result)):
-        for leaf in tree_leaves((args, kwargs)):  # A number may come from a size, so pin them all.
+    args, kwargs = _plain(args), _plain(kwargs)
+    result = function(*args, **kwargs)
+    _latest["treespec"] = _treespec(result, tensors, function)
+    if any(isinstance(leaf, int | float) for leaf in flatten_quickly(result)[0]):
+        for leaf in flatten_quickly((args, kwargs))[0]:  # It may come from any size: pin them all.
             _plain(list(getattr(leaf, "shape", ())))
     return tensors
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _latest_outline() -> Any:
-    return _latest["outline"]
+def _latest_treespec() -> Any:
+    return _latest["treespec"]
 
 
 def _plain(tree: Any) -> Any:
@@ -58,7 +59,7 @@ def _plain(tree: Any) -> Any:
     return kinds[type(tree)](tree) if type(tree) in kinds else tree
 
 
-def _outline(tree: Any, tensors: list[Any], function: Any) -> tuple[Any, ...]:
+def _treespec(tree: Any, tensors: list[Any], function: Any) -> tuple[Any, ...]:
     """A kind, a detail and then the branches, in literals alone."""
     if isinstance(tree, torch.Tensor):
         tensors.append(tree)
@@ -66,7 +67,7 @@ def _outline(tree: Any, tensors: list[Any], function: Any) -> tuple[Any, ...]:
     if not isinstance(tree, dict | list | tuple):
         return "constant", tree
     values = tree.values() if isinstance(tree, dict) else tree
-    branches = [_outline(value, tensors, function) for value in values]
+    branches = [_treespec(value, tensors, function) for value in values]
     if isinstance(tree, dict):
         return "dict", tuple(tree), *branches
     if not hasattr(tree, "_fields"):
@@ -77,14 +78,14 @@ def _outline(tree: Any, tensors: list[Any], function: Any) -> tuple[Any, ...]:
     return "named", name, *branches
 
 
-def _built(outline: tuple[Any, ...], tensors: Iterator[Any]) -> Any:
-    kind, branches = outline[0], [_built(branch, tensors) for branch in outline[2:]]
+def _built(treespec: tuple[Any, ...], tensors: Iterator[Any]) -> Any:
+    kind, branches = treespec[0], [_built(branch, tensors) for branch in treespec[2:]]
     if kind == "tensor":
         return next(tensors)
     if kind == "constant":
-        return outline[1]
+        return treespec[1]
     if kind == "dict":
-        return dict(zip(outline[1], branches, strict=True))
+        return dict(zip(treespec[1], branches, strict=True))
     if kind == "named":
-        return getattr(_NamedTuples, outline[1])(*branches)
+        return getattr(_NamedTuples, treespec[1])(*branches)
     return branches if kind == "list" else tuple(branches)

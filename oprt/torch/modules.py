@@ -11,12 +11,13 @@ from oprt import ops
 from oprt.api.arrays import asarray
 from oprt.api.jit import jit
 from oprt.api.torch_hooks import is_being_compiled
+from oprt.arrays.torch_internals import may_have_forward_hooks
 from oprt.caching import enrolled
 from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
 from oprt.graph.op import Op
 from oprt.graph.registry import get_op
 from oprt.ops.activations import ACTIVATIONS
-from oprt.torch.work import needs_torch
+from oprt.torch.bound_program import needs_torch
 
 
 class Activation(torch.nn.Module):  # type: ignore[misc]
@@ -166,8 +167,7 @@ class FusedLinear(torch.nn.Linear):  # type: ignore[misc]
 
 
 def _is_only_its_op(module: Activation) -> bool:
-    has_hooks = module._forward_hooks or module._forward_pre_hooks
-    return type(module).forward is Activation.forward and not has_hooks
+    return type(module).forward is Activation.forward and not may_have_forward_hooks(module)
 
 
 def _as_module(activation: Any) -> Any:

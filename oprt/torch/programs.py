@@ -64,21 +64,21 @@ class Autocast(Derived[DType]):
         return self.base.trace(types, functools.partial(autocast, self.setting))
 
 
-class Flat(Derived[Flags]):
+class ArraysFirst(Derived[Flags]):
     """Takes the arrays first and then the numbers, and gives a list of arrays.
 
     Its setting says which of the base's operands are arrays.
     """
 
     def trace(self, types: Sequence[OperandType]) -> Traced:
-        return replace(self.unflattened(types), rebuild=None)
+        return replace(self.of_base(types), rebuild=None)
 
-    def unflattened(self, types: Sequence[OperandType]) -> Traced:
+    def of_base(self, types: Sequence[OperandType]) -> Traced:
         arrays, numbers = iter(types), iter(types[sum(self.setting) :])
         return trace_of(self.base, [next(arrays if flag else numbers) for flag in self.setting])
 
 
-class Pinned(Derived[Traced]):
+class FixedTrace(Derived[Traced]):
     """One trace of its base. A new one, after the caches have let go, might be another function."""
 
     def trace(self, types: Sequence[OperandType]) -> Traced:
@@ -86,7 +86,7 @@ class Pinned(Derived[Traced]):
 
 
 class Gradient(Derived[tuple[Flags, Flags]]):
-    """Of a flat program. Cotangents follow the arrays, and it gives the wanted arrays' gradients.
+    """Of an `ArraysFirst` program: the wanted arrays' gradients. Cotangents follow the arrays.
 
     Its setting says which arrays are wanted, and which outputs have a cotangent.
     """
@@ -108,7 +108,7 @@ class Gradient(Derived[tuple[Flags, Flags]]):
 
 
 class Forward(Derived[tuple[Traced, Flags, tuple[str, ...]]]):
-    """One trace of a flat program, which also gives the residuals that `Backward` takes.
+    """One trace of an `ArraysFirst` program, which also gives the residuals that `Backward` takes.
 
     Its setting is that trace, the arrays whose gradients are wanted, and the preferred backends.
     """
@@ -167,7 +167,7 @@ def reached(graph: Graph, outputs: Flags) -> list[bool]:
 
 
 class Batched(Derived[Flags]):
-    """Of a flat program. Its setting says which arrays have a batch as their first axis."""
+    """Of an `ArraysFirst` program. Its setting says which arrays' first axis is a batch."""
 
     def trace(self, types: Sequence[OperandType]) -> Traced:
         flags, examples = self.setting, list(types)

@@ -10,7 +10,7 @@ import torch
 
 from oprt.errors import OprtError
 from oprt.layout import Shape
-from oprt.torch.work import Tensors, Work, example_size
+from oprt.torch.bound_program import BoundProgram, Tensors, example_size
 
 SMALLEST, LARGE = 2, 2**16  # torch pins sizes under 2. Between these, any clamp shows.
 
@@ -35,9 +35,9 @@ def shapes_by(rule: Rule, tensors: Tensors) -> list[list[Any]]:
     ]
 
 
-def size_rule(work: Work, tensors: Tensors) -> Rule:
+def size_rule(bound: BoundProgram, tensors: Tensors) -> Rule:
     """A symbol that fits no rule is pinned, so that another size will compile again."""
-    rule = [list(map(Size, shape)) for shape in _shapes_at(work, tensors, "", 0)]
+    rule = [list(map(Size, shape)) for shape in _shapes_at(bound, tensors, "", 0)]
     symbols = {
         str(size): (at, axis)
         for at, x in enumerate(tensors)
@@ -46,7 +46,7 @@ def size_rule(work: Work, tensors: Tensors) -> Rule:
     }
     for name, (at, axis) in symbols.items():
         symbol = tensors[at].shape[axis]
-        if (following := _proportional(work, tensors, name, example_size(symbol))) is None:
+        if (following := _proportional(bound, tensors, name, example_size(symbol))) is None:
             int(symbol)
         for result, side in following or ():
             factor, places = rule[result][side]
@@ -55,13 +55,13 @@ def size_rule(work: Work, tensors: Tensors) -> Rule:
 
 
 def _proportional(
-    work: Work, tensors: Tensors, name: str, now: int
+    bound: BoundProgram, tensors: Tensors, name: str, now: int
 ) -> list[tuple[int, int]] | None:
     """The results' axes that are multiples of a symbol, if the others do not depend on it."""
     trials = (now, SMALLEST, max(LARGE, 3 * now))
     with contextlib.suppress(OprtError, ValueError):  # From zip too, if a rank has changed.
         found = []
-        shapes = [_shapes_at(work, tensors, name, size) for size in trials]
+        shapes = [_shapes_at(bound, tensors, name, size) for size in trials]
         for result, alike in enumerate(zip(*shapes, strict=True)):
             for axis, sizes in enumerate(zip(*alike, strict=True)):
                 if len(set(sizes)) == 1:
@@ -73,6 +73,6 @@ def _proportional(
     return None
 
 
-def _shapes_at(work: Work, tensors: Tensors, name: str, size: int) -> list[Shape]:
-    traced = work.traced(tensors, lambda each: size if str(each) == name else example_size(each))
+def _shapes_at(bound: BoundProgram, tensors: Tensors, name: str, size: int) -> list[Shape]:
+    traced = bound.traced(tensors, lambda each: size if str(each) == name else example_size(each))
     return [value.shape for value in traced.graph.outputs]

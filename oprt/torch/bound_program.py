@@ -1,7 +1,8 @@
-"""A flat program's value, gradient and batching, on torch tensors."""
+"""An `ArraysFirst` program's value, gradient and batching, on torch tensors."""
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 
+from oprt.arrays import torch_internals as internals
 from oprt.arrays.torch import PLAIN_TYPES
 from oprt.dtypes import DType, as_dtype
 from oprt.errors import ArgumentValueError
@@ -18,22 +20,21 @@ from oprt.runtime.program import OperandType, Program, Traced
 from oprt.runtime.signature import trace_of
 from oprt.settings import Options, changed, this_thread
 from oprt.specs import ArraySpec
-from oprt.torch.programs import Batched, Gradient, reached
+from oprt.torch.programs import Batched, FixedTrace, Forward, Gradient, reached
 
 Tensors = Sequence[Any]
-_is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 
 
 def example_size(size: Any) -> int:
     """A symbolic size's present value, without making a compiled graph depend on it."""
-    known: int | None = size if type(size) is int else size.node.hint
+    known = size if type(size) is int else internals.size_hint(size)
     if known is None:
         raise ArgumentValueError("oprt cannot be compiled on a size that depends on the data.")
     return known
 
 
 @dataclass(slots=True)
-class Work:
+class BoundProgram:
     """All of a call but its tensors."""
 
     program: Program
@@ -41,19 +42,25 @@ class Work:
     options: Options  # Autograd runs the backward pass on a thread of its own.
     owner: object  # A program holds its function weakly, and the backward pass needs it.
 
-    def run(self, tensors: Tensors, program: Program | None = None) -> list[Any]:
-        """Its own program, or another that takes the same numbers."""
-        program, operands = program or self.program, (*tensors, *self.numbers)
+    def run(self, tensors: Tensors) -> list[Any]:
+        operands = (*tensors, *self.numbers)
         if self.options == this_thread.options:
-            return list(dispatch.run(program, operands))
+            return dispatch.run(self.program, operands)  # type: ignore[no-any-return]
         with changed(**self.options._asdict()):
-            return list(dispatch.run(program, operands))
+            return self.run(tensors)
 
-    def lasting(self) -> Work:
+    def for_backward(self, program: Program) -> BoundProgram:
         """Without the options that end with the call."""
-        if self.options.stream is None and not self.options.is_profiled:
-            return self
-        return replace(self, options=self.options._replace(stream=None, is_profiled=False))
+        options = self.options
+        if options.stream or options.is_profiled:
+            options = options._replace(stream=None, is_profiled=False)
+        return BoundProgram(program, self.numbers, options, self.owner)
+
+    def with_residuals(self, tensors: Tensors) -> BoundProgram:
+        """The forward pass, which also gives what `gradients_from_residuals` takes."""
+        wanted = tuple(x.requires_grad for x in tensors)
+        setting = self.traced(tensors), wanted, self.options.prefer
+        return replace(self, program=Forward.of(self.program, setting))
 
     def types(
         self, tensors: Tensors, size_of: Callable[[Any], int] = example_size
@@ -68,12 +75,12 @@ class Work:
         return trace_of(self.program, self.types(tensors, size_of))
 
 
-Apply = Callable[[Work, Tensors], Tensors]
+Apply = Callable[[BoundProgram, Tensors], Tensors]
 
 
-def gradients(
+def gradients_by_recomputing(
     apply: Apply,
-    work: Work,
+    bound: BoundProgram,
     graph: Graph,
     tensors: Tensors,
     needed: Sequence[bool],
@@ -85,38 +92,57 @@ def gradients(
     wanted = tuple(map(operator.and_, needed, reached(graph, present)[-len(tensors) :]))
     if not any(wanted):
         return [None] * len(tensors)
-    program = Gradient.of(work.program, (wanted, present))
-    found = iter(apply(replace(work.lasting(), program=program), [*tensors, *given]))
+    program = Gradient.of(bound.program, (wanted, present))
+    found = iter(apply(bound.for_backward(program), [*tensors, *given]))
     return [next(found) if flag else None for flag in wanted]
 
 
-def batched(apply: Apply, work: Work, tensors: Tensors, axes: Sequence[int | None]) -> Tensors:
+def gradients_from_residuals(
+    apply: Apply, bound: BoundProgram, saved: Tensors, cotangents: Tensors
+) -> list[Any]:
+    """Of a program `with_residuals`, which has saved its inputs and then those."""
+    forward: Forward = bound.program  # type: ignore[assignment]
+    if torch.is_grad_enabled():  # A second derivative must see how they depend on the inputs.
+        whole = replace(bound, program=FixedTrace.of(forward.base, forward.traced))
+        inputs, graph = saved[: len(forward.wanted)], forward.traced.graph
+        return gradients_by_recomputing(apply, whole, graph, inputs, forward.wanted, cotangents)
+    present = tuple([dy is not None and dy.is_floating_point() for dy in cotangents])
+    backward = forward.backward(present)
+    tensors = [*saved, *itertools.compress(cotangents, present)]
+    found = iter(apply(bound.for_backward(backward), tensors) if any(backward.gives) else ())
+    return [next(found) if flag else None for flag in backward.gives]
+
+
+def batched(
+    apply: Apply, bound: BoundProgram, tensors: Tensors, axes: Sequence[int | None]
+) -> Tensors:
     """Each result has the batch as its first axis."""
-    program = Batched.of(work.program, tuple(axis is not None for axis in axes))
+    program = Batched.of(bound.program, tuple(axis is not None for axis in axes))
     moved = [
         x if axis is None else x.movedim(axis, 0) for x, axis in zip(tensors, axes, strict=True)
     ]
-    return apply(replace(work, program=program), moved)
+    return apply(replace(bound, program=program), moved)
 
 
 def is_plain(tensor: Any) -> bool:
-    return type(tensor) in PLAIN_TYPES and not _is_transformed(tensor)
+    return type(tensor) in PLAIN_TYPES and not internals.is_transformed(tensor)
 
 
 def is_traced(tensor: Any) -> bool:
     """Whether it stands for a tensor that a compiled graph will have."""
-    return not is_plain(tensor) and bool(torch._subclasses.fake_tensor.is_fake(tensor))
+    return not is_plain(tensor) and internals.is_fake(tensor)
 
 
 def needs_torch(tensors: Tensors) -> bool:
     has_gradients = torch.is_grad_enabled()
     return any(
-        (has_gradients and x.requires_grad) or _is_transformed(x) or is_traced(x) for x in tensors
+        (has_gradients and x.requires_grad) or internals.is_transformed(x) or is_traced(x)
+        for x in tensors
     )
 
 
 def autocast_dtype(tensor: Any) -> DType | None:
-    if not torch._C._is_any_autocast_enabled():
+    if not internals.is_any_autocast_enabled():
         return None
     kind = "cuda" if tensor.is_cuda else "cpu"
     return as_dtype(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None

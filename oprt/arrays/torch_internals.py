@@ -1,0 +1,109 @@
+"""Every private name of torch's that oprt uses, each with a public way to do without it.
+
+The public ways are slower, and that is all that a rename in torch may cost.
+"""
+
+import contextlib
+import functools
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+def _private(path: str, otherwise: T | None = None) -> Any:
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        return otherwise
+
+
+def _stands_in_for(path: str) -> Callable[[T], T]:
+    """The function is used only if torch has nothing at `path`."""
+    return functools.partial(_private, path)
+
+
+# What torch.compile checks its inputs with, in C++. Without it, each call is described in Python.
+TensorGuards = _private("_C._dynamo.guards.TensorGuards")
+without_torch_function = _private("_C.DisableTorchFunctionSubclass", contextlib.nullcontext)
+current_gpu = _private("_C._cuda_getDevice", torch.cuda.current_device)
+is_jit_tracing = _private("_C._is_tracing", torch.jit.is_tracing)
+# It is -1 outside forward-mode AD. Otherwise each tensor is asked for its tangent.
+dual_level = functools.partial(getattr, torch.autograd.forward_ad, "_current_level", 0)
+
+
+@_stands_in_for("_C._cuda_getCurrentRawStream")
+def current_stream_handle(gpu: int) -> Any:
+    return torch.cuda.current_stream(gpu).cuda_stream
+
+
+@_stands_in_for("_C._dynamo.guards._empty_strided_cuda")
+def empty_on_current_gpu(shape: Any, strides: Any, dtype: Any) -> Any:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+
+
+@_stands_in_for("_C._is_any_autocast_enabled")
+def is_any_autocast_enabled() -> bool:
+    return any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
+
+
+@_stands_in_for("_C._len_torch_dispatch_stack")
+def may_have_dispatch_mode() -> bool:
+    return True
+
+
+def is_recorded() -> bool:
+    """By torch.jit.trace or make_fx, which would see our allocations and none of our kernels."""
+    proxies = may_have_dispatch_mode() and sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return bool(is_jit_tracing() or (proxies and proxies.get_proxy_mode()))
+
+
+@_stands_in_for("_C._functorch.is_legacy_batchedtensor")
+def is_batched_by_autograd(tensor: Any) -> bool:
+    """Such a tensor is refused anyway, for having no storage."""
+    return False
+
+
+@_stands_in_for("_C._functorch.is_functorch_wrapped_tensor")
+def is_transformed(tensor: Any) -> bool:
+    """Whether it is one of `torch.func`'s wrappers."""
+    return torch.func.debug_unwrap(tensor, recurse=False) is not tensor
+
+
+class _RefusedByTransforms(torch.autograd.Function):  # type: ignore[misc]
+    forward = staticmethod(lambda context: None)
+
+
+@_stands_in_for("_C._are_functorch_transforms_active")
+def are_transforms_active() -> bool:
+    with contextlib.suppress(RuntimeError):
+        _RefusedByTransforms.apply()
+        return False
+    return True
+
+
+@_stands_in_for("_subclasses.fake_tensor.is_fake")
+def is_fake(tensor: Any) -> bool:
+    """For one that is not plain. While torch traces a graph, a new tensor is a stand-in too."""
+    return type(torch.func.debug_unwrap(torch.empty(0))) is not torch.Tensor
+
+
+def apply_to_plain_tensors(function: Any) -> Any:
+    """An autograd function's `apply`, without the layer of Python that serves `torch.func`."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def size_hint(size: Any) -> int | None:
+    """A symbolic size's present value. `int` makes the compiled graph depend on it."""
+    try:
+        return size.node.hint  # type: ignore[no-any-return]
+    except AttributeError:
+        return int(size)
+
+
+def may_have_forward_hooks(module: Any) -> bool:
+    return any(getattr(module, name, True) for name in ("_forward_hooks", "_forward_pre_hooks"))
