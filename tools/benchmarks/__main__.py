@@ -38,6 +38,7 @@ SUITES = {
         matmul.fused_shapes,
         matmul.new_epilogue,
         training.autograd,
+        training.recomputation,
         pipelines.chains,
         rows.norms,
         rows.sums,

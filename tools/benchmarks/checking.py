@@ -1,9 +1,13 @@
 """Whether a contender's results are right, judged against float32 or float64 references."""
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
+
+from oprt.runtime.executable import Executable
 
 # The error allowed, in units of the result's eps: over all elements, as a share of the reference's
 # root mean square, and at each element, as a share of its own magnitude plus that root mean square.
@@ -50,6 +54,14 @@ def both_ways(function: Callable[..., Any], dy: torch.Tensor, *inputs: torch.Ten
     leaves = [each if each.requires_grad else each.detach().requires_grad_() for each in inputs]
     result = function(*leaves)
     return result, *torch.autograd.grad(result, leaves, dy)
+
+
+def ops_run_by(function: Callable[[], Any]) -> collections.Counter[str]:
+    """How often the kernels that it launches, from any thread, do each primitive or whole op."""
+    with mock.patch.object(Executable, "run", autospec=True, side_effect=Executable.run) as spy:
+        function()
+    steps = (step for call in spy.call_args_list for step in call.args[0].plan.steps)
+    return collections.Counter(node.op.name for step in steps for node in step.nodes)
 
 
 def _tensors(results: Any) -> list[torch.Tensor]:

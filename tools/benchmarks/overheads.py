@@ -1,5 +1,6 @@
 """What a call costs besides its kernel."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -14,7 +15,7 @@ import torch.nn.functional as F  # noqa: N812
 import oprt
 from oprt import run_op
 
-from .timing import Result, checked_race, wall_time
+from .timing import Contender, Result, checked_race, wall_time
 
 FIRST_CALLS = """
 import json, time, oprt
@@ -35,20 +36,36 @@ print(json.dumps([max(seconds), len(compiled)]))
 
 def calls(compilers: bool) -> Iterator[Result]:
     x = torch.randn(1024, device="cuda")
-    for kind, array, bar in [
-        ("an oprt Tensor", oprt.asarray(x.cpu().numpy()), 1.0),
-        ("a torch tensor", x, 1.2),
-    ]:
-        contenders = {
-            "oprt": lambda array=array: run_op("Elu", array),
-            "oprt, alpha given": lambda array=array: run_op("Elu", array, alpha=0.5),
-            "torch": lambda: F.elu(x),
-        }
-        expected, others = F.elu(x.double()), {"oprt, alpha given": F.elu(x.double(), 0.5)}
-        times = checked_race(
-            contenders, expected, others=others, calls=3000, rounds=21, clock=wall_time
-        )
-        yield Result(f"One Elu call on {kind} of 1024", times, "torch", bar)
+    ours = oprt.asarray(x.cpu().numpy())
+    alphas = itertools.cycle([0.5 + step / 2**40 for step in range(1000)])  # Alike in float32.
+    races: dict[str, tuple[Contender, Contender, float]] = {
+        "Elu on an oprt Tensor": (lambda: run_op("Elu", ours), lambda: F.elu(x), 1.0),
+        "Elu on a torch tensor": (lambda: run_op("Elu", x), lambda: F.elu(x), 1.2),
+        "Elu with alpha=0.5": (
+            lambda: run_op("Elu", x, alpha=0.5),
+            lambda: F.elu(x, alpha=0.5),
+            1.2,
+        ),
+        "Elu with a new alpha each time": (
+            lambda: run_op("Elu", x, alpha=next(alphas)),
+            lambda: F.elu(x, alpha=next(alphas)),
+            1.2,
+        ),
+        "Gelu with approximate='tanh'": (
+            lambda: run_op("Gelu", x, approximate="tanh"),
+            lambda: F.gelu(x, approximate="tanh"),
+            1.2,
+        ),
+        "Softmax with axis=-1": (
+            lambda: run_op("Softmax", x, axis=-1),
+            lambda: F.softmax(x, dim=-1),
+            1.2,
+        ),
+    }
+    for work, (call, torchs, bar) in races.items():
+        contenders = {"oprt": call, "torch": torchs}
+        times = checked_race(contenders, torchs(), calls=3000, rounds=21, clock=wall_time)
+        yield Result(f"One call of {work}, 1024 elements", times, "torch", bar)
 
 
 def host_arrays(compilers: bool) -> Iterator[Result]:
