@@ -117,12 +117,16 @@ def _run_vjp(function: Function, args: Sequence[Any], has_aux: bool) -> tuple[An
         # The graph knows its floats by their place among the parameters, so they come first.
         tracing.current_trace().closure.arrays.update(closure.arrays)
         inputs, seeds = linearised.inputs(args), linearised.seeds(cotangents)
-        return linearised.structured(
-            split.record_backward(inputs, tuple(map(as_value, residuals)), seeds)
-        )
+        saved = tuple(map(as_value, residuals))
+        return linearised.structured(split.record_backward(inputs, saved, seeds))
 
     def pullback(cotangents: Any) -> Any:
         floats, flat = tuple(closure.parameters or ()), linearised.result.matching(cotangents)
+        if any(isinstance(each, Value) for each in flat):
+            raise ArgumentTypeError(
+                "a pullback that was made outside jit, grad and vmap cannot be traced. Call vjp "
+                "inside the traced function."
+            )
         with tracing.recording_into(None):
             return Transformed("vjp", function, gradients)(floats, args, residuals, tuple(flat))
 

@@ -51,6 +51,15 @@ def test_a_pullback_repeats_no_matmul(device):
         assert_close_by_norm(gradient, expected, "float32", 16)
 
 
+def test_a_pullback_is_traced_only_where_it_was_made():
+    def row_of_jacobian(dy):
+        return oprt.vjp(lambda x: x * x, np.float32([1, 2]))[1](dy)[0]
+
+    assert oprt.vmap(row_of_jacobian)(np.eye(2, dtype="f")).tolist() == [[2, 0], [0, 4]]
+    with pytest.raises(TypeError, match="Call vjp inside the traced function"):
+        oprt.vmap(oprt.vjp(abs, X[0])[1])(X)
+
+
 @pytest.mark.parametrize(
     "route",
     [
