@@ -125,7 +125,7 @@ def files() -> dict[Path, str]:
         ROOT / "oprt/ops/__init__.pyi": ops_stub(),
         ROOT / "oprt/nn_activations.pyi": layers_stub("oprt.nn", "_Activation", "oprt/nn.py"),
         ROOT / "oprt/torch/activations.pyi": layers_stub(
-            "oprt.torch.modules", "_BuiltIn", "oprt/torch/modules.py"
+            "oprt.torch", "_BuiltIn", "oprt/torch/__init__.py"
         ),
     }
 

@@ -44,7 +44,7 @@ def private_paths_in(monkeypatch):
     return private_paths_in
 
 
-@pytest.mark.parametrize("name", [each for each in samples.PICKLES if "torch" not in each])
+@pytest.mark.parametrize("name", samples.PICKLES)
 def test_a_new_pickle_names_only_public_paths(name, private_paths_in):
     if name.startswith("torch"):
         pytest.importorskip("torch")
