@@ -20,7 +20,7 @@ DOMAIN = "oprt"
 VERSION = 1
 VERSION_KEY = "oprt.format_version"
 CALL_KEY = "oprt.call"
-RENAMED = {"Assemble": "ConcatPad", "IsShut": "IsGateZero"}  # Released files have the first name.
+RENAMED = {"Assemble": "ConcatPad"}  # Released files have the first name.
 
 
 def require_known_version(model: ModelProto) -> None:
