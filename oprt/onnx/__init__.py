@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from oprt.errors import require_package
@@ -17,16 +17,23 @@ if TYPE_CHECKING:
 __all__ = ["load", "save"]
 
 
-def load(path_or_model: str | os.PathLike[str] | ModelProto) -> Model:
+def load(
+    path_or_model: str | os.PathLike[str] | ModelProto,
+    *,
+    ops: Mapping[str, Callable[..., Any]] | None = None,
+) -> Model:
     """An ONNX model as a jitted function, from named inputs to a dict of outputs.
 
     Call it with keywords, or with one mapping. Any of its `.weights` may be passed by name too.
+
+    `ops` supplies or replaces ops, by names such as "TopK" or "com.example.Scale". Each is an op or
+    a formula, `function(*inputs, **attributes)`, whose attributes are keyword-only parameters.
     """
     require_package("onnx", "the extra onnx")
     from oprt.onnx.model import Model
     from oprt.onnx.reading import read
 
-    return Model(read(path_or_model))
+    return Model(read(path_or_model, {} if ops is None else ops))
 
 
 def save(

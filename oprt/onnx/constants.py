@@ -6,6 +6,7 @@ has a second implementation for the host.
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 from typing import Any
 
@@ -81,7 +82,8 @@ class Folder:
         """`value` with no work left to do, if it is a small constant."""
         is_computed = unwrap(value) in current_trace().producers
         if is_computed and value.size <= SMALL and self.is_constant(value):
-            return constant(self.contents(value))
+            with contextlib.suppress(Unsupported):  # A plugin's op may run only on the GPU.
+                return constant(self.contents(value))
         return value
 
     def contents(self, value: Value) -> Array:

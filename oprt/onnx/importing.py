@@ -36,16 +36,19 @@ class _Scope(NamedTuple):
     attributes: Attributes  # Those of the function that the nodes are in.
 
 
-def record(model: ModelProto, inputs: Mapping[str, Value]) -> list[Value]:
+def record(
+    model: ModelProto, inputs: Mapping[str, Value], supplied: resolving.Supplied
+) -> list[Value]:
     """The model's outputs."""
-    walk = _Walk(resolving.functions_of(model))
+    walk = _Walk(resolving.functions_of(model), supplied)
     outputs = walk.graph(model.graph, _Scope(ChainMap({**inputs}), resolving.opsets_of(model), {}))
     return list(map(walk.folder.folded, outputs))
 
 
 class _Walk:
-    def __init__(self, functions: resolving.Functions) -> None:
+    def __init__(self, functions: resolving.Functions, supplied: resolving.Supplied) -> None:
         self._functions, self.folder = functions, Folder()
+        self._supplied = {name: Converter.of(function) for name, function in supplied.items()}
 
     def graph(self, graph: GraphProto, outer: _Scope) -> list[Any]:
         own = {tensor.name: constant(array_of(tensor)) for tensor in graph.initializer}
@@ -73,9 +76,14 @@ class _Walk:
         for each in node.attribute:
             if given := scope.attributes.get(each.ref_attr_name) if each.ref_attr_name else each:
                 attributes[each.name] = given
+        name, schema = resolving.full_name(node), resolving.schema_of(node, scope.opsets)
+        if name in self._supplied:
+            results = self._convert(
+                self._supplied[name], schema, inputs, attributes, len(node.output)
+            )
+            return _as_outputs_of(node, results)
         if function := resolving.local_function(node, self._functions):
             return self._local(function, inputs, attributes, scope.opsets)
-        name, schema = resolving.full_name(node), resolving.schema_of(node, scope.opsets)
         if name == "If":
             branch = "then_branch" if self.folder.contents(inputs[0]).all() else "else_branch"
             return self.graph(attributes[branch].g, scope)
@@ -87,22 +95,27 @@ class _Walk:
             bound = _bound(node, inputs, attributes)
             if body := resolving.standard_body(bound, schema, scope.opsets, [*map(_type, inputs)]):
                 return self._body(body, inputs, _defaults(schema) | attributes, scope.opsets)
-        raise Unsupported(f"oprt does not support {name} on {inputs}.")
+        raise Unsupported(f"oprt does not support {name} on {inputs}. {resolving.way_out(name)}")
 
     def _convert(
         self,
         converter: Converter,
-        schema: defs.OpSchema,
+        schema: defs.OpSchema | None,
         inputs: Operands,
         attributes: Attributes,
         output_count: int,
     ) -> Operands:
-        keywords = {n: attribute_value(a) for n, a in {**_defaults(schema), **attributes}.items()}
-        keywords |= {"opset": schema.since_version, "output_count": output_count}
-        keywords = {name: value for name, value in keywords.items() if name in converter.keywords}
+        attributes = {**(_defaults(schema) if schema else {}), **attributes}
+        keywords = {
+            name: attribute_value(attribute)
+            for name, attribute in attributes.items()
+            if name in converter.keywords or converter.takes_any
+        }
+        context = {"opset": schema and schema.since_version, "output_count": output_count}
+        keywords |= {name: value for name, value in context.items() if name in converter.keywords}
         positional = []
         for at, value in enumerate(inputs):
-            name = schema.inputs[min(at, len(schema.inputs) - 1)].name
+            name = schema.inputs[min(at, len(schema.inputs) - 1)].name if schema else ""
             if name not in converter.keywords:
                 positional.append(value)
             elif value is not None:
@@ -113,7 +126,9 @@ class _Walk:
             raise
         # ONNX's checker looks at no ranks or values.
         except (TypeError, ValueError, IndexError, ArithmeticError) as error:
-            raise ArgumentValueError(f"cannot take {positional} with {keywords!r:.200}.") from error
+            raise ArgumentValueError(
+                f"cannot take {positional} with {keywords!r:.200}: {error}"
+            ) from error
         return results if isinstance(results, tuple | list) else [results]
 
     def _folded(self, inputs: Operands) -> Operands:
@@ -153,6 +168,20 @@ class _Walk:
         values = ChainMap(dict(zip(function.input, inputs, strict=False)))
         scope = _Scope(values, {**opsets, **resolving.opsets_of(function)}, attributes)
         return self._nodes(function.node, scope, function.output)
+
+
+def _as_outputs_of(node: NodeProto, results: Operands) -> Operands:
+    """What a user's function has returned. It may have worked one out in NumPy, from shapes."""
+    count = len(node.output)
+    if any(
+        name and y is None
+        for name, y in zip(node.output, [*results, *[None] * count], strict=False)
+    ):
+        raise ArgumentValueError(
+            f"the model needs {count} output{'s' * (count != 1)} from the function in ops=, "
+            f"got {results}."
+        )
+    return [y if y is None or isinstance(y, Value) else constant(y) for y in results]
 
 
 def _defaults(schema: defs.OpSchema) -> dict[str, AttributeProto]:

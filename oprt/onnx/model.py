@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import cloudpickle
 import numpy as np
 from onnx import TypeProto
 
@@ -54,6 +55,13 @@ class _NeedsContents(Unsupported):
         self.names = names
 
 
+class _Cloudpickled(dict[str, Any]):
+    """Supplied ops are often lambdas, which pickle refuses."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return cloudpickle.loads, (cloudpickle.dumps(dict(self)),)
+
+
 @portable
 class Model(Jitted):
     """A function from named inputs to a dict of outputs, which traces once for each shape."""
@@ -76,7 +84,7 @@ class Model(Jitted):
         return {name: each.numpy() for name, each in stored if as_dtype(each.dtype).is_floating}
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return tuple(self._source)
+        return (*self._source._replace(supplied=_Cloudpickled(self._source.supplied)),)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         Model.__init__(self, Source(*state))
@@ -142,7 +150,7 @@ def _record(
             _require_declared(name, value, declared[name])
         weights = {name: weight(tensor) for name, tensor in source.weights.items()}
         try:
-            return importing.record(source.model, weights | given)
+            return importing.record(source.model, weights | given, source.supplied)
         except UnknownContents as unknown:
             sources = set(unknown.sources)
             names = {name for name, value in inputs.items() if unwrap(value) in sources}

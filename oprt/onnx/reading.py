@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Iterator, MutableSequence
+from collections.abc import Iterable, Iterator, Mapping, MutableSequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from oprt.arrays.tensor import Tensor, from_numpy
 from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
 from oprt.onnx.calls import require_known_version
 from oprt.onnx.constants import SMALL
-from oprt.onnx.resolving import opsets_of, require_supported, schema_of
+from oprt.onnx.resolving import Supplied, full_name, opsets_of, require_supported, schema_of
 from oprt.onnx.tensors import array_of, dtype_of
 
 UNCHECKED_DOMAIN = "oprt.unchecked"  # The checker passes any op of a domain that it does not know.
@@ -30,19 +31,27 @@ class Source(NamedTuple):
 
     model: ModelProto
     weights: dict[str, Tensor]  # On the CPU.
+    supplied: Supplied = MappingProxyType({})
 
 
-def read(path_or_model: str | os.PathLike[str] | ModelProto) -> Source:
+def read(path_or_model: str | os.PathLike[str] | ModelProto, supplied: Supplied) -> Source:
     if not isinstance(path_or_model, str | os.PathLike | ModelProto):
         got = type(path_or_model).__name__
         raise ArgumentTypeError(f"load takes a path or an onnx.ModelProto, got {got}.")
+    if not (
+        isinstance(supplied, Mapping)
+        and all(isinstance(name, str) and callable(op) for name, op in supplied.items())
+    ):
+        raise ArgumentTypeError(
+            f'ops= maps names to functions, as in {{"TopK": top_k}}, got {supplied!r:.200}.'
+        )
     is_model = isinstance(path_or_model, ModelProto)
     try:
         model = _copied(path_or_model) if is_model else _parsed(Path(path_or_model))
         _require_text(model)
         if not is_model:
             _fetch_weights(model, Path(path_or_model).absolute().parent)
-        return _checked(model)
+        return _checked(model, dict(supplied))
     except OprtError as error:
         error.within(f"Cannot load {'the model' if is_model else path_or_model}")
         raise
@@ -88,24 +97,24 @@ def _fetch_weights(model: ModelProto, folder: Path) -> None:
         ) from None
 
 
-def _checked(model: ModelProto) -> Source:
+def _checked(model: ModelProto, supplied: Supplied) -> Source:
     if not (model.graph.output and model.opset_import):
         raise ArgumentValueError("it is not an ONNX model, or it is truncated.")
     require_known_version(model)
     # Without its weights a model is quick to check, and is under protobuf's limit of 2 GB.
     stored = _take_weights(model.graph)
     try:
-        require_supported(infer_shapes(model))
-        onnx.checker.check_model(_for_the_checker(model))
+        require_supported(infer_shapes(model), supplied)
+        onnx.checker.check_model(_for_the_checker(model, supplied))
     except OprtError:
         raise
     except (ValidationError, InferenceError, ValueError) as error:
         raise ArgumentValueError(f"it is not a valid ONNX model. {error}") from None
-    return Source(model, {name: _weight(tensor) for name, tensor in stored.items()})
+    return Source(model, {name: _weight(tensor) for name, tensor in stored.items()}, supplied)
 
 
-def _for_the_checker(model: ModelProto) -> ModelProto:
-    """The checker wants ranks and types that no runtime needs, and refuses deprecated ops."""
+def _for_the_checker(model: ModelProto, supplied: Supplied) -> ModelProto:
+    """The checker wants ranks and types that no runtime needs, and only current, known ops."""
     copy = _copied(model)
     for each in copy.graph.output:
         if not each.type.WhichOneof("value"):
@@ -117,7 +126,8 @@ def _for_the_checker(model: ModelProto) -> ModelProto:
         opsets = opsets_of(owner)
         owner.opset_import.add(domain=UNCHECKED_DOMAIN, version=1)
         for node in _with_nested(nodes):
-            if (schema := schema_of(node, opsets)) and schema.deprecated:
+            schema = schema_of(node, opsets)
+            if schema.deprecated if schema else full_name(node) in supplied:
                 node.domain = UNCHECKED_DOMAIN
     return copy
 

@@ -1,9 +1,10 @@
-"""Finding what implements a node: a converter, a local function, or ONNX's own function body."""
+"""Finding what implements a node: a user's op, a local function, a converter, or ONNX's body."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from onnx import (
     AttributeProto,
@@ -17,15 +18,16 @@ from onnx import (
     helper,
 )
 
-from oprt.errors import Unsupported
+from oprt.errors import ArgumentTypeError, Unsupported
 from oprt.onnx.calls import Call
-from oprt.onnx.operators import CONVERTERS
+from oprt.onnx.operators import CONVERTERS, Converter
 from oprt.onnx.tensors import DTYPES, type_name
 
 OLDEST_OPSET = 11
 
 Opsets = Mapping[str, int]
 Functions = Mapping[tuple[str, str, str], FunctionProto]
+Supplied = Mapping[str, Callable[..., Any]]  # A user's ops, by their full names.
 
 
 def opsets_of(owner: ModelProto | FunctionProto) -> Opsets:
@@ -76,7 +78,11 @@ def standard_body(
     return FunctionProto.FromString(serialised) if serialised else None
 
 
-def require_supported(model: ModelProto) -> None:
+def way_out(name: str) -> str:
+    return f'To supply an op, load the model with ops={{"{name}": function}}.'
+
+
+def require_supported(model: ModelProto, supplied: Supplied) -> None:
     """Name all that is missing at once. `model` has had its types inferred."""
     opsets = opsets_of(model)
     if (version := opsets.get("", 0)) > defs.onnx_opset_version():
@@ -84,15 +90,18 @@ def require_supported(model: ModelProto) -> None:
             f"it uses opset {version}, and the installed onnx knows up to "
             f"{defs.onnx_opset_version()}. Upgrade onnx."
         )
-    if missing := sorted(set(_Survey(model).of_graph(model.graph, opsets))):
-        raise Unsupported(f"oprt does not support {', '.join(missing)}.")
+    survey = _Survey(model, supplied)
+    if missing := sorted(set(survey.of_graph(model.graph, opsets))):
+        advice = [way_out(min(survey.lacking_ops))] if survey.lacking_ops else []
+        raise Unsupported(" ".join([f"oprt does not support {', '.join(missing)}.", *advice]))
 
 
 class _Survey:
     """Each method yields the names of the ops, attributes and types that we lack."""
 
-    def __init__(self, model: ModelProto) -> None:
+    def __init__(self, model: ModelProto, supplied: Supplied) -> None:
         self._functions, self._seen = functions_of(model), set[int]()
+        self._supplied, self.lacking_ops = supplied, set[str]()
 
     def of_graph(self, graph: GraphProto, opsets: Opsets) -> Iterator[str]:
         types = {each.name: each.type for each in (*graph.input, *graph.value_info, *graph.output)}
@@ -109,12 +118,16 @@ class _Survey:
         self, nodes: Iterable[NodeProto], opsets: Opsets, types: Mapping[str, TypeProto]
     ) -> Iterator[str]:
         for node in nodes:
-            if function := local_function(node, self._functions):
+            name = full_name(node)
+            if name in self._supplied:
+                _require_attributes_taken(node, Converter.of(self._supplied[name]))
+            elif function := local_function(node, self._functions):
                 yield from self._of_function(function, opsets)
-            elif schema := schema_of(node, opsets):
-                yield from self._of_standard(node, schema, opsets, types)
             else:
-                yield full_name(node)
+                schema = schema_of(node, opsets)
+                for lack in self._of_standard(node, schema, opsets, types) if schema else [name]:
+                    self.lacking_ops.add(name)
+                    yield lack
             for attribute in node.attribute:
                 if attribute.type == AttributeProto.GRAPH:
                     yield from self.of_graph(attribute.g, opsets)
@@ -147,3 +160,11 @@ class _Survey:
                     yield f"{name} (which needs {' and '.join(sorted(lacking))})"
         else:
             yield name
+
+
+def _require_attributes_taken(node: NodeProto, supplied: Converter) -> None:
+    if dropped := [each.name for each in node.attribute if not supplied.takes(each.name)]:
+        raise ArgumentTypeError(
+            f"it sets {', '.join(dropped)} on {full_name(node)}, which the function in ops= does "
+            "not take. Give it a keyword-only parameter for each, or **attributes."
+        )

@@ -42,4 +42,6 @@ def attribute_value(attribute: AttributeProto) -> Any:
     value = helper.get_attribute_value(attribute)
     if attribute.type == AttributeProto.TENSOR:
         return array_of(value)
+    if attribute.type == AttributeProto.STRINGS:
+        return [each.decode(errors="replace") for each in value]
     return value.decode(errors="replace") if attribute.type == AttributeProto.STRING else value

@@ -23,9 +23,17 @@ class Converter(NamedTuple):
     function: Callable[..., Any]
     keywords: Mapping[str, Any]  # Their annotations.
     ignored: Collection[str]  # Attributes that change nothing for our dtypes, or in inference.
+    takes_any: bool  # Whether it has **attributes.
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], ignored: Collection[str] = ()) -> Converter:
+        signature = inspect.signature(function.function if isinstance(function, Op) else function)
+        parameters = signature.parameters.values()
+        keywords = {p.name: p.annotation for p in parameters if p.kind is p.KEYWORD_ONLY}
+        return cls(function, keywords, ignored, any(p.kind is p.VAR_KEYWORD for p in parameters))
 
     def takes(self, attribute: str) -> bool:
-        return attribute in self.keywords or attribute in self.ignored
+        return self.takes_any or attribute in self.keywords or attribute in self.ignored
 
     def as_keyword(self, name: str, contents: Array) -> Any:
         """Python numbers, unless the parameter asks for an `Array`."""
@@ -37,13 +45,7 @@ CONVERTERS: dict[str, Converter] = {}
 
 def converts(name: str, *, ignoring: Collection[str] = ()) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        signature = inspect.signature(function.function if isinstance(function, Op) else function)
-        keywords = {
-            each.name: each.annotation
-            for each in signature.parameters.values()
-            if each.kind is each.KEYWORD_ONLY
-        }
-        CONVERTERS[name] = Converter(function, keywords, ignoring)
+        CONVERTERS[name] = Converter.of(function, ignoring)
         return function
 
     return register
