@@ -2,11 +2,16 @@ import re
 
 import pytest
 
+import oprt
 from tests.support import ROOT
 
 
+def text_of(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
 def blocks_of(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
+    blocks = re.findall(r"```python\n(.*?)```", text_of(page), re.S)
     assert blocks
     return blocks
 
@@ -21,10 +26,12 @@ def test_the_code_on_a_page_runs(page, device, tmp_path, monkeypatch):
     exec(compile("\n".join(blocks_of(page)), page, "exec"), {})
 
 
-@pytest.mark.parametrize("blocks", [[0, 2], pytest.param([0, 1], marks=pytest.mark.gpu)])
-def test_the_plugin_walk_runs(blocks):
+@pytest.mark.parametrize("has_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_the_plugin_walk_runs(has_gpu):
     pytest.importorskip("cuda.core")
-    code = blocks_of("docs/plugins.md")
-    scope = {}
-    exec("\n".join(code[at] for at in blocks), scope)
-    assert "simple" in scope["oprt"].list_backends()
+    first, on_gpu, *rest = blocks_of("docs/plugins.md")
+    exec("\n".join([first, on_gpu * has_gpu, *rest]), scope := {})
+    assert scope["scan"].compile("bfloat16")[2] == "int"
+    for op, backend in [("Softmax", "rows"), ("RunningSum", "simple")][: 1 + has_gpu]:
+        report = oprt.testing.check(op, backend=backend, dtypes=["float16", "bfloat16", "float32"])
+        assert report, report

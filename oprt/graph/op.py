@@ -169,6 +169,7 @@ class Primitive(Op):
     """
 
     batching_rule: Callable[..., Any] | None = None
+    takes_batch_axis = False  # It needs no rule: a further leading axis on each array is a batch.
 
     def define_batching(self, rule: Rule) -> Rule:
         """`rule(batched, *inputs, **attributes)` runs the op on a batch, along axis 0.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 
-from oprt.graph.ir import Node, Origin
+from oprt.graph.ir import Node, Origin, frozen
 from oprt.planner.steps import Step, Target
 
 
@@ -41,4 +41,8 @@ class Claims:
 
 
 def _kind(node: Node) -> Hashable:
-    return node.op, *((value.shape, value.dtype) for value in node.inputs)
+    return (
+        node.op,
+        frozen(dict(node.attributes)),
+        *((value.shape, value.dtype) for value in node.inputs),
+    )

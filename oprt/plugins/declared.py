@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,6 @@ from oprt.layout import checked_shape
 from oprt.ops.define import register_users_op
 from oprt.pickling import reduced
 from oprt.plugins.functions import register_kernel
-from oprt.transforms.batching import all_batched
 
 
 class Declared(Primitive):
@@ -48,13 +46,6 @@ class Declared(Primitive):
 def _is_shape_and_dtype(result: Any) -> bool:
     is_pair = isinstance(result, tuple) and len(result) == 2
     return is_pair and not (isinstance(result[0], Value) or isinstance(result[1], Value | tuple))
-
-
-def _batched(op: Op, flags: Sequence[bool], /, *operands: Value, **attributes: Any) -> Any:
-    floats = [name for name in op.schema.attributes if name not in attributes]
-    count = len(operands) - len(floats)
-    attributes |= dict(zip(floats, operands[count:], strict=True))
-    return op(*all_batched(operands[:count], flags[:count]), **attributes)
 
 
 def _as_kernel(reference: Callable[..., Any], input_count: int) -> Callable[..., None]:
@@ -93,8 +84,7 @@ def declare_op(
 
     def declare(rule: Callable[..., Any]) -> Op:
         op = register_users_op(Declared, name, rule)
-        if batches:
-            op.define_batching(functools.partial(_batched, op))
+        op.takes_batch_axis = batches
         if reference:
             op.has_reference = True
             kernel = _as_kernel(reference, len(op.schema.inputs))

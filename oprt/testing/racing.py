@@ -150,7 +150,7 @@ def _floor(
     ):
         a, b = inputs[0], inputs[1] if len(inputs[1]) == inputs[0].shape[1] else inputs[1].T
         if (len(a), a.shape[1], b.shape[1]) == (len(outs[0]), len(b), outs[0].shape[1]):
-            return "the product alone", launching.prepared(
+            return "the matmul alone", launching.prepared(
                 Subject(builtins["MatMul"], {}), None, [a, b], [empty(outs[0].shape, dtype, DEVICE)]
             )
     half = sum(x.size * x.dtype.itemsize for x in (*inputs, *outs)) // 8 or 1  # In float32.

@@ -7,7 +7,7 @@ from typing import Any
 
 from oprt.errors import ArgumentTypeError
 from oprt.graph import tracing
-from oprt.graph.ir import Graph, Node, Value
+from oprt.graph.ir import Graph, Node, Scalar, Value
 from oprt.graph.op import Primitive, as_outputs
 from oprt.graph.primitives import expanded
 from oprt.graph.tracer import wrap_all
@@ -43,6 +43,9 @@ def _batch_node(node: Node, inputs: Values, batched: list[bool]) -> tuple[Values
         return _with_batched_gradient(node, inputs, batched), everything
     if node.body:
         return batch(node.body, inputs, batched)
+    if isinstance(node.op, Primitive) and node.op.takes_batch_axis:
+        pairs = zip(inputs, all_batched(inputs, batched), strict=True)
+        return repeat(node, tuple(x if isinstance(x, Scalar) else y for x, y in pairs)), everything
     if not (isinstance(node.op, Primitive) and node.op.batching_rule):
         raise ArgumentTypeError(f"{node.op.name} has no batching rule.")
     results = node.op.batching_rule(batched, *wrap_all(inputs), **node.attributes)

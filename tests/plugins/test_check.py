@@ -236,7 +236,7 @@ def test_checking_and_racing_the_example(tmp_path):
     assert main(["bench", "Elu", "Linear", *plugin, "--json", str(tmp_path / "races.json")]) == 0
     elu, linear = json.loads((tmp_path / "races.json").read_text())
     assert {timing["backend"] for timing in elu["timings"]} == {"nvrtc", "cudnn", "mine"}
-    assert (linear["floor"], list(elu["declined"])) == ("the product alone", ["cublaslt"])
+    assert (linear["floor"], list(elu["declined"])) == ("the matmul alone", ["cublaslt"])
 
 
 def test_an_overrun_that_copies_the_inputs_guard_band_is_caught():

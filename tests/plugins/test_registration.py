@@ -68,6 +68,13 @@ def test_accepts_declines_shapes_and_attributes_with_a_reason():
         ops.softmax(x, backend="spy")
 
 
+def test_one_refusal_does_not_stand_for_other_attributes():
+    spy("Softmax", accepts=lambda x, *, axis: axis == -1)
+    with oprt.prefer("spy"):
+        columns, rows = oprt.jit(lambda x: (ops.softmax(x, 0), ops.softmax(x)))(random(4, 6))
+    assert (columns.max() < 1, rows.min()) == (True, 7)
+
+
 @pytest.mark.parametrize("op", ["Elu", "LayerNormalization"])
 def test_accepts_sees_each_new_float(op):
     name = {"Elu": "alpha", "LayerNormalization": "epsilon"}[op]
@@ -145,6 +152,10 @@ def test_an_op_with_no_formula():
         == [[3, 2, 1]] * 2
     )
     assert oprt.testing.check("Running", backend="reference", dtypes="float32")
+    shift = oprt.declare_op("Shift", reference=lambda x, a, b, *, by: x + by * b, batches=True)(
+        lambda x, a=None, b=None, *, by=1.0: x
+    )
+    assert oprt.vmap(lambda x: shift(x, None, np.ones(1), by=2.0))(np.ones((1, 1))) == 3
     oprt.declare_op("Count")(lambda x: ((), "int64"))
     with pytest.raises(oprt.Unsupported, match="No backend can run Count"):
         oprt.run_op("Count", [1.0])
