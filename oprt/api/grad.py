@@ -23,8 +23,7 @@ from oprt.layout import as_integers, checked_axes
 from oprt.pickling import portable
 from oprt.settings import this_thread
 from oprt.transforms.autodiff import Cotangents, as_cotangents, backward, or_zeros
-from oprt.transforms.recomputation import record_checkpointed
-from oprt.transforms.residuals import Split
+from oprt.transforms.residuals import Split, record_checkpointed
 
 
 class _Linearised:

@@ -6,14 +6,19 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from oprt.api import trees
 from oprt.api.jit import name_of
+from oprt.api.torch_hooks import intercept
 from oprt.api.trees import Template
-from oprt.api.untraced import run_untraced
+from oprt.arrays.lookup import library_of
 from oprt.errors import ArgumentTypeError
 from oprt.graph import tracing
+from oprt.graph.closure import Closure
 from oprt.graph.ir import Graph, Value
 from oprt.graph.tracing import Values, as_value
 from oprt.pickling import reduced
+from oprt.runtime import caches, dispatch
+from oprt.runtime.program import GraphProgram, Traced, record_on
 from oprt.settings import this_thread
 
 Function = Callable[..., Any]
@@ -34,7 +39,7 @@ class Transformed:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if this_thread.trace is None:
-            return run_untraced(self._record, self.__name__, args, kwargs)
+            return _run_untraced(self._record, self.__name__, args, kwargs)
         return self._record(*args, **kwargs)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -54,3 +59,30 @@ def subgraph(function: Callable[[Values], Any], inputs: Sequence[Value]) -> tupl
         return tuple(map(as_value, leaves))
 
     return tracing.trace(record, tuple(Value(v.shape, v.dtype) for v in inputs)), templates[0]
+
+
+def _run_untraced(function: Function, name: str, args: Any, kwargs: Any) -> Any:
+    """It is traced at every call, and so always sees the current contents of what it closes over.
+
+    Those arrays and floats become operands, so the graph is the same each time, as is its plan.
+    """
+    template, leaves = Template.split((args, kwargs))
+    arrays = list(filter(trees.is_array, leaves))
+    floats = [float(leaf) for leaf in leaves if not trees.is_array(leaf)]
+    types = [library_of(x).view(x)._spec if trees.is_array(x) else float for x in leaves]
+    rebuilds = []
+
+    def record(*operands: Any) -> Values:
+        args, kwargs = template.fill_traced(operands)
+        outputs, rebuild = trees.traced_results(function(*args, **kwargs))
+        rebuilds.append(rebuild)
+        return outputs
+
+    graph, captured = record_on(types, record, Closure(parameters=floats))
+    fixed = {key: each.array for key, each in captured.items() if each.fixed}
+    key = (graph.structure, *fixed)
+    traced = Traced(graph, list(fixed.values()))
+    program = caches.graph_programs.find_or_add(key, lambda: GraphProgram(name, traced))
+    closed_over = [each.array for each in captured.values() if not each.fixed]
+    results = dispatch.run(program, [*closed_over, *arrays, *floats], intercept=intercept)
+    return rebuilds[0](results, floats)

@@ -15,8 +15,9 @@ from oprt.errors import OprtError
 from oprt.graph import tracing
 from oprt.graph.ir import Graph, Node, Value
 from oprt.graph.primitives import View
-from oprt.graph.tracing import Environment, Values, inline
-from oprt.transforms.autodiff import Cotangents, backward, or_zeros
+from oprt.graph.registry import builtins
+from oprt.graph.tracing import Environment, Values, inline, replay
+from oprt.transforms.autodiff import Cotangents, backward, or_zeros, record_with_gradient
 
 
 class Split:
@@ -50,7 +51,7 @@ class Split:
         own = [None if dy is None else Value(dy.shape, dy.dtype) for dy in cotangents]
 
         def record(*_: Value) -> Values:
-            forward.update(tracing.replay(graph, graph.inputs))
+            forward.update(replay(graph, graph.inputs))
             gradients = backward(graph, forward, own, self._wanted)
             return tuple(map(or_zeros, gradients, self._wanted))
 
@@ -99,3 +100,19 @@ def _hides_residuals(node: Node) -> bool:
     first, *rest = node.body.nodes[list(map(_is_costly, node.body.nodes)).index(True) :]
     is_affine = all(isinstance(each.op, View) or each.builtin in ("Add", "Cast") for each in rest)
     return not is_affine or len(first.outputs) > 1 or _hides_residuals(first)
+
+
+def record_checkpointed(graph: Graph, inputs: Values) -> Values:
+    """As one op with no residuals: its gradient rule starts again from its inputs."""
+    free = tuple(graph.free_values())  # They may need gradients too.
+    whole = replace(graph, inputs=graph.inputs + free)
+    count = len(whole.inputs)
+
+    def gradients(*values: Value) -> Cotangents:
+        # Equal work is otherwise done once, and its results kept.
+        afresh = [builtins["Afresh"].emit(value) for value in values[:count]]
+        return backward(whole, replay(whole, afresh), values[count:], whole.inputs)
+
+    return record_with_gradient(
+        "Checkpoint", lambda *values: inline(whole, values), gradients, inputs + free
+    )
