@@ -71,8 +71,10 @@ class FunctionBackend(Backend):
     def _dtype_of(self, node: Node) -> DType:
         """The first input's, unless that is a mask or indices and the kernel is for floats."""
         first = node.inputs[0].dtype
-        floats = [value.dtype for value in node.arrays if value.dtype.is_floating]
-        return floats[0] if floats and (node.op, first) not in self.entries else first
+        is_promoted = node.builtin and first is not DType.bool_  # No built-in has indices first.
+        if is_promoted or (node.op, first) in self.entries:
+            return first
+        return next((value.dtype for value in node.arrays if value.dtype.is_floating), first)
 
     def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
         node, *others = region.graph.nodes

@@ -110,6 +110,9 @@ def test_a_mask_may_come_before_the_floats():
     spy("Where", dtypes="float32")
     x = random(4)
     assert (ops.where(x > 0, x, -x, backend="spy") == 7).all()
+    spy("Linear")
+    with pytest.raises(oprt.Unsupported, match="takes inputs that are all"):
+        ops.linear(np.int32([[1]]), np.float32([[1]]), backend="spy")
 
 
 def test_registering_again_drops_the_old_plan():
