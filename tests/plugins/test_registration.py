@@ -111,7 +111,7 @@ def test_a_mask_may_come_before_the_floats():
     x = random(4)
     assert (ops.where(x > 0, x, -x, backend="spy") == 7).all()
     spy("Linear")
-    with pytest.raises(oprt.Unsupported, match="takes inputs that are all"):
+    with pytest.raises(oprt.Unsupported, match="Linear cannot run on 'spy'"):
         ops.linear(np.int32([[1]]), np.float32([[1]]), backend="spy")
 
 
