@@ -22,7 +22,7 @@ import oprt
 from oprt import cuda, testing
 from oprt.backends.registry import REFERENCE, get_backend
 from oprt.dtypes import DType, as_dtype
-from oprt.errors import ArgumentValueError, DeviceError, OprtError, require_package
+from oprt.errors import ArgumentValueError, DeviceError, OprtError, prefix_errors, require_package
 from oprt.graph.schema import Attribute
 from oprt.plugins import discovery
 from oprt.testing import support
@@ -173,14 +173,11 @@ def _assignments(text: str) -> list[tuple[str, str]]:
 
 def _attributes(op: str, assignments: Iterable[tuple[str, str]]) -> dict[str, Any]:
     schema, attributes = oprt.get_op(op).schema, {}
-    try:
+    with prefix_errors(op):
         for name, text in assignments:
             schema.require_known(name)
             attribute = schema.attributes.get(name, Attribute(name))
             attributes[name] = attribute.checked(_value(text, attribute))
-    except OprtError as error:
-        error.within(op)
-        raise
     return attributes
 
 

@@ -1,8 +1,9 @@
 """Every error that oprt raises, and the wording that they share."""
 
+import contextlib
 import difflib
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 FORKED = (
     "CUDA was started before this process was forked, and a child cannot use it. Start workers "
@@ -64,6 +65,16 @@ class Unsupported(OprtError, ValueError):  # noqa: N818
     def __init__(self, reason: str, *, unless_dense: Iterable[object] = ()) -> None:
         super().__init__(reason)
         self.unless_dense = tuple(unless_dense)
+
+
+@contextlib.contextmanager
+def prefix_errors(context: str) -> Iterator[None]:
+    """Put `context` in front of the message of any oprt error that is raised inside."""
+    try:
+        yield
+    except OprtError as error:
+        error.within(context)
+        raise
 
 
 def require_package(name: str, extras: str = "the extra cu12 or cu13") -> None:

@@ -17,7 +17,7 @@ from oprt import ops
 from oprt.api import trees
 from oprt.api.arrays import asarray, zeros
 from oprt.dtypes import as_dtype
-from oprt.errors import OprtError
+from oprt.errors import prefix_errors
 from oprt.graph.ir import frozen
 from oprt.graph.op import Op
 from oprt.graph.registry import get_op
@@ -151,12 +151,9 @@ class _Activation(Layer):
     _op: ClassVar[Op]
 
     def __init__(self, *values: Any, **attributes: Any) -> None:
-        try:
+        with prefix_errors(self._op.name):
             settings = self._op.schema.settings(values, attributes)
             vars(self).update({name: _differentiable(value) for name, value in settings.items()})
-        except OprtError as error:
-            error.within(self._op.name)
-            raise
 
     def __call__(self, x: Any) -> Any:
         return self._op(x, **vars(self))

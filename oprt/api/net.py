@@ -10,7 +10,13 @@ from typing import Any
 
 from oprt.api.jit import Jitted
 from oprt.backends.registry import get_backend
-from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError, UnknownNameError, hint
+from oprt.errors import (
+    ArgumentTypeError,
+    ArgumentValueError,
+    UnknownNameError,
+    hint,
+    prefix_errors,
+)
 from oprt.graph.ir import Graph, Scalar, Value
 from oprt.graph.op import Op, as_outputs
 from oprt.graph.primitives import filled
@@ -125,11 +131,8 @@ def _record(
     blobs = _Blobs(feeds, any(isinstance(entry, _GradientEntry) for entry in entries))
     unread: dict[str, None] = {}
     for number, entry in enumerate(entries):
-        try:
+        with prefix_errors(f"op {number} of the net, {entry}"):
             entry.record(blobs)
-        except OprtError as error:
-            error.within(f"op {number} of the net, {entry}")
-            raise
         if isinstance(entry, _OpEntry):
             for name in entry.inputs:
                 unread.pop(name, None)
@@ -175,11 +178,8 @@ class Net:
         if backend is not None:
             get_backend(backend)
         entry = _OpEntry(get_op(op), _names(inputs), _names(outputs), attributes, backend)
-        try:
+        with prefix_errors(op):
             entry.op.schema.bind(entry.inputs, attributes)
-        except OprtError as error:
-            error.within(op)
-            raise
         self._append(entry)
         return self
 

@@ -10,7 +10,7 @@ from oprt.api import trees
 from oprt.api.transformed import Function, Transformed, subgraph
 from oprt.api.trees import Template
 from oprt.dtypes import DType
-from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
+from oprt.errors import ArgumentTypeError, ArgumentValueError, prefix_errors
 from oprt.graph.ir import Value
 from oprt.graph.tracing import Values, as_value
 from oprt.layout import checked_axes
@@ -41,11 +41,8 @@ def _axis_of_each_leaf(axes: Any, tree: Any, name: str) -> list[int | None]:
 
 
 def _moved(x: Value, source: int, target: int, name: str) -> Value:
-    try:
+    with prefix_errors(f"vmap: {name}"):
         (source,), (target,) = checked_axes(source, x.ndim), checked_axes(target, x.ndim)
-    except OprtError as error:
-        error.within(f"vmap: {name}")
-        raise
     order = [axis for axis in range(x.ndim) if axis != source]
     moved: Value = x.transpose([*order[:target], source, *order[target:]])
     return moved

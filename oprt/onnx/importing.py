@@ -17,7 +17,7 @@ from onnx import (
     helper,
 )
 
-from oprt.errors import ArgumentValueError, OprtError, Unsupported
+from oprt.errors import ArgumentValueError, OprtError, Unsupported, prefix_errors
 from oprt.graph.ir import Value
 from oprt.graph.op import Composite
 from oprt.onnx import resolving
@@ -57,13 +57,10 @@ class _Walk:
 
     def _nodes(self, nodes: Iterable[NodeProto], scope: _Scope, wanted: Iterable[str]) -> list[Any]:
         for node in nodes:
-            try:
+            with prefix_errors(f"{resolving.full_name(node)} {node.name}".rstrip()):
                 results = self._node(node, scope)
                 if any(node.output[len(results) :]):
                     raise Unsupported(f"oprt gives only its first {len(results)} outputs.")
-            except OprtError as error:
-                error.within(f"{resolving.full_name(node)} {node.name}".rstrip())
-                raise
             for name, value in zip(node.output, results, strict=False):
                 if name and value is not None:
                     scope.values[name] = value

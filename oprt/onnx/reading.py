@@ -17,7 +17,7 @@ from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError, infer_shapes
 
 from oprt.arrays.tensor import Tensor, from_numpy
-from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
+from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError, prefix_errors
 from oprt.onnx.calls import require_known_version
 from oprt.onnx.constants import SMALL
 from oprt.onnx.resolving import Supplied, full_name, opsets_of, require_supported, schema_of
@@ -46,15 +46,12 @@ def read(path_or_model: str | os.PathLike[str] | ModelProto, supplied: Supplied)
             f'ops= maps names to functions, as in {{"TopK": top_k}}, got {supplied!r:.200}.'
         )
     is_model = isinstance(path_or_model, ModelProto)
-    try:
+    with prefix_errors(f"Cannot load {'the model' if is_model else path_or_model}"):
         model = _copied(path_or_model) if is_model else _parsed(Path(path_or_model))
         _require_text(model)
         if not is_model:
             _fetch_weights(model, Path(path_or_model).absolute().parent)
         return _checked(model, dict(supplied))
-    except OprtError as error:
-        error.within(f"Cannot load {'the model' if is_model else path_or_model}")
-        raise
 
 
 def _copied(model: ModelProto) -> ModelProto:

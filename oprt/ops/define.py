@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeVar
 
-from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
+from oprt.errors import ArgumentTypeError, ArgumentValueError, prefix_errors
 from oprt.graph.op import Composite, Op
 from oprt.graph.registry import builtins, register, visible
 from oprt.graph.schema import Schema
@@ -31,13 +31,10 @@ def define_op(name: str) -> Callable[[Function], Composite]:
 def register_users_op(kind: type[Kind], name: str, function: Function) -> Kind:
     if not (isinstance(name, str) and name.isidentifier()):
         raise ArgumentValueError(f"an op's name must be a Python identifier, got {name!r}.")
-    try:
+    with prefix_errors(name):
         op = kind(name, function, builtin=False)
         if op.schema.variadic or not op.schema.inputs:
             raise ArgumentTypeError("an op needs named positional inputs, at least one.")
-    except OprtError as error:
-        error.within(name)
-        raise
     register(op)
     taken = visible.get(f"{name}Gradient")
     if taken is None or taken.builtin or isinstance(taken, DerivedGradient):

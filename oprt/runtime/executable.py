@@ -14,6 +14,7 @@ from oprt.arrays.lookup import TENSORS
 from oprt.arrays.tensor import Tensor
 from oprt.cuda.handles import LEGACY_STREAM
 from oprt.dtypes import DType
+from oprt.errors import prefix_errors
 from oprt.graph.ir import Parameters, Scalar
 from oprt.graph.primitives import read_as
 from oprt.picking import picker
@@ -22,7 +23,6 @@ from oprt.planner.steps import Offer
 from oprt.runtime import cuda_graphs
 from oprt.runtime.debug import run_checked
 from oprt.runtime.overlap import OverlapCheck
-from oprt.runtime.program import naming
 from oprt.runtime.signature import Signature, Vetoes
 from oprt.settings import this_thread
 from oprt.specs import ArraySpec
@@ -178,7 +178,7 @@ class Executable(Runnable):
                 return able.run(addresses, operands, hand_back)
         stream = self._stream
         if self.overlap:
-            with naming(self.signature.program):
+            with prefix_errors(self.signature.program.name):
                 self.overlap(addresses)
         previous = stream.gpu.activate() if stream else 0
         try:

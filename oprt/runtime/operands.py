@@ -12,10 +12,10 @@ from oprt.arrays.library import Library, NativeLibrary
 from oprt.arrays.lookup import HOST, TENSORS, library_of, note_write
 from oprt.arrays.tensor import moved
 from oprt.backends.registry import get_backend
-from oprt.errors import ArgumentTypeError, ArgumentValueError
+from oprt.errors import ArgumentTypeError, ArgumentValueError, prefix_errors
 from oprt.runtime.executable import Executable
 from oprt.runtime.overlap import OverlapCheck, require_fit
-from oprt.runtime.program import NUMBERS, Program, naming
+from oprt.runtime.program import NUMBERS, Program
 from oprt.runtime.signature import Signature
 from oprt.settings import this_thread
 
@@ -25,7 +25,7 @@ class Operands:
         self, program: Program, operands: Sequence[Any], device: Any, outs: Sequence[Any]
     ) -> None:
         self._program, self._outs = program, outs
-        with naming(program):
+        with prefix_errors(program.name):
             operands = program.normalised(operands)
             self.parameters = tuple(operand for operand in operands if type(operand) in NUMBERS)
             arrays = [operand for operand in operands if type(operand) not in NUMBERS]
@@ -80,7 +80,7 @@ class Operands:
         """For operands that cannot be used as they are."""
         out_views = self._views[self._input_count :]
         if self._brings_back:
-            with naming(self._program):
+            with prefix_errors(self._program.name):
                 specs = [view._spec for view in self._views]
                 require_fit(specs[self._input_count :], executable.graph)
                 OverlapCheck(specs, len(out_views), executable.graph)(

@@ -15,7 +15,7 @@ import numpy as np
 
 from oprt.arrays.lookup import library_of
 from oprt.arrays.tensor import Tensor, copied
-from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
+from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph import tracing
 from oprt.graph.closure import Captured, Closure, Conversion
 from oprt.graph.ir import Graph, Parameters, Scalar, Value
@@ -125,15 +125,6 @@ class Program(abc.ABC):
 
     @abc.abstractmethod
     def trace(self, types: Sequence[OperandType]) -> Traced: ...
-
-
-@contextlib.contextmanager
-def naming(program: Program) -> Iterator[None]:
-    try:
-        yield
-    except OprtError as error:
-        error.within(program.name)
-        raise
 
 
 class GraphProgram(Program):

@@ -12,6 +12,7 @@ from oprt.arrays.devices import chosen_stream, device_info, on_device_of
 from oprt.arrays.library import NativeLibrary
 from oprt.arrays.tensor import Tensor, allocate, moved
 from oprt.dtypes import DType
+from oprt.errors import prefix_errors
 from oprt.graph.ir import Graph
 from oprt.graph.tracing import recording_into
 from oprt.layout import Layout
@@ -21,7 +22,7 @@ from oprt.planner.steps import Offer, Target
 from oprt.runtime import caches
 from oprt.runtime.debug import run_checked
 from oprt.runtime.overlap import require_fit
-from oprt.runtime.program import OperandType, Program, Traced, naming
+from oprt.runtime.program import OperandType, Program, Traced
 from oprt.settings import Options
 from oprt.specs import ArraySpec
 
@@ -68,7 +69,7 @@ class Signature:
         with on_device_of(self.stream), recording_into(None):
             traced = trace_of(self.program, self.types)
             if self.outs:
-                with naming(self.program):
+                with prefix_errors(self.program.name):
                     require_fit(self.outs, traced.graph)
             traced = replace(traced, constants=list(map(self._on_device, traced.constants)))
             target = Target(

@@ -19,7 +19,7 @@ from oprt.api.jit import jit
 from oprt.api.torch_hooks import is_being_compiled
 from oprt.arrays.torch_internals import may_have_forward_hooks
 from oprt.caching import enrolled
-from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
+from oprt.errors import ArgumentTypeError, ArgumentValueError, prefix_errors
 from oprt.graph.op import Op
 from oprt.graph.registry import get_op
 from oprt.ops.activations import ACTIVATIONS
@@ -49,11 +49,8 @@ class Activation(torch.nn.Module):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         self.op = op if isinstance(op, Op) else get_op(op)
-        try:
+        with prefix_errors(self.op.name):
             settings = self.op.schema.settings(values, attributes)
-        except OprtError as error:
-            error.within(self.op.name)
-            raise
         floats = [
             name
             for name, attribute in self.op.schema.attributes.items()

@@ -12,11 +12,11 @@ from oprt.api.arrays import asarray
 from oprt.arrays import torch_internals as internals
 from oprt.arrays.devices import device_name
 from oprt.arrays.lookup import library_of
-from oprt.errors import ArgumentValueError
+from oprt.errors import ArgumentValueError, prefix_errors
 from oprt.runtime import dispatch
 from oprt.runtime.executable import Executable, Runnable
 from oprt.runtime.operands import Operands
-from oprt.runtime.program import NUMBERS, Program, naming
+from oprt.runtime.program import NUMBERS, Program
 from oprt.settings import this_thread
 from oprt.torch import custom_op
 from oprt.torch.bound_program import (
@@ -42,7 +42,7 @@ def intercept(program: Program, operands: Sequence[Any], device: Any) -> Program
     if not needs_torch(tensors):
         return program
     place = tensors[0].device
-    with naming(program):
+    with prefix_errors(program.name):
         if device is not None and device_name(device) != device_name(place):
             raise ArgumentValueError(f"device={device!r}, but a tensor is on {place}.")
         return _ThroughTorch(program, operands, tensors[0])
@@ -81,7 +81,7 @@ class _ThroughTorch(Runnable):
         return self._forward
 
     def _run_on_any_arrays(self, operands: Sequence[Any]) -> list[Any]:
-        with naming(self._program):
+        with prefix_errors(self._program.name):
             operands = self._program.normalised(operands)
             tensors = [_as_torch(x, self._device) for x in self.arrays_in(operands)]
         bound = self._bound(self._arrays_first, tuple(self.numbers_in(operands)))

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from oprt.dtypes import DType
-from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
+from oprt.errors import ArgumentTypeError, ArgumentValueError, prefix_errors
 from oprt.graph import tracing
 from oprt.graph.ir import Binding, Graph, Node, Origin, Scalar, Value, common_dtype
 from oprt.graph.op import Body, Composite, Op, as_outputs
@@ -155,7 +155,7 @@ def _by_rule(node: Node, inputs: Values, cotangents: Cotangents) -> dict[int, Va
     binding = Binding(wrap_all(inputs), node.names, node.attributes)
     positional, keywords = op.schema.arguments(binding)
     dense = wrap_all(map(or_zeros, cotangents, node.outputs))
-    try:
+    with prefix_errors(f"the gradient rule of {op.name}"):
         result = op.gradient_rule(*positional, *dense, **keywords)
         gradients = result if isinstance(result, tuple | list) else [result]
         if len(gradients) != len(positional):
@@ -168,9 +168,6 @@ def _by_rule(node: Node, inputs: Values, cotangents: Cotangents) -> dict[int, Va
                 pair for pair in zip(positional, gradients, strict=True) if pair[0] is not None
             )
         }
-    except OprtError as error:
-        error.within(f"the gradient rule of {op.name}")
-        raise
 
 
 def _broadcast_against(gradient: Value, value: Value) -> Value:
