@@ -1,6 +1,5 @@
 """The source and the launch of a matmul with its epilogue."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -68,6 +67,7 @@ class MatmulKernel(Kernel):
 
     def load(self, device: str) -> None:
         from oprt.cuda.compiler import load_module
+        from oprt.cuda.launching import binder
         from oprt.cuda.tensor_maps import MAP_BYTES, tensor_map
 
         graph = self._region.graph
@@ -81,7 +81,7 @@ class MatmulKernel(Kernel):
         letters = ["q"] * len(self._pointers) + [scalar.dtype.letter for scalar in self.scalars]
         letters += ["q"] * (1 + len(self._numbers)) + [f"{MAP_BYTES * len(self._maps)}s"]
         module = load_module(self.source, self._device.capability, HEADERS)
-        self._bind = _shared_binder(device, module, self._entry, tuple(letters))
+        self._bind = binder(module, self._entry, letters, is_dependent=True)
         self._loaded_on = device
 
     def alternatives(self) -> Sequence[Kernel]:
@@ -105,14 +105,6 @@ class MatmulKernel(Kernel):
         maps = b"".join([self._tensor_map(addresses[at], *layout) for at, layout in self._maps])
         arguments = [*pointers, *scalars, workspace, *self._numbers, maps]
         self._bind(self._grid, self._block, self.tiling.shared_bytes, stream, arguments)()
-
-
-@functools.lru_cache(maxsize=256)
-def _shared_binder(device: str, module: Any, entry: str, letters: tuple[str, ...]) -> Any:
-    """A model's layers are alike. The device, which must be the current one, is only a key."""
-    from oprt.cuda.launching import binder
-
-    return binder(module, entry, letters, is_dependent=True)
 
 
 def _add_entry(
