@@ -28,7 +28,7 @@ def read_matmul(region: Region) -> Matmul:
         raise Unsupported("it runs only matmuls")
     matmul = Matmul(first.inputs[0], first.inputs[1], first.outputs[0])
     outputs = set(region.graph.outputs)
-    parts: list[str] = []
+    computed = {value for node in region.graph.nodes for value in node.outputs}
     for node in epilogue:
         if node.builtin == "ReduceSum" and len(epilogue) == 1:
             if node.outputs[0].dtype is not matmul.result.dtype:
@@ -36,22 +36,18 @@ def read_matmul(region: Region) -> Matmul:
             if 1 in matmul.result.shape:
                 raise Unsupported("its sums can be wrong beside a result of one row or column")
             # The matmul is issued transposed, so our b, summed down its rows, is cuBLASLt's A.
-            parts.append("BGRADA" if node.attributes["axis"] == (0,) else "BGRADB")
+            matmul.epilogue = Epilogue["BGRADA" if node.attributes["axis"] == (0,) else "BGRADB"]
             matmul.vector = node.outputs[0]
             continue
         others = [value for value in node.inputs if value is not matmul.result]
-        follows = len(others) == len(node.inputs) - 1 and set(parts) <= {"BIAS"}
-        if not follows or any(
-            v.dtype is not matmul.result.dtype for v in (*node.arrays, *node.outputs)
-        ):
+        has_activation = matmul.epilogue not in (Epilogue.DEFAULT, Epilogue.BIAS)
+        converts = any(v.dtype is not matmul.result.dtype for v in (*node.arrays, *node.outputs))
+        if has_activation or converts or len(others) != len(node.inputs) - 1:
             raise Unsupported(f"it has no epilogue for {node.op.name} here")
-        if not set(others).isdisjoint(
-            value for each in region.graph.nodes for value in each.outputs
-        ):
+        if not computed.isdisjoint(others):
             raise Unsupported("an epilogue cannot use an earlier result twice")
-        parts = _extend(matmul, node, others, parts, keeps_input=matmul.result in outputs)
+        matmul.epilogue = _extend(matmul, node, others, keeps_input=matmul.result in outputs)
         matmul.result = node.outputs[0]
-    matmul.epilogue = Epilogue["_".join(parts) or "DEFAULT"]
     if "GELU" in matmul.epilogue.name and matmul.result in region.exact:
         raise Unsupported("its GELU is approximate, and this one leads to a step function")
     if not outputs <= {matmul.result, matmul.vector, matmul.aux} or matmul.result not in outputs:
@@ -59,20 +55,18 @@ def read_matmul(region: Region) -> Matmul:
     return matmul
 
 
-def _extend(
-    matmul: Matmul, node: Node, others: list[Value], parts: list[str], *, keeps_input: bool
-) -> list[str]:
-    """Take `node` into the epilogue, whose name is made of `parts`."""
-    shape = matmul.result.shape
+def _extend(matmul: Matmul, node: Node, others: list[Value], *, keeps_input: bool) -> Epilogue:
+    """Take `node` into an epilogue that has at most a bias so far, and give the new epilogue."""
+    shape, bias = matmul.result.shape, "_BIAS" if matmul.epilogue is Epilogue.BIAS else ""
     if node.builtin == "Add" and not isinstance(others[0], Scalar):
-        if others[0].shape[-1:] == shape[-1:] == (others[0].size,) and not parts:
+        if others[0].shape[-1:] == shape[-1:] == (others[0].size,) and not bias:
             matmul.vector = others[0]
-            return ["BIAS"]
+            return Epilogue.BIAS
         if others[0].shape == shape and matmul.addend is None:
             matmul.addend = others[0]
-            return parts
+            return matmul.epilogue
     if node.builtin == "Relu":
-        return ["RELU", *parts]
+        return Epilogue[f"RELU{bias}"]
     if node.builtin in ("Gelu", "GeluGradient", "GeluBackward"):
         if node.attributes["approximate"] != "tanh":
             raise Unsupported("its GELU is the tanh form, and this is the erf form")
@@ -80,15 +74,11 @@ def _extend(
             raise Unsupported("its GELU is not exact enough for float64")
         if node.builtin == "Gelu":
             matmul.aux = matmul.result if keeps_input else None
-            return ["GELU", *["AUX"] * keeps_input, *parts]
-        if (
-            not parts
-            and matmul.addend is None
-            and others[0] is node.inputs[0]
-            and others[0].shape == shape
-        ):
+            return Epilogue[f"GELU_AUX{bias}" if keeps_input else f"GELU{bias}"]
+        is_bare = not bias and matmul.addend is None
+        if is_bare and others[0] is node.inputs[0] and others[0].shape == shape:
             if matmul.result.dtype is not DType.float16:
                 raise Unsupported("its GELU's slope is NaN at inputs past float16's range")
             matmul.aux = others[0]
-            return ["DGELU"]
+            return Epilogue.DGELU
     raise Unsupported(f"it has no epilogue for {node.op.name}")

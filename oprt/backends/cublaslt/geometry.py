@@ -10,7 +10,6 @@ from typing import NamedTuple
 from oprt.backends.contract import Region
 from oprt.backends.cublaslt.epilogue import Matmul
 from oprt.errors import Unsupported
-from oprt.graph.ir import Value
 from oprt.layout import Axis, alignment_of, broadcast_strides, collapse, is_dense
 
 MAX_SIZE = 2**31 - 1
@@ -37,9 +36,7 @@ class Geometry:
 
 def read_geometry(region: Region, matmul: Matmul) -> Geometry:
     roles = ("a", "b", "result", "addend", "aux")
-    values: dict[str, Value] = {
-        r: getattr(matmul, r) for r in roles if getattr(matmul, r) is not None
-    }
+    values = {role: value for role in roles if (value := getattr(matmul, role)) is not None}
     shape = matmul.result.shape
     *batch_axes, row_axis, _ = range(len(shape))
     strides = {
@@ -51,14 +48,12 @@ def read_geometry(region: Region, matmul: Matmul) -> Geometry:
     # Batch axes that b lacks are more rows of one matmul, where the strides allow.
     along_rows = [(*each[:-2], 0, 0) if role == "b" else each for role, each in strides.items()]
     batches = collapse(shape, along_rows, [*batch_axes, row_axis])
-    has_rows = (
-        bool(batches)
-        and batches[-1].strides[1] == 0
-        and (shape[-2] > 1 or batches[-1].strides[0] != 0)
-    )
-    rows = batches.pop() if has_rows else Axis(1, (0,) * len(values))
+    single = Axis(1, (0,) * len(values))
+    shares_b = bool(batches) and batches[-1].strides[1] == 0
+    has_rows = shares_b and (shape[-2] > 1 or batches[-1].strides[0] != 0)
+    rows = batches.pop() if has_rows else single
     batches.sort(key=lambda axis: axis.size)
-    batch = batches.pop() if batches else Axis(1, (0,) * len(values))
+    batch = batches.pop() if batches else single
     if max(rows.size, k, n, batch.size) > MAX_SIZE:
         raise Unsupported("it takes no size past 2**31 - 1")
     if matmul.aux is not None and batch.size > 1:
@@ -66,17 +61,17 @@ def read_geometry(region: Region, matmul: Matmul) -> Geometry:
 
     matrices, awkward = {}, []
     for at, (role, value) in enumerate(values.items()):
-        height, row_stride = (
-            (k, strides[role][-2]) if role == "b" else (rows.size, rows.strides[at])
-        )
-        stored = _as_stored(height, k if role == "a" else n, row_stride, strides[role][-1])
+        if role == "b":
+            stored = _as_stored(k, n, *strides[role][-2:])
+        else:
+            width = k if role == "a" else n
+            stored = _as_stored(rows.size, width, rows.strides[at], strides[role][-1])
         steps = [axis.strides[at] for axis in (batch, *batches)]
         if stored is None or min(steps) < 0 or (stored[-1] and role not in ("a", "b")):
             awkward.append(value)
             continue
-        alignment = alignment_of(
-            region.layouts[value].alignment, *(s * value.dtype.itemsize for s in steps)
-        )
+        byte_steps = [step * value.dtype.itemsize for step in steps]
+        alignment = alignment_of(region.layouts[value].alignment, *byte_steps)
         matrices[role] = Matrix(*stored, batch.strides[at], alignment)
     vector = matmul.vector
     if vector is not None and not is_dense(vector.shape, region.layouts[vector].strides):
