@@ -2,9 +2,8 @@
 
 from oprt.backends.contract import Backend, Kernel, Region
 from oprt.backends.loop_nest import LoopNest
-from oprt.backends.numpy.indexing import IndexingKernel
+from oprt.backends.numpy.kernels import IndexingKernel, MatMulKernel
 from oprt.backends.numpy.loops import LoopKernel
-from oprt.backends.numpy.matmul import MatMulKernel
 from oprt.specs import DeviceInfo
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from oprt.backends.loop_nest import LoopNest
-from oprt.backends.numpy.arrays import Array, ArrayKernel
+from oprt.backends.numpy.kernels import Array, ArrayKernel
 from oprt.dtypes import DType
 from oprt.graph.ir import Node, Scalar, Value
 from oprt.graph.primitives import Pointwise, Reduction, read_as
