@@ -37,12 +37,9 @@ class ArraySpec(NamedTuple):
         return Layout(self.strides, self.alignment)
 
 
-def numpy_view(
-    address: int, shape: Shape, dtype: DType, strides: Strides, owner: object = None
-) -> np.ndarray[Any, Any]:
+def numpy_view(address: int, spec: ArraySpec, owner: object = None) -> np.ndarray[Any, Any]:
     """Host memory as a NumPy array, which keeps `owner` alive."""
-    if 0 in shape:
-        return np.empty(shape, dtype.numpy)
+    shape, dtype, strides, *_ = spec
     interface = {
         "version": 3,
         "data": (address, False),
@@ -50,4 +47,7 @@ def numpy_view(
         "typestr": f"<u{dtype.itemsize}",  # The interface cannot spell bfloat16.
         "strides": tuple(stride * dtype.itemsize for stride in strides),
     }
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype.numpy)
+    memory = SimpleNamespace(__array_interface__=interface, owner=owner)
+    array = np.empty(shape, dtype.numpy) if 0 in shape else np.asarray(memory).view(dtype.numpy)
+    array.flags.writeable = spec.writable
+    return array

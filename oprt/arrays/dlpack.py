@@ -29,9 +29,7 @@ def export(address: int, spec: ArraySpec, owner: object, **request: Any) -> Any:
         ctypes.c_uint8.from_address(code).value = spec.dtype.dlpack_code
         return capsule
     if spec.device == "cpu":
-        view = numpy_view(address, spec.shape, spec.dtype, spec.strides, owner)
-        view.flags.writeable = spec.writable
-        return view.__dlpack__(**request)
+        return numpy_view(address, spec, owner).__dlpack__(**request)
     from oprt.cuda.interchange import export_dlpack
 
     return export_dlpack(address, spec, owner, **request)

@@ -80,10 +80,7 @@ class Tensor(Operators):
     def numpy(self) -> np.ndarray[Any, Any]:
         """The contents: a view on the CPU, and from a GPU a copy, once queued work has ended."""
         host = moved(self, CPU, None)
-        spec = host._spec
-        array = numpy_view(host._address, spec.shape, spec.dtype, spec.strides, host._owner)
-        array.flags.writeable = spec.writable
-        return array
+        return numpy_view(host._address, host._spec, host._owner)
 
     def item(self) -> Any:
         if self.size != 1:
@@ -242,10 +239,10 @@ def moved(tensor: Tensor, device: str, stream: Stream | None) -> Tensor:
             strides = layout.broadcast_strides(small.shape, small._spec.strides, small.ndim)
             return small._view(tensor.shape, strides)
     if not layout.is_dense(tensor.shape, tensor._spec.strides):
-        on_host = tensor._stream is None
-        tensor = (
-            from_numpy(tensor.numpy().copy("K"), tensor._spec.dtype) if on_host else copied(tensor)
-        )
+        if tensor._stream:
+            tensor = copied(tensor)
+        else:
+            tensor = from_numpy(tensor.numpy().copy("K"), tensor._spec.dtype)
     shape, dtype, strides, *_ = tensor._spec
     target = allocate(ArraySpec(shape, dtype, strides, device), stream)
     size = tensor.size * dtype.itemsize

@@ -46,7 +46,7 @@ class OperandViews:
         for address, (value, layout, is_output) in zip(addresses, self._operands, strict=True):
             form = value.shape, value.dtype, layout.strides
             if stream is None:
-                views[value] = numpy_view(address, *form)
+                views[value] = numpy_view(address, ArraySpec(*form, "cpu"))
             else:
                 spec = ArraySpec(*form, stream.gpu.name, layout.alignment, is_output)
                 views[value] = _Operand(address, spec, None, stream)

@@ -68,7 +68,7 @@ class OverlapCheck:
         if in_place and self._pointwise and other < self._inputs:
             return
         # NumPy only does arithmetic on these addresses, so they may be a GPU's.
-        a, b = (numpy_view(addresses[at], *self._specs[at][:3]) for at in (out, other))
+        a, b = (numpy_view(addresses[at], self._specs[at]) for at in (out, other))
         try:
             shared = np.shares_memory(a, b, max_work=_SEARCH_EFFORT)
         except np.exceptions.TooHardError:
