@@ -42,10 +42,8 @@ def register_users_op(kind: type[Kind], name: str, function: Function) -> Kind:
     return op
 
 
-def derive_gradient(op: Op) -> Op:
-    gradient = DerivedGradient(op, f"{op.name}Gradient")
-    register(gradient)
-    return gradient
+def derive_gradient(op: Op) -> None:
+    register(DerivedGradient(op, f"{op.name}Gradient"))
 
 
 def builtin(

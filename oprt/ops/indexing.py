@@ -13,7 +13,7 @@ from oprt.graph.ir import Node, Value, common_dtype
 from oprt.graph.op import Composite, Inferred, Primitive
 from oprt.graph.primitives import Concatenation, View, filled
 from oprt.graph.tracing import current_trace
-from oprt.layout import Shape, Strides, as_integers, checked_axes
+from oprt.layout import Shape, as_integers, checked_axes
 from oprt.ops.define import builtin, internal
 from oprt.ops.pointwise import add
 from oprt.ops.views import unsqueeze
@@ -29,19 +29,13 @@ def _window(x: Value, *, ranges: Any) -> Inferred | Value:
     return x if is_whole else Inferred(tuple(map(len, ranges)), x.dtype)
 
 
-@_window.define_strides
-def _(x: Value, strides: Strides, *, ranges: Ranges) -> tuple[Strides, int]:
-    return layout.sliced(strides, ranges)
+_window.define_strides(lambda x, strides, *, ranges: layout.sliced(strides, ranges))
+_window.define_batching(lambda batched, x, *, ranges: _window(x, ranges=(range(len(x)), *ranges)))
 
 
 @_window.define_gradient
 def _(x: Value, dy: Value, *, ranges: Ranges) -> Any:
     return _concat_pad(dy, shape=x.shape, windows=(ranges,))
-
-
-@_window.define_batching
-def _(batched: Any, x: Value, *, ranges: Ranges) -> Any:
-    return _window(x, ranges=(range(len(x)), *ranges))
 
 
 @internal(Concatenation, "ConcatPad")
@@ -58,9 +52,8 @@ def _(*parts_and_dy: Value, shape: Shape, windows: Sequence[Ranges]) -> Any:
 def _(batched: Any, *parts: Value, shape: Shape, windows: Sequence[Ranges]) -> Any:
     parts = all_batched(parts, batched)
     size = len(parts[0])
-    return _concat_pad(
-        *parts, shape=(size, *shape), windows=tuple((range(size), *w) for w in windows)
-    )
+    windows = tuple((range(size), *ranges) for ranges in windows)
+    return _concat_pad(*parts, shape=(size, *shape), windows=windows)
 
 
 def _merged_paddings(node: Node, x: Value, y: Value) -> Any:

@@ -57,16 +57,14 @@ def fc(x: Value, w: Value, b: Value, *, axis: int = 1, axis_w: int = 1) -> Any:
 @builtin(Composite, "FCGradient")
 def fc_gradient(x: Value, w: Value, dy: Value, *, axis: int = 1, axis_w: int = 1) -> Any:
     """FC's gradients, as (dw, db, dx)."""
-    b = _zero_bias(math.prod(w.shape[:axis_w]), x, w)
-    dx, dw, db = _floating_gradients(lambda *xs: fc(*xs, axis=axis, axis_w=axis_w), x, w, b, dy)
+    features = math.prod(w.shape[:axis_w])
+    dx, dw, db = _gradients(lambda *xs: fc(*xs, axis=axis, axis_w=axis_w), x, w, features, dy)
     return dw, db, dx
 
 
-def _zero_bias(size: int, *operands: Value) -> Value:
-    return filled((size,), common_dtype(*operands), 0)
-
-
-def _floating_gradients(layer: Any, x: Value, w: Value, b: Value, dy: Value) -> Any:
+def _gradients(layer: Any, x: Value, w: Value, features: int, dy: Value) -> Any:
+    """Of `layer(x, w, b)`. None depends on b, so zeros stand in for it."""
+    b = filled((features,), common_dtype(x, w), 0)
     inputs = [v if v.dtype.is_floating else v.astype(DType.float32) for v in (x, w, b)]
     return pull_back(layer, tuple(inputs), dy)
 
@@ -135,18 +133,17 @@ def fused_gemm_epilogue_gradient(
     activation: str | None = None,
 ) -> Any:
     """FusedGemmEpilogue's gradients, as (dx, dy, dbias). Pass the forward call's attributes."""
-    product = _gemm(x, y, None, trans_x, trans_y)
-    if activation not in NO_ACTIVATION and reserve_space.shape != product.shape:
+    shape = _gemm(x, y, None, trans_x, trans_y).shape
+    if activation not in NO_ACTIVATION and reserve_space.shape != shape:
         raise ArgumentValueError(
-            f"reserve_space must have shape {product.shape}, got {reserve_space.shape}. Pass the "
+            f"reserve_space must have shape {shape}, got {reserve_space.shape}. Pass the "
             "second output of a forward call with the same activation."
         )
     if activation == "relu":
         dout = relu_gradient(reserve_space, dout)
     elif activation not in NO_ACTIVATION:
         (dout,) = pull_back(lambda z: _activate(z, activation), (reserve_space,), dout)
-    bias = _zero_bias(product.shape[-1], x, y)
-    return _floating_gradients(lambda x, y, b: _gemm(x, y, b, trans_x, trans_y), x, y, bias, dout)
+    return _gradients(lambda x, y, b: _gemm(x, y, b, trans_x, trans_y), x, y, shape[-1], dout)
 
 
 def fused_matmul_bias(

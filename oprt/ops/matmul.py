@@ -29,11 +29,11 @@ def matmul(a: Value, b: Value, *, dtype: Any = None) -> Inferred | Any:
         raise ArgumentValueError(f"needs vectors or matrices, got {a.shape} and {b.shape}.")
     require_inner_sizes("a", a, a.shape[-1], "b", b, b.shape[max(b.ndim - 2, 0)])
     if b.ndim == 1:
-        product = matmul(a, b.reshape(len(b), 1), dtype=dtype)
-        return product.reshape(product.shape[:-1])
+        column = matmul(a, b.reshape(len(b), 1), dtype=dtype)
+        return column.reshape(column.shape[:-1])
     if a.ndim == 1:
-        product = matmul(a.reshape(1, len(a)), b, dtype=dtype)
-        return product.reshape(product.shape[:-2] + product.shape[-1:])
+        row = matmul(a.reshape(1, len(a)), b, dtype=dtype)
+        return row.reshape(row.shape[:-2] + row.shape[-1:])
     shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     common = common_dtype(a, b)
     result = common if dtype is None else as_dtype(dtype)
@@ -78,13 +78,10 @@ def _(batched: Any, a: Value, b: Value, *, dtype: Any) -> Any:
 def _matmul_like(operand: Value, a: Value, b: Value) -> Any:
     """a @ b, stored transposed if `operand` is, so that a weight and its gradient lie alike."""
     producer = current_trace().producers.get(unwrap(operand))
-    if (
-        producer
-        and producer.builtin == "Transpose"
-        and producer.attributes["axes"][-1] == operand.ndim - 2
-    ):
-        return swapped(swapped(b) @ swapped(a))
-    return a @ b
+    if producer is None or producer.builtin != "Transpose":
+        return a @ b
+    is_column_major = producer.attributes["axes"][-1] == operand.ndim - 2
+    return swapped(swapped(b) @ swapped(a)) if is_column_major else a @ b
 
 
 def swapped(x: Value) -> Any:

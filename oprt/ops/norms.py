@@ -91,12 +91,11 @@ def _(x: Value, dy: Value, *, centred: bool, axes: Any, epsilon: float) -> Any:
     return dx - deviation * along
 
 
-def _normalised(x: Value, centred: bool, axis: int, epsilon: float) -> Any:
+def _norm(
+    x: Value, scale: Value | None, bias: Value | None, axis: int, epsilon: float, *, centred: bool
+) -> Any:
     axes = tuple(range(checked_axes(axis, x.ndim)[0], x.ndim))
-    return _standardised(_wide(x), centred=centred, axes=axes, epsilon=epsilon)
-
-
-def _scaled(x: Value, normalised: Value, scale: Value | None, bias: Value | None) -> Any:
+    normalised = _standardised(_wide(x), centred=centred, axes=axes, epsilon=epsilon)
     for name, vector in (("scale", scale), ("bias", bias)):
         if vector is not None and not broadcasts_to(vector.shape, x.shape):
             raise ArgumentValueError(f"{name} {vector.shape} does not broadcast to x {x.shape}.")
@@ -114,10 +113,10 @@ def layer_norm(
     epsilon: float = 1e-5,
 ) -> Any:
     """(x - mean) / sqrt(variance + epsilon) * scale + bias, over the axes from `axis` on."""
-    return _scaled(x, _normalised(x, True, axis, epsilon), scale, bias)
+    return _norm(x, scale, bias, axis, epsilon, centred=True)
 
 
 @builtin(Composite, "RMSNormalization")
 def rms_norm(x: Value, scale: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5) -> Any:
     """x / sqrt(mean(x ** 2) + epsilon) * scale, over the axes from `axis` on."""
-    return _scaled(x, _normalised(x, False, axis, epsilon), scale, None)
+    return _norm(x, scale, None, axis, epsilon, centred=False)

@@ -92,11 +92,8 @@ def _declare(
     **traits: Any,
 ) -> Pointwise:
     """`Pointwise` lists the traits. With no `inputs`, the typing rule's signature is the op's."""
-    schema = (
-        Schema(tuple(map(Input, inputs.split())), {})
-        if inputs
-        else Schema.of(typing, by_position=True)
-    )
+    named = tuple(map(Input, inputs.split()))
+    schema = Schema(named, {}) if named else Schema.of(typing, by_position=True)
     op = Pointwise(name, typing, numpy, doc, schema, gradient_rule=gradient, **traits)
     register(op)
     return op

@@ -26,10 +26,6 @@ def _reduced(x: Value, axis: Any, keepdims: bool, dtype: DType) -> Inferred:
     return Inferred(tuple(sizes), dtype, {"axis": axes})
 
 
-def _with_kept_axes(dy: Value, x: Value, axis: tuple[int, ...]) -> Any:
-    return dy.reshape(_reduced(x, axis, True, x.dtype).shape)
-
-
 @builtin(Reduction, "ReduceSum", by_position=True)
 def reduce_sum(x: Value, *, axis: Any = None, keepdims: bool = False) -> Inferred:
     """The sum over the given axes, or all. Integers and bool give int64."""
@@ -65,7 +61,7 @@ def _complete(op: Reduction, ufunc: np.ufunc, start: Any) -> None:
 
     @op.define_gradient
     def _(x: Value, dy: Value, *, axis: Any, keepdims: bool) -> Any:
-        dy = _with_kept_axes(dy, x, axis)
+        dy = dy.reshape(_reduced(x, axis, keepdims=True, dtype=x.dtype).shape)
         if ufunc is np.add:
             return expand(dy, x.shape)
         chosen = is_tie(x, op(x, axis, True))

@@ -29,14 +29,8 @@ def _(x: Value, strides: Strides, *, shape: Any) -> tuple[Strides, int] | None:
     return None if reshaped is None else (reshaped, 0)
 
 
-@reshape.define_gradient
-def _(x: Value, dy: Value, *, shape: Any) -> Any:
-    return reshape(dy, x.shape)
-
-
-@reshape.define_batching
-def _(batched: Any, x: Value, *, shape: Any) -> Any:
-    return reshape(x, (len(x), *shape))
+reshape.define_gradient(lambda x, dy, *, shape: reshape(dy, x.shape))
+reshape.define_batching(lambda batched, x, *, shape: reshape(x, (len(x), *shape)))
 
 
 @builtin(View, "Transpose", by_position=True)
@@ -129,7 +123,6 @@ def positions(x: Value, axis: int) -> Any:
     """0, 1, 2 and so on along one axis of x."""
     size = x.shape[axis]
     counted = np.arange(size, dtype=np.int32 if size < 2**31 else np.int64)
+    vector = wrap(current_trace().capture(counted, ("positions", size)))
     trailing = x.ndim - 1 - axis % x.ndim
-    return wrap(current_trace().capture(counted, ("positions", size))).reshape(
-        size, *[1] * trailing
-    )
+    return vector.reshape(size, *[1] * trailing)
