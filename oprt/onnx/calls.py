@@ -74,9 +74,8 @@ class Call(NamedTuple):
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise ArgumentValueError(f"{CALL_KEY} of {function.name} is damaged: {error}") from None
         name = str(call.name)
-        return call._replace(
-            name=RENAMED.get(name, name) if call.builtin else name, attributes=attributes
-        )
+        current = RENAMED.get(name, name) if call.builtin else name
+        return call._replace(name=current, attributes=attributes)
 
     def to_json(self) -> str:
         return json.dumps(self._asdict(), default=_encoded)

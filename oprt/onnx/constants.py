@@ -1,6 +1,6 @@
 """Traced values whose contents are known, such as shapes and the arithmetic on them.
 
-They are recorded like any others, and worked out on the CPU only when they are needed. So no op
+They are recorded like any others, and evaluated on the CPU only when they are needed. So no op
 has a second implementation for the host.
 """
 
@@ -24,7 +24,7 @@ from oprt.onnx.tensors import Array
 from oprt.runtime import caches, dispatch
 from oprt.runtime.program import GraphProgram, Traced
 
-SMALL = 1024  # Elements. Larger constants are left for the device to work out.
+SMALL = 1024  # Elements. Larger constants are left for the device to evaluate.
 
 
 class UnknownContents(Unsupported):
@@ -61,7 +61,7 @@ def weight(tensor: Tensor) -> Any:
 
 
 class Folder:
-    """Tells which values are constant, and works them out."""
+    """Tells which values are constant, and evaluates them."""
 
     def __init__(self) -> None:
         self._is_constant: dict[Value, bool] = {}
@@ -88,10 +88,10 @@ class Folder:
 
     def contents(self, value: Value) -> Array:
         if (value := unwrap(value)) not in self._contents:
-            self._contents[value] = self._work_out(value)
+            self._contents[value] = self._evaluate(value)
         return self._contents[value]
 
-    def _work_out(self, value: Value) -> Array:
+    def _evaluate(self, value: Value) -> Array:
         if isinstance(value, Scalar) and not value.varies:
             with np.errstate(all="ignore"):
                 return np.asarray(value.evaluate(())).astype(value.dtype.numpy)

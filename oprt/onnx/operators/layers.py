@@ -8,15 +8,12 @@ from oprt.dtypes import DType
 from oprt.errors import ArgumentValueError, Unsupported
 from oprt.graph.ir import Value
 from oprt.layout import checked_axes
-from oprt.onnx.operators.table import converts
+from oprt.onnx.operators.table import convert_all, converts
 from oprt.onnx.tensors import dtype_of
 from oprt.ops.attention import HEADS_INSIDE
 from oprt.ops.matmul import swapped
 
-
-@converts("MatMul")
-def _matmul(a: Value, b: Value) -> Any:
-    return a @ b
+convert_all(MatMul=lambda a, b: a @ b)
 
 
 @converts("Gemm")
@@ -30,16 +27,16 @@ def _gemm(
     transA: int,  # noqa: N803
     transB: int,  # noqa: N803
 ) -> Any:
-    def product(a: Value) -> Any:
+    def matmul(a: Value) -> Any:
         return (swapped(a) if transA and a.ndim > 1 else a) @ (b.T if transB else b)
 
     # Integers that met a float scale would become float32.
     if a.dtype.is_floating:
-        result = product(a)
+        result = matmul(a)
     elif alpha.is_integer() and beta.is_integer():
-        result, alpha, beta = product(a.astype(DType.int64)), int(alpha), int(beta)
+        result, alpha, beta = matmul(a.astype(DType.int64)), int(alpha), int(beta)
     else:
-        result = product(a.astype(DType.int64)).astype(DType.float64)
+        result = matmul(a.astype(DType.int64)).astype(DType.float64)
     result = result if alpha == 1 else alpha * result
     if c is not None and beta:
         c = c.astype(result.dtype)

@@ -9,8 +9,9 @@ from oprt.graph.ir import Value
 from oprt.layout import checked_axes
 from oprt.onnx.constants import filled
 from oprt.onnx.operators import integers
-from oprt.onnx.operators.shapes import along, flatten, reversed_along
+from oprt.onnx.operators.shapes import along, reversed_along
 from oprt.onnx.operators.table import convert_all
+from oprt.ops.matmul import as_matrix
 from oprt.ops.views import positions
 
 Function = Callable[..., Any]
@@ -86,7 +87,7 @@ def _along_rows(op: Function) -> Function:
         (axis,) = checked_axes(axis, x.ndim)
         if opset >= 13 or axis == x.ndim - 1:
             return op(x, axis)
-        return op(flatten(x, axis=axis), 1).reshape(x.shape)
+        return op(as_matrix(x, axis), 1).reshape(x.shape)
 
     return convert
 

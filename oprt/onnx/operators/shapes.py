@@ -14,6 +14,7 @@ from oprt.layout import checked_axes, dense_strides
 from oprt.onnx.constants import constant, filled
 from oprt.onnx.operators.table import convert_all, converts
 from oprt.onnx.tensors import Array, dtype_of
+from oprt.ops.matmul import as_matrix
 from oprt.ops.views import positions
 
 convert_all(
@@ -22,6 +23,7 @@ convert_all(
     Transpose=lambda x, *, perm=None: ops.transpose(x, perm),
     Squeeze=lambda x, *, axes=None: ops.squeeze(x, axes),
     Unsqueeze=lambda x, *, axes: ops.unsqueeze(x, axes),
+    Flatten=lambda x, *, axis: as_matrix(x, axis),
     Expand=ops.expand,
     Concat=ops.concat,
 )
@@ -100,11 +102,6 @@ def _reshape(x: Value, *, shape: list[int], allowzero: int = 0) -> Any:
     return ops.reshape(x, shape)
 
 
-@converts("Flatten")
-def flatten(x: Value, *, axis: int) -> Any:
-    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
-
-
 def _blocks_in_depth(mode: str) -> tuple[int, ...]:
     """The order in which the depth holds (batch, channel, row, its block, column, its block)."""
     if mode not in ("DCR", "CRD"):
@@ -167,10 +164,8 @@ def _pad(x: Value, fill: Value | None = None, *, pads: Any, mode: Any, axes: Any
         raise Unsupported(f"oprt does not support Pad in mode {mode}.")
     fill = filled((), 0, x.dtype) if fill is None else fill.reshape(())
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
-        widths, kept = (
-            (max(before, 0), max(after, 0)),
-            slice(max(-before, 0), min(after, 0) or None),
-        )
+        widths = max(before, 0), max(after, 0)
+        kept = slice(max(-before, 0), min(after, 0) or None)
         if not any(widths):
             x = along(x, axis, kept)
         elif mode == "constant":
