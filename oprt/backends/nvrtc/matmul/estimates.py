@@ -16,7 +16,7 @@ PER_OPERAND = 0.7  # To move a 16-bit matrix through a pointwise kernel.
 PER_INSTRUCTION = 0.075  # Of a formula, there or in an epilogue.
 PER_PLAIN_MATRIX = 3.0  # In an epilogue, without TMA.
 SECOND_LAUNCH = 1.2
-LONE_TURN_MARGIN = 1.2  # One matmul in one turn gains little, and on an H100 it can lose.
+LONE_WAVE_MARGIN = 1.2  # One matmul in one wave gains little, and on an H100 it can lose.
 
 # A small matmul takes the time of its launches, and of one block's loads.
 SMALL_LAUNCH = 2.3
@@ -46,7 +46,7 @@ def drawback_of(problem: Problem, tiling: Tiling, device: DeviceInfo) -> str | N
 
 def _estimate_large(problem: Problem, tiling: Tiling, device: DeviceInfo) -> Estimate:
     """The library is credited with filling the GPU perfectly, so a close call goes to it."""
-    matmuls, turns = len(problem.bs), tiling.turns(problem, device)
+    matmuls, waves = len(problem.bs), tiling.waves(problem, device)
     multiplying = PER_K * problem.k * matmuls
     matrices = {matrix for matrix, _ in problem.operands if matrix.is_full}
     moved = 2 * matmuls + sum(matrix.value.dtype.itemsize / 2 for matrix in matrices)
@@ -55,20 +55,20 @@ def _estimate_large(problem: Problem, tiling: Tiling, device: DeviceInfo) -> Est
     area = tiling.rows * tiling.columns / matmuls / TILE
 
     def fused(finishing: float) -> float:
-        turn = multiplying * (LONE_TURN_MARGIN if turns == matmuls == 1 else 1)
-        turn += max(finishing - multiplying / 4, 0)  # They share instruction slots.
-        return area * (turns * turn + 2 * finishing)  # Nothing hides the last tile's formula.
+        wave = multiplying * (LONE_WAVE_MARGIN if waves == matmuls == 1 else 1)
+        wave += max(finishing - multiplying / 4, 0)  # They share instruction slots.
+        return area * (waves * wave + 2 * finishing)  # Nothing hides the last tile's formula.
 
     launches = SECOND_LAUNCH + SMALL_LAUNCH * (matmuls - 1)
     return tiles * (multiplying + second) + launches, fused
 
 
 def _estimate_small(problem: Problem, tiling: Tiling, device: DeviceInfo) -> Estimate:
-    matmuls, turns = len(problem.bs), tiling.turns(problem, device)
+    matmuls, waves = len(problem.bs), tiling.waves(problem, device)
     loading = SMALL_PER_K * problem.k * (1 + matmuls) / 2
     rows_past = 0 if tiling.is_cut_short(problem) else -problem.m % 64
     columns_past = -problem.n % 64 * matmuls
     past_edges = rows_past * tiling.across(problem) + columns_past * ceil_div(problem.m, 64)
     fixed = SMALL_LAUNCH + PER_ZERO * past_edges * problem.k
     apart = matmuls * (SMALL_LAUNCH + LIBRARY_PER_K * problem.k) + SMALL_LAUNCH
-    return apart, lambda finishing: fixed + turns * (loading + finishing * 64 * 64 / TILE)
+    return apart, lambda finishing: fixed + waves * (loading + finishing * 64 * 64 / TILE)

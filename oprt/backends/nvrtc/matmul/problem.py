@@ -150,7 +150,6 @@ def _matrix(region: Region, value: Value, shape: Shape) -> Matrix:
         raise Unsupported(f"its matmul cannot broadcast {value!r} over only some leading axes")
     # A lone row is given the stride of dense ones, so that M = 1 needs no kernel of its own.
     down = loops[0].strides[0] if loops else shape[-1] * (value.shape == shape)
-
     return Matrix(value, math.prod(shape[:-1]), shape[-1], down, across, alignment)
 
 

@@ -36,8 +36,8 @@ class Tiling(NamedTuple):
         room = device.multiprocessors * (SHARED_BYTES // self.shared_bytes)
         return self.blocks * min(self.clusters(problem), room // self.blocks)
 
-    def turns(self, problem: Problem, device: DeviceInfo) -> int:
-        """The tiles of the busiest multiprocessor."""
+    def waves(self, problem: Problem, device: DeviceInfo) -> int:
+        """How many tiles the busiest multiprocessor gets."""
         return ceil_div(self.clusters(problem), device.multiprocessors // self.blocks)
 
 
@@ -52,7 +52,7 @@ def tilings_for(problem: Problem, device: DeviceInfo) -> list[Tiling]:
     """The likeliest first. M decides only the order of the first two: a small and a large one."""
     matmuls, (large, *others) = len(problem.bs), _large_tilings(problem)
     small = SMALL if matmuls == 1 else SMALL_GATED
-    is_small = small.turns(problem, device) * matmuls <= 2
+    is_small = small.waves(problem, device) * matmuls <= 2
     return [small, large, *others] if is_small else [large, small, *others]
 
 
