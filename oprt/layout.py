@@ -225,6 +225,5 @@ def sliced(strides: Strides, ranges: Sequence[range]) -> tuple[Strides, int]:
     """The strides and the element offset of the view that takes `ranges`."""
     pairs = list(zip(ranges, strides, strict=True))
     offset = sum(taken.start * stride for taken, stride in pairs) if all(ranges) else 0
-    return tuple(
-        taken.step * stride if len(taken) > 1 else stride for taken, stride in pairs
-    ), offset
+    steps = tuple(taken.step * stride if len(taken) > 1 else stride for taken, stride in pairs)
+    return steps, offset

@@ -33,10 +33,10 @@ class Layer:
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         register: Any = optree.register_pytree_node
-        register(cls, _take_apart, cls._put_together, namespace=trees.NAMESPACE)
+        register(cls, _tree_flatten, cls._tree_unflatten, namespace=trees.NAMESPACE)
 
     @classmethod
-    def _put_together(cls, description: Any, children: Any) -> Any:
+    def _tree_unflatten(cls, description: Any, children: Any) -> Any:
         names, settings, _ = description
         layer = object.__new__(cls)
         vars(layer).update(settings, **dict(zip(names, children, strict=True)))
@@ -59,9 +59,8 @@ class Layer:
         def shown(value: Any) -> str:
             return f"{value.dtype}{list(value.shape)}" if _is_an_array(value) else repr(value)
 
-        return (
-            f"{type(self).__name__}({', '.join(f'{k}={shown(v)}' for k, v in vars(self).items())})"
-        )
+        fields = [f"{name}={shown(value)}" for name, value in vars(self).items()]
+        return f"{type(self).__name__}({', '.join(fields)})"
 
 
 def _is_an_array(value: Any) -> bool:
@@ -74,7 +73,7 @@ def _has_arrays(value: Any) -> bool:
     return isinstance(value, Layer) or _is_an_array(value) or isinstance(value, np.floating)
 
 
-def _take_apart(layer: Any) -> Any:
+def _tree_flatten(layer: Any) -> Any:
     children, settings = {}, []
     for name, value in vars(layer).items():
         if _has_arrays(value):
@@ -162,10 +161,6 @@ class _Activation(Layer):
 if TYPE_CHECKING:
     from oprt.nn_activations import *  # noqa: F403  A stub, written by tools/generate_reference.py.
 else:
-    globals().update(
-        {
-            op.name: type(op.name, (_Activation,), {"_op": op, "__doc__": op.doc})
-            for op in ACTIVATIONS
-        }
-    )
+    for _op in ACTIVATIONS:
+        globals()[_op.name] = type(_op.name, (_Activation,), {"_op": _op, "__doc__": _op.doc})
     __all__ = ["FusedLinear", "Layer", "LayerNorm", "Sequential", *(op.name for op in ACTIVATIONS)]

@@ -67,9 +67,8 @@ class _OpEntry:
         return f"{', '.join(self.outputs)} = {self.op.name}({', '.join(arguments)})"
 
     def record(self, blobs: _Blobs) -> None:
-        results = as_outputs(
-            self.op(*map(blobs.__getitem__, self.inputs), backend=self.backend, **self.attributes)
-        )
+        inputs = [blobs[name] for name in self.inputs]
+        results = as_outputs(self.op(*inputs, backend=self.backend, **self.attributes))
         if len(results) != len(self.outputs):
             raise ArgumentValueError(
                 f"it has {len(results)} outputs, but {len(self.outputs)} are named."
@@ -101,10 +100,8 @@ class _GradientEntry:
             blobs[dy] if dy else filled(blobs[y].shape, blobs[y].dtype, 1)
             for y, dy in self.seeds.items()
         ]
-        wanted = {
-            n: blobs.first[n] for n in self.gradients if not isinstance(blobs.first[n], Scalar)
-        }
-        wanted = {name: value for name, value in wanted.items() if value.dtype.is_floating}
+        first = {name: blobs.first[name] for name in self.gradients}
+        wanted = {n: x for n, x in first.items() if x.dtype.is_floating and type(x) is not Scalar}
         tape = Graph((), tuple(current_trace().nodes.values()), losses).pruned()
         found = backward(tape, Environment(), as_cotangents(seeds, losses), list(wanted.values()))
         for (name, value), gradient in zip(wanted.items(), found, strict=True):
@@ -115,9 +112,8 @@ Entry = _OpEntry | _GradientEntry
 
 
 def _names(names: str | Iterable[str]) -> Names:
-    listed = (
-        tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
-    )
+    are_several = isinstance(names, Iterable) and not isinstance(names, str)
+    listed: tuple[Any, ...] = tuple(names) if are_several else (names,)
     if not all(isinstance(name, str) and name for name in listed):
         raise ArgumentTypeError(
             f"blobs are named by strings that are not empty, got {names!r:.80}."
@@ -223,10 +219,8 @@ class Net:
         if not isinstance(feeds, Mapping):
             raise ArgumentTypeError(f"feeds map blob names to arrays, got {type(feeds).__name__}.")
         # The names go in the structure, where a call compares them fastest.
-        return self._jitted, (
-            dict(feeds),
-            None if outputs is None else collections.OrderedDict.fromkeys(_names(outputs)),
-        )
+        names = None if outputs is None else collections.OrderedDict.fromkeys(_names(outputs))
+        return self._jitted, (dict(feeds), names)
 
     def __repr__(self) -> str:
         return "\n".join(["Net:", *(f"{at:4}  {entry}" for at, entry in enumerate(self._entries))])

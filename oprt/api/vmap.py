@@ -69,10 +69,8 @@ def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
             )
 
         def on_one(examples: Values) -> Any:
-            own = dict(zip(mapped, examples, strict=True))
-            return function(
-                *template.fill_traced([own.get(at, x) for at, x in enumerate(leaves)]), **kwargs
-            )
+            own = dict(enumerate(leaves)) | dict(zip(mapped, examples, strict=True))
+            return function(*template.fill_traced(own.values()), **kwargs)
 
         graph, results = subgraph(on_one, [Value(x.shape[1:], x.dtype) for x in mapped.values()])
         outputs, batched = batch(graph, tuple(mapped.values()), [True] * len(mapped))
@@ -84,10 +82,8 @@ def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
         whole = all_batched(outputs, batched, sizes[0])
         choices = zip(outputs, whole, targets, strict=True)
         return results.fill_traced(
-            [
-                one if axis is None else _moved(each, 0, axis, "out_axes")
-                for one, each, axis in choices
-            ]
+            one if axis is None else _moved(each, 0, axis, "out_axes")
+            for one, each, axis in choices
         )
 
     return Transformed("vmap", function, record, (vmap, (function, in_axes, out_axes)))

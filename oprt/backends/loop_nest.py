@@ -77,15 +77,8 @@ class LoopNest:
             else:
                 is_crossing = any(store.output.shape[axis] > 1 for axis in axes)
                 (crossing_stores if is_crossing else final_stores).append(store)
-        return cls(
-            region,
-            graph,
-            shape,
-            axes,
-            [sweeps[n] for n in sorted(sweeps)],
-            final_stores,
-            crossing_stores,
-        )
+        in_order = [sweeps[stage] for stage in sorted(sweeps)]
+        return cls(region, graph, shape, axes, in_order, final_stores, crossing_stores)
 
     @property
     def operands(self) -> tuple[Value, ...]:

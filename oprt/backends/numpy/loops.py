@@ -116,11 +116,8 @@ class _Total:
         self.array = np.full(result.shape, node.op.start(dtype), dtype.numpy)
 
     def add(self, terms: Array, block: Block) -> None:
-        sizes = [
-            len(range(n)[cut]) for n, cut in zip(self.node.inputs[0].shape, block, strict=True)
-        ]
+        cuts = zip(self.node.inputs[0].shape, block, strict=True)
+        terms = np.broadcast_to(terms, [len(range(size)[cut]) for size, cut in cuts])
         axes, total = self.node.attributes["axis"], _part(self.array, block)
-        reduced = self._ufunc.reduce(
-            np.broadcast_to(terms, sizes), axes, total.dtype, keepdims=True
-        )
+        reduced = self._ufunc.reduce(terms, axes, total.dtype, keepdims=True)
         self._ufunc(total, reduced, out=total)

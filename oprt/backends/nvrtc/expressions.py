@@ -93,10 +93,8 @@ def _own_bounds(value: Value) -> Bounds:
 
 def _spelling(op: Pointwise, node: Node, limits: list[Bounds]) -> str:
     dtype = node.outputs[0].dtype
-    if op.wraps and dtype in (
-        DType.int32,
-        DType.int64,
-    ):  # Only unsigned overflow is defined in C++.
+    if op.wraps and dtype in (DType.int32, DType.int64):
+        # Only unsigned overflow is defined in C++.
         return f"{dtype}({op.cuda.replace('{}', f'u{dtype}({{}})')})"
     if op.name in ("Div", "Reciprocal") and (unscaled := _unscaled_division(node, limits)):
         return unscaled
