@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from oprt.arrays.guests import CudaInterfaceLibrary, DLPackLibrary, HostLibrary, JaxLibrary
 from oprt.arrays.library import Library, NativeLibrary, TensorLibrary
+from oprt.arrays.protocols import CudaInterfaceLibrary, DLPackLibrary, HostLibrary, JaxLibrary
 from oprt.arrays.tensor import Tensor
 from oprt.caching import BoundedCache
 from oprt.errors import ArgumentTypeError

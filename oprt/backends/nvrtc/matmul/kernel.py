@@ -71,11 +71,11 @@ class MatmulKernel(Kernel):
         from oprt.cuda.tensor_maps import MAP_BYTES, tensor_map
 
         graph = self._region.graph
-        places = {value: at for at, value in enumerate(graph.inputs + graph.outputs)}
-        self._pointers = [places[value] for value in self._pointed]
+        positions = {value: at for at, value in enumerate(graph.inputs + graph.outputs)}
+        self._pointers = [positions[value] for value in self._pointed]
         self._tensor_map = tensor_map
         self._maps = [
-            (places[matrix.value], (matrix.rows, matrix.columns, 2 * matrix.down, box_rows))
+            (positions[matrix.value], (matrix.rows, matrix.columns, 2 * matrix.down, box_rows))
             for matrix, box_rows in self._mapped
         ]
         letters = ["q"] * len(self._pointers) + [scalar.dtype.letter for scalar in self.scalars]
