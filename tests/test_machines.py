@@ -226,11 +226,11 @@ def print_libraries_from_wheels():
 
 
 def load_every_library():
-    from oprt.backends.cudnn.attention import _frontend
+    from oprt.backends.cudnn.graph import frontend
 
     libraries.load_nvrtc()
     libraries.load("cublasLt")
-    assert str(_frontend().backend_version()) == libraries.version_of("cudnn")
+    assert str(frontend().backend_version()) == libraries.version_of("cudnn")
     ctypes.CDLL(f"libcudart.so.{libraries.CUDA_MAJOR}")  # As cuDNN's frontend opens it.
     assert TRIPLE.compile("float16")[0] == "const __half*"
     print_libraries_from_wheels()

@@ -1,25 +1,23 @@
 """Attention, forward or backward, through cuDNN's graph API."""
 
-import contextlib
 import ctypes
 import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from oprt import cuda
 from oprt.backends.contract import Kernel, Region
-from oprt.backends.cudnn import binding
 from oprt.backends.cudnn.attention_limits import (
     has_linear_gradient,
     require_addressable,
     require_supported,
     require_version,
 )
+from oprt.backends.cudnn.graph import Operand, built_graph, frontend
 from oprt.dtypes import DType
-from oprt.errors import DeviceError, Unsupported
+from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Scalar, Value
 from oprt.graph.primitives import read_as
 from oprt.layout import FULL_ALIGNMENT, Layout, Shape, Strides, dense_strides
@@ -27,38 +25,12 @@ from oprt.specs import DeviceInfo
 
 OPS = {"SDPA": ("result", "logsumexp"), "SDPABackward": ("dq", "dk", "dv")}  # Their outputs.
 LENGTH_FIRST = ("result", "dy", "dq", "dk", "dv")  # These are [batch, length, heads, width].
-DATA_TYPES = {DType.float16: "HALF", DType.bfloat16: "BFLOAT16", DType.float32: "FLOAT"}
+SCALE = Operand("scale", DType.float32, (1, 1, 1, 1), (1, 1, 1, 1), is_on_host=True)
 GRANULE = 256
 # The deterministic backward pass keeps a 16-bit gradient for each score, in whole tiles.
 SCORES_LIMIT_BYTES, SCORE_TILE = 256 << 20, 128
 # The most heads in a batch, rows in a head and elements in a head that count as brief work.
 BRIEF_HEADS, BRIEF_LENGTH, BRIEF_ELEMENTS = 128, 128, 4096
-
-
-class Operand(NamedTuple):
-    """As cuDNN sees it: [batch, heads, length, width]."""
-
-    name: str
-    dtype: DType
-    shape: Shape
-    strides: Strides
-
-    def resized(self, shape: Shape) -> "Operand":
-        steps = list(self.strides)
-        for axis in reversed(range(4)):  # cuDNN checks even the strides that it never steps by.
-            if shape[axis] == 1:
-                inner = zip(shape[axis + 1 :], steps[axis + 1 :], strict=True)
-                steps[axis] = next((size * step for size, step in inner if step), 1)
-        return self._replace(shape=shape, strides=tuple(steps))
-
-    def chunk(self, sizes: Shape, whole: Shape) -> "Operand":
-        """Its part of a chunk of q, which has `sizes` of the `whole` batch and heads."""
-        own = (max(self.shape[axis] * sizes[axis] // whole[axis], 1) for axis in range(2))
-        return self.resized((*own, *self.shape[2:]))
-
-    def byte_offset(self, start: Shape, whole: Shape) -> int:
-        own = (self.shape[axis] * start[axis] // whole[axis] for axis in range(2))
-        return sum(map(operator.mul, own, self.strides)) * self.dtype.itemsize
 
 
 class AttentionKernel(Kernel):
@@ -110,9 +82,9 @@ class AttentionKernel(Kernel):
             )
         if awkward:
             raise Unsupported("cuDNN needs aligned, contiguous heads", unless_dense=awkward)
-        self._operands = tuple(each.chunk(chunk, whole) for each in described.values())
+        self._operands = tuple(_chunk_of(each, chunk, whole) for each in described.values())
         self._offsets = [
-            [each.byte_offset(start, whole) for each in described.values()]
+            [_byte_offset(each, start, whole) for each in described.values()]
             for start in itertools.product(*map(_starts, whole, chunk))
         ]
         self.scalars = [read_as(scale, DType.float32)]
@@ -126,10 +98,14 @@ class AttentionKernel(Kernel):
 
     def load(self, device: str) -> None:
         shapes = {operand.name: operand.shape for operand in self._operands}
-        require_version(_frontend().backend_version(), shapes)
-        self._graph = _built(device, self._operands, self._causal, self._keeps_scores)
-        self._handle, self._lock = binding.handle_for(device)
-        self.workspace_bytes = self._spare_bytes + self._graph.get_workspace_size()
+        require_version(frontend().backend_version(), shapes)
+        build = functools.partial(built_graph, device, (*self._operands, SCALE))
+        if "dy" in shapes:
+            self._graph = build(_define_backward, self._causal, self._keeps_scores)
+        else:
+            settings = self._causal, "logsumexp" in shapes
+            self._graph = build(_define_forward, *settings, avoid_workspace=_is_brief(shapes))
+        self.workspace_bytes = self._spare_bytes + self._graph.workspace_bytes
 
     def launch(
         self,
@@ -141,12 +117,27 @@ class AttentionKernel(Kernel):
     ) -> None:
         addresses = [*inputs, *outputs, *(workspace + offset for offset in self._spare_offsets)]
         scale = ctypes.c_float(scalars[0])
-        with self._lock:
-            binding.cudnn.SetStream(self._handle, stream.handle)
-            for offsets in self._offsets:
-                by_number = {n + 1: addresses[at] + offsets[n] for n, at in enumerate(self._places)}
-                by_number[len(by_number) + 1] = ctypes.addressof(scale)
-                self._graph._execute(by_number, workspace + self._spare_bytes, self._handle.value)
+        for offsets in self._offsets:
+            chunk = [addresses[at] + by for at, by in zip(self._places, offsets, strict=True)]
+            chunk.append(ctypes.addressof(scale))
+            self._graph.launch(chunk, workspace + self._spare_bytes, stream)
+
+
+def _define_forward(graph: Any, given: Callable[[str], Any], causal: bool, stats: bool) -> Any:
+    results = graph.sdpa(*map(given, "qkv"), generate_stats=stats, **_scoring(given, causal))
+    return dict(zip(OPS["SDPA"], results, strict=True))
+
+
+def _define_backward(
+    graph: Any, given: Callable[[str], Any], causal: bool, deterministic: bool
+) -> Any:
+    inputs, scoring = map(given, [*"qkv", "result", "dy", "logsumexp"]), _scoring(given, causal)
+    results = graph.sdpa_backward(*inputs, use_deterministic_algorithm=deterministic, **scoring)
+    return dict(zip(OPS["SDPABackward"], results, strict=True))
+
+
+def _scoring(given: Callable[[str], Any], causal: bool) -> dict[str, Any]:
+    return {"attn_scale": given("scale"), "bias": given("bias"), "use_causal_mask": causal}
 
 
 def _chunk_within_limit(q: Shape, k: Shape) -> Shape:
@@ -170,13 +161,34 @@ def _starts(count: int, step: int) -> list[int]:
     return [min(start, count - step) for start in range(0, count, step)]
 
 
+def _chunk_of(operand: Operand, sizes: Shape, whole: Shape) -> Operand:
+    """Its part of a chunk of q, which has `sizes` of the `whole` batch and heads."""
+    own = (max(operand.shape[axis] * sizes[axis] // whole[axis], 1) for axis in range(2))
+    return _resized(operand, (*own, *operand.shape[2:]))
+
+
+def _byte_offset(operand: Operand, start: Shape, whole: Shape) -> int:
+    own = (operand.shape[axis] * start[axis] // whole[axis] for axis in range(2))
+    return sum(map(operator.mul, own, operand.strides)) * operand.dtype.itemsize
+
+
+def _resized(operand: Operand, shape: Shape) -> Operand:
+    steps = list(operand.strides)
+    for axis in reversed(range(4)):  # cuDNN checks even the strides that it never steps by.
+        if shape[axis] == 1:
+            inner = zip(shape[axis + 1 :], steps[axis + 1 :], strict=True)
+            steps[axis] = next((size * step for size, step in inner if step), 1)
+    return operand._replace(shape=shape, strides=tuple(steps))
+
+
 def _operand(name: str, value: Value, strides: Strides, is_backward: bool) -> Operand:
+    """As cuDNN sees it: [batch, heads, length, width]."""
     order = (0, 2, 1, 3) if name in LENGTH_FIRST else range(4)
     sizes, steps = ([each[axis] for axis in order] for each in (value.shape, strides))
     if name == "bias":  # An expanded mask is read as the small one that it is.
         for axis in range(2 if is_backward else 3):  # Backward, cuDNN needs a row for each query.
             sizes[axis] = sizes[axis] if steps[axis] else 1
-    return Operand(name, value.dtype, (), tuple(steps)).resized(tuple(sizes))
+    return _resized(Operand(name, value.dtype, (), tuple(steps)), tuple(sizes))
 
 
 def _suits_cudnn(operand: Operand) -> bool:
@@ -188,84 +200,9 @@ def _suits_cudnn(operand: Operand) -> bool:
     return inner == 1 and all(step > 0 and step % 8 == 0 for step in outer)
 
 
-@functools.cache
-def _frontend() -> Any:
-    from oprt.cuda import libraries
-
-    binding.cudnn.load()
-    try:
-        libraries.load("cudart")  # The frontend opens both by bare name, which finds no wheel.
-        import cudnn
-    except DeviceError as error:
-        raise Unsupported(str(error)) from None
-    except ImportError:
-        raise Unsupported("nvidia-cudnn-frontend is not installed") from None
-    return cudnn
-
-
-@functools.lru_cache(maxsize=256)
-def _built(device: str, operands: tuple[Operand, ...], causal: bool, deterministic: bool) -> Any:
-    """Building takes most of a second, and a model's layers are alike."""
-    cudnn, (handle, lock) = _frontend(), binding.handle_for(device)
-    refusals = cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError
-
-    def build(*, allow_workspace: bool) -> Any:
-        with lock:
-            # The handle's last stream may be gone, or be captured.
-            binding.cudnn.SetStream(handle, cuda.gpu(device).side_stream.handle)
-            graph = _described_graph(operands, causal, deterministic, handle.value)
-            if not allow_workspace:
-                graph.deselect_workspace_greater_than(0)
-            graph.build([cudnn.heur_mode.A])
-        return graph
-
-    if _is_brief(operands):
-        with contextlib.suppress(*refusals):
-            return build(allow_workspace=False)
-    try:
-        return build(allow_workspace=True)
-    except refusals as error:
-        raise Unsupported(f"cuDNN has no plan for it: {str(error).strip():.200}") from None
-
-
-def _is_brief(operands: tuple[Operand, ...]) -> bool:
+def _is_brief(shapes: dict[str, Shape]) -> bool:
     """cuDNN's first choice clears its workspace in a launch of its own, which brief work feels."""
-    shapes = {operand.name: operand.shape for operand in operands}
-    return "dy" not in shapes and all(
+    return all(
         batch * heads <= BRIEF_HEADS and length <= min(BRIEF_LENGTH, BRIEF_ELEMENTS // width)
         for batch, heads, length, width in map(shapes.__getitem__, "qkv")
     )
-
-
-def _described_graph(
-    operands: tuple[Operand, ...], causal: bool, deterministic: bool, handle: int | None
-) -> Any:
-    """Operands are numbered from 1 in their order, and the scale comes last."""
-    cudnn = _frontend()
-    types = {dtype: getattr(cudnn.data_type, name) for dtype, name in DATA_TYPES.items()}
-    wide = types[DType.float32]
-    # The compiled class itself: `pygraph` inspects every operand at every launch.
-    graph = cudnn._pybind_module.backend_graph("oprt", types[operands[0].dtype], wide, wide, handle)
-    numbered = {operand.name: (number, operand) for number, operand in enumerate(operands, 1)}
-
-    def given(name: str) -> Any:
-        number, (_, dtype, shape, strides) = numbered[name]
-        return graph.tensor(shape, strides, types[dtype], name=name, uid=number)
-
-    ones = (1, 1, 1, 1)
-    settings = {
-        "attn_scale": graph.tensor(ones, ones, wide, is_pass_by_value=True, uid=len(operands) + 1),
-        "bias": given("bias") if "bias" in numbered else None,
-        "use_causal_mask": causal,
-    }
-    if "dy" in numbered:
-        inputs = map(given, ["q", "k", "v", "result", "dy", "logsumexp"])
-        made = graph.sdpa_backward(*inputs, use_deterministic_algorithm=deterministic, **settings)
-    else:
-        made = graph.sdpa(*map(given, "qkv"), generate_stats="logsumexp" in numbered, **settings)
-    for name, tensor in zip(OPS["SDPABackward" if "dy" in numbered else "SDPA"], made, strict=True):
-        if name in numbered:
-            number, (_, dtype, shape, strides) = numbered[name]
-            tensor.set_output(True).set_uid(number).set_data_type(types[dtype])
-            tensor.set_dim(shape).set_stride(strides)
-    return graph

@@ -1,0 +1,115 @@
+"""Building and launching a graph of cuDNN's operations."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from oprt import cuda
+from oprt.backends.cudnn import binding
+from oprt.dtypes import DType
+from oprt.errors import DeviceError, Unsupported
+from oprt.layout import Shape, Strides
+
+DATA_TYPES = {DType.float16: "HALF", DType.bfloat16: "BFLOAT16", DType.float32: "FLOAT"}
+
+# `define(graph, given, *settings)` adds operations to the frontend's graph, and gives their results
+# by name. `given(name)` declares that operand as an input, or is None if there is no such operand.
+Define = Callable[..., Mapping[str, Any]]
+
+
+class Operand(NamedTuple):
+    name: str
+    dtype: DType
+    shape: Shape
+    strides: Strides
+    is_on_host: bool = False  # A number, which is read as the graph is launched.
+
+
+class Graph:
+    def __init__(self, device: str, plan: Any) -> None:
+        self._plan, self.workspace_bytes = plan, plan.get_workspace_size()
+        self._handle, self._lock = binding.handle_for(device)
+
+    def launch(self, addresses: Sequence[int], workspace: int, stream: Any) -> None:
+        """`addresses` are the operands', in their order."""
+        with self._lock:
+            binding.cudnn.SetStream(self._handle, stream.handle)
+            self._plan._execute(dict(enumerate(addresses, 1)), workspace, self._handle.value)
+
+
+@functools.cache
+def frontend() -> Any:
+    from oprt.cuda import libraries
+
+    binding.cudnn.load()
+    try:
+        libraries.load("cudart")  # The frontend opens both by bare name, which finds no wheel.
+        import cudnn
+    except DeviceError as error:
+        raise Unsupported(str(error)) from None
+    except ImportError:
+        raise Unsupported("nvidia-cudnn-frontend is not installed") from None
+    return cudnn
+
+
+@functools.lru_cache(maxsize=256)
+def built_graph(
+    device: str,
+    operands: tuple[Operand, ...],
+    define: Define,
+    *settings: Hashable,
+    avoid_workspace: bool = False,
+) -> Graph:
+    """A graph for just these shapes. Building is slow, and a model's layers are alike.
+
+    cuDNN's kernel cache would make a new shape cheap, but in 9.19 a graph that comes from it runs
+    on the first graph's shapes, with no error.
+    """
+    cudnn, (handle, lock) = frontend(), binding.handle_for(device)
+    refusals = cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError
+
+    def build(*, allow_workspace: bool) -> Graph:
+        with lock:
+            # The handle's last stream may be gone, or be captured.
+            binding.cudnn.SetStream(handle, cuda.gpu(device).side_stream.handle)
+            plan = _defined(operands, define, settings, handle.value)
+            if not allow_workspace:
+                plan.deselect_workspace_greater_than(0)
+            plan.build([cudnn.heur_mode.A])
+        return Graph(device, plan)
+
+    if avoid_workspace:
+        with contextlib.suppress(*refusals):
+            return build(allow_workspace=False)
+    try:
+        return build(allow_workspace=True)
+    except refusals as error:
+        raise Unsupported(f"cuDNN has no plan for it: {str(error).strip():.200}") from None
+
+
+def _defined(
+    operands: Sequence[Operand], define: Define, settings: Sequence[Hashable], handle: int | None
+) -> Any:
+    """Operands are numbered from 1. Results that are not among them stay inside the graph."""
+    cudnn = frontend()
+    types = {dtype: getattr(cudnn.data_type, name) for dtype, name in DATA_TYPES.items()}
+    wide = types[DType.float32]
+    # The compiled class itself: `pygraph` inspects every operand at every launch.
+    graph = cudnn._pybind_module.backend_graph("oprt", types[operands[0].dtype], wide, wide, handle)
+    numbered = {operand.name: (number, operand) for number, operand in enumerate(operands, 1)}
+
+    def given(name: str) -> Any:
+        if name not in numbered:
+            return None
+        uid, (_, dtype, shape, strides, on_host) = numbered[name]
+        return graph.tensor(
+            shape, strides, types[dtype], is_pass_by_value=on_host, name=name, uid=uid
+        )
+
+    for name, tensor in define(graph, given, *settings).items():
+        if name in numbered:
+            uid, (_, dtype, shape, strides, _) = numbered[name]
+            tensor.set_output(True).set_uid(uid).set_data_type(types[dtype])
+            tensor.set_dim(shape).set_stride(strides)
+    return graph
