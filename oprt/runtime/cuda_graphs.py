@@ -9,7 +9,6 @@ are allocated for each call as usual.
 from __future__ import annotations
 
 import itertools
-import operator
 import os
 import threading
 from collections import deque
@@ -19,6 +18,7 @@ from oprt.arrays.tensor import allocate
 from oprt.caching import BoundedCache
 from oprt.dtypes import DType
 from oprt.errors import ArgumentValueError
+from oprt.picking import picker
 from oprt.planner.plan import Numbers, Plan
 from oprt.runtime import caches
 from oprt.settings import Options
@@ -57,7 +57,7 @@ class _Segment:
 
     def __init__(self, steps: range, slots: list[int]) -> None:
         self.steps, self.slots = steps, slots
-        self.key = operator.itemgetter(*slots, *slots[:1]) if slots else None  # Always a tuple.
+        self.key = picker(slots) if slots else None
         self.graphs: BoundedCache[Any, Any] = BoundedCache(GRAPHS_OF_A_SEGMENT)
         self.misses: deque[Any] = deque(maxlen=PATIENCE)
         self.missed_in_a_row = self.failures = 0
@@ -108,11 +108,11 @@ class Replay:
         return True
 
     def _run(self, addresses: list[int], numbers: Numbers) -> None:
-        stream, has_lost_patience = self._stream, False
+        stream, arena, has_lost_patience = self._stream, addresses[-1], False
         for segment in self._segments:
-            if segment.key and (
-                graph := self._graph(segment, segment.key(addresses), addresses, numbers)
-            ):
+            # Any step may have its workspace in the arena, which moves when it grows.
+            key = segment.key and (*segment.key(addresses), arena)
+            if key and (graph := self._graph(segment, key, addresses, numbers)):
                 graph.launch(stream)
             else:
                 self._plan.run(addresses, numbers, stream, segment.steps)

@@ -72,6 +72,20 @@ def test_weights_are_read_where_they_are(captures):
     assert not function(x, w).numpy().any()
 
 
+def test_graphs_follow_the_arena_when_it_moves(captures):
+    """These sums need a workspace, and nothing else in the arena."""
+    function = oprt.jit(lambda *arrays: [each.sum() for each in arrays])
+    arrays = [oprt.asarray(np.ones(n << 16, "float32")) for n in (3, 4, 5)]
+    counts = []
+    oprt.empty_cache()
+    for _ in range(2):
+        for _ in range(6):
+            assert [each.item() for each in function(*arrays)] == [3 << 16, 4 << 16, 5 << 16]
+        counts.append(len(captures))
+        oprt.jit(deep)(oprt.asarray(random(1 << 16, 32)), oprt.asarray(W))
+    assert 0 < counts[0] < counts[1]
+
+
 def test_a_training_loop_settles_into_graphs(captures):
     step = oprt.jit(lambda w, x: w - 0.1 * oprt.grad(lambda w: (deep(x, w) ** 2).mean())(w))
     on_gpu, on_cpu = oprt.asarray(W), oprt.asarray(W, device="cpu")
