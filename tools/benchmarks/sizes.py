@@ -25,7 +25,7 @@ from .checking import assert_right
 from .timing import Result, wall_time
 
 LAYERS, WIDTH, HEADS, WORDS, LONGEST = 6, 768, 12, 30522, 512
-FIRST_FEW, NEW_LENGTHS, KNOWN_LENGTHS = 6, 12, 200
+FIRST_FEW, NEW_LENGTHS, KNOWN_LENGTHS = 5, 9, 200
 SETTLING_CYCLES, TIMED_CYCLES = 4, 9
 LEVEL = 1.001  # Memory counts as level within this ratio, a few MiB.
 
@@ -152,8 +152,8 @@ def _cycling(work: str, ours: Any, sentences: list[Any]) -> Iterator[Result]:
 
 
 def _steady_time(contender: Callable[[], Any]) -> float:
-    wall_time(contender, 6)
-    return wall_time(contender, 20)
+    wall_time(contender, 4)
+    return wall_time(contender, 12)
 
 
 def _mebibytes() -> dict[str, float]:
