@@ -16,6 +16,7 @@ from oprt.backends import DeviceInfo
 from oprt.backends.nvrtc.source import HEADERS
 from oprt.dtypes import DType
 from oprt.graph.closure import Closure
+from oprt.graph.tracer import wrap_all
 from oprt.layout import dense_strides
 from oprt.planner.explanation import Explanation
 from oprt.planner.plan import Plan
@@ -82,7 +83,7 @@ def explain_on_gpu(op, *specs, backend=None, prefer=(), **attributes):
 
 def plan_on_gpu(function, *specs, info=HOPPER, prefer=()):
     """The plan of a function of arrays, for a GPU. This needs no GPU."""
-    graph, _ = record_on(specs, lambda *inputs: traced_results(function(*inputs))[0], Closure())
+    graph, _ = record_on(specs, lambda *xs: traced_results(function(*wrap_all(xs)))[0], Closure())
     return Plan(graph, _layouts(graph, specs), None, Target(info, prefer=prefer))
 
 

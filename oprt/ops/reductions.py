@@ -7,7 +7,7 @@ import numpy as np
 
 from oprt.dtypes import DType
 from oprt.errors import ArgumentValueError
-from oprt.graph.ir import Value
+from oprt.graph.ir import Scalar, Value
 from oprt.graph.op import Composite, Inferred
 from oprt.graph.primitives import Reduction
 from oprt.layout import checked_axes
@@ -77,7 +77,8 @@ _complete(reduce_min, np.minimum, lambda dtype: _range_of(dtype)[1])
 def reduce_mean(x: Value, *, axis: Any = None, keepdims: bool = False) -> Any:
     """The mean over the given axes, or all. Integers and bool give float32."""
     dtype, count = floating_dtype(x), math.prod(x.shape[at] for at in reduced_axes(x, axis))
-    return (reduce_sum(x.astype(dtype.computed_in), axis, keepdims) / count).astype(dtype)
+    divisor = Scalar.of(count, key="count")  # No literal, or each size would compile its gradient.
+    return (reduce_sum(x.astype(dtype.computed_in), axis, keepdims) / divisor).astype(dtype)
 
 
 @builtin(Composite, "ArgMax", by_position=True)

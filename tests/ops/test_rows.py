@@ -10,8 +10,10 @@ from tests.ops.samples import norm
 from tests.support import assert_close_by_norm, assert_rounded_once, random, wide
 
 SHAPES = [
-    (70_000, 4),
+    (70_001, 4),
     (9000, 384),
+    (333, 49),
+    (130, 250),
     (5, 1001),
     (700, 4096),
     (70, 32768),

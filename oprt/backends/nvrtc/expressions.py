@@ -1,7 +1,7 @@
 """Pointwise primitives as C++ statements."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Container, Hashable, Iterable, Mapping
 
 from oprt.dtypes import DType
 from oprt.graph.bounds import Bounds
@@ -24,7 +24,8 @@ def literal(number: float, dtype: DType) -> str:
 class Expressions:
     """Writes statements, and collects the scalars that they take from the host."""
 
-    def __init__(self, nodes: Iterable[Node]) -> None:
+    def __init__(self, nodes: Iterable[Node], passed_literals: Container[Value]) -> None:
+        self._passed_literals = passed_literals
         self._producers = {node.outputs[0]: node for node in nodes}
         self._scalars: dict[Hashable, tuple[str, Scalar]] = {}
 
@@ -80,9 +81,11 @@ class Expressions:
         if not isinstance(value, Scalar):
             return names[value] if value.dtype.computed_in is dtype else f"{dtype}({names[value]})"
         scalar = read_as(value, dtype)
-        if scalar.literal:
+        if scalar.literal and value not in self._passed_literals:
             return literal(scalar.evaluate(()), dtype)
-        return self._scalars.setdefault(scalar.key, (f"s{len(self._scalars)}", scalar))[0]
+        # Literals that happen to be equal stay apart, or the source would depend on that.
+        key = (value, dtype) if scalar.literal else scalar.key
+        return self._scalars.setdefault(key, (f"s{len(self._scalars)}", scalar))[0]
 
 
 def _own_bounds(value: Value) -> Bounds:

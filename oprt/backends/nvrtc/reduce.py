@@ -64,7 +64,7 @@ class _Writer:
 
     def _opening(self, walk: Walk, kept: str, reduced: str) -> list[str]:
         index = self.source.index_type
-        team = str(walk.threads)
+        team = str(0 if walk.sets_team_at_launch else walk.threads)
         if walk.kind == "Rows":
             team += f", {walk.blocks}, {len(self.direct)}, {str(walk.is_full).lower()}"
         shape = f"Space<{index}, {len(walk.reduced)}>, {team}, {walk.width}, {walk.depth}"
@@ -99,7 +99,7 @@ class _Writer:
         turn = [
             "const Walker walk(reduced, kept.count(), turn);",
             "const Walker ahead(reduced, kept.count(), turn + 1);",
-            "if (!walk.block_has_rows) break;",
+            "if (!walk.has_work) break;",
             *(f"auto {self._name(value)} = {self._name(value, 'next')};" for value in held),
             *(
                 f"{self._name(value, 'next')}.base = {self._base(value, 'ahead')};"
@@ -201,7 +201,9 @@ class _Writer:
     def _base(self, value: Value, walker: str = "walk") -> str:
         kept = self.walk.kept
         strides = f"Strides<{len(kept)}>{braced(self.source.strides('kept', kept, value))}"
-        return f"{self.source.pointer(value)} + {strides}.offset(kept, {walker}.loads_at)"
+        base = f"{self.source.pointer(value)} + {strides}.offset(kept, {walker}.loads_at)"
+        is_one_word = self.walk.width * value.dtype.itemsize <= 4
+        return f"opaque({base})" if self.walk.sets_team_at_launch and is_one_word else base
 
     def _read(self, inputs: Sequence[Value], prefix: str = "a", walker: str = "walk") -> list[str]:
         names = ", ".join(self._name(value, prefix) for value in inputs)

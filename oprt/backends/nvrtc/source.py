@@ -61,12 +61,29 @@ def should_launch_dependent(launch: Launch, moved: Iterable[Value], device: Devi
     return pays and device.capability >= (9, 0)
 
 
+def _passed_literals(nest: LoopNest) -> set[Value]:
+    """Beside a reduction, any number may come from a size, as in `x.sum() / len(x)`."""
+    if not nest.axes:
+        return set()
+    region = nest.region
+    # A 16-bit quotient can differ with its divisor passed, and all that recompute one must agree.
+    recomputes = any(v in region.recomputed for node in region.graph.nodes for v in node.outputs)
+    return {
+        value
+        for node in nest.graph.nodes
+        if node.builtin != "Pow" and not (recomputes and node.outputs[0].dtype.is_half)
+        for value in node.inputs
+        if isinstance(value, Scalar) and value.literal
+        if abs(value.evaluate(())) not in (0, 1, math.inf)
+    }
+
+
 class Source:
     """A module under construction. All its entry points take the same arguments."""
 
     def __init__(self, nest: LoopNest, header: str) -> None:
         self.nest = nest
-        self.expressions = Expressions(nest.graph.nodes)
+        self.expressions = Expressions(nest.graph.nodes, _passed_literals(nest))
         self.numbers: dict[str, int] = {}  # Sizes and strides: arguments, so that they may change.
         self._header = header
         self._entries: list[tuple[str, str, list[str]]] = []

@@ -10,11 +10,14 @@ from oprt.graph.ir import Value
 from oprt.layout import Axis
 from oprt.specs import DeviceInfo
 
-THREADS = 256
+WARP, THREADS = 32, 256
 NARROW_BLOCK = 128  # As in reduce.cuh.
 DEPTH = 4  # Loads in flight for each thread and operand.
 THREADS_TO_FILL = 1024  # One multiprocessor, at that depth.
 HELD_ELEMENTS = 32  # Of each input's row, that a thread keeps in registers.
+# A thread's share of a row is rounded up to one of these, so that lengths have kernels in common.
+SHARES = (8, 16, 20, 24, 28, HELD_ELEMENTS)
+SHORT_ROW = 512  # Up to this length they have more in common, as a team's size is set at launch.
 # A longer row goes to a cluster. One large block would leave its multiprocessor idle between the
 # row's loads and its stores.
 TEAM_BLOCK, MAX_CLUSTER = 128, 8
@@ -34,6 +37,7 @@ class Walk:
     depth: int
     blocks: int = 1  # That share a row.
     resident_blocks: int = 1  # That must fit on a multiprocessor at once.
+    sets_team_at_launch: bool = False  # Whether `threads` stays out of the source.
     may_split: bool = False
     is_one_batch: bool = False  # Whether a thread's whole share of a row fits its registers.
     is_full: bool = False  # Whether the row also fills them exactly.
@@ -86,31 +90,47 @@ def _widest_pack(nest: LoopNest, loops: list[Axis]) -> int:
 def _row_walk(
     kept: list[Axis], reduced: list[Axis], threads: int, width: int, depth: int, blocks: int = 1
 ) -> Walk:
-    block = threads if threads > 32 else NARROW_BLOCK
-    grid = ceil_div(_count(kept), block // threads) * blocks
-    return Walk("Rows", kept, reduced, (grid, 1), (block, 1), threads, width, depth, blocks)
+    teams = 1 if threads > WARP else NARROW_BLOCK // threads
+    grid = ceil_div(_count(kept), teams) * blocks
+    return Walk("Rows", kept, reduced, (grid, 1), (threads, teams), threads, width, depth, blocks)
 
 
 def _rows(nest: LoopNest, kept: list[Axis], reduced: list[Axis]) -> Walk:
     width = _widest_pack(nest, kept + reduced)
     depth = DEPTH if width == pack_width(nest.swept_operands or nest.operands) else 2 * DEPTH
     threads = min(power_of_two_from(ceil_div(_count(reduced), width * depth)), THREADS)
-    return _row_walk(kept, reduced, threads, width, depth)
+    walk = _row_walk(kept, reduced, threads, width, depth)
+    return replace(walk, sets_team_at_launch=1 < threads < WARP)
+
+
+def _differs_by_row(nest: LoopNest, operand: Value, kept: list[Axis]) -> bool:
+    """A single row has no strides to tell by, and should get the kernel that several do."""
+    return operand.shape == nest.shape or any(loop.strides[nest.place[operand]] for loop in kept)
 
 
 def _held_rows(nest: LoopNest, kept: list[Axis], reduced: list[Axis], device: DeviceInfo) -> Walk:
     """Each row is read once, into the registers of as many threads as that takes."""
     width, length = _widest_pack(nest, kept + reduced), _count(reduced)
     inputs = [value for value in nest.swept_operands if value in nest.graph.inputs]
-    held = [v for v in inputs if any(loop.strides[nest.place[v]] for loop in kept)]
-    team = power_of_two_from(ceil_div(length, HELD_ELEMENTS))
+    held = [v for v in inputs if _differs_by_row(nest, v, kept)]
+    # Up to a warp, narrow packs get a larger team, which uses more of each sector that it touches.
+    small_share = max(DEPTH * width, SHARES[0])
+    team = max(min(ceil_div(length, small_share), WARP), ceil_div(length, HELD_ELEMENTS))
+    team = power_of_two_from(team)
     blocks = min(ceil_div(team, TEAM_BLOCK), MAX_CLUSTER) if device.capability >= (9, 0) else 1
     if team // blocks > 1024 and not nest.crossing:
         return _row_walk(kept, reduced, 1024, width, DEPTH)  # Too long: read it for each sweep.
     threads = min(team // blocks, 1024)
-    depth = ceil_div(length, threads * blocks * width)
+    share = ceil_div(length, threads * blocks)
+    is_tiny = length <= small_share // 2  # Such lengths are few, so each gets a kernel that fits.
+    if not is_tiny:
+        share = next((each for each in SHARES if each >= share), share)
+    depth = ceil_div(share, width)
     walk = replace(
-        _row_walk(kept, reduced, threads, width, depth, blocks), is_one_batch=True, held=held
+        _row_walk(kept, reduced, threads, width, depth, blocks),
+        sets_team_at_launch=not is_tiny and length <= min(WARP * small_share, SHORT_ROW),
+        is_one_batch=True,
+        held=held,
     )
 
     # Vectors as long as a cluster's row fall out of the L1 cache, so blocks keep them in registers.
@@ -121,14 +141,15 @@ def _held_rows(nest: LoopNest, kept: list[Axis], reduced: list[Axis], device: De
         has_room = len(inputs) <= 3 and threads <= TEAM_BLOCK
         return replace(walk, held=inputs) if has_room else walk
     # In a full walk a spare thread repeats the last row, which a column's sum would count twice.
-    has_spares = _count(kept) % (walk.block[0] // threads) != 0
+    # A tiny row has one thread, which just stops.
+    has_spares = not is_tiny and _count(kept) % walk.block[1] != 0
     is_full = length == threads * blocks * width * depth and not (nest.crossing and has_spares)
     budget = THREADS_TAKING_TURNS if takes_turns else THREADS_HOLDING_SEVERAL
     if nest.crossing:  # Each thread also keeps a sum for each of its columns.
         budget = min(ELEMENTS_CROSSING // (width * depth), budget)
     else:  # Those figures are for up to 4 bytes held for each element.
         budget = budget * 4 // max(sum(v.dtype.itemsize for v in held if v.shape == nest.shape), 4)
-    walk = replace(walk, is_full=is_full, resident_blocks=max(budget // walk.block[0], 1))
+    walk = replace(walk, is_full=is_full, resident_blocks=max(budget // math.prod(walk.block), 1))
     if not takes_turns:
         return walk
     # Clusters cannot use every multiprocessor, and one that had to wait would double the time.

@@ -4,17 +4,24 @@
 
 namespace oprt {
 
-template <class Op, int Count, class T> INLINE T join_lanes(T value) {
+// Joins each `count` neighbouring lanes, a power of two up to `Most`. A shuffle is made even where
+// it is not needed, since a branch would keep those of several totals from overlapping.
+template <class Op, int Most, class T> INLINE T join_lanes(T value, int count = Most) {
 #pragma unroll
-  for (int distance = Count / 2; distance; distance /= 2)
-    value = Op::join(value, T(__shfl_xor_sync(~0u, value, distance)));
+  for (int distance = Most / 2; distance; distance /= 2) {
+    const T other = __shfl_xor_sync(~0u, value, distance);
+    if (distance < count) value = Op::join(value, other);
+  }
   return value;
 }
 
+// A team runs along its block's x axis. Where `Threads` is 0 the launch gives its size, at most a warp.
 // Each of the `Totals` joins of a turn has a mailbox of its own, and turns alternate between two
 // sets of them. So no thread can overwrite a part that a slower one has yet to read.
 template <int Threads, int Blocks, int Totals> struct Exchange {
-  static constexpr int warps = (Threads + 31) / 32, parts = warps * Blocks;
+  static constexpr int warps = Threads > 32 ? Threads / 32 : 1, parts = warps * Blocks;
+
+  static INLINE int threads() { return Threads ? Threads : blockDim.x; }
 
   struct Mailbox {
     uint64 from_warp[parts];
@@ -39,7 +46,7 @@ template <int Threads, int Blocks, int Totals> struct Exchange {
   // A join has three steps, so that the joins of one sweep can share their waiting. `post` joins
   // within the warp, and puts that part in every block's mailbox.
   template <class Op, class T> static INLINE T post(T value, int id, int turn) {
-    value = join_lanes<Op, (Threads < 32 ? Threads : 32)>(value);
+    value = join_lanes<Op, (Threads == 1 ? 1 : 32)>(value, threads());
     if constexpr (parts > 1) {
       Mailbox& box = mailbox(2 * id + turn % 2);
       uint64& slot = box.from_warp[blockIdx.x % Blocks * warps + threadIdx.x / 32];

@@ -32,6 +32,15 @@ template <class Op, class T, int Lanes> struct Running {
   INLINE void add(int lane, T x, T y) { values[lane % Lanes] = fma(x, y, values[lane % Lanes]); }
 };
 
+// Hides how a row's address was made. Where the step between packs is no constant, the compiler
+// would make it again for each, in five instructions and not one. It is only for packs of one word:
+// the compiler splits a wider store through such an address into words.
+template <class T> INLINE T* opaque(T* address) {
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
 // What the walks share. The blocks along the grid's y axis split the reduced points between them.
 template <class Space, int Width, int Depth, bool Full = false> struct Walk {
   using Index = typename Space::Index;
@@ -50,27 +59,29 @@ template <class Space, int Width, int Depth, bool Full = false> struct Walk {
   }
 };
 
-// For reduced axes that are innermost in memory. A row is shared by `Threads` neighbouring threads in
-// each of `Blocks` blocks. On later turns, the same threads take further rows.
+// For reduced axes that are innermost in memory. A row is shared by a team of threads in each of
+// `Blocks` blocks. Narrow teams lie along the block's y axis. On later turns, they take further rows.
 template <class Space, int Threads, int Blocks, int Totals, bool Full, int Width, int Depth>
 struct Rows : Walk<Space, Width, Depth, Full> {
   using Index = typename Space::Index;
   using Team = Exchange<Threads, Blocks, Totals>;
   static constexpr int lanes = 1;
+  static constexpr bool is_wide = Threads > 32;  // Whether a block has only one team.
   int turn;
-  bool block_has_rows;
+  bool has_work;
 
   INLINE Rows(const Space& reduced, Index rows, int turn = 0)
-      : Walk<Space, Width, Depth, Full>{{reduced, 0, Threads * Blocks * Width, 0}}, turn(turn) {
+      : Walk<Space, Width, Depth, Full>{{reduced, 0, Team::threads() * Blocks * Width, 0}}, turn(turn) {
     const Index team = Index(blockIdx.x / Blocks) + turn * Index(gridDim.x / Blocks);
-    const Index first_row = team * Index(blockDim.x / Threads);
-    const Index row = first_row + Index(threadIdx.x / Threads);
-    const Index member = blockIdx.x % Blocks * Threads + threadIdx.x % Threads;
+    const Index first_row = is_wide ? team : team * Index(blockDim.y);
+    const Index row = is_wide ? team : first_row + Index(threadIdx.y);
+    // The mask only tells the compiler the range, which saves it many comparisons.
+    const Index member = blockIdx.x % Blocks * Threads + (threadIdx.x & (Threads - 1));
     this->batch.first = (Index(blockIdx.y) * (Threads * Depth) + member) * Width;
     this->batch.end = row < rows ? reduced.count() : 0;  // Spare threads still join in `total`.
     this->loads_at = this->answers_for = min(row, rows - 1);  // If Full, they repeat the last row.
     this->writes = row < rows && member == 0;
-    block_has_rows = first_row < rows;
+    has_work = (Threads == 1 ? row : first_row) < rows;  // A lone thread need not join in.
   }
 
   INLINE void begin() const { Team::begin(); }
@@ -95,7 +106,7 @@ struct Rows : Walk<Space, Width, Depth, Full> {
     const Index count = this->batch.space.count();
     parts += int64(blockIdx.x / Blocks) * count;
     const auto column = [&](int at) { return this->batch.first + at / Width * this->batch.step + at % Width; };
-    if constexpr (Threads > 32) {
+    if constexpr (is_wide) {
 #pragma unroll
       for (int at = 0; at < Depth * Width; at += Width) {
         if (column(at) >= count) break;
@@ -103,15 +114,14 @@ struct Rows : Walk<Space, Width, Depth, Full> {
         for (int lane = at; lane < at + Width; ++lane) parts[column(lane)] = running.values[lane];
       }
     } else {  // The block has several rows at once, whose results it joins first.
-      constexpr int rows = NARROW_BLOCK / Threads;
-      const auto of_row = reinterpret_cast<T(*)[Threads * Depth * Width]>(scratch());
+      const auto of_row = [](int row) { return (T*)scratch() + row * blockDim.x * (Depth * Width); };
       __syncthreads();
 #pragma unroll
-      for (int at = 0; at < Depth * Width; ++at) of_row[threadIdx.x / Threads][column(at)] = running.values[at];
+      for (int at = 0; at < Depth * Width; ++at) of_row(threadIdx.y)[column(at)] = running.values[at];
       __syncthreads();
-      for (int at = threadIdx.x; at < count; at += NARROW_BLOCK) {
+      for (int at = threadIdx.y * blockDim.x + threadIdx.x; at < count; at += NARROW_BLOCK) {
         T value = running.start;
-        for (int row = 0; row < rows; ++row) value = Op::join(value, of_row[row][at]);
+        for (int row = 0; row < blockDim.y; ++row) value = Op::join(value, of_row(row)[at]);
         parts[at] = value;
       }
     }
