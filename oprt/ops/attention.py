@@ -56,7 +56,7 @@ def attention(
     q, k, v = (_in_four_axes(x.astype(dtype), batch) for x in (q, k, v))
     scale = 1 / math.sqrt(max(width, 1)) if scale is None else scale
     result, _ = _sdpa(q, k, v, mask, scale=scale, causal=causal, absorbing=absorbing)
-    return result.transpose(HEADS_INSIDE).reshape((*batch, heads, length, v.shape[-1])[-rank:])
+    return result.reshape((*batch, heads, length, v.shape[-1])[-rank:])
 
 
 def _require_fit(q: Value, k: Value, v: Value) -> None:
@@ -131,7 +131,7 @@ def _formula(q: Value, k: Value, v: Value, bias: Value | None, scale: Any, causa
     total = where(is_empty, 1, reduce_sum(grown, -1, True))
     weights = (grown * (1 / total)).astype(q.dtype)
     result = (weights.reshape(*grouped, keys) @ v).reshape(batch, heads, length, v.shape[-1])
-    return result.transpose(HEADS_INSIDE), peak + log(total)
+    return result, peak + log(total)
 
 
 @marked("is_matmul")
@@ -146,10 +146,7 @@ def _sdpa(
     causal: bool,
     absorbing: bool,
 ) -> Any:
-    """The result, and the logarithm of each row's total.
-
-    This result and the gradients have their heads inside their length, as the layers around want.
-    """
+    """The result, and each row's logsumexp."""
     return _formula(q, k, v, bias, scale, causal)
 
 
@@ -177,9 +174,15 @@ def _sdpa_backward(
         dq, *shared = _sdpa_backward(
             q, *each, result, logsumexp, dy, bias, scaled_dy, scale=scale, causal=causal
         )
-        return dq, *(x.reshape(*x.shape[:2], *copies[1:], x.shape[3]).sum(3) for x in shared)
-    gradients = pull_back(lambda q, k, v: _formula(q, k, v, bias, scale, causal)[0], (q, k, v), dy)
-    return [each.transpose(HEADS_INSIDE) for each in gradients]
+        inside = [x.transpose(HEADS_INSIDE) for x in shared]  # So that the sums lie as they do.
+        sums = [x.reshape(*x.shape[:2], *copies[1:], x.shape[3]).sum(3) for x in inside]
+        return dq, *(x.transpose(HEADS_INSIDE) for x in sums)
+    return pull_back(lambda q, k, v: _formula(q, k, v, bias, scale, causal)[0], (q, k, v), dy)
+
+
+# The heads lie inside the length, so that the layers around need no copy.
+_sdpa.layout_rule = lambda *_: [HEADS_INSIDE, None]
+_sdpa_backward.layout_rule = lambda *_: [HEADS_INSIDE] * 3
 
 
 def _surplus(bias: Value, queries: int, causal: bool) -> Any:
@@ -192,7 +195,7 @@ def _surplus(bias: Value, queries: int, causal: bool) -> Any:
     peak = reduce_max(bias, -1, True)
     absorbs = (abs(peak) >= ABSORBING) & (abs(peak) < math.inf)
     at_peak = reduce_sum((bias == peak).astype(DType.float32), -1, True)
-    return where(absorbs, at_peak, 1).transpose(HEADS_INSIDE)
+    return where(absorbs, at_peak, 1)
 
 
 @_sdpa.define_gradient
@@ -216,5 +219,4 @@ def _(
         if absorbing:
             scaled_dy = (dy / _surplus(bias, q.shape[2], how["causal"])).astype(dy.dtype)
         (bias,) = pull_back(lambda own: _formula(q, k, v, own, **how)[0], (bias,), dy)
-    gradients = _sdpa_backward(q, k, v, *outputs, dy, rows, scaled_dy, **how)
-    return *(each.transpose(HEADS_INSIDE) for each in gradients), bias
+    return *_sdpa_backward(q, k, v, *outputs, dy, rows, scaled_dy, **how), bias

@@ -24,7 +24,6 @@ from oprt.layout import FULL_ALIGNMENT, Layout, Shape, Strides, dense_strides
 from oprt.specs import DeviceInfo
 
 OPS = {"SDPA": ("result", "logsumexp"), "SDPABackward": ("dq", "dk", "dv")}  # Their outputs.
-LENGTH_FIRST = ("result", "dy", "dq", "dk", "dv")  # These are [batch, length, heads, width].
 SCALE = Operand("scale", DType.float32, (1, 1, 1, 1), (1, 1, 1, 1), is_on_host=True)
 GRANULE = 256
 # The deterministic backward pass keeps a 16-bit gradient for each score, in whole tiles.
@@ -182,13 +181,11 @@ def _resized(operand: Operand, shape: Shape) -> Operand:
 
 
 def _operand(name: str, value: Value, strides: Strides, is_backward: bool) -> Operand:
-    """As cuDNN sees it: [batch, heads, length, width]."""
-    order = (0, 2, 1, 3) if name in LENGTH_FIRST else range(4)
-    sizes, steps = ([each[axis] for axis in order] for each in (value.shape, strides))
+    sizes, steps = list(value.shape), strides
     if name == "bias":  # An expanded mask is read as the small one that it is.
         for axis in range(2 if is_backward else 3):  # Backward, cuDNN needs a row for each query.
             sizes[axis] = sizes[axis] if steps[axis] else 1
-    return _resized(Operand(name, value.dtype, (), tuple(steps)), tuple(sizes))
+    return _resized(Operand(name, value.dtype, (), steps), tuple(sizes))
 
 
 def _suits_cudnn(operand: Operand) -> bool:

@@ -11,8 +11,6 @@ from oprt.dtypes import DType
 from oprt.errors import DeviceError, Unsupported
 from oprt.layout import Shape, Strides
 
-DATA_TYPES = {DType.float16: "HALF", DType.bfloat16: "BFLOAT16", DType.float32: "FLOAT"}
-
 # `define(graph, given, *settings)` adds operations to the frontend's graph, and gives their results
 # by name. `given(name)` declares that operand as an input, or is None if there is no such operand.
 Define = Callable[..., Mapping[str, Any]]
@@ -93,7 +91,7 @@ def _defined(
 ) -> Any:
     """Operands are numbered from 1. Results that are not among them stay inside the graph."""
     cudnn = frontend()
-    types = {dtype: getattr(cudnn.data_type, name) for dtype, name in DATA_TYPES.items()}
+    types = {each: getattr(cudnn.data_type, each.cudnn) for each in DType if each.cudnn}
     wide = types[DType.float32]
     # The compiled class itself: `pygraph` inspects every operand at every launch.
     graph = cudnn._pybind_module.backend_graph("oprt", types[operands[0].dtype], wide, wide, handle)
