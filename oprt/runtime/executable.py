@@ -42,14 +42,14 @@ class Runnable(abc.ABC):
         """`types` has each number's class, and anything else for each array."""
         self._library = library
         self._numbers = {at: kind for at, kind in enumerate(types) if isinstance(kind, type)}
-        self.numbers_in = picker(list(self._numbers))
-        self.arrays_in = picker([at for at in range(len(types)) if at not in self._numbers])
+        self._numbers_in = picker(list(self._numbers))
+        self._arrays_in = picker([at for at in range(len(types)) if at not in self._numbers])
 
     def learn_to_recognise(self, operands: Sequence[Any]) -> bool:
         """Most calls are like an earlier one, and that is quicker to confirm than to describe."""
         if hasattr(self, "recognise") and self.recognise(operands):
             return True
-        numbers, arrays_in = list(self._numbers.items()), self.arrays_in
+        numbers, arrays_in = list(self._numbers.items()), self._arrays_in
         if not (recognise_arrays := self._library.recogniser(arrays_in(operands))):
             return False
 
@@ -157,7 +157,7 @@ class Executable(Runnable):
         operands: Sequence[Any],
         hand_back: Callable[[Any], Any] | None = None,
     ) -> list[Any]:
-        parameters = tuple(self.numbers_in(operands)) if self._numbers else ()
+        parameters = tuple(self._numbers_in(operands)) if self._numbers else ()
         bound, numbers = self._bound
         if (
             (launch := self._sole_launch)

@@ -65,7 +65,7 @@ class _ThroughTorch(Runnable):
     def run(self, addresses: list[int], operands: Sequence[Any]) -> Any:
         if not addresses or internals.are_transforms_active():
             return self._run_on_any_arrays(operands)
-        tensors, numbers = self.arrays_in(operands), tuple(self.numbers_in(operands))
+        tensors, numbers = self._arrays_in(operands), tuple(self._numbers_in(operands))
         executable, program, rebuild = self._forward or self._prepare(tensors, numbers)
         results = executable.run(addresses, (*tensors, *numbers))
         outputs = _add_node((self._bound(program, numbers), results), *tensors)
@@ -83,8 +83,8 @@ class _ThroughTorch(Runnable):
     def _run_on_any_arrays(self, operands: Sequence[Any]) -> list[Any]:
         with prefix_errors(self._program.name):
             operands = self._program.normalised(operands)
-            tensors = [_as_torch(x, self._device) for x in self.arrays_in(operands)]
-        bound = self._bound(self._arrays_first, tuple(self.numbers_in(operands)))
+            tensors = [_as_torch(x, self._device) for x in self._arrays_in(operands)]
+        bound = self._bound(self._arrays_first, tuple(self._numbers_in(operands)))
         outputs = list(apply(bound, tensors))
         if not self._program.has_structured_results:
             return outputs
