@@ -30,7 +30,7 @@ def name_of(function: Any) -> str:
 class FunctionProgram(Program):
     """A function, with the structure of its arguments, and those that are not operands."""
 
-    replays = has_structured_results = True
+    replays = True
 
     def __init__(self, owner: Jitted, arguments: trees.Template) -> None:
         # Weakly, as the caches hold this, and must not keep the function and its closure alive.

@@ -107,7 +107,6 @@ class Program(abc.ABC):
     # The options of the latest call, and the executable that ran it.
     fast_path: tuple[Any, Any] = (None, None)
     replays = False  # Whether its launches may be captured as a CUDA graph.
-    has_structured_results = False  # Whether its traces have a `rebuild`.
 
     @property
     def root(self) -> Program:

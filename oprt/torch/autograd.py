@@ -12,6 +12,7 @@ from oprt.api.arrays import asarray
 from oprt.arrays import torch_internals as internals
 from oprt.arrays.devices import device_name
 from oprt.arrays.lookup import library_of
+from oprt.dtypes import as_dtype
 from oprt.errors import ArgumentValueError, prefix_errors
 from oprt.runtime import dispatch
 from oprt.runtime.executable import Executable, Runnable
@@ -23,22 +24,20 @@ from oprt.torch.bound_program import (
     Apply,
     BoundProgram,
     Tensors,
-    autocast_dtype,
-    batched,
     gradients_by_recomputing,
     gradients_from_residuals,
     is_plain,
     is_traced,
     needs_torch,
 )
-from oprt.torch.programs import ArraysFirst, Autocast, FixedTrace
+from oprt.torch.programs import ArraysFirst, Autocast, Batched, FixedTrace
 
 
 def intercept(program: Program, operands: Sequence[Any], device: Any) -> Program | Runnable:
     """What runs the call or, if torch only lends its memory, the program to run."""
     tensors = [each for each in operands if isinstance(each, torch.Tensor)]
-    if dtype := autocast_dtype(tensors[0]):
-        program = Autocast.of(program, dtype)
+    if torch.is_autocast_enabled(kind := "cuda" if tensors[0].is_cuda else "cpu"):
+        program = Autocast.of(program, as_dtype(torch.get_autocast_dtype(kind)))
     if not needs_torch(tensors):
         return program
     place = tensors[0].device
@@ -56,7 +55,7 @@ class _ThroughTorch(Runnable):
         super().__init__(library_of(tensor), types)  # type: ignore[arg-type]
         self._program, self._device, self.streams = program, tensor.device, set()
         self._arrays_first = ArraysFirst.of(program, tuple(kind is None for kind in types))
-        self.is_reusable = not internals.are_transforms_active() and all(
+        self.is_reusable = all(
             type(x) is kind if kind else is_plain(x)
             for x, kind in zip(operands, types, strict=True)
         )
@@ -86,10 +85,8 @@ class _ThroughTorch(Runnable):
             tensors = [_as_torch(x, self._device) for x in self._arrays_in(operands)]
         bound = self._bound(self._arrays_first, tuple(self._numbers_in(operands)))
         outputs = list(apply(bound, tensors))
-        if not self._program.has_structured_results:
-            return outputs
-        rebuild: Any = self._arrays_first.of_base(bound.types(tensors)).rebuild
-        return [rebuild(outputs, bound.numbers)]
+        rebuild = self._arrays_first.of_base(bound.types(tensors)).rebuild
+        return [rebuild(outputs, bound.numbers)] if rebuild else outputs
 
     def _bound(self, program: Program, numbers: Any) -> BoundProgram:
         return BoundProgram(program, numbers, this_thread.options, self._program.owner)
@@ -174,4 +171,7 @@ class _TransformableNode(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def vmap(_: Any, axes: Any, bound: BoundProgram, *tensors: Any) -> tuple[Any, int]:
-        return tuple(batched(apply, bound, tensors, axes[1:])), 0
+        program = Batched.of(bound.program, tuple(axis is not None for axis in axes[1:]))
+        pairs = zip(tensors, axes[1:], strict=True)
+        moved = [x if axis is None else x.movedim(axis, 0) for x, axis in pairs]
+        return tuple(apply(replace(bound, program=program), moved)), 0

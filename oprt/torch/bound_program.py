@@ -1,4 +1,4 @@
-"""An `ArraysFirst` program's value, gradient and batching, on torch tensors."""
+"""An `ArraysFirst` program's value and gradients, on torch tensors."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 
 from oprt.arrays import torch_internals as internals
 from oprt.arrays.torch import PLAIN_TYPES
-from oprt.dtypes import DType, as_dtype
+from oprt.dtypes import as_dtype
 from oprt.errors import ArgumentValueError
 from oprt.graph.ir import Graph
 from oprt.runtime import dispatch
@@ -20,7 +20,7 @@ from oprt.runtime.program import OperandType, Program, Traced
 from oprt.runtime.signature import trace_of
 from oprt.settings import Options, changed, this_thread
 from oprt.specs import ArraySpec
-from oprt.torch.programs import Batched, FixedTrace, Forward, Gradient, reached
+from oprt.torch.programs import FixedTrace, Forward, Gradient, reached
 
 Tensors = Sequence[Any]
 
@@ -113,17 +113,6 @@ def gradients_from_residuals(
     return [next(found) if flag else None for flag in backward.gives]
 
 
-def batched(
-    apply: Apply, bound: BoundProgram, tensors: Tensors, axes: Sequence[int | None]
-) -> Tensors:
-    """Each result has the batch as its first axis."""
-    program = Batched.of(bound.program, tuple(axis is not None for axis in axes))
-    moved = [
-        x if axis is None else x.movedim(axis, 0) for x, axis in zip(tensors, axes, strict=True)
-    ]
-    return apply(replace(bound, program=program), moved)
-
-
 def is_plain(tensor: Any) -> bool:
     return type(tensor) in PLAIN_TYPES and not internals.is_transformed(tensor)
 
@@ -139,10 +128,3 @@ def needs_torch(tensors: Tensors) -> bool:
         (has_gradients and x.requires_grad) or internals.is_transformed(x) or is_traced(x)
         for x in tensors
     )
-
-
-def autocast_dtype(tensor: Any) -> DType | None:
-    if not internals.is_any_autocast_enabled():
-        return None
-    kind = "cuda" if tensor.is_cuda else "cpu"
-    return as_dtype(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None

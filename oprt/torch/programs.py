@@ -53,10 +53,6 @@ class Autocast(Derived[DType]):
 
     base: OpProgram  # Or another that is not derived.
 
-    def __init__(self, base: Program, setting: DType) -> None:
-        super().__init__(base, setting)
-        self.has_structured_results = base.has_structured_results
-
     def normalised(self, operands: Sequence[Any]) -> Sequence[Any]:
         return self.base.normalised(operands)
 
