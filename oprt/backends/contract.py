@@ -19,7 +19,7 @@ from oprt.specs import DeviceInfo
 class Region:
     """Work for one kernel: a graph, and the layout of each of its inputs and outputs.
 
-    No output is empty. An output of a pointwise region may be exactly one of its inputs.
+    Some output has elements. An output of a pointwise region may be exactly one of its inputs.
     """
 
     graph: Graph

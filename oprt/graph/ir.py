@@ -36,11 +36,19 @@ def _users_line() -> str:
 def frozen(attribute: Any) -> Any:
     """A key for an attribute, under which 1, 1.0 and True differ."""
     if isinstance(attribute, dict):
-        return tuple([(name, frozen(value)) for name, value in attribute.items()])
+        return (attribute if type(attribute) is Attributes else Attributes(attribute)).key
     if isinstance(attribute, list | tuple):
         are_integers = {int}.issuperset(map(type, attribute))
         return tuple(attribute if are_integers else map(frozen, attribute))
     return type(attribute), attribute
+
+
+class Attributes(dict[str, Any]):
+    """A node's. Each pass hands them on, and so need not make their key again."""
+
+    def __init__(self, attributes: Mapping[str, Any]) -> None:
+        super().__init__(attributes)
+        self.key = tuple([(name, frozen(value)) for name, value in attributes.items()])
 
 
 class Value(Operators):
@@ -223,16 +231,15 @@ class Node:
     body: Graph | None = None
     pointwise: bool = False
     origin: Origin = field(default_factory=lambda: Origin(""))
+    arrays: list[Value] = field(init=False, repr=False)  # The inputs that live in memory.
+
+    def __post_init__(self) -> None:
+        self.arrays = [value for value in self.inputs if type(value) is not Scalar]
 
     @property
     def builtin(self) -> str | None:
         """The op's name, or None for a user's op, which may have a built-in's name."""
         return self.op.name if self.op.builtin else None
-
-    @property
-    def arrays(self) -> list[Value]:
-        """The inputs that live in memory."""
-        return [value for value in self.inputs if not isinstance(value, Scalar)]
 
     @property
     def primitives(self) -> int:
@@ -300,7 +307,7 @@ class Graph:
         for node in reversed(self.nodes):
             if not live.isdisjoint(node.outputs):
                 needed.append(node)
-                live.update(value for value in node.inputs if value not in known)
+                live.update(set(node.inputs) - known if known else node.inputs)
         return needed[::-1]
 
     def pruned(self) -> Graph:

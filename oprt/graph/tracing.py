@@ -11,7 +11,17 @@ import numpy as np
 
 from oprt.errors import ArgumentValueError
 from oprt.graph.closure import Closure
-from oprt.graph.ir import SCALAR_DTYPES, Binding, Check, Graph, Node, Origin, Scalar, Value, frozen
+from oprt.graph.ir import (
+    SCALAR_DTYPES,
+    Attributes,
+    Binding,
+    Check,
+    Graph,
+    Node,
+    Origin,
+    Scalar,
+    Value,
+)
 from oprt.graph.tracer import Tracer, unwrap, wrap_all
 from oprt.settings import this_thread
 
@@ -45,8 +55,9 @@ class Trace:
         """Add a node whose outputs have the types of `results`."""
         inputs, names, attributes = binding
         origin = self.origin or Origin(op.name)
-        settings = frozen(attributes) if attributes else ()
-        key = (op, names, settings, origin.backend, *[value.key for value in inputs])
+        if type(attributes) is not Attributes:
+            attributes = Attributes(attributes)
+        key = (op, names, attributes.key, origin.backend, *[value.key for value in inputs])
         if (node := self.nodes.get(key)) is None:
             if len(self.nodes) >= MAX_NODES:
                 raise ArgumentValueError(
@@ -62,12 +73,13 @@ class Trace:
                 self.producers[output] = node
         return node.outputs
 
-    def within(self, origin: Origin) -> _Attribution:
+    def within(self, origin: Origin) -> contextlib.AbstractContextManager[None]:
         """Attribute new nodes to `origin`, unless they are already part of an outer call."""
         outer = self.origin
         if outer is None or (origin.backend and not outer.backend):
             self.origin = origin
-        return _Attribution(self, outer)
+            return _Attribution(self, outer)
+        return _UNCHANGED
 
     def add_checks(self, checks: Iterable[Check]) -> None:
         self.checks.update({(check.condition.key, check.message): check for check in checks})
@@ -99,6 +111,9 @@ class _Attribution(NamedTuple):
 
     def __exit__(self, *_: object) -> None:
         self.recording.origin = self.outer
+
+
+_UNCHANGED = contextlib.nullcontext()
 
 
 def current_trace() -> Trace:
@@ -210,17 +225,16 @@ def rewritten(graph: Graph, rewrite: Rewrite) -> Graph:
     return trace(lambda *inputs: inline(graph, inputs, rewrite), graph.inputs)
 
 
-def decomposed(graph: Graph, stays_whole: Callable[[Node], bool]) -> Graph:
-    """With composites replaced by their bodies, at any depth."""
+def decomposing(stays_whole: Callable[[Node], bool], then: Rewrite = repeat) -> Rewrite:
+    """Replaces composites by their bodies, at any depth. `then` gets each node that is left."""
 
-    def rewrite(node: Node, inputs: Values) -> Values:
-        if node.body is None:
-            return repeat(node, inputs)
+    def rewrite(node: Node, inputs: Values) -> Sequence[Value]:
+        if (body := node.body) is None:
+            return then(node, inputs)
         with (recording := current_trace()).within(node.origin):
             # Inside a formula, a node has yet to inherit the backend that its caller named.
-            origin = recording.origin or node.origin
-            if stays_whole(node if origin is node.origin else replace(node, origin=origin)):
-                return repeat(node, inputs)
-            return inline(node.body, inputs, rewrite)
+            if recording.origin and recording.origin.backend != node.origin.backend:
+                node = replace(node, origin=recording.origin)
+            return then(node, inputs) if stays_whole(node) else inline(body, inputs, rewrite)
 
-    return rewritten(graph, rewrite)
+    return rewrite

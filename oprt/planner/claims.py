@@ -41,8 +41,4 @@ class Claims:
 
 
 def _kind(node: Node) -> Hashable:
-    return (
-        node.op,
-        frozen(dict(node.attributes)),
-        *((value.shape, value.dtype) for value in node.inputs),
-    )
+    return node.op, frozen(node.attributes), *((v.shape, v.dtype) for v in node.inputs)

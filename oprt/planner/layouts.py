@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from oprt.graph.primitives import View, copy_node
 from oprt.layout import (
     FULL_ALIGNMENT,
     Layout,
+    Shape,
     Strides,
     alignment_of,
     dense_strides,
@@ -111,13 +113,9 @@ class Placement:
         """A pointwise result follows the memory order of a full-sized input, a dense one first."""
         if rule := node.op.layout_rule:
             return rule(*(memory_order(x.shape, self.places[x].strides) for x in node.arrays))
-        shape, order = node.outputs[0].shape, None
+        shape = node.outputs[0].shape
         strides = [self.places[x].strides for x in node.arrays if x.shape == shape]
-        if node.pointwise and strides:
-            order = memory_order(
-                shape, next((s for s in strides if is_dense(shape, s)), strides[0])
-            )
-        return [order] * len(node.outputs)
+        return [_order_of(shape, *strides) if node.pointwise else None] * len(node.outputs)
 
     def _run(self, node: Node, orders: Sequence[Sequence[int] | None] | None = None) -> None:
         for value, order in zip(node.outputs, orders or self._result_orders(node), strict=True):
@@ -150,3 +148,9 @@ class Placement:
             return root is value and self._imposed[root] == out
         fills_root = value.size == root.size and is_dense(value.shape, strides)
         return fills_root and (not out or same_strides(value.shape, strides, out.strides))
+
+
+@functools.lru_cache(maxsize=1024)
+def _order_of(shape: Shape, *operands: Strides) -> list[int] | None:
+    best = max(operands, key=functools.partial(is_dense, shape), default=None)
+    return None if best is None else memory_order(shape, best)

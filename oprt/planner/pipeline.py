@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from oprt.graph.ir import Graph
 from oprt.graph.precision import exact_values
-from oprt.graph.tracing import decomposed
+from oprt.graph.tracing import decomposing, rewritten
 from oprt.layout import Layout
 from oprt.planner.claims import Claims, DeclinedError
 from oprt.planner.dataflow import Dataflow
@@ -15,7 +15,7 @@ from oprt.planner.epilogues import fuse_epilogues
 from oprt.planner.fusion import Fuser
 from oprt.planner.layouts import Placement
 from oprt.planner.selection import Selector
-from oprt.planner.simplify import simplified
+from oprt.planner.simplify import simplifying
 from oprt.planner.steps import Step, Target
 
 # Gives a graph with less to do, and its inputs' layouts.
@@ -30,8 +30,8 @@ def run_passes(
     fold_constants: ConstantFolder | None,
 ) -> tuple[Placement, list[Step]]:
     claims = Claims(target)
-    graph = decomposed(graph, claims.stays_whole)
-    graph = simplified(graph, claims.is_claimed)
+    lowering = decomposing(claims.stays_whole, then=simplifying(claims.is_claimed))
+    graph = rewritten(graph, lowering)
     if fold_constants:
         graph, inputs = fold_constants(graph)
     while True:
@@ -47,7 +47,7 @@ def run_passes(
             steps = selector.steps_for(fuser.groups(), with_epilogues, fuser.recomputed())
         except DeclinedError as declined:  # By the backend that had claimed a composite.
             claims.withdraw(declined)
-            graph = simplified(decomposed(graph, claims.stays_whole), claims.is_claimed)
+            graph = rewritten(graph, lowering)
         else:
             claims.add_refusals_to(steps)
             return placement, steps

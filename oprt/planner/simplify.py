@@ -5,17 +5,17 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 
-from oprt.graph.ir import Graph, Node, Scalar, Value
+from oprt.graph.ir import Node, Scalar, Value
 from oprt.graph.primitives import Broadcast, Reduction, Reshaping, View, expanded, filled
-from oprt.graph.tracing import Values, current_trace, inline, repeat, rewritten
+from oprt.graph.tracing import Rewrite, Values, current_trace, inline, repeat
 from oprt.layout import Shape
 
 
-def simplified(graph: Graph, is_claimed: Callable[[Node], bool]) -> Graph:
+def simplifying(is_claimed: Callable[[Node], bool]) -> Rewrite:
     def rewrite(node: Node, inputs: Values) -> Values:
         return (repeat if node.body and is_claimed(node) else _simplify)(node, inputs)
 
-    return rewritten(graph, rewrite)
+    return rewrite
 
 
 def _simplify(node: Node, inputs: Values) -> Values:
@@ -47,7 +47,8 @@ def _expanded(value: Value, shape: Shape) -> Value:
 
 
 def _reshaped(value: Value, shape: Shape) -> Value:
-    result: Value = _source(value, Reshaping).reshape(shape)
+    source = _source(value, Reshaping)
+    result: Value = source if source.shape == shape else source.reshape(shape)
     return _expanded(value, shape) if isinstance(value, Scalar) else result
 
 
@@ -97,7 +98,7 @@ def _view(node: Node, x: Value) -> Value:
     shape = node.outputs[0].shape
     if isinstance(scalar := _source(x, Broadcast), Scalar):
         return _expanded(scalar, shape)
-    if isinstance(node.op, Broadcast | Reshaping):
+    if isinstance(node.op, Broadcast | Reshaping) and _source(x, type(node.op)) is not x:
         return (_expanded if isinstance(node.op, Broadcast) else _reshaped)(x, shape)
     return repeat(node, (x,))[0]
 
@@ -108,5 +109,7 @@ def _reduction(node: Node, op: Reduction, x: Value) -> Value:
     if not x.size:
         return filled(result.shape, result.dtype, op.start(result.dtype))
     axes = tuple(axis for axis in node.attributes["axis"] if x.shape[axis] > 1)
+    if axes and axes == node.attributes["axis"] and node.attributes["keepdims"]:
+        return repeat(node, (x,))[0]
     total = op.emit(x, axis=axes, keepdims=True) if axes else x.astype(result.dtype)
     return _reshaped(total, result.shape)

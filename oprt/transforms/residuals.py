@@ -29,8 +29,8 @@ class Split:
     def __init__(
         self, graph: Graph, wanted: Sequence[bool], stays_whole: Callable[[Node], bool]
     ) -> None:
-        graph = tracing.decomposed(graph, lambda n: not _hides_residuals(n) or stays_whole(n))
-        self._graph = graph
+        exposing = tracing.decomposing(lambda node: not _hides_residuals(node) or stays_whole(node))
+        self._graph = graph = tracing.rewritten(graph, exposing)
         self._wanted = [value for value, flag in zip(graph.inputs, wanted, strict=True) if flag]
         self.residuals: Values = ()
         if any(map(_is_costly, graph.nodes)):
