@@ -183,7 +183,7 @@ def test_tuning_races_backends_and_algorithms_once(monkeypatch, tmp_path):
     monkeypatch.setenv("OPRT_CACHE_DIR", str(tmp_path))
     x, w = (oprt.asarray(random(*shape), "bfloat16") for shape in [(2048, 512), (512, 512)])
     function = oprt.jit(
-        lambda x, w: oprt.ops.elu(oprt.ops.gelu_gradient(x, x @ w, approximate="tanh") @ w)
+        lambda x, w: oprt.ops.elu(oprt.ops.gelu_gradient(x, x @ w, approximate="tanh") @ w) @ w
     )
     untuned = function(x, w).numpy().astype(float)
     with oprt.options(tune=True):
