@@ -11,6 +11,7 @@ from oprt.cuda import capturing
 from oprt.cuda.device import Gpu
 from oprt.cuda.status import checked, when_collected
 from oprt.cuda.streams import Stream
+from oprt.errors import DeviceError
 
 _GREEN_CONTEXTS_SINCE = 12040
 _NON_BLOCKING = _DEFAULT_STREAM = 1
@@ -20,11 +21,19 @@ _one_capture = threading.RLock()  # They share their streams. CUDA refuses one i
 class Graph:
     def __init__(self, captured: driver.CUgraph) -> None:
         self._handle = checked(driver.cuGraphInstantiate(captured, 0))
-        when_collected(self, driver.cuGraphExecDestroy, self._handle)
+        when_collected(self, _destroy, self._handle)
 
     def launch(self, stream: Stream) -> None:
         """The GPU must be current."""
         checked(driver.cuGraphLaunch(self._handle, stream.handle))
+
+
+def _destroy(graph: driver.CUgraphExec) -> None:
+    """It frees memory, which in any other mode would spoil a capture that is under way."""
+    with contextlib.suppress(DeviceError):  # After a fault, nothing need be freed.
+        mode = capturing.exchange_mode(capturing.RELAXED)
+        driver.cuGraphExecDestroy(graph)
+        capturing.exchange_mode(mode)
 
 
 @functools.cache

@@ -121,7 +121,6 @@ def test_our_frees_and_waits_spoil_no_capture(where, torch):
         oprt.empty_cache()
         assert_right(oprt.jit(lambda x: deep(x, W * 1))(X))
 
-    gc.collect()  # What earlier tests have left, such as other libraries' graphs and streams.
     oprt.empty_cache()
     before = oprt.memory_stats()["allocated"]
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
