@@ -20,6 +20,7 @@ from oprt.planner.constant_folding import folded
 from oprt.planner.plan import Plan
 from oprt.planner.steps import Offer, Target
 from oprt.runtime import caches
+from oprt.runtime.collector import collector_paused
 from oprt.runtime.debug import run_checked
 from oprt.runtime.overlap import require_fit
 from oprt.runtime.program import OperandType, Program, Traced
@@ -66,7 +67,7 @@ class Signature:
         known: Prepared | None = caches.plans.find(key)
         if known:
             return known
-        with on_device_of(self.stream), recording_into(None):
+        with on_device_of(self.stream), recording_into(None), collector_paused():
             traced = trace_of(self.program, self.types)
             if self.outs:
                 with prefix_errors(self.program.name):
