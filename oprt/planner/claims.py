@@ -41,4 +41,4 @@ class Claims:
 
 
 def _kind(node: Node) -> Hashable:
-    return node.op, frozen(node.attributes), *((v.shape, v.dtype) for v in node.inputs)
+    return node.op, node.origin.backend, frozen(node.attributes), *(v._type for v in node.inputs)

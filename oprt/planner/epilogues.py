@@ -40,6 +40,7 @@ class _Search:
     ) -> None:
         self._anchor, self._flow, self._selector, self._taken = anchor, flow, selector, taken
         self._takers = takers
+        self._last_race: dict[str, float] = {}
         self._usual = selector.up_to_first_for(anchor) if anchor.op.takes_epilogue else takers
 
     def longest(self) -> tuple[list[Node], Route]:
@@ -56,6 +57,7 @@ class _Search:
             nodes, route = [self._anchor], self._selector.alone(self._anchor)
         refusals.pop(route.own.backend, None)
         route.own.declined |= refusals
+        route.own.timings |= self._last_race
         return nodes, route
 
     def _regions(self) -> Iterator[tuple[list[Node], list[Node]]]:
@@ -98,7 +100,7 @@ class _Search:
         seconds = tuning.timings(
             {"epilogue": route.steps, "two kernels": self._apart(nodes)}, target
         )
-        own.timings |= seconds
+        self._last_race = seconds
         if seconds["epilogue"] <= seconds["two kernels"]:
             return False
         figures = " against ".join(f"{each * 1e6:.1f}" for each in seconds.values())

@@ -1,5 +1,6 @@
 """Which backend takes what. Planning needs no GPU."""
 
+import numpy as np
 import pytest
 
 import oprt
@@ -121,3 +122,20 @@ def test_the_library_has_an_algorithm_for_each_forward_epilogue(dtype):
             "FusedGemmEpilogue", x, y, bias, activation=activation, reserve_space=reserve
         )
         assert launches(explanation) == [expected]
+
+
+def test_one_declined_float_does_not_decline_another():
+    @oprt.register_kernel(
+        "RMSNormalization",
+        backend="picky",
+        device="cpu",
+        accepts=lambda x, s, *, epsilon: epsilon < 0.01,
+    )
+    def _(x, scale, y, *, axis, epsilon):
+        y[...] = 7
+
+    def both(x):
+        return oprt.ops.rms_norm(x, epsilon=3.0), oprt.ops.rms_norm(x + 1, epsilon=1e-5)
+
+    with oprt.prefer("picky"):
+        assert [y.item() for y in oprt.jit(both)(np.ones(1, "f"))] == [0.5, 7]
