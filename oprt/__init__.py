@@ -3,8 +3,9 @@
 from oprt import backends, nn, onnx, ops, testing
 from oprt import old_paths as _old_paths  # noqa: F401  Released pickles need them.
 from oprt.api.arrays import asarray, empty, zeros
+from oprt.api.checkpoint import checkpoint
 from oprt.api.explain import explain
-from oprt.api.grad import GradOperation, checkpoint, grad, value_and_grad, vjp
+from oprt.api.grad import GradOperation, grad, value_and_grad, vjp
 from oprt.api.jit import jit
 from oprt.api.memory import empty_cache, memory_stats, set_memory_limit, synchronize
 from oprt.api.net import Net

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from oprt.api import trees
 from oprt.api.jit import name_of
 from oprt.api.transformed import Function, Transformed, subgraph
 from oprt.api.trees import Template
@@ -16,14 +15,14 @@ from oprt.backends.registry import is_claimed_by_choice
 from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph import tracing
-from oprt.graph.ir import Graph, Scalar, Value
+from oprt.graph.ir import Graph, Value
 from oprt.graph.primitives import filled
 from oprt.graph.tracing import Values, as_value
 from oprt.layout import as_integers, checked_axes
 from oprt.pickling import portable
 from oprt.settings import this_thread
 from oprt.transforms.autodiff import Cotangents, as_cotangents, backward, or_zeros
-from oprt.transforms.residuals import Split, record_checkpointed
+from oprt.transforms.residuals import Split
 
 
 class _Linearised:
@@ -141,28 +140,6 @@ def vjp(function: Function, /, *args: Any, has_aux: bool = False) -> tuple[Any, 
     """
     run = _run_vjp if this_thread.trace is None else _record_vjp
     return run(function, args, has_aux)[: 2 + bool(has_aux)]
-
-
-def checkpoint(function: Function) -> Function:
-    """`function`, whose intermediates are worked out again for a gradient instead of being kept."""
-
-    def record(*args: Any, **kwargs: Any) -> Any:
-        template, leaves = Template.split((args, kwargs), _is_traced_array)
-
-        def on_own(values: Values) -> Any:
-            args, kwargs = template.fill_traced(values)
-            return function(*args, **kwargs)
-
-        inputs = tuple(map(as_value, leaves))
-        graph, results = subgraph(on_own, inputs)
-        return results.fill_traced(record_checkpointed(graph, inputs))
-
-    return Transformed("checkpoint", function, record, (checkpoint, (function,)))
-
-
-def _is_traced_array(leaf: Any) -> bool:
-    """A float stays the number that it is, and so does an array that is made of floats alone."""
-    return trees.is_array(leaf) and not (isinstance(leaf, Scalar) or getattr(leaf, "weak", False))
 
 
 def _partly(

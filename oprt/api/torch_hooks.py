@@ -2,9 +2,10 @@
 
 import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from oprt.api import trees
 from oprt.runtime.program import Program
 
 
@@ -24,14 +25,28 @@ def is_being_compiled() -> bool:
     return compiler is not None and compiler.is_dynamo_compiling()
 
 
+def _holds_a_tensor(arrays: Sequence[Any]) -> bool:
+    kind = getattr(_loaded.torch, "Tensor", ())
+    return any(isinstance(each, kind) for each in arrays)
+
+
 def intercept(program: Program, operands: Sequence[Any], device: Any) -> Any:
     """For `dispatch.run`."""
-    kind = getattr(_loaded.torch, "Tensor", ())
-    if not any(isinstance(each, kind) for each in operands):
+    if not _holds_a_tensor(operands):
         return program
     from oprt.torch import autograd
 
     return autograd.intercept(program, operands, device)
+
+
+def under_torchs_checkpoint(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """A plain call, unless torch's autograd may be following it."""
+    is_followed = is_being_compiled() or _holds_a_tensor(trees.flatten_quickly((args, kwargs))[0])
+    if not (is_followed and _loaded.torch.is_grad_enabled()):
+        return function(*args, **kwargs)
+    from torch.utils.checkpoint import checkpoint
+
+    return checkpoint(lambda *own: function(*own, **kwargs), *args, use_reentrant=False)
 
 
 def without_gradients() -> contextlib.AbstractContextManager[Any]:

@@ -49,12 +49,16 @@ class Transformed:
         return reduced(self, self.__wrapped__, self._recipe)
 
 
-def subgraph(function: Callable[[Values], Any], inputs: Sequence[Value]) -> tuple[Graph, Template]:
+def subgraph(
+    function: Callable[[Values], Any],
+    inputs: Sequence[Value],
+    is_output: Callable[[Any], bool] = trees.is_operand,
+) -> tuple[Graph, Template]:
     """The graph of a function of these inputs, and the structure of its result."""
     templates = []
 
     def record(*values: Value) -> Values:
-        template, leaves = Template.split(function(values), is_result=True)
+        template, leaves = Template.split(function(values), is_output, is_result=True)
         templates.append(template)
         return tuple(map(as_value, leaves))
 
@@ -80,7 +84,7 @@ def _run_untraced(function: Function, name: str, args: Any, kwargs: Any) -> Any:
 
     graph, captured = record_on(types, record, Closure(parameters=floats))
     fixed = {key: each.array for key, each in captured.items() if each.fixed}
-    key = (graph.structure, *fixed)
+    key = (graph.structure, len(floats), *fixed)
     traced = Traced(graph, list(fixed.values()))
     program = caches.graph_programs.find_or_add(key, lambda: GraphProgram(name, traced))
     closed_over = [each.array for each in captured.values() if not each.fixed]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import optree
 
-from oprt.errors import ArgumentTypeError
+from oprt.errors import ArgumentTypeError, prefix_errors
 from oprt.graph.ir import Parameters, Scalar, Value
 from oprt.graph.tracer import wrap_all
 from oprt.graph.tracing import Values, as_value
@@ -42,10 +42,12 @@ flatten_quickly = functools.partial(optree.tree_flatten, namespace=NAMESPACE)
 def tree_map(function: Callable[..., Any], tree: Any, /, *others: Any) -> Any:
     """`tree`, with each leaf replaced by `function` of it and of its match in each of the `others`.
 
-    A tree is any nesting of dicts, tuples, lists and layers. None is an empty branch.
+    A tree is any nesting of dicts, tuples, lists and layers. None is an empty branch, and each
+    number in a list is a leaf.
     """
     leaves, structure = flatten_quickly(tree)
-    matches = map(Template(leaves, structure, [True] * len(leaves)).matching, others)
+    with prefix_errors("tree_map: each further tree"):
+        matches = list(map(Template(leaves, structure, [True] * len(leaves)).matching, others))
     return structure.unflatten([function(*each) for each in zip(leaves, *matches, strict=True)])
 
 

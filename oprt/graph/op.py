@@ -63,7 +63,7 @@ class Op:  # No ABC, which would slow the planner's many `isinstance` tests.
         self.doc = self.__doc__ = doc or inspect.getdoc(function) or ""
         self.builtin = builtin
         self.function = function
-        self.gradient_rule: Callable[..., Any] | None = None
+        self.gradient_rule: Any = None
         self._token = enrol(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

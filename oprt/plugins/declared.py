@@ -21,6 +21,7 @@ from oprt.plugins.functions import register_kernel
 
 
 class Declared(Primitive):
+    is_worth_saving = True  # It has a kernel of its own, which nothing could hide in another.
     has_reference = False
 
     def __reduce_ex__(self, protocol: Any) -> Any:

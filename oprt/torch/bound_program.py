@@ -21,6 +21,7 @@ from oprt.runtime.signature import trace_of
 from oprt.settings import Options, changed, this_thread
 from oprt.specs import ArraySpec
 from oprt.torch.programs import FixedTrace, Forward, Gradient, reached
+from oprt.transforms.autodiff import spread
 
 Tensors = Sequence[Any]
 
@@ -93,8 +94,7 @@ def gradients_by_recomputing(
     if not any(wanted):
         return [None] * len(tensors)
     program = Gradient.of(bound.program, (wanted, present))
-    found = iter(apply(bound.for_backward(program), [*tensors, *given]))
-    return [next(found) if flag else None for flag in wanted]
+    return spread(apply(bound.for_backward(program), [*tensors, *given]), wanted)
 
 
 def gradients_from_residuals(
@@ -109,8 +109,8 @@ def gradients_from_residuals(
     present = tuple([dy is not None and dy.is_floating_point() for dy in cotangents])
     backward = forward.backward(present)
     tensors = [*saved, *itertools.compress(cotangents, present)]
-    found = iter(apply(bound.for_backward(backward), tensors) if any(backward.gives) else ())
-    return [next(found) if flag else None for flag in backward.gives]
+    found = apply(bound.for_backward(backward), tensors) if any(backward.gives) else ()
+    return spread(found, backward.gives)
 
 
 def is_plain(tensor: Any) -> bool:

@@ -20,7 +20,7 @@ from oprt.runtime.program import OperandType, OpProgram, Program, Snapshots, Tra
 from oprt.runtime.signature import trace_of
 from oprt.specs import ArraySpec
 from oprt.transforms.autocast import autocast
-from oprt.transforms.autodiff import backward, or_zeros
+from oprt.transforms.autodiff import backward, or_zeros, spread
 from oprt.transforms.batching import all_batched, batch
 from oprt.transforms.residuals import Split
 
@@ -94,8 +94,7 @@ class Gradient(Derived[tuple[Flags, Flags]]):
 
         def record(*operands: Value) -> Values:
             graph, inputs = _with_constants(forward, operands[:count])
-            given = iter(operands[count:end])
-            cotangents = [next(given) if flag else None for flag in has_cotangent]
+            cotangents = spread(operands[count:end], has_cotangent)
             chosen = [v for v, flag in zip(graph.inputs[-count:], wanted, strict=True) if flag]
             found = backward(graph, tracing.replay(graph, inputs), cotangents, chosen)
             return tuple(map(or_zeros, found, chosen))
@@ -147,18 +146,21 @@ class Backward(Derived[Flags]):
 
         def record(*operands: Value) -> Values:
             _, inputs = _with_constants(forward.traced, operands[:count])
-            given = iter(operands[end:])
-            cotangents = [next(given) if flag else None for flag in self.setting]
+            cotangents = spread(operands[end:], self.setting)
             gradients = forward.split.record_backward(inputs, operands[count:end], cotangents)
             return tuple(compress(gradients, compress(self.gives, forward.wanted)))
 
         return _traced(types, record)
 
 
-def reached(graph: Graph, outputs: Flags) -> list[bool]:
+def reached(graph: Graph, outputs: Sequence[bool]) -> list[bool]:
     """The inputs that these outputs use. An optimizer treats no gradient otherwise than zeros."""
-    chosen = list(compress(graph.outputs, outputs))
-    used = {*chosen, *(value for node in graph.needed_for(chosen) for value in node.inputs)}
+    used = set(compress(graph.outputs, outputs))
+    for node in reversed(graph.nodes):
+        if any(marks := [value in used for value in node.outputs]):
+            # A user's rule may give a gradient to an input that the formula does not read.
+            body = None if callable(node.op.gradient_rule) else node.body
+            used.update(compress(node.inputs, reached(body, marks)) if body else node.inputs)
     return [value in used for value in graph.inputs]
 
 

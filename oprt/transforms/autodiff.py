@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, ArgumentValueError, prefix_errors
@@ -21,7 +21,18 @@ from oprt.graph.tracing import Environment, Values, as_value, current_trace
 from oprt.layout import Shape, broadcast_shapes, broadcasts_to, padded
 from oprt.pickling import portable
 
+T = TypeVar("T")
 Cotangents = Sequence[Value | None]  # None stands for zeros.
+
+
+@dataclass(frozen=True)
+class Pullback:
+    """The gradient rule of an op that a transform makes. It takes the IR's values.
+
+    Unlike a user's, it is told which cotangents are absent, and which inputs need a gradient.
+    """
+
+    function: Callable[[Node, Values, Cotangents, list[bool]], Cotangents]
 
 
 class _NotElementwiseError(Exception):
@@ -79,6 +90,8 @@ def through(
     elementwise: Shape | None = None,
 ) -> Cotangents:
     """One node's contributions to its inputs' gradients."""
+    if isinstance(rule := node.op.gradient_rule, Pullback):
+        return rule.function(node, inputs, cotangents, needed)
     by_hand = _by_rule(node, inputs, cotangents) if node.op.gradient_rule else {}
     # A hand-written rule covers the tensors. An attribute that is learned uses the formula.
     rest = [index for index, need in enumerate(needed) if need and index not in by_hand]
@@ -105,21 +118,22 @@ on_change.append(_backward_op.cache_clear)  # It would keep an op that has been 
 def _pulled_back(
     node: Node, inputs: Values, cotangents: Cotangents, needed: list[bool], shape: Shape | None
 ) -> Cotangents:
-    if node.body and node.pointwise and shape is None:
+    dy = tuple(each for each in cotangents if each is not None)
+    is_own = isinstance(node.op.gradient_rule, Pullback)
+    if node.body and node.pointwise and shape is None and not is_own:
         # As one node that starts again from the inputs, so that no intermediate is kept for it.
         with contextlib.suppress(_NotElementwiseError):
-            dy = tuple(map(or_zeros, cotangents, node.outputs))
-            body, places = _traced_pullback(node, inputs, dy, needed, node.outputs[0].shape)
+            body, places = _traced_pullback(node, inputs, cotangents, needed, node.outputs[0].shape)
             if places and all(dx.shape == node.outputs[0].shape for dx in body.graph.outputs):
-                attributes = {**node.attributes, "for": tuple(needed)}
-                binding = Binding(inputs + dy, node.names + ("",) * len(dy), attributes)
+                marks = (*needed, *(each is not None for each in cotangents))
+                names, attributes = node.names + ("",) * len(dy), {**node.attributes, "for": marks}
+                binding = Binding(inputs + dy, names, attributes)
                 return _placed(_backward_op(node.op).record_body(body, binding), places, inputs)
     if node.body is None or not node.is_all_builtin:
         return through(node, inputs, cotangents, needed, shape)
     body, places = _traced_pullback(node, inputs, cotangents, needed, shape)
     current_trace().add_checks(body.checks)
-    given = (*inputs, *(dy for dy in cotangents if dy is not None), *body.free)
-    return _placed(tracing.inline(body.graph, given), places, inputs)
+    return _placed(tracing.inline(body.graph, inputs + dy + body.free), places, inputs)
 
 
 def _traced_pullback(
@@ -131,8 +145,7 @@ def _traced_pullback(
     places: list[int] = []
 
     def formula(*values: Value) -> list[Value]:
-        given = iter(values[len(inputs) :])
-        own = [None if dy is None else next(given) for dy in cotangents]
+        own = spread(values[len(inputs) :], [dy is not None for dy in cotangents])
         gradients = through(node, values[: len(inputs)], own, needed, shape)
         present = {at: dx for at, dx in enumerate(gradients) if needed[at] and dx is not None}
         places.extend(present)
@@ -145,13 +158,19 @@ def _traced_pullback(
     return traced
 
 
+def spread(values: Iterable[T], is_present: Iterable[bool]) -> list[T | None]:
+    """The inverse of `itertools.compress`."""
+    remaining = iter(values)
+    return [next(remaining) if flag else None for flag in is_present]
+
+
 def _placed(gradients: Values, places: list[int], inputs: Values) -> Cotangents:
     return list(map(dict(zip(places, gradients, strict=True)).get, range(len(inputs))))
 
 
 def _by_rule(node: Node, inputs: Values, cotangents: Cotangents) -> dict[int, Value | None]:
     op = node.op
-    assert op.gradient_rule
+    assert callable(op.gradient_rule)
     binding = Binding(wrap_all(inputs), node.names, node.attributes)
     positional, keywords = op.schema.arguments(binding)
     dense = wrap_all(map(or_zeros, cotangents, node.outputs))
@@ -228,12 +247,12 @@ def pull_back(function: Callable[..., Any], inputs: Values, *dy: Value) -> Value
 
 
 def record_with_gradient(
-    name: str, formula: Callable[..., Values], gradients: Callable[..., Cotangents], inputs: Values
+    name: str, formula: Callable[..., Values], pullback: Pullback, inputs: Values
 ) -> Values:
-    """One node of a new op. Both functions take the IR's values, and `gradients` then each dy."""
+    """One node of a new op, whose formula takes the IR's values."""
     names = tuple(f"x{at}" for at in range(len(inputs)))
     op = Composite(name, formula, builtin=False, schema=Schema(tuple(map(Input, names)), {}))
-    op.gradient_rule = lambda *values: gradients(*map(unwrap, values))
+    op.gradient_rule = pullback
     return op.record_body(Body.of(formula, inputs), Binding(inputs, names, {}))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 from oprt.errors import ArgumentTypeError
@@ -13,7 +14,14 @@ from oprt.graph.primitives import expanded
 from oprt.graph.tracer import wrap_all
 from oprt.graph.tracing import Values, current_trace, repeat
 from oprt.layout import padded
-from oprt.transforms.autodiff import or_zeros, record_with_gradient, through
+from oprt.transforms.autodiff import (
+    Cotangents,
+    Pullback,
+    or_zeros,
+    record_with_gradient,
+    spread,
+    through,
+)
 
 
 def batch(graph: Graph, inputs: Values, batched: Sequence[bool]) -> tuple[Values, list[bool]]:
@@ -82,15 +90,19 @@ def _with_batched_gradient(node: Node, inputs: Values, batched: list[bool]) -> V
     body, count = node.body, len(inputs)
     assert body
 
-    def gradients(*values: Value) -> Values:
-        needed = [value.dtype.is_floating for value in node.inputs]
-        found = through(node, values[:count], values[count:], needed)
-        return tuple(map(or_zeros, found, values))
-
     def formula(*values: Value) -> Values:
         return _on_batch(lambda *example: tracing.inline(body, example), values, batched)
 
-    def batched_gradients(*values: Value) -> Values:
-        return _on_batch(gradients, values, batched + [True] * len(node.outputs))
+    def pullback(_: Node, inputs: Values, cotangents: Cotangents, needed: list[bool]) -> Cotangents:
+        is_given = [dy is not None for dy in cotangents]
 
-    return record_with_gradient(node.op.name, formula, batched_gradients, inputs)
+        def gradients(*values: Value) -> Values:
+            found = through(node, values[:count], spread(values[count:], is_given), needed)
+            return tuple(compress(map(or_zeros, found, values), needed))
+
+        given = [dy for dy in cotangents if dy is not None]
+        return spread(
+            _on_batch(gradients, (*inputs, *given), batched + [True] * len(given)), needed
+        )
+
+    return record_with_gradient(node.op.name, formula, Pullback(pullback), inputs)

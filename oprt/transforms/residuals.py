@@ -8,16 +8,23 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from oprt.errors import OprtError
 from oprt.graph import tracing
 from oprt.graph.ir import Graph, Node, Value
 from oprt.graph.primitives import View
 from oprt.graph.registry import builtins
 from oprt.graph.tracing import Environment, Values, inline, replay
-from oprt.transforms.autodiff import Cotangents, backward, or_zeros, record_with_gradient
+from oprt.transforms.autodiff import (
+    Cotangents,
+    Pullback,
+    backward,
+    or_zeros,
+    record_with_gradient,
+    spread,
+)
 
 
 class Split:
@@ -34,7 +41,7 @@ class Split:
         self._wanted = [value for value, flag in zip(graph.inputs, wanted, strict=True) if flag]
         self.residuals: Values = ()
         if any(map(_is_costly, graph.nodes)):
-            with contextlib.suppress(OprtError):  # A missing gradient is the backward pass's error.
+            with contextlib.suppress(Exception):  # A rule that fails is the backward pass's error.
                 self.residuals = self._worth_saving()
         self.forward = replace(graph, outputs=graph.outputs + self.residuals)
 
@@ -106,13 +113,17 @@ def record_checkpointed(graph: Graph, inputs: Values) -> Values:
     """As one op with no residuals: its gradient rule starts again from its inputs."""
     free = tuple(graph.free_values())  # They may need gradients too.
     whole = replace(graph, inputs=graph.inputs + free)
-    count = len(whole.inputs)
-
-    def gradients(*values: Value) -> Cotangents:
-        # Equal work is otherwise done once, and its results kept.
-        afresh = [builtins["Afresh"].emit(value) for value in values[:count]]
-        return backward(whole, replay(whole, afresh), values[count:], whole.inputs)
 
     return record_with_gradient(
-        "Checkpoint", lambda *values: inline(whole, values), gradients, inputs + free
+        "Checkpoint", lambda *own: inline(whole, own), Pullback(_start_again), inputs + free
     )
+
+
+def _start_again(
+    node: Node, inputs: Values, cotangents: Cotangents, needed: list[bool]
+) -> Cotangents:
+    assert node.body
+    # Equal work is otherwise done once, and its results kept.
+    forward = replay(node.body, [builtins["Afresh"].emit(value) for value in inputs])
+    wanted = list(itertools.compress(node.body.inputs, needed))
+    return spread(backward(node.body, forward, cotangents, wanted), needed)

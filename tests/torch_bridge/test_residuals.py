@@ -76,3 +76,47 @@ def test_saved_tensor_hooks_may_change_a_residuals_layout(device):
     for pack in [torch.detach, lambda x: x.detach().t().contiguous().t()] * 2:
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved):
             torch.testing.assert_close(both_ways(jitted, dy, *inputs), expected)
+
+
+@pytest.mark.parametrize(
+    "wrapped", [lambda f: oprt.checkpoint(oprt.jit(f)), lambda f: oprt.jit(oprt.checkpoint(f))]
+)
+def test_a_checkpoint_saves_no_residual(wrapped, route):
+    dy, *inputs = leaves("cpu", (3, 4), (3, 4), *[(4, 4), (4,)] * 2)
+    function = wrapped(partial(layers, ops))
+    step = partial(both_ways, route(lambda *xs: function(*xs)), dy, *inputs)
+    assert ops_run_by(step)["MatMul"] == 8
+    torch.testing.assert_close(step(), both_ways(partial(layers, F), dy, *inputs))
+
+
+def test_a_checkpoint_takes_a_module_and_follows_autocast():
+    layer, (x,) = oprt.torch.FusedLinear(4, 4, activation="Mish"), leaves("cpu", (3, 4))
+    with torch.autocast("cpu", torch.bfloat16):
+        y, expected = oprt.checkpoint(layer)(x.float()), layer(x.float())
+    assert y.dtype == torch.bfloat16
+    gradients = [torch.autograd.grad(each.sum(), layer.weight) for each in (y, expected)]
+    torch.testing.assert_close(*gradients)
+
+
+def test_what_only_an_unused_result_reads_gets_no_gradient():
+    x, w = leaves("cpu", (3,), (3,))
+    oprt.jit(oprt.checkpoint(lambda x, w: (x * 2, w.sum())))(x, w)[0].sum().backward()
+    assert (x.grad.tolist(), w.grad) == ([2] * 3, None)
+
+
+def test_a_declared_op_runs_once_and_its_rule_only_going_back():
+    calls = []
+    double = oprt.declare_op("Double", reference=lambda x: calls.append(x) or 2 * x)(lambda x: x)
+    double.define_gradient(lambda x, dy: 2 * dy)
+    function, (x,) = oprt.jit(lambda x: ops.sin(double(x))), leaves("cpu", (3,))
+    function(x).sum().backward()
+    assert len(calls) == 1
+    torch.testing.assert_close(x.grad, 2 * (2 * x).cos())
+
+    @double.define_gradient
+    def _(x, dy):
+        raise NotImplementedError("inference only")
+
+    y = function(x)
+    with pytest.raises(NotImplementedError, match="inference only"):
+        y.sum().backward()

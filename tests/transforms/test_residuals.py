@@ -106,6 +106,40 @@ def test_a_checkpoint_differentiates_what_it_closes_over_and_its_floats(device):
     assert second(2.0) == 48
 
 
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        oprt.checkpoint,
+        lambda function: oprt.define_op("Pair")(function),
+        lambda function: oprt.vmap(oprt.checkpoint(function)),
+    ],
+)
+def test_an_unused_result_adds_nothing_to_a_gradient(wrapped, device):
+    pair = wrapped(lambda x: (x * 2, ops.sqrt(x)))
+    assert oprt.grad(lambda x: pair(x)[0].sum())(np.zeros(2, "f")).tolist() == [2, 2]
+
+
+def test_a_checkpoint_differentiates_only_what_is_asked_for():
+    opaque = oprt.declare_op("Opaque", reference=np.square)(lambda x: x)
+    loss = oprt.checkpoint(lambda w, x: (opaque(x) * w).sum())
+    assert oprt.grad(loss)(np.ones(2, "f"), np.float32([2, 3])).tolist() == [4, 9]
+
+
+def test_a_checkpoint_hands_numbers_on_as_they_are(device):
+    def halved(x):
+        y, factor = oprt.checkpoint(lambda x: (x + 1, 0.5))(x)
+        return y * factor if factor > 0 else y
+
+    for function in (halved, oprt.jit(halved)):
+        assert function(np.float32([3])).tolist() == [2]
+
+
+def test_an_unused_float_does_not_confuse_a_later_call(device):
+    gradient, x = oprt.grad(lambda x, **_: (x * x).sum()), oprt.asarray(np.float32([1, 2]))
+    for keywords in ({"rate": 0.1}, {"rate": 0.1}, {}):
+        assert gradient(x, **keywords).numpy().tolist() == [2, 4]
+
+
 def with_statistics(w, x):
     y = w * x
     return (y * y).sum(), {"y": y, "count": (y > 2).sum(), "name": "layer"}
@@ -144,5 +178,5 @@ def test_tree_map_keeps_the_structure():
     summed = oprt.tree_map(lambda x, y: x + y, tree, tree)
     assert (list(summed), summed["b"][:2], summed["b"][2][0]) == (["b", "a"], (2.0, None), 4)
     assert (np.asarray(summed["a"].weight).tolist(), summed["a"].epsilon) == ([2, 2], 1e-5)
-    with pytest.raises(TypeError, match="needs the structure"):
+    with pytest.raises(TypeError, match=r"tree_map: .* needs the structure"):
         oprt.tree_map(max, tree, {"b": 1.0})
