@@ -12,6 +12,7 @@ from oprt.backends.operands import OperandViews
 from oprt.dtypes import DType
 from oprt.graph.ir import Graph, Node, Scalar, Value
 from oprt.layout import FULL_ALIGNMENT, Layout, dense_strides, same_strides
+from oprt.pickling import portable
 from oprt.specs import DeviceInfo
 
 
@@ -82,6 +83,7 @@ class Kernel(abc.ABC):
         """Run on these addresses. On a GPU, queue on `stream`, and never allocate or wait."""
 
 
+@portable
 class Slack(NamedTuple):
     """How far a vendor library falls short of oprt's accuracy rule for one op."""
 

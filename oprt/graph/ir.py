@@ -18,6 +18,7 @@ from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph.operators import Operators
 from oprt.graph.registry import builtins
 from oprt.layout import Shape
+from oprt.settings import this_thread
 
 if TYPE_CHECKING:
     from oprt.graph.op import Op
@@ -77,7 +78,11 @@ class Value(Operators):
         return self is not other
 
     __hash__ = object.__hash__
-    _op: Callable[[str], Any] = staticmethod(lambda name: builtins[name].emit)
+
+    def _op(self, name: str) -> Any:
+        if this_thread.trace is None and not isinstance(self, Scalar):  # As in `accepts=`.
+            self._has_no_contents()
+        return builtins[name].emit
 
     def astype(self, dtype: Any) -> Any:
         # Most casts only make sure of a dtype, and so need not go the whole way.

@@ -7,13 +7,16 @@ from typing import Any
 
 from oprt.graph.ir import Scalar, Value
 from oprt.graph.operators import Operators
+from oprt.graph.registry import builtins
 
 
 class Tracer(Value):
     """It stands for a value of the IR, and behaves as an array: `==` compares elements."""
 
     __eq__, __ne__, __hash__ = Operators.__eq__, Operators.__ne__, object.__hash__
-    _op = staticmethod(Operators._op)
+
+    def _op(self, name: str) -> Any:
+        return builtins[name]
 
     def __init__(self, value: Value) -> None:
         self.value = value

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from oprt.pickling import portable
 from oprt.planner.plan import Plan
 
 
+@portable
 @dataclass(frozen=True)
 class ExplainedStep:
     """One launch. `declined` gives the reason of each backend that was asked first."""
@@ -27,6 +29,7 @@ class ExplainedStep:
         return f"{self.backend}: {', '.join(self.ops)}{parts}{''.join(refusals)}"
 
 
+@portable
 @dataclass(frozen=True, repr=False)
 class Explanation:
     device: str

@@ -6,7 +6,8 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from oprt.backends.contract import Backend, Kernel, Region
-from oprt.errors import Unsupported
+from oprt.errors import ArgumentTypeError, Unsupported
+from oprt.graph.ir import Scalar
 from oprt.planner.steps import Offer, Target
 
 
@@ -20,6 +21,21 @@ def structure_of(region: Region) -> Hashable:
     computed = [value for node in region.graph.nodes for value in node.outputs]
     marks = [(value in region.recomputed, value in region.exact) for value in computed]
     return region.graph.structure, *region.layouts.values(), *marks
+
+
+def _checked(kernel: object, backend: Backend) -> Kernel:
+    if not isinstance(kernel, Kernel):
+        raise ArgumentTypeError(
+            f"the backend {backend.name!r} must return a Kernel from prepare, or raise "
+            f"Unsupported, got {kernel!r}."
+        )
+    for each in kernel.scalars:
+        if not isinstance(each, Scalar):
+            raise ArgumentTypeError(
+                f"the backend {backend.name!r} has {each!r} in a kernel's scalars, which must each "
+                "be a Scalar. Keep a constant on the kernel, and read an array from the inputs."
+            )
+    return kernel
 
 
 class Kernels:
@@ -37,7 +53,8 @@ class Kernels:
             raise Unsupported(answer.reason, unless_dense=[operands[at] for at in answer.awkward])
         try:
             if answer is None:
-                answer = self._answers[offer] = backend.prepare(region, self._target.info)
+                answer = _checked(backend.prepare(region, self._target.info), backend)
+                self._answers[offer] = answer
             if load and self._target.device and offer not in self._loaded:
                 answer.load(self._target.device)
                 self._loaded.add(offer)

@@ -70,12 +70,15 @@ class Selector:
         if route := self.offer([node], declined):
             return route
         name, named, backends = node.origin.name, named_backend([node]), self.target.backends
+        is_claimed = node.body and not node.pointwise
         if named:
             able = [b.name for b in backends if b.name != named and self._accepts(b, node)]
             part = "" if name == node.op.name else f" run its {node.op.name}"
             way_out = f"Backends that can{part}: {', '.join(able) or 'none'}."
+            if is_claimed and not able:
+                way_out = "Without backend=, the other backends run its formula."
             raise Unsupported(f"{name} cannot run on {named!r}: {declined[named]}. {way_out}")
-        if node.body and not node.pointwise:
+        if is_claimed:
             raise DeclinedError(
                 node, {b.name: declined[b.name] for b in backends if b.claims(node)}
             )

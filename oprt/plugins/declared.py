@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from oprt.backends.registry import REFERENCE
 from oprt.dtypes import DType, as_dtype, as_result_dtype
-from oprt.errors import ArgumentTypeError
+from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph import registry
 from oprt.graph.ir import Binding, Value
 from oprt.graph.op import Op, Primitive
@@ -19,10 +21,26 @@ from oprt.ops.define import register_users_op
 from oprt.pickling import reduced
 from oprt.plugins.functions import register_kernel
 
+_is_judging = contextvars.ContextVar("judging", default=False)
+
+
+@contextlib.contextmanager
+def judging() -> Iterator[None]:
+    """For `check`: declared ops run as their references, whose arrays may not just broadcast."""
+    outer = _is_judging.set(True)
+    try:
+        yield
+    finally:
+        _is_judging.reset(outer)
+
 
 class Declared(Primitive):
     is_worth_saving = True  # It has a kernel of its own, which nothing could hide in another.
     has_reference = False
+
+    def __call__(self, /, *inputs: Any, backend: str | None = None, **keywords: Any) -> Any:
+        backend = REFERENCE if _is_judging.get() else backend
+        return super().__call__(*inputs, backend=backend, **keywords)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # By name, as a copy would have no kernels.
@@ -66,6 +84,11 @@ def _as_kernel(reference: Callable[..., Any], input_count: int) -> Callable[...,
                 "Return a tuple with an array for each."
             )
         for output, result in zip(outputs, results, strict=True):
+            if _is_judging.get() and getattr(result, "size", output.size) != output.size:
+                raise ArgumentValueError(
+                    f"the shape rule gives {output.shape}, and the reference {result.shape}. "
+                    "If it is meant to broadcast, use np.broadcast_to."
+                )
             output[...] = result
 
     return on_cpu

@@ -17,7 +17,7 @@ from oprt.dtypes import DType, as_result_dtype
 from oprt.errors import ArgumentTypeError, ArgumentValueError, Unsupported
 from oprt.graph.ir import Binding, Node, Scalar, Value
 from oprt.graph.op import Op
-from oprt.graph.registry import get_op
+from oprt.graph.registry import get_op, visible
 from oprt.layout import FULL_ALIGNMENT, Layout, dense_strides
 from oprt.specs import DeviceInfo
 
@@ -76,12 +76,20 @@ class FunctionBackend(Backend):
             return first
         return next((value.dtype for value in node.arrays if value.dtype.is_floating), first)
 
+    def _dtypes_for(self, op: Op | None) -> list[DType]:
+        return [dtype for each, dtype in self.entries if each is op]
+
     def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
         node, *others = region.graph.nodes
-        dtypes = [dtype for op, dtype in self.entries if op is node.op]
+        dtypes = self._dtypes_for(node.op)
         if others:
             raise Unsupported("it runs one op at a time")
         if not dtypes:
+            # A composite that it was asked to run is decomposed only for its dtype.
+            if node.origin.backend == self.name and (
+                own := self._dtypes_for(visible.get(node.origin.name))
+            ):
+                raise _other_dtype(own)
             is_stale = any(op.name == node.op.name for op, _ in self.entries)
             raise Unsupported(
                 f"it has no kernel for {node.op.name}"
@@ -98,10 +106,13 @@ class FunctionBackend(Backend):
         dtype = self._dtype_of(node)
         is_mixed = any(v.dtype.is_floating and v.dtype is not dtype for v in tensors)
         if dtype not in dtypes or (is_mixed and dtype.is_floating and self.name != REFERENCE):
-            raise Unsupported(f"it takes inputs that are all {' or all '.join(dtypes)}")
+            raise _other_dtype(dtypes)
         if node.pointwise and any(value.shape != node.outputs[0].shape for value in tensors):
             raise Unsupported("it does not broadcast")
         entry = self.entries[node.op, dtype]
+        if len(node.outputs) > 1:  # How many there are was not known when it was registered.
+            outputs = [f"out{at}" for at in range(len(node.outputs))]
+            _require_signature(entry.function, node.op, self.device_type, outputs)
         uses_all = len(region.graph.outputs) == len(node.outputs)
         kernel = (_FunctionKernel if uses_all else _KernelWithUnusedOutputs)(entry, region, node)
         if entry.contiguous and (awkward := region.not_contiguous()):
@@ -115,6 +126,10 @@ class FunctionBackend(Backend):
             if (each.name, kind) == (op, dtype)
         ]
         return Slack(absolute=max(own, default=0))
+
+
+def _other_dtype(dtypes: Sequence[DType]) -> Unsupported:
+    return Unsupported(f"it takes inputs that are all {' or all '.join(dtypes)}")
 
 
 def _arguments_of(node: Node) -> tuple[list[Any], dict[str, Any]]:
@@ -193,6 +208,18 @@ class _KernelWithUnusedOutputs(_FunctionKernel):
         super().launch(inputs, (*outputs, *unused), scalars, workspace, stream)
 
 
+def _require_signature(
+    function: Callable[..., Any], op: Op, device: str, outputs: Sequence[str]
+) -> None:
+    arrays = [*(each.name for each in op.schema.inputs), *outputs]
+    keywords = [*op.schema.attributes, *["stream"] * (device == "cuda")]
+    try:
+        inspect.signature(function).bind_partial(*arrays, **dict.fromkeys(keywords))
+    except TypeError as error:
+        wanted = ", ".join([*arrays, *["*"] * bool(keywords), *keywords])
+        raise ArgumentTypeError(f"a kernel for {op.name} takes ({wanted}): {error}.") from None
+
+
 def _require_no_new_array(result: Any, given: Sequence[Any]) -> None:
     for array in result if isinstance(result, tuple) else [result]:
         if isinstance(array, Tensor | np.ndarray) and not any(array is each for each in given):
@@ -229,21 +256,7 @@ def register_kernel(
             raise ArgumentValueError(
                 f"the backend {backend!r} is for {known.device_type}. Use another name."
             )
-        keywords = [*target.schema.attributes, *["stream"] * (device == "cuda")]
-        try:
-            inspect.signature(function).bind_partial(
-                *target.schema.inputs, "output", **dict.fromkeys(keywords)
-            )
-        except TypeError as error:
-            wanted = [
-                *(each.name for each in target.schema.inputs),
-                "out",
-                *["*"] * bool(keywords),
-                *keywords,
-            ]
-            raise ArgumentTypeError(
-                f"a kernel for {target.name} takes ({', '.join(wanted)}): {error}."
-            ) from None
+        _require_signature(function, target, device, ["out"])
         entries = dict(known.entries) if isinstance(known, FunctionBackend) else {}
         entry = _Entry(function, contiguous, tolerance, acceptance)
         entries.update({(target, kind): entry for kind in kinds})

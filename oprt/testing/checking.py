@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,9 +21,10 @@ from oprt.errors import ArgumentValueError, OprtError, Unsupported
 from oprt.graph.op import Composite, Op
 from oprt.graph.registry import builtins, get_op
 from oprt.layout import Shape
+from oprt.pickling import portable
 from oprt.settings import plain_options
 from oprt.testing import launching
-from oprt.testing.inputs import Array, drawn, is_floating, noise, tails
+from oprt.testing.inputs import PLAIN_SIZES, Array, drawn, is_floating, noise, tails
 from oprt.testing.subject import Subject
 from oprt.testing.support import FLOATS
 from oprt.testing.tracebacks import plugin_traceback
@@ -39,6 +41,7 @@ class _WrongError(Exception):
     pass
 
 
+@portable
 @dataclass(frozen=True)
 class Failure:
     case: str
@@ -48,9 +51,10 @@ class Failure:
     traceback: str = ""  # If the plugin's own code raised.
 
 
+@portable
 @dataclass(repr=False)
 class Report:
-    """`declined` holds the cases that the backend refused, which is no failure unless all are."""
+    """`declined` holds what the backend or the op refused, which is no failure unless all is."""
 
     op: str
     backend: str
@@ -104,26 +108,44 @@ class _Guarded:
         return contents
 
 
+@contextlib.contextmanager
+def _unless_the_op_refuses() -> Iterator[None]:
+    """As ArgMax refuses an empty row, which is no fault of a kernel."""
+    try:
+        yield
+    except OprtError:
+        raise Unsupported("the op itself refuses these inputs") from None
+
+
+def _named(case: str, subject: Subject, variants: Mapping[str, Subject]) -> dict[str, Subject]:
+    return {case: subject} | {f"{case} with {name}": each for name, each in variants.items()}
+
+
 class _Cases:
     def __init__(self, subject: Subject, backend: str, dtype: DType) -> None:
         self.subject, self.backend, self.dtype = subject, backend, dtype
         self.device = "cpu" if get_backend(backend).device_type == "cpu" else "cuda:0"
         self.slack = get_backend(backend).slack(subject.op.name, dtype)
 
-    def inputs(self, m: int = 48, k: int = 64, n: int = 32) -> list[Array]:
-        return drawn(self.subject.inputs(m, k, n), self.dtype)
+    def inputs(self, *sizes: int) -> list[Array]:
+        return drawn(self.subject.inputs(*sizes or PLAIN_SIZES), self.dtype)
 
     def all(self, variants: Mapping[str, Subject]) -> Iterator[tuple[str, Callable[[], None]]]:
         run = self.run
-        yield "plain", self.plain
+        yield "plain", self.sized
         yield "misaligned", lambda: run(self.inputs(), shift=1)
         yield "strided", lambda: run(self.inputs(), step=2)
         for name, variant in variants.items():
-            yield name, _Cases(variant, self.backend, self.dtype).plain
+            yield name, _Cases(variant, self.backend, self.dtype).sized
+        if self.subject.has_axis and not self.subject.shapes:
+            for name, each in _named("three axes", self.subject, variants).items():
+                yield name, _Cases(each, self.backend, self.dtype).three_axes
+        if self.subject.drawn_indices:
+            yield "index range", self.index_range
         if not self.subject.shapes:
-            yield "odd sizes", lambda: run(self.inputs(37, 131, 5))
-            yield "one element", lambda: run(self.inputs(1, 1, 1))
-            yield "empty", self.empty
+            yield "odd sizes", lambda: self.sized(37, 131, 5)
+            yield "one element", lambda: self.sized(1, 1, 1)
+            yield "empty", lambda: self.sized(0, 8, 4)
             yield "large", self.large
         if self.subject.may_run_in_place:
             yield "in place", lambda: run(self.inputs(), in_place=True)
@@ -135,26 +157,38 @@ class _Cases:
         else:
             yield "offset", self.offset
             if not self.subject.shapes:  # Rounding grows as the root of a sum's length.
-                yield "long rows", lambda: run(self.inputs(136, 36 * 64, 264), conditioning=6)
+                yield "long rows", lambda: self.sized(136, 36 * 64, 264, conditioning=6)
         if self.device != "cpu":
             yield "side stream", lambda: run(self.inputs(), how=launching.behind_other_work)
             yield "graph capture", lambda: run(self.inputs(), how=launching.from_a_graph)
 
-    def plain(self) -> None:
-        self.run(self.inputs())
+    def sized(self, *sizes: int, conditioning: float = 1) -> None:
+        with _unless_the_op_refuses():
+            expected = self.subject.reference(inputs := self.inputs(*sizes))
+        self.run(inputs, expected, conditioning=conditioning)
+
+    def three_axes(self) -> None:
+        """Only so does a middle axis differ from the last."""
+        with _unless_the_op_refuses():
+            flat = self.subject.inputs(16, 64, 32)
+            stacked = [x._replace(shape=(3, *x.shape)) if x == flat[0] else x for x in flat]
+            expected = self.subject.reference(inputs := drawn(stacked, self.dtype))
+        self.run(inputs, expected)
+
+    def index_range(self) -> None:
+        for at in self.subject.drawn_indices:
+            inputs = self.inputs()
+            spread = np.linspace(*self.subject.index_bounds(inputs, at), inputs[at].size)
+            inputs[at].flat[:] = spread.round()
+            with _unless_the_op_refuses():
+                expected = self.subject.reference(inputs)
+            self.run(inputs, expected)
 
     def in_each_input(self, special: Array) -> None:
         inputs = drawn(self.subject.alike_inputs(*special.shape), self.dtype)
         for at, x in enumerate(inputs):
             if is_floating(x):
                 self.run([*inputs[:at], special.astype(x.dtype), *inputs[at + 1 :]])
-
-    def empty(self) -> None:
-        try:
-            self.subject.reference(inputs := self.inputs(0, 8, 4))
-        except OprtError:
-            return  # The op itself refuses, as ArgMax does.
-        self.run(inputs)
 
     def offset(self) -> None:
         inputs = self.inputs()
@@ -164,13 +198,14 @@ class _Cases:
 
     def large(self) -> None:
         if not self.subject.is_pointwise:
-            return self.run(self.inputs(70_000, 8, 8))
+            return self.sized(70_000, 8, 8)
         period = drawn(self.subject.alike_inputs(PERIOD), self.dtype)
         return self.run(period, repeats=-(-LARGE // PERIOD))
 
     def run(
         self,
         inputs: list[Array],
+        expected: list[Array] | None = None,
         *,
         shift: int = 0,
         step: int = 1,
@@ -180,7 +215,7 @@ class _Cases:
         how: Any = launching.plainly,
     ) -> None:
         subject = self.subject
-        expected = subject.reference(inputs)
+        expected = expected or subject.reference(inputs)
         allowed = subject.allowed_errors(inputs, expected, self.dtype, self.slack)
         given = [np.tile(x, repeats) for x in inputs] if repeats > 1 else inputs
         guarded = functools.partial(_Guarded, device=self.device, shift=shift, step=step)
@@ -233,7 +268,7 @@ class _Cases:
 
 def _check_gradient(subject: Subject) -> None:
     """The op's gradient rule, against finite differences of its reference."""
-    inputs = drawn(subject.inputs(3, 5, 4), DType.float64)
+    inputs = drawn(subject.small_inputs(), DType.float64)
     floats = {at: x.astype(np.float64) for at, x in enumerate(inputs) if is_floating(x)}
     directions = {at: noise(x.shape, DType.float64, 100 + at) for at, x in floats.items()}
 
@@ -283,7 +318,7 @@ def check(
     kinds = list(map(as_result_dtype, [dtypes] if isinstance(dtypes, str) else dtypes))
     if others := [dtype for dtype in kinds if not dtype.is_floating]:
         raise ArgumentValueError(f"check takes floating dtypes, got {others[0]}.")
-    subject.reference(drawn(subject.inputs(2, 3, 4), DType.float64))
+    subject.reference(drawn(subject.inputs(*PLAIN_SIZES), DType.float64))
     variants = dict(subject.variants())
     cases = [
         (name, dtype, run)
@@ -292,7 +327,7 @@ def check(
     ]
     has_gradient = subject.op.gradient_rule or isinstance(subject.op, Composite)
     if has_gradient and subject.op is not builtins["StopGradient"]:
-        subjects = {"gradient": subject} | {f"gradient with {n}": v for n, v in variants.items()}
+        subjects = _named("gradient", subject, variants)
         cases += [
             (n, DType.float64, functools.partial(_check_gradient, s)) for n, s in subjects.items()
         ]

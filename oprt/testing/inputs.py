@@ -17,6 +17,7 @@ DTypes = Sequence[DType | None]
 
 # The inputs of common layers, as axes of the sizes m, k and n.
 LAYERS = ["mk kn n", "mk nk n", "mk nk mn", "mk k k", "mk " * 8]
+PLAIN_SIZES = 48, 64, 32
 _AXES = {DType.int64: "m", DType.bool_: "mk"}
 
 

@@ -16,6 +16,7 @@ from oprt.dtypes import DType, as_result_dtype
 from oprt.errors import Unsupported
 from oprt.graph.op import Op
 from oprt.graph.registry import builtins, get_op
+from oprt.pickling import portable
 from oprt.planner.tuning import race
 from oprt.testing import launching
 from oprt.testing.inputs import Input, drawn
@@ -25,6 +26,7 @@ DEVICE = "cuda:0"
 PERIOD = 65521  # Large inputs repeat, as drawing them would take longer than the race.
 
 
+@portable
 @dataclass(frozen=True)
 class Timing:
     """In seconds. `spread` is the range over the rounds, and `share` is floor / median."""
@@ -37,6 +39,7 @@ class Timing:
     first_call: float
 
 
+@portable
 @dataclass(frozen=True, repr=False)
 class Race:
     op: str

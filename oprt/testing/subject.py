@@ -11,21 +11,22 @@ from typing import Any
 
 import numpy as np
 
+from oprt.api.jit import jit
 from oprt.api.options import prefer
 from oprt.backends.contract import Slack
-from oprt.backends.registry import REFERENCE
 from oprt.dtypes import DType
-from oprt.errors import ArgumentValueError
+from oprt.errors import ArgumentValueError, OprtError
 from oprt.graph.ir import Graph
 from oprt.graph.op import Op
 from oprt.graph.schema import REQUIRED, Attribute
 from oprt.layout import dense_strides
-from oprt.plugins.declared import Declared
+from oprt.plugins.declared import Declared, judging
 from oprt.runtime.program import OpProgram
 from oprt.settings import plain_options
 from oprt.specs import ArraySpec
 from oprt.testing.inputs import (
     LAYERS,
+    PLAIN_SIZES,
     Array,
     DTypes,
     Input,
@@ -35,6 +36,7 @@ from oprt.testing.inputs import (
     likely_dtypes,
 )
 
+_AXIS_NAMES = ("axis", "axes", "dim")
 FLOORS = {"float16": 6e-8, "bfloat16": 1e-35, "float32": 1e-35, "float64": 1e-300}
 
 
@@ -58,6 +60,7 @@ class Subject:
         nodes = self._traced(self._alike).nodes if self._alike else None
         self.may_run_in_place = nodes is not None and all(node.pointwise for node in nodes)
         self.is_pointwise = self.may_run_in_place or self._acts_pointwise()
+        self.has_axis = any(name.startswith(_AXIS_NAMES) for name in op.schema.attributes)
 
     def __call__(self, *inputs: Any, **options: Any) -> list[Any]:
         return as_list(self.op(*inputs, **options, **self.attributes))
@@ -110,6 +113,36 @@ class Subject:
             f"found no inputs for {self.op.name}. Give shapes=. ({self._refusal})"
         ) from self._refusal
 
+    def small_inputs(self) -> list[Input]:
+        for sizes in (3, 5, 4), (6, 8, 4):
+            with contextlib.suppress(ArgumentValueError):
+                if self.takes(inputs := self.inputs(*sizes)):
+                    return inputs
+        return self.inputs(*PLAIN_SIZES)
+
+    @functools.cached_property
+    def drawn_indices(self) -> list[int]:
+        """The places of the inputs that are random integers."""
+        return [
+            at
+            for at, (_, dtype, contents) in enumerate(self.inputs(*PLAIN_SIZES))
+            if dtype and dtype.numpy.kind in "iu" and contents is None and not self.is_pointwise
+        ]
+
+    def index_bounds(self, inputs: Sequence[Array], at: int) -> tuple[int, int]:
+        """The least and the greatest index for which the op neither raises nor gives NaN."""
+
+        def is_valid(index: int) -> bool:
+            with contextlib.suppress(OprtError, OverflowError):
+                filled = np.full_like(inputs[at], inputs[at].dtype.type(index))
+                results = self.reference([*inputs[:at], filled, *inputs[at + 1 :]])
+                return not any(np.isnan(y).any() for y in results)
+            return False
+
+        sizes = {size for x in inputs if is_floating(x) for size in x.shape}
+        size = next((size for size in sorted(sizes, reverse=True) if is_valid(size - 1)), 1)
+        return -size * is_valid(-size), size - 1
+
     @functools.cached_property
     def _guesses(self) -> list[tuple[DTypes, str]]:
         """First the one that works when small, where a reference is quick to run."""
@@ -136,7 +169,7 @@ class Subject:
         for name, change in changes.items():
             variant = Subject(self.op, self.attributes | change, self.shapes)
             with contextlib.suppress(ArgumentValueError):  # No inputs suit it.
-                if variant.takes(variant.inputs(6, 8, 4)):
+                if variant.takes(variant.small_inputs()):
                     yield name, variant
 
     def reference(self, inputs: Sequence[Array]) -> list[Array]:
@@ -144,8 +177,10 @@ class Subject:
         if unjudged := [op.name for op in declared if not op.has_reference]:
             raise ArgumentValueError(f"to check {unjudged[0]}, give declare_op a reference.")
         wide = [np.asarray(x, np.float64) if is_floating(x) else x for x in inputs]
-        with plain_options(), prefer("numpy", *[REFERENCE] * bool(declared)):
-            return [np.asarray(y, np.float64) for y in self(*wide, device="cpu")]
+        # Traced afresh, or the backend under test could take a declared op with its epilogue.
+        run = jit(lambda *arrays: self(*arrays)) if declared else self
+        with plain_options(device="cpu"), judging(), prefer("numpy"):
+            return [np.asarray(y, np.float64) for y in run(*wide)]
 
     def allowed_errors(
         self, inputs: Sequence[Array], expected: list[Array], dtype: DType, slack: Slack
@@ -192,7 +227,7 @@ def _other_values(attribute: Attribute) -> list[Any]:
     values: Sequence[Any] = ()
     if attribute.choices or type(default) is bool:
         values = attribute.choices or (False, True)
-    elif attribute.name.startswith(("axis", "axes", "dim")):
+    elif attribute.name.startswith(_AXIS_NAMES):
         values = [(axis,) if isinstance(default, tuple) else axis for axis in (0, 1, -1)]
     elif type(default) is int:
         values = [2 * default or 1]  # A block's size stays a power of two.

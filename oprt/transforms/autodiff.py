@@ -272,6 +272,12 @@ class DerivedGradient(Composite):
         doc = f"The gradient of {op.name}, derived from its formula."
         super().__init__(name, self._gradients, builtin=op.builtin, schema=schema, doc=doc)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"function": None}  # cloudpickle would name the method's module.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"function": self._gradients})
+
     @property
     def formula(self) -> None:
         return None

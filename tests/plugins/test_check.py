@@ -85,7 +85,7 @@ def test_the_legacy_gradient_is_caught_as_a_kernel_and_as_a_rule():
 
 def softmax(x, columns=None):
     powers = np.exp(x - x.max(-1, keepdims=True))
-    return powers / powers[:, :columns].sum(-1, keepdims=True)
+    return powers / powers[..., :columns].sum(-1, keepdims=True)
 
 
 @pytest.mark.parametrize(
@@ -255,13 +255,17 @@ def test_a_softmax_that_ignores_its_axis_is_caught_unless_it_declines():
 
     register_kernel("Softmax", backend="planted", device="cpu")(by_rows)
     report = check("Softmax", backend="planted", dtypes="float32")
-    assert set(failed(report)) == {"axis=0"}
+    assert set(failed(report)) == {"axis=0", "three axes with axis=0", "three axes with axis=1"}
     assert not eval(report.failures[0].reproducer, {"oprt": oprt})
     register_kernel(
-        "Softmax", backend="planted", device="cpu", accepts=lambda x, *, axis: axis in (-1, 1)
+        "Softmax",
+        backend="planted",
+        device="cpu",
+        accepts=lambda x, *, axis: axis in (-1, x.ndim - 1),
     )(by_rows)
     report = check("Softmax", backend="planted", dtypes="float32")
-    assert (report.ok, list(report.declined)) == (True, ["axis=0, float32"])
+    assert report.ok
+    assert "axis=0, float32" in report.declined
 
 
 def test_each_kind_of_attribute_is_varied():
@@ -352,3 +356,64 @@ def test_a_running_sum_passes_in_16_bits_unless_it_adds_in_them(dtype):
         lambda x, y: np.copyto(y, x.cumsum(-1))
     )
     assert not check("RunningSum", backend="planted", dtypes=dtype)
+
+
+@pytest.mark.parametrize("width", [2, 16])
+def test_sizes_that_the_op_refuses_are_skipped(width):
+    def reference(x):
+        return x.reshape(len(x), x.shape[1] // width, width).sum(-1)
+
+    @oprt.declare_op("Pool", reference=reference)
+    def pool(x):
+        if x.shape[1] % width:
+            raise ValueError("the windows must fill a row")
+        return (x.shape[0], x.shape[1] // width), x.dtype
+
+    pool.define_gradient(lambda x, dy: (dy[..., None] * np.ones(width)).reshape(x.shape))
+    report = on_cpu("Pool", reference)
+    assert report, report
+    assert "one element, float32" in report.declined
+    assert not check("Pool", backend="numpy", dtypes="float32")  # A skip is no pass.
+
+
+def test_a_middle_axis_that_is_taken_for_the_last_is_caught():
+    @register_kernel("Softmax", backend="planted", device="cpu")
+    def first_or_last(x, y, *, axis):
+        y[...] = softmax(x.T.astype(float)).T if axis == 0 else softmax(x.astype(float))
+
+    report = check("Softmax", backend="planted", dtypes="float32")
+    assert set(failed(report)) == {"three axes with axis=1"}
+
+
+@pytest.mark.parametrize(("low", "high"), [(-50, 49), (0, 49), (-50, 7)])
+def test_indices_span_the_range_that_the_op_takes(low, high):
+    report = on_cpu(
+        "Gather",
+        lambda x, at: x[at.astype(int).clip(low, high)],
+        shapes=[(50, 8), ((4, 3), "int32")],
+        axis=0,
+    )
+    assert [each.case for each in report.failures] == ["index range"] * (high - low < 99)
+
+
+def test_guessed_indices_are_in_range_along_each_axis():
+    register_kernel("Gather", backend="planted", device="cpu")(
+        lambda x, at, y, *, axis: np.copyto(y, x.take(at, axis))
+    )
+    assert check("Gather", backend="planted", dtypes="float32")
+
+
+def test_a_kernel_gets_no_index_that_the_reference_refuses():
+    def rows(table, ids):
+        assert (ids >= 0).all()
+        return table[ids.astype(int)]
+
+    oprt.declare_op("Rows", reference=rows)(lambda table, ids: ((ids.size, 50), table.dtype))
+    assert on_cpu("Rows", rows, shapes=[(8, 50), (20, "int32")], only="index range")
+
+
+def test_a_reference_that_only_broadcasts_runs_but_judges_nothing():
+    op = oprt.declare_op("First", reference=lambda x: x[0])(lambda x: x)
+    assert op(np.eye(2), device="cpu").tolist() == [[1, 0], [1, 0]]
+    with pytest.raises(oprt.OprtError, match=r"gives \(48, 64\), and the reference \(64,\)"):
+        check(op, backend="reference")

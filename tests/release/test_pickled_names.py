@@ -61,6 +61,24 @@ def test_functions_and_ops_pickle_as_their_public_paths(private_paths_in):
     assert pickle.loads(pickle.dumps(functions)) == functions
 
 
+def test_results_pickle_by_public_paths(private_paths_in):
+    report = oprt.testing.check("Neg", backend="numpy", dtypes="float32", only="plain")
+    report.failures.append(oprt.testing.checking.Failure("plain", "float32", "wrong", ""))
+    results = [report, oprt.explain("Neg", np.ones(2), device="cpu"), oprt.backends.Slack(0.5)]
+    assert private_paths_in(results) == set()
+    assert pickle.loads(pickle.dumps(results)) == results
+
+
+def test_a_users_gradient_op_travels_by_public_paths(private_paths_in):
+    import cloudpickle
+
+    oprt.define_op("Thrice")(lambda x: 3 * x)
+    data = cloudpickle.dumps(oprt.get_op("ThriceGradient"))
+    assert b"autodiff" not in data
+    assert private_paths_in(gradient := pickle.loads(data)) == set()
+    assert gradient(np.ones(1), np.ones(1), device="cpu").tolist() == [3]
+
+
 def test_a_private_path_is_seen_inside_an_op_that_travels_whole(private_paths_in):
     hint = oprt.errors.hint
     assert private_paths_in(oprt.jit(lambda x: hint(x, []))) == {"oprt.errors.hint"}
