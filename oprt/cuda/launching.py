@@ -74,12 +74,14 @@ def launcher(
 ) -> Callable[..., None]:
     """A function with the signature of `Kernel.launch`, for the current GPU.
 
-    The kernel takes the inputs, the outputs, the scalars, the workspace and then `fixed`.
+    The kernel takes the inputs, outputs, scalars and workspace, of these `types`, and then `fixed`.
     """
     function = ctypes.c_void_p.from_param(int(checked(driver.cuKernelGetFunction(kernel.handle))))
     launch_kernel = _driver_library().cuLaunchKernelEx
     dimensions, attributes = _DIMENSIONS.pack(*grid, 1, *block, 1, 0), _attributes(is_dependent)
-    pack = struct.Struct(_CONFIG.format + _slots(dtype.letter for dtype in types)).pack_into
+    sizes = struct.pack(f"={len(fixed)}q", *fixed)
+    layout = f"{_CONFIG.format}{_slots(dtype.letter for dtype in types)}{len(sizes)}s"
+    pack = struct.Struct(layout).pack_into
 
     def launch(
         inputs: Sequence[int],
@@ -89,18 +91,8 @@ def launcher(
         stream: Any,
     ) -> None:
         memory, config, table = _buffer.parts
-        pack(
-            memory,
-            0,
-            dimensions,
-            stream.handle,
-            attributes,
-            *inputs,
-            *outputs,
-            *scalars,
-            workspace,
-            *fixed,
-        )
+        on = stream.handle
+        pack(memory, 0, dimensions, on, attributes, *inputs, *outputs, *scalars, workspace, sizes)
         if status := launch_kernel(config, function, table, None):
             checked((driver.CUresult(status),))
 

@@ -12,6 +12,7 @@ import numpy as np
 from oprt.arrays.library import NativeLibrary, Recogniser
 from oprt.arrays.lookup import TENSORS
 from oprt.arrays.tensor import Tensor
+from oprt.backends.contract import Kernel
 from oprt.cuda.handles import LEGACY_STREAM
 from oprt.dtypes import DType
 from oprt.errors import prefix_errors
@@ -117,7 +118,7 @@ class Executable(Runnable):
     def _scalar_picker(self) -> Callable[[Parameters], Sequence[Any]] | None:
         """In place of `Plan.bind`, if the kernel takes the call's floats just as they are.
 
-        A generated kernel refuses none, and rounds them as it packs its arguments.
+        One with no `check` refuses none, and rounds them as it packs its arguments.
         """
         (step,), count = self.plan.steps, len(self._numbers)
         places = {
@@ -128,7 +129,8 @@ class Executable(Runnable):
         }
         scalars = step.kernel.scalars
         is_computed = any(each.varies and each.key not in places for each in scalars)
-        if not places or is_computed or self.graph.checks or step.backend != "nvrtc":
+        is_checked = self.graph.checks or type(step.kernel).check is not Kernel.check
+        if not places or is_computed or is_checked:
             return None
         pick = picker([places.get(each.key, at) for at, each in enumerate(scalars, count)])
         if all(each.varies for each in scalars):

@@ -241,7 +241,7 @@ class GeneratedKernel(Kernel):
         self.scalars, self.workspace_bytes = scalars, workspace_bytes
         self._capability, self._launches, self._numbers = device.capability, launches, numbers
         self._types = [DType.int64] * operands + [scalar.dtype for scalar in scalars]
-        self._types += [DType.int64] * (1 + len(numbers))
+        self._types.append(DType.int64)  # The workspace.
 
     def load(self, device: str) -> None:
         from oprt.cuda.compiler import load_module
