@@ -3,7 +3,8 @@ import re
 import pytest
 
 import oprt
-from tests.support import ROOT
+from oprt.planner.explanation import Explanation
+from tests.support import ROOT, plan_on_gpu, spec
 
 
 def text_of(page):
@@ -24,6 +25,12 @@ def test_the_code_on_a_page_runs(page, device, tmp_path, monkeypatch):
         pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(blocks_of(page)), page, "exec"), {})
+
+
+def test_the_readme_shows_its_own_plan():
+    exec("\n".join(blocks_of("README.md")), scope := {})
+    plan = plan_on_gpu(scope["block"], *[spec(*scope["x"].shape, dtype="bfloat16")] * 2)
+    assert f"```\n{Explanation.of(plan, 'cuda:0')}\n```" in text_of("README.md")
 
 
 @pytest.mark.parametrize("has_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
