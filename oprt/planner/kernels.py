@@ -23,8 +23,8 @@ def structure_of(region: Region) -> Hashable:
     return region.graph.structure, *region.layouts.values(), *marks
 
 
-def _checked(kernel: object, backend: Backend) -> Kernel:
-    if not isinstance(kernel, Kernel):
+def _checked(kernel: Kernel, backend: Backend) -> Kernel:
+    if not hasattr(kernel, "launch"):
         raise ArgumentTypeError(
             f"the backend {backend.name!r} must return a Kernel from prepare, or raise "
             f"Unsupported, got {kernel!r}."

@@ -13,7 +13,7 @@ from oprt.backends.registry import REFERENCE
 from oprt.dtypes import DType, as_dtype, as_result_dtype
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph import registry
-from oprt.graph.ir import Binding, Value
+from oprt.graph.ir import Binding, Origin, Value
 from oprt.graph.op import Op, Primitive
 from oprt.graph.tracing import Values, current_trace
 from oprt.layout import checked_shape
@@ -38,10 +38,6 @@ class Declared(Primitive):
     is_worth_saving = True  # It has a kernel of its own, which nothing could hide in another.
     has_reference = False
 
-    def __call__(self, /, *inputs: Any, backend: str | None = None, **keywords: Any) -> Any:
-        backend = REFERENCE if _is_judging.get() else backend
-        return super().__call__(*inputs, backend=backend, **keywords)
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         # By name, as a copy would have no kernels.
         return reduced(self, self.function, (registry.get_op, (self.name,)))
@@ -59,7 +55,8 @@ class Declared(Primitive):
             r if isinstance(r, Value) else Value(checked_shape(r[0]), as_result_dtype(r[1]))
             for r in results
         ]
-        return current_trace().record(self, binding, outputs)
+        with current_trace().within(Origin(self.name, REFERENCE if _is_judging.get() else None)):
+            return current_trace().record(self, binding, outputs)
 
 
 def _is_shape_and_dtype(result: Any) -> bool:

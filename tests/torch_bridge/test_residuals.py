@@ -104,6 +104,14 @@ def test_what_only_an_unused_result_reads_gets_no_gradient():
     assert (x.grad.tolist(), w.grad) == ([2] * 3, None)
 
 
+def test_a_declared_op_joins_a_compiled_graph(route):
+    double = oprt.declare_op("Double", reference=lambda x: 2 * x)(lambda x: x)
+    double.define_gradient(lambda x, dy: 2 * dy)
+    (x,) = leaves("cpu", (3,))
+    route(lambda x: double(x) + 1)(x).sum().backward()
+    assert x.grad.tolist() == [2] * 3
+
+
 def test_a_declared_op_runs_once_and_its_rule_only_going_back():
     calls = []
     double = oprt.declare_op("Double", reference=lambda x: calls.append(x) or 2 * x)(lambda x: x)
