@@ -2,24 +2,15 @@
 
 # Type checkers read __init__.pyi instead, which tools/generate_reference.py writes.
 
-from oprt.ops import (
-    activations,
-    attention,
-    define,
-    indexing,
-    layers,
-    matmul,
-    norms,
-    pointwise,
-    reductions,
-    views,
-)
+import importlib as _importlib
+import pkgutil as _pkgutil
+
+from oprt.ops import define
 from oprt.ops.layers import fused_linear, fused_linear_activation, fused_matmul_bias
 from oprt.pickling import publish as _publish
 
-_ops = define.functions_in(
-    activations, attention, indexing, layers, matmul, norms, pointwise, reductions, views
-)
+_modules = [f"{__name__}.{each.name}" for each in _pkgutil.iter_modules(__path__)]
+_ops = define.functions_in(*map(_importlib.import_module, _modules))
 for _name, _op in _ops.items():
     globals()[_name], _op.__module__, _op.__qualname__ = _op, __name__, _name
 __all__ = ["fused_linear", "fused_linear_activation", "fused_matmul_bias"]  # Plain functions.

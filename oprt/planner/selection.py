@@ -57,6 +57,8 @@ class Selector:
 
     def whole_or_singly(self, nodes: list[Node], stored: set[Value]) -> list[Step]:
         if isinstance(nodes[0].op, Concatenation):
+            if route := self.offer(nodes, {}):
+                return route.steps
             copies = copies_for(nodes[0], self._flow.placement.places)
             return [step for graph, places in copies for step in self._copies(graph, places)]
         outputs = tuple(value for node in nodes for value in node.outputs if value in stored)

@@ -2,6 +2,7 @@
 
 from oprt.backends.contract import Backend, Kernel, Region
 from oprt.backends.loop_nest import LoopNest
+from oprt.backends.numpy import scatter, sorting
 from oprt.backends.numpy.kernels import IndexingKernel, MatMulKernel
 from oprt.backends.numpy.loops import LoopKernel
 from oprt.specs import DeviceInfo
@@ -12,6 +13,8 @@ class NumpyBackend(Backend):
     device_type = "cpu"
 
     def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
+        if kernel := (scatter.KERNELS | sorting.KERNELS).get(region.graph.nodes[0].builtin or ""):
+            return kernel(region)
         if region.graph.nodes[0].builtin == "MatMul":
             return MatMulKernel(region)
         if region.graph.nodes[0].builtin in ("Take", "ScatterAdd"):

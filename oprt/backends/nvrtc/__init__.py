@@ -2,6 +2,7 @@
 
 from oprt.backends.contract import Backend, Kernel, Region
 from oprt.backends.loop_nest import LoopNest
+from oprt.backends.nvrtc import concat, scan, scatter, sorting
 from oprt.backends.nvrtc.indexing import indexing_kernel
 from oprt.backends.nvrtc.matmul import matmul_kernel
 from oprt.backends.nvrtc.pointwise import pointwise_kernel
@@ -18,6 +19,9 @@ class NvrtcBackend(Backend):
     def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
         if obstacle := obstacle_in_card(device.name, device.capability):
             raise Unsupported(f"{obstacle}, so move the arrays to the CPU or to a newer card")
+        kernels = concat.KERNELS | scan.KERNELS | scatter.KERNELS | sorting.KERNELS
+        if kernel := kernels.get(region.graph.nodes[0].builtin or ""):
+            return kernel(region, device)
         if region.graph.nodes[0].builtin in ("Take", "ScatterAdd"):
             return indexing_kernel(region, device)
         if region.graph.nodes[0].builtin == "MatMul":

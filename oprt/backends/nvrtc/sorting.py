@@ -1,0 +1,5 @@
+"""Kernels, by the name of their op."""
+
+from typing import Any
+
+KERNELS: dict[str, Any] = {}
