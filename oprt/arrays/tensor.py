@@ -126,8 +126,8 @@ class Tensor(Operators):
 
     __iadd__, __isub__ = _in_place("Add"), _in_place("Sub")
     __imul__, __itruediv__ = _in_place("Mul"), _in_place("Div")
-    __ipow__, __iand__ = _in_place("Pow"), _in_place("And")
-    __ior__, __ixor__ = _in_place("Or"), _in_place("Xor")
+    __ipow__, __iand__ = _in_place("Pow"), _in_place("BitwiseAnd")
+    __ior__, __ixor__ = _in_place("BitwiseOr"), _in_place("BitwiseXor")
 
     def _transposed(self, axes: Any) -> Tensor:
         axes = layout.checked_permutation(axes, self.ndim)

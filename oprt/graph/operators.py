@@ -43,7 +43,7 @@ class Operators:
         @property
         def shape(self) -> Shape: ...
 
-    __neg__, __abs__, __invert__ = _unary("Neg"), _unary("Abs"), _unary("Not")
+    __neg__, __abs__, __invert__ = _unary("Neg"), _unary("Abs"), _unary("BitwiseNot")
     __pos__ = _unary("Identity")
     __add__, __radd__ = _binary("Add"), _reflected("Add")
     __sub__, __rsub__ = _binary("Sub"), _reflected("Sub")
@@ -51,9 +51,9 @@ class Operators:
     __truediv__, __rtruediv__ = _binary("Div"), _reflected("Div")
     __pow__, __rpow__ = _binary("Pow"), _reflected("Pow")
     __matmul__, __rmatmul__ = _binary("MatMul"), _reflected("MatMul")
-    __and__, __rand__ = _binary("And"), _reflected("And")
-    __or__, __ror__ = _binary("Or"), _reflected("Or")
-    __xor__, __rxor__ = _binary("Xor"), _reflected("Xor")
+    __and__, __rand__ = _binary("BitwiseAnd"), _reflected("BitwiseAnd")
+    __or__, __ror__ = _binary("BitwiseOr"), _reflected("BitwiseOr")
+    __xor__, __rxor__ = _binary("BitwiseXor"), _reflected("BitwiseXor")
     __lt__, __le__ = _binary("Less"), _binary("LessOrEqual")
     __gt__, __ge__ = _binary("Greater"), _binary("GreaterOrEqual")
     __eq__, __ne__ = _equality("Equal"), _equality("NotEqual")

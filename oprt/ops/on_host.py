@@ -6,6 +6,8 @@ import numpy as np
 
 from oprt.dtypes import DType
 
+POSITION_MASKS = {DType.int32: 2**13 - 1, DType.int64: 2**32 - 1}  # As `ranking` in maths.cuh.
+
 
 def erf(x: Any) -> Any:
     import scipy.special  # Slow to import, so only when it is needed.
@@ -24,6 +26,14 @@ def power(x: Any, y: Any) -> Any:
         return np.power(x, y)
     magnitude = np.power(x, np.where(y < 0, y & 1, y))
     return np.where((y < 0) & (np.abs(x) != 1), 0, magnitude)
+
+
+def ranking(x: Any, position: Any, *, dtype: DType) -> Any:
+    if x.dtype.kind == "f":
+        magnitude = np.abs(x).view(np.int32)
+        x = np.where(np.isnan(x), 2**31 - 1, np.where(x < 0, -magnitude, magnitude))
+    key = x if dtype is DType.int32 else x.astype(np.int64) << 32
+    return (key | POSITION_MASKS[dtype]) ^ position
 
 
 def cast(x: Any, *, dtype: DType) -> Any:

@@ -61,6 +61,20 @@ def _logical(*inputs: Value) -> Typing:
     return _alike(*inputs)
 
 
+def _integral(*inputs: Value) -> Typing:
+    if others := [value.dtype for value in inputs if value.dtype.is_floating]:
+        raise ArgumentTypeError(f"takes integers or bool, got {others[0]}. Compare or cast first.")
+    return _alike(*inputs)
+
+
+def _shifting(x: Value, y: Value) -> Typing:
+    return _signed(x, y) if _integral(x, y).result is DType.bool_ else _alike(x, y)
+
+
+def _dividing(x: Value, y: Value) -> Typing:
+    return _signed(x, y)._replace(rounds_numbers=True)
+
+
 def _selecting(condition: Value, x: Value, y: Value) -> Typing:
     _logical(condition)
     dtype = common_dtype(x, y)
@@ -112,6 +126,16 @@ def _stepped(name: str, typing: Function, numpy: Function, doc: str, **traits: A
 def _comparison(name: str, numpy: Function, symbol: str, **traits: Any) -> Pointwise:
     doc, cuda = f"x {symbol} y.", f"{{}} {symbol} {{}}"
     return _declare(name, "x y", _comparing, numpy, doc, cuda=cuda, is_step=True, **traits)
+
+
+def _bitwise(name: str, numpy: Function, symbol: str, on_bool: Pointwise) -> Pointwise:
+    def typing(*inputs: Value) -> Any:
+        found = _integral(*inputs)
+        return on_bool(*inputs) if found.result is DType.bool_ else found
+
+    inputs = " ".join(on_bool.schema.input_names)
+    doc = f"{symbol.format('x', 'y')}, on integers or bool."
+    return _declare(name, inputs, typing, numpy, doc, cuda=symbol)
 
 
 def pass_nan(x: Value, otherwise: Any) -> Value:
@@ -264,6 +288,26 @@ logical_and = _declare("And", "x y", _logical, np.logical_and, "x & y, on bool."
 logical_or = _declare("Or", "x y", _logical, np.logical_or, "x | y, on bool.", cuda="{} || {}")
 logical_xor = _declare("Xor", "x y", _logical, np.logical_xor, "x ^ y, on bool.", cuda="{} != {}")
 logical_not = _declare("Not", "x", _logical, np.logical_not, "~x, on bool.", cuda="!{}")
+
+bitwise_and = _bitwise("BitwiseAnd", np.bitwise_and, "{} & {}", logical_and)
+bitwise_or = _bitwise("BitwiseOr", np.bitwise_or, "{} | {}", logical_or)
+bitwise_xor = _bitwise("BitwiseXor", np.bitwise_xor, "{} ^ {}", logical_xor)
+bitwise_not = _bitwise("BitwiseNot", np.invert, "~{}", logical_not)
+left_shift = _declare("LeftShift", "x y", _shifting, np.left_shift,
+                      "x << y. A negative y, or one past the width, gives 0.",
+                      cuda="left_shift({}, {})")
+right_shift = _declare("RightShift", "x y", _shifting, np.right_shift,
+                       "x >> y. A negative y, or one past the width, leaves the sign: 0 or -1.",
+                       cuda="right_shift({}, {})")
+
+floor_divide = _declare("FloorDivide", "x y", _dividing, np.floor_divide,
+                        "x // y, rounded down. An integer divided by 0 gives 0.",
+                        lambda x, y, dy: (pass_nan(maximum(x, y), 0),) * 2,
+                        cuda="floor_divide({}, {})", is_step=True, has_branches=True)
+mod = _declare("Mod", "x y", _dividing, np.mod,
+               "x % y, with the sign of y. An integer divided by 0 leaves 0.",
+               lambda x, y, dy: (dy, -dy * pick_slope(x, y, by="FloorDivide")),
+               cuda="floored_mod({}, {})", is_step=True, has_branches=True)
 
 where = _declare("Where", "condition x y", _selecting, np.where,
                  "x where the condition holds, else y.",

@@ -18,8 +18,49 @@ INLINE float maximum(float x, float y) {
 
 template <class T> INLINE T sign(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x; }
 
+template <class T> constexpr bool is_floating = is_same<T, float> || is_same<T, double>;
+
+// C++ leaves a shift past the width undefined. As in NumPy, a negative one counts as that.
+template <class T> INLINE T left_shift(T x, T y) { return uint64(y) < 8 * sizeof(T) ? T(uint64(x) << y) : 0; }
+template <class T> INLINE T right_shift(T x, T y) { return x >> (uint64(y) < 8 * sizeof(T) ? y : 8 * sizeof(T) - 1); }
+
+// NumPy's fmod, % and //. C++ leaves an integer's division by 0 undefined, and the least one's by -1.
+template <class T> INLINE T truncated_mod(T x, T y) {
+  if constexpr (is_floating<T>) return fmod(x, y);
+  else return y == 0 || y == -1 ? 0 : x % y;
+}
+template <class T> INLINE bool was_rounded_up(T rest, T y) { return y < 0 ? rest > 0 : rest < 0; }
+template <class T> INLINE T floored_mod(T x, T y) {
+  const T rest = truncated_mod(x, y), floored = was_rounded_up(rest, y) ? rest + y : rest;
+  if constexpr (is_floating<T>) return copysign(floored, y);  // For a zero.
+  else return floored;
+}
+template <class T> INLINE T floor_divide(T x, T y) {
+  const T rest = truncated_mod(x, y), excess = was_rounded_up(rest, y);
+  if constexpr (is_floating<T>) {
+    // floor(x / y) would be one too many where the quotient rounds up to a whole number.
+    const T near = (x - rest) / y - excess, whole = floor(near);
+    if (y == 0) return x / y;
+    return near == 0 ? copysign(T(0), x / y) : near - whole > T(0.5) ? whole + 1 : whole;
+  } else {
+    return y == 0 ? 0 : y == -1 ? T(0 - uint64(x)) : x / y - excess;
+  }
+}
+
+// A key that orders by x, with NaN greatest, and then by earliest position. That goes in the lower
+// half of an int64 or, in an int32, in the 13 bits that a 16-bit float leaves at zero.
+template <class Key> INLINE Key ranking(int32 x, int32 position) {
+  if constexpr (sizeof(Key) == 4) return (x | 0x1fff) ^ position;
+  else return Key(uint64(uint32(x)) << 32 | uint32(~position));
+}
+template <class Key> INLINE Key ranking(float x, int32 position) {
+  asm("add.rn.f32 %0, %0, 0f00000000;" : "+f"(x));  // It makes every NaN 0x7fffffff.
+  const int32 bits = __float_as_int(x);
+  return ranking<Key>(bits < 0 ? int32(0x80000000u - bits) : bits, position);
+}
+
 template <class T> INLINE T power(T x, T y) {
-  if constexpr (is_same<T, float> || is_same<T, double>) {
+  if constexpr (is_floating<T>) {
     if (y == 2) return x * x;
     const T result = pow(x, y);
     // In float64, CUDA's misses whole results by a bit or two.

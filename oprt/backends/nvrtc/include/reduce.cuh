@@ -12,7 +12,10 @@ constexpr int NARROW_BLOCK = 128;  // The threads of a block whose rows take a w
 struct ReduceSum {
   template <class T> static INLINE T join(T x, T y) { return x + y; }
 };
-
+struct ReduceProd {
+  template <class T> static INLINE T join(T x, T y) { return x * y; }
+  static INLINE int64 join(int64 x, int64 y) { return uint64(x) * y; }  // So that overflow wraps.
+};
 struct ReduceMax {
   template <class T> static INLINE T join(T x, T y) { return maximum(x, y); }
 };
