@@ -3,17 +3,19 @@
 import math
 from typing import Any
 
-from oprt.dtypes import as_dtype
+from oprt.dtypes import DType, as_dtype
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph.ir import Node, Value, common_dtype
 from oprt.graph.op import Inferred, Primitive, marked
-from oprt.graph.primitives import filled
+from oprt.graph.primitives import expanded, filled
 from oprt.graph.tracer import unwrap
 from oprt.graph.tracing import current_trace, repeat
-from oprt.layout import broadcast_shapes
+from oprt.layout import Shape, broadcast_shapes
 from oprt.ops.define import builtin
 from oprt.ops.reductions import reduce_sum
 from oprt.transforms.batching import aligned
+
+MAX_EXPANDED = 2**26  # Elements of a broadcast factor, which a backend may then have copied.
 
 
 @marked("takes_epilogue")
@@ -47,15 +49,37 @@ def matmul(a: Value, b: Value, *, dtype: Any = None) -> Inferred | Any:
     return Inferred(shape, result, {"dtype": None if result is common else result})
 
 
-def _with_a_term(node: Node, a: Value, b: Value) -> Value | None:
+def _simplified(node: Node, a: Value, b: Value) -> Value | None:
+    if not a.shape[-1]:
+        return _with_a_term(node, a, b)
+    is_dot = a.shape[:-1] == (*b.shape[:-2], 1) and b.shape[-1] == 1 < a.shape[-1]
+    if is_dot and a.size and not node.origin.backend:
+        return _dot(a, b, node.outputs[0].dtype)
+    factors = tuple(_over_the_batch(x, node.outputs[0].shape[:-2]) for x in (a, b))
+    return None if factors == (a, b) else repeat(node, factors)[0]
+
+
+def _with_a_term(node: Node, a: Value, b: Value) -> Value:
     """A sum of no terms, as a sum of one zero, which every backend and epilogue can take."""
-    if a.shape[-1]:
-        return None
     column = filled((*a.shape[:-1], 1), a.dtype, 0)
     return repeat(node, (column, filled((*b.shape[:-2], 1, b.shape[-1]), b.dtype, 0)))[0]
 
 
-matmul.contracted_axes, matmul.simplification_rule = (-1, -2), _with_a_term
+def _dot(rows: Value, columns: Value, dtype: DType) -> Any:
+    """As a reduction, which reads at full speed and fuses. A matmul's tiles would be empty."""
+    wide = dtype.computed_in
+    terms = rows.astype(wide) * columns.reshape(rows.shape).astype(wide)
+    return terms.sum((terms.ndim - 1,), keepdims=True).astype(dtype)
+
+
+def _over_the_batch(x: Value, batch: Shape) -> Value:
+    """A factor that has only some batch axes, with all, so that a dense copy has one stride."""
+    shape = (*batch, *x.shape[-2:])
+    has_some = 1 < math.prod(x.shape[:-2]) < math.prod(batch)
+    return expanded(x, shape) if has_some and math.prod(shape) <= MAX_EXPANDED else x
+
+
+matmul.contracted_axes, matmul.simplification_rule = (-1, -2), _simplified
 
 
 @matmul.define_gradient

@@ -4,15 +4,18 @@ Epilogues need a column-major result. A row-major a @ b is therefore issued as b
 """
 
 import itertools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from oprt.backends.contract import Region
 from oprt.backends.cublaslt.epilogue import Matmul
 from oprt.errors import Unsupported
-from oprt.layout import Axis, alignment_of, broadcast_strides, collapse, is_dense
+from oprt.graph.ir import Value
+from oprt.layout import Axis, Shape, Strides, alignment_of, broadcast_strides, collapse, is_dense
 
 MAX_SIZE = 2**31 - 1
+BYTES_PER_LAUNCH = 8 << 20  # What a GPU can move in the time that one more launch takes.
 
 
 class Matrix(NamedTuple):
@@ -76,8 +79,16 @@ def read_geometry(region: Region, matmul: Matmul) -> Geometry:
     vector = matmul.vector
     if vector is not None and not is_dense(vector.shape, region.layouts[vector].strides):
         awkward.append(vector)
+    # The planner copies only once, so a refusal names all that it may be worth copying.
+    uneven = _unevenly_spaced(shape, {values[role]: strides[role] for role in values})
     if awkward:
-        raise Unsupported("it needs matrices with one contiguous axis", unless_dense=awkward)
+        raise Unsupported(
+            "it needs matrices with one contiguous axis", unless_dense=awkward + uneven
+        )
+    calls = math.prod(axis.size for axis in batches)
+    copying = sum(BYTES_PER_LAUNCH + 2 * value.size * value.dtype.itemsize for value in uneven)
+    if 0 < copying < (calls - 1) * BYTES_PER_LAUNCH:
+        raise Unsupported(f"its batch would take {calls} calls", unless_dense=uneven)
     # The heuristic does not check this, and the kernel would fault.
     if (aux := matrices.get("aux")) and (aux.leading % 8 or aux.alignment < 16):
         raise Unsupported("GELU's input must be aligned, with rows a multiple of 8 apart")
@@ -91,6 +102,14 @@ def read_geometry(region: Region, matmul: Matmul) -> Geometry:
         for point in itertools.product(*(range(axis.size) for axis in batches))
     ]
     return Geometry(matrices, batch.size, offsets)
+
+
+def _unevenly_spaced(shape: Shape, strides: dict[Value, Strides]) -> list[Value]:
+    """The operands with no single batch stride, provided that a dense copy of each has one."""
+    axes = range(len(shape) - 2)
+    uneven = [value for value, own in strides.items() if len(collapse(shape, [own], axes)) > 1]
+    is_broadcast = any(math.prod(value.shape[:-2]) < math.prod(shape[:-2]) for value in uneven)
+    return [] if is_broadcast else uneven
 
 
 def _as_stored(
