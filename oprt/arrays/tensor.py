@@ -128,6 +128,8 @@ class Tensor(Operators):
     __imul__, __itruediv__ = _in_place("Mul"), _in_place("Div")
     __ipow__, __iand__ = _in_place("Pow"), _in_place("BitwiseAnd")
     __ior__, __ixor__ = _in_place("BitwiseOr"), _in_place("BitwiseXor")
+    __ifloordiv__, __imod__ = _in_place("FloorDivide"), _in_place("Mod")
+    __ilshift__, __irshift__ = _in_place("LeftShift"), _in_place("RightShift")
 
     def _transposed(self, axes: Any) -> Tensor:
         axes = layout.checked_permutation(axes, self.ndim)

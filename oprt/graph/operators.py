@@ -49,15 +49,25 @@ class Operators:
     __sub__, __rsub__ = _binary("Sub"), _reflected("Sub")
     __mul__, __rmul__ = _binary("Mul"), _reflected("Mul")
     __truediv__, __rtruediv__ = _binary("Div"), _reflected("Div")
+    __floordiv__, __rfloordiv__ = _binary("FloorDivide"), _reflected("FloorDivide")
+    __mod__, __rmod__ = _binary("Mod"), _reflected("Mod")
     __pow__, __rpow__ = _binary("Pow"), _reflected("Pow")
     __matmul__, __rmatmul__ = _binary("MatMul"), _reflected("MatMul")
     __and__, __rand__ = _binary("BitwiseAnd"), _reflected("BitwiseAnd")
     __or__, __ror__ = _binary("BitwiseOr"), _reflected("BitwiseOr")
     __xor__, __rxor__ = _binary("BitwiseXor"), _reflected("BitwiseXor")
+    __lshift__, __rlshift__ = _binary("LeftShift"), _reflected("LeftShift")
+    __rshift__, __rrshift__ = _binary("RightShift"), _reflected("RightShift")
     __lt__, __le__ = _binary("Less"), _binary("LessOrEqual")
     __gt__, __ge__ = _binary("Greater"), _binary("GreaterOrEqual")
     __eq__, __ne__ = _equality("Equal"), _equality("NotEqual")
     __hash__ = object.__hash__
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return self.__rfloordiv__(other), self.__rmod__(other)
 
     @property
     def ndim(self) -> int:
