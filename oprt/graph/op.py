@@ -41,6 +41,8 @@ class Op:  # No ABC, which would slow the planner's many `isinstance` tests.
     layout_rule: Callable[..., Sequence[Sequence[int] | None]] | None = None
     # `rule(node, *inputs)` emits something cheaper than the node, or gives None.
     simplification_rule: Callable[..., Value | None] | None = None
+    # As in `Primitive.define_batching`. A composite with none is batched through its body.
+    batching_rule: Callable[..., Any] | None = None
     # The traits that graph/precision.py reads.
     is_step = False  # The least error in an input can change its result by a whole step.
     is_continuous = False  # The steps in its formula only choose between branches that meet.
@@ -168,7 +170,6 @@ class Primitive(Op):
     The rule returns an `Inferred` for each result, or a value where the op would change nothing.
     """
 
-    batching_rule: Callable[..., Any] | None = None
     takes_batch_axis = False  # It needs no rule: a further leading axis on each array is a batch.
 
     def define_batching(self, rule: Rule) -> Rule:

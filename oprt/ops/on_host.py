@@ -30,8 +30,8 @@ def power(x: Any, y: Any) -> Any:
 
 def ranking(x: Any, position: Any, *, dtype: DType) -> Any:
     if x.dtype.kind == "f":
-        magnitude = np.abs(x).view(np.int32)
-        x = np.where(np.isnan(x), 2**31 - 1, np.where(x < 0, -magnitude, magnitude))
+        bits = np.abs(x).view(np.int32)
+        x = np.where(np.isnan(x), 2**31 - 1, np.where(x < 0, ~bits, bits))
     key = x if dtype is DType.int32 else x.astype(np.int64) << 32
     return (key | POSITION_MASKS[dtype]) ^ position
 

@@ -49,12 +49,12 @@ def _batch_node(node: Node, inputs: Values, batched: list[bool]) -> tuple[Values
         return tuple(expanded(y, shape) for y in outputs), everything
     if node.body and node.op.gradient_rule:
         return _with_batched_gradient(node, inputs, batched), everything
-    if node.body:
+    if node.body and not node.op.batching_rule:
         return batch(node.body, inputs, batched)
     if isinstance(node.op, Primitive) and node.op.takes_batch_axis:
         pairs = zip(inputs, all_batched(inputs, batched), strict=True)
         return repeat(node, tuple(x if isinstance(x, Scalar) else y for x, y in pairs)), everything
-    if not (isinstance(node.op, Primitive) and node.op.batching_rule):
+    if not node.op.batching_rule:
         raise ArgumentTypeError(f"{node.op.name} has no batching rule.")
     results = node.op.batching_rule(batched, *wrap_all(inputs), **node.attributes)
     return as_outputs(results), everything

@@ -54,9 +54,9 @@ template <class Key> INLINE Key ranking(int32 x, int32 position) {
   else return Key(uint64(uint32(x)) << 32 | uint32(~position));
 }
 template <class Key> INLINE Key ranking(float x, int32 position) {
-  asm("add.rn.f32 %0, %0, 0f00000000;" : "+f"(x));  // It makes every NaN 0x7fffffff.
+  asm("add.rn.f32 %0, %0, 0f00000000;" : "+f"(x));  // It makes -0 +0, and every NaN 0x7fffffff.
   const int32 bits = __float_as_int(x);
-  return ranking<Key>(bits < 0 ? int32(0x80000000u - bits) : bits, position);
+  return ranking<Key>(bits ^ (bits >> 31 & 0x7fffffff), position);
 }
 
 template <class T> INLINE T power(T x, T y) {

@@ -1,0 +1,209 @@
+"""NumPy's ways to rearrange an array, as windows and concats wherever those will do.
+
+Their accesses are affine, so kernels read whole packs, and their gradients need no scatter.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from oprt.errors import ArgumentTypeError, ArgumentValueError
+from oprt.graph.ir import Scalar, Value
+from oprt.graph.op import Composite
+from oprt.graph.primitives import filled
+from oprt.graph.registry import builtins
+from oprt.layout import Shape, as_integers, broadcasts_to, checked_axes, checked_shape, padded
+from oprt.ops import indexing, views
+from oprt.ops.define import builtin, internal
+from oprt.ops.indexing import concat, gather
+from oprt.ops.pointwise import minimum, mod, where
+from oprt.ops.scans import along_one_axis
+from oprt.ops.views import expand, positions, unsqueeze
+
+PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+
+
+def along(x: Value, axis: int, index: int | slice) -> Any:
+    return x[(*[slice(None)] * checked_axes(axis, x.ndim)[0], index)]
+
+
+def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
+    """`shape`, with these sizes in place of one axis."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+@builtin(Composite, "Flip", by_position=True)
+def flip(x: Value, *, axis: Any = None) -> Any:
+    """x, reversed along the given axes, or all."""
+    axes = range(x.ndim) if axis is None else checked_axes(axis, x.ndim)
+    return x[tuple(slice(None, None, -1 if at in axes else 1) for at in range(x.ndim))]
+
+
+@builtin(Composite, "Roll", by_position=True)
+def roll(x: Value, *, shift: Any, axis: Any = None) -> Any:
+    """x, shifted along each axis. What leaves at one end enters at the other.
+
+    With no axis, x is rolled as if it were flat.
+    """
+    if axis is None:
+        return roll(x.reshape(x.size), shift, 0).reshape(x.shape)
+    shifts, axes = as_integers(shift, "shift"), as_integers(axis, "axis")
+    if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
+        raise ArgumentValueError(f"needs one shift for each of the axes {axes}, got {shifts}.")
+    totals = [0] * x.ndim
+    for distance, each in np.broadcast(shifts, axes):
+        totals[checked_axes(each, x.ndim)[0]] += int(distance)
+    for at, distance in enumerate(totals):
+        if x.size and (cut := -distance % x.shape[at]):
+            x = concat([along(x, at, slice(cut, None)), along(x, at, slice(cut))], at)
+    return x
+
+
+def _counts(counts: Any, name: str) -> tuple[int, ...]:
+    if min(checked := as_integers(counts, name), default=0) < 0:
+        raise ArgumentValueError(f"{name} must not be negative, got {counts!r:.80}.")
+    return checked
+
+
+@builtin(Composite, "Tile", by_position=True)
+def tile(x: Value, *, reps: Any) -> Any:
+    """The whole of x, `reps` times along each axis."""
+    reps = padded(_counts(reps, "reps"), x.ndim)
+    x = x.reshape(padded(x.shape, len(reps)))
+    spaced: list[int] = []
+    repeated: list[int] = []
+    for count, size in zip(reps, x.shape, strict=True):
+        spaced += [size] if 1 in (count, size) else [1, size]
+        repeated += [count * size] if 1 in (count, size) else [count, size]
+    shape = [count * size for count, size in zip(reps, x.shape, strict=True)]
+    return expand(x.reshape(spaced), repeated).reshape(shape)
+
+
+@builtin(Composite, "Repeat", by_position=True)
+def repeat(x: Value, *, repeats: Any, axis: int | None = None) -> Any:
+    """Each element, `repeats` times, which is one count or one for each. They cannot be traced.
+
+    With no axis, x is flattened.
+    """
+    x, axis = along_one_axis(x, axis)
+    counts, size = _counts(repeats, "repeats"), x.shape[axis]
+    if len(counts) not in (1, size):
+        raise ArgumentValueError(f"needs 1 or {size} repeats for {x.shape}, got {len(counts)}.")
+    if len(set(counts)) > 1:
+        checked_shape(resized(x.shape, axis, sum(counts)))
+        return gather(x, np.repeat(np.arange(size), counts), axis)
+    count = max(counts, default=0)
+    copies = expand(unsqueeze(x, axis + 1), resized(x.shape, axis, size, count))
+    return copies.reshape(resized(x.shape, axis, size * count))
+
+
+def _triangle(x: Value, k: int, *, upper: bool) -> Any:
+    if not x.ndim:
+        raise ArgumentValueError("needs a vector, a matrix or a batch of them, got shape ().")
+    x = expand(x, x.shape * 2) if x.ndim == 1 else x
+    # No literal, or each diagonal would compile a kernel.
+    diagonal = Scalar.of(min(max(k, -x.shape[-2]), x.shape[-1]), key="diagonal")
+    offsets = positions(x, -1) - positions(x, -2)
+    return where(offsets >= diagonal if upper else offsets <= diagonal, x, filled((), x.dtype, 0))
+
+
+@builtin(Composite, "Tril", by_position=True)
+def tril(x: Value, *, k: int = 0) -> Any:
+    """Each matrix, with zeros above its k-th diagonal."""
+    return _triangle(x, k, upper=False)
+
+
+@builtin(Composite, "Triu", by_position=True)
+def triu(x: Value, *, k: int = 0) -> Any:
+    """Each matrix, with zeros below its k-th diagonal."""
+    return _triangle(x, k, upper=True)
+
+
+@builtin(Composite, "TakeAlongAxis", by_position=True)
+def take_along_axis(x: Value, indices: Value, *, axis: Any = -1) -> Any:
+    """From each line of x along the axis, the elements at that line's own indices.
+
+    A negative index counts from the end, and one out of range gives NaN, or 0.
+    """
+    x, axis = along_one_axis(x, axis)
+    others = zip(resized(x.shape, axis), resized(indices.shape, axis), strict=False)
+    if indices.ndim != x.ndim or any(a != b and 1 not in (a, b) for a, b in others):
+        raise ArgumentValueError(
+            f"indices {indices.shape} must have the rank of x {x.shape}, and broadcast with it on "
+            f"every axis but {axis}."
+        )
+    if not indices.dtype.startswith("int"):
+        raise ArgumentTypeError(f"indices must be integers, got {indices.dtype}.")
+    return indexing.take(x, indices, axes=tuple(None if at == axis else at for at in range(x.ndim)))
+
+
+def pad(
+    x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = None, **options: Any
+) -> Any:
+    """`numpy.pad`, in the modes constant, edge, reflect, symmetric and wrap."""
+    return _pad(x, constant_values, pad_width=pad_width, mode=mode, **options)
+
+
+@internal(Composite, "Pad")
+def _pad(x: Value, constant_values: Value | None = None, *, pad_width: Any, mode: Any) -> Any:
+    if mode not in PAD_MODES:
+        raise ArgumentValueError(f"mode must be one of {', '.join(PAD_MODES)}, got {mode!r}.")
+    widths = _pad_widths(pad_width, x.ndim)
+    if constant_values is not None:
+        if mode != "constant" or not broadcasts_to(constant_values.shape, (x.ndim, 2)):
+            raise ArgumentValueError(
+                "constant_values is one number, one pair or a pair for each axis, in mode "
+                f"constant. Got shape {constant_values.shape} in mode {mode}."
+            )
+        constant_values = constant_values.astype(x.dtype)
+    elif mode == "constant":
+        shape = tuple(n + sum(pair) for n, pair in zip(x.shape, widths, strict=True))
+        window = tuple(range(at, at + n) for n, (at, _) in zip(x.shape, widths, strict=True))
+        return builtins["ConcatPad"](x, shape=checked_shape(shape), windows=(window,))
+    for axis, (before, after) in enumerate(widths):
+        if constant_values is not None:
+            pair = expand(constant_values, (x.ndim, 2))[axis] if constant_values.ndim else None
+            x = _between(x, axis, before, after, [constant_values] * 2 if pair is None else pair)
+        elif before or after:
+            x = _extended(x, axis, before, after, mode)
+    return x
+
+
+def _pad_widths(pad_width: Any, rank: int) -> list[list[int]]:
+    try:
+        widths = np.broadcast_to(pad_width, (rank, 2))
+        if widths.size and (widths.dtype.kind not in "iu" or widths.min() < 0):
+            raise ValueError
+    except ValueError:
+        raise ArgumentValueError(
+            f"pad_width is one count, one pair or a pair for each of the {rank} axes, with none "
+            f"negative, got {pad_width!r}."
+        ) from None
+    return list(widths.tolist())
+
+
+def _between(x: Value, axis: int, before: int, after: int, ends: Any) -> Any:
+    """x between two ends, which are broadcast to these widths."""
+    front, back = (
+        [expand(end, resized(x.shape, axis, width))] if width else []
+        for end, width in zip(ends, (before, after), strict=True)
+    )
+    return concat([*front, x, *back], axis) if front or back else x
+
+
+def _extended(x: Value, axis: int, before: int, after: int, mode: str) -> Any:
+    if not (size := x.shape[axis]):
+        raise ArgumentValueError(f"axis {axis} of {x.shape} has no elements for mode {mode}.")
+    if mode == "edge" or size == 1:
+        edges = along(x, axis, slice(1)), along(x, axis, slice(-1, None))
+        return _between(x, axis, before, after, edges)
+    skipped = int(mode == "reflect")  # A reflection does not repeat the element at the edge.
+    if max(before, after) <= size - skipped:
+        neighbour = x if mode == "wrap" else flip(x, axis)
+        cuts = slice(size - skipped - before, size - skipped), slice(skipped, skipped + after)
+        return _between(x, axis, before, after, [along(neighbour, axis, cut) for cut in cuts])
+    period = size if mode == "wrap" else 2 * (size - skipped)
+    phase = mod(views.positions(Value((before + size + after,), x.dtype), 0) - before, period)
+    return gather(
+        x, phase if mode == "wrap" else minimum(phase, period - 1 + skipped - phase), axis
+    )
