@@ -49,6 +49,21 @@ def power_of_two_from(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
+class Divisor(NamedTuple):
+    """As in operands.cuh."""
+
+    size: int
+    magic: int
+    shift: int
+
+
+def divisor(size: int, index: DType = DType.int64) -> Divisor:
+    """Granlund and Montgomery's division by an invariant integer."""
+    shift, bits = (size - 1).bit_length(), 8 * index.itemsize
+    magic = (2**bits * (2**shift - size)) // size + 1
+    return Divisor(size, (magic + 2**63) % 2**64 - 2**63, shift)
+
+
 class Launch(NamedTuple):
     entry: str
     grid: tuple[int, int]
@@ -108,10 +123,7 @@ class Source:
         count = self.number(f"{name}_count", math.prod(loop.size for loop in loops))
         divisors = []
         for axis, (size, _) in enumerate(loops[1:], 1):
-            # Granlund and Montgomery's division by an invariant integer.
-            shift, bits = (size - 1).bit_length(), 8 * index.itemsize
-            magic = (2**bits * (2**shift - size)) // size + 1
-            parts = {"size": size, "magic": (magic + 2**63) % 2**64 - 2**63, "shift": shift}
+            parts = divisor(size, index)._asdict()
             names = [self.number(f"{name}_{part}{axis}", value) for part, value in parts.items()]
             divisors.append(braced(*names))
         return f"const Space<{index}, {len(loops)}> {name}{braced(count, braced(*divisors))};"
