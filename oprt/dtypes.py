@@ -13,7 +13,7 @@ from oprt.errors import ArgumentTypeError
 
 
 class DType(enum.StrEnum):
-    """An element type. It equals its name, so `x.dtype == "float32"` holds."""
+    """An element type. It equals its name and NumPy's type, and serves where NumPy takes a dtype."""
 
     # The columns are the parameters of __init__.
     # fmt: off
@@ -57,6 +57,22 @@ class DType(enum.StrEnum):
 
     def __repr__(self) -> str:
         return str(self)
+
+    def __eq__(self, other: object) -> bool:
+        """As NumPy's dtypes compare: `x.dtype == np.float32` and `x.dtype == float`."""
+        if isinstance(other, str):
+            return str.__eq__(self, other)
+        return isinstance(other, type | np.dtype) and self.numpy == other
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+    # What NumPy code asks of a dtype.
+    name = enum.property(str)  # type: ignore[assignment]
+    kind = property(lambda self: "f" if self.is_floating else self.numpy.kind)
+    type = property(lambda self: self.numpy.type)
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:

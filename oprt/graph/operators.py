@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from oprt.errors import ArgumentTypeError
+from oprt.graph import seam
 from oprt.graph.registry import builtins
 from oprt.layout import Shape, parse_index
 
@@ -29,6 +30,19 @@ def _equality(name: str) -> Callable[[Any, Any], Any]:
         return NotImplemented if unrelated else self._op(name)(self, other)
 
     return compare
+
+
+def _reduction(name: str, in_numpy: str) -> Callable[..., Any]:
+    def reduce(self: Any, axis: Any = None, keepdims: bool = False, **options: Any) -> Any:
+        if options:  # Such as dtype=, out= and where=.
+            return seam.numpy.call(in_numpy, (self, axis), {"keepdims": keepdims, **options})
+        return self._op(name)(self, axis=axis, keepdims=keepdims)
+
+    return reduce
+
+
+def array_ufunc(self: Any, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    return seam.numpy.ufunc(ufunc, method, inputs, kwargs)
 
 
 class Operators:
@@ -89,17 +103,8 @@ class Operators:
     def astype(self, dtype: Any) -> Any:
         return self._op("Cast")(self, dtype=dtype)
 
-    def sum(self, axis: Any = None, keepdims: bool = False) -> Any:
-        return self._op("ReduceSum")(self, axis=axis, keepdims=keepdims)
-
-    def mean(self, axis: Any = None, keepdims: bool = False) -> Any:
-        return self._op("ReduceMean")(self, axis=axis, keepdims=keepdims)
-
-    def max(self, axis: Any = None, keepdims: bool = False) -> Any:
-        return self._op("ReduceMax")(self, axis=axis, keepdims=keepdims)
-
-    def min(self, axis: Any = None, keepdims: bool = False) -> Any:
-        return self._op("ReduceMin")(self, axis=axis, keepdims=keepdims)
+    sum, mean = _reduction("ReduceSum", "sum"), _reduction("ReduceMean", "mean")
+    max, min = _reduction("ReduceMax", "max"), _reduction("ReduceMin", "min")
 
     def __getitem__(self, index: Any) -> Any:
         """A basic index, or an array of positions along the first axis."""

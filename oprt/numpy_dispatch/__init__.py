@@ -1,0 +1,17 @@
+"""NumPy's functions on traced values, and its ufuncs on tensors: a table of converters onto ops."""
+
+from oprt.graph import seam
+from oprt.numpy_dispatch import (  # noqa: F401  Each adds its converters to the table.
+    calculus,
+    creation,
+    linalg,
+    pointwise,
+    reductions,
+    shapes,
+    sorting,
+    ufuncs,
+    writes,
+)
+from oprt.numpy_dispatch.protocols import Dispatcher
+
+seam.numpy = Dispatcher()

@@ -1,0 +1,264 @@
+"""Rearranging, joining and splitting.
+
+What is a view in NumPy is made with the tracer's own subscripts, `reshape` and `transpose`, and so
+is a view here too.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from oprt import ops
+from oprt.api.vmap import vmap
+from oprt.dtypes import DType
+from oprt.errors import ArgumentTypeError, ArgumentValueError
+from oprt.layout import as_integers, broadcast_shapes, broadcasts_to, checked_axes, checked_shape
+from oprt.numpy_dispatch.refusals import sized_by_data
+from oprt.numpy_dispatch.table import (
+    Array,
+    as_array,
+    cast,
+    convert_all,
+    converts,
+    fresh,
+    is_traced,
+    one_axis,
+    require_one_of,
+)
+from oprt.ops.rearranging import along
+
+convert_all(
+    transpose=lambda a, axes=None: a.transpose(axes),
+    matrix_transpose=lambda x: np.swapaxes(x, -1, -2),
+    ravel=lambda a, order="C": _reshape(a, a.size, order),
+    squeeze=lambda a, axis=None: a.reshape(ops.squeeze(a, axis).shape),
+    fliplr=lambda m: _flip(m, 1),
+    flipud=lambda m: _flip(m, 0),
+    unstack=lambda x, *, axis=0: tuple(np.moveaxis(x, axis, 0)),
+    tile=lambda A, reps=1: ops.tile(A, reps),  # noqa: N803
+    roll=lambda a, shift=0, axis=None: ops.roll(a, shift, axis),
+    take_along_axis=lambda arr, indices, axis=-1: ops.take_along_axis(arr, indices, axis),
+    append=lambda arr, values, axis=None: _concatenate([arr, values], axis),
+)
+
+
+@converts("reshape")
+def _reshape(a: Array, shape: Any = None, order: str = "C", *, newshape: Any = None) -> Array:
+    require_one_of("order", order, "C", "F")  # The others depend on how the memory lies.
+    shape = as_integers(newshape if shape is None else shape, "shape")
+    return a.reshape(shape) if order == "C" else a.T.reshape(shape[::-1]).T
+
+
+@converts("resize")
+def _resize(a: Array, new_shape: Any) -> Array:
+    size = math.prod(shape := checked_shape(new_shape))
+    return fresh(np.tile(a.ravel(), -(-size // max(a.size, 1)))[:size].reshape(shape))
+
+
+@converts("expand_dims")
+def _expand_dims(a: Array, axis: Any) -> Array:
+    return a.reshape(ops.unsqueeze(a, axis).shape)
+
+
+@converts("swapaxes")
+def _swapaxes(a: Array, axis1: int, axis2: int) -> Array:
+    order, first, second = list(range(a.ndim)), one_axis(axis1, a.ndim), one_axis(axis2, a.ndim)
+    order[first], order[second] = second, first
+    return a.transpose(order)
+
+
+@converts("moveaxis")
+def _moveaxis(a: Array, source: Any, destination: Any) -> Array:
+    sources, places = checked_axes(source, a.ndim), checked_axes(destination, a.ndim)
+    if len(sources) != len(places):
+        raise ArgumentValueError(f"cannot move axes {source} to {destination}.")
+    order = [axis for axis in range(a.ndim) if axis not in sources]
+    for place, axis in sorted(zip(places, sources, strict=True)):
+        order.insert(place, axis)
+    return a.transpose(order)
+
+
+@converts("flip")
+def _flip(m: Array, axis: Any = None) -> Array:
+    return ops.flip.function(m, axis=axis)  # Its formula is a subscript, and so gives a view.
+
+
+@converts("rot90")
+def _rot90(m: Array, k: int = 1, axes: Any = (0, 1)) -> Array:
+    for _ in range(operator.index(k) % 4):
+        m = _swapaxes(_flip(m, axes[1]), *checked_axes(axes, m.ndim))
+    return m
+
+
+def _at_least(rank: int, x: Any) -> Array:
+    """A vector becomes a row, and a matrix gains a last axis."""
+    x = as_array(x)
+    rows = (1,) * (min(rank, 2) - x.ndim) + x.shape
+    return x if x.ndim >= rank else x.reshape(rows + (1,) * (rank - len(rows)))
+
+
+def _each_at_least(rank: int) -> Callable[..., Any]:
+    def converter(*arys: Any) -> Any:
+        results = tuple(_at_least(rank, x) for x in arys)
+        return results[0] if len(results) == 1 else results
+
+    return converter
+
+
+convert_all(**{f"atleast_{rank}d": _each_at_least(rank) for rank in (1, 2, 3)})
+
+
+@converts("broadcast_to")
+def _broadcast_to(array: Array, shape: Any) -> Array:
+    if not broadcasts_to(array.shape, shape := checked_shape(shape)):
+        raise ArgumentValueError(f"cannot broadcast shape {array.shape} to {shape}.")
+    return ops.expand(array, shape)
+
+
+@converts("broadcast_arrays")
+def _broadcast_arrays(*args: Any) -> tuple[Array, ...]:
+    arrays = list(map(as_array, args))
+    shape = broadcast_shapes(*(x.shape for x in arrays))
+    return tuple(x if x.shape == shape else _broadcast_to(x, shape) for x in arrays)
+
+
+@converts("lib.stride_tricks.sliding_window_view")
+def _sliding_window_view(x: Array, window_shape: Any, axis: Any = None) -> Array:
+    widths = as_integers(window_shape, "window_shape")
+    axes = range(x.ndim) if axis is None else checked_axes(axis, x.ndim)
+    fits = all(0 <= width <= x.shape[at] for at, width in zip(axes, widths, strict=False))
+    if len(axes) != len(widths) or not fits:
+        raise ArgumentValueError(f"windows {widths} do not fit axes {tuple(axes)} of {x.shape}.")
+    for at, width in zip(axes, widths, strict=True):
+        starts = ops.arange(x.shape[at] - width + 1)
+        x = _moveaxis(ops.gather(x, starts[:, None] + ops.arange(width), at), at + 1, -1)
+    return x
+
+
+@converts("concatenate")
+def _concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Array:
+    parts = [cast(as_array(x), dtype) for x in arrays]
+    return ops.concat([x.ravel() for x in parts]) if axis is None else ops.concat(parts, axis)
+
+
+@converts("stack")
+def _stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Array:
+    return ops.stack([cast(as_array(x), dtype) for x in arrays], axis)
+
+
+@converts("hstack")
+def _hstack(tup: Any, *, dtype: Any = None) -> Array:
+    parts = [_at_least(1, x) for x in tup]
+    return _concatenate(parts, min(parts[0].ndim - 1, 1), dtype=dtype)
+
+
+@converts("vstack")
+def _vstack(tup: Any, *, dtype: Any = None) -> Array:
+    return _concatenate([_at_least(2, x) for x in tup], 0, dtype=dtype)
+
+
+@converts("dstack")
+def _dstack(tup: Any) -> Array:
+    return _concatenate([_at_least(3, x) for x in tup], 2)
+
+
+@converts("column_stack")
+def _column_stack(tup: Any) -> Array:
+    return _concatenate([x if np.ndim(x) > 1 else _at_least(2, x).T for x in tup], 1)
+
+
+@converts("array_split")
+def _array_split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+    cuts = as_integers(indices_or_sections, "indices_or_sections")
+    if not np.ndim(indices_or_sections):
+        if (count := cuts[0]) < 1:
+            raise ArgumentValueError(f"cannot split into {count} parts.")
+        each, longer = divmod(ary.shape[one_axis(axis, ary.ndim)], count)
+        cuts = tuple(part * each + min(part, longer) for part in range(1, count))
+    return [along(ary, axis, slice(*span)) for span in itertools.pairwise((0, *cuts, None))]
+
+
+@converts("split")
+def _split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+    parts = _array_split(ary, indices_or_sections, axis)
+    if not np.ndim(indices_or_sections) and parts[0].shape != parts[-1].shape:
+        raise ArgumentValueError(
+            f"cannot split size {ary.shape[axis]} into {len(parts)} equal parts. Use array_split."
+        )
+    return parts
+
+
+@converts("hsplit")
+def _hsplit(ary: Array, indices_or_sections: Any) -> list[Array]:
+    return _split(ary, indices_or_sections, min(ary.ndim - 1, 1))
+
+
+@converts("vsplit")
+def _vsplit(ary: Array, indices_or_sections: Any) -> list[Array]:
+    return _split(ary, indices_or_sections, 0)
+
+
+@converts("repeat")
+def _repeat(a: Array, repeats: Any, axis: int | None = None) -> Array:
+    if is_traced(repeats):
+        raise ArgumentTypeError(sized_by_data("repeat"))
+    return ops.repeat(a, np.asarray(repeats).tolist(), axis)
+
+
+@converts("pad")
+def _pad(array: Array, pad_width: Any, mode: str = "constant", *, constant_values: Array = None) -> Array:
+    return ops.pad(array, pad_width, mode, constant_values=constant_values)
+
+
+@converts("take")
+def _take(a: Array, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Array:
+    require_one_of("mode", mode, "raise", "wrap", "clip")
+    a, axis = (a.ravel(), 0) if axis is None else (a, one_axis(axis, a.ndim))
+    at = np.asarray(indices) if isinstance(indices, int | list | tuple | range) else indices
+    at = at.astype(DType.int64) if at.dtype == DType.bool_ else at  # They are no mask.
+    if mode != "raise":
+        at = at % a.shape[axis] if mode == "wrap" else np.clip(at, 0, a.shape[axis] - 1)
+    return fresh(along(a, axis, at))
+
+
+@converts("delete")
+def _delete(arr: Array, obj: Any, axis: int | None = None) -> Array:
+    if is_traced(obj):
+        raise ArgumentTypeError(sized_by_data("delete"))
+    length = arr.size if axis is None else arr.shape[one_axis(axis, arr.ndim)]
+    return _take(arr, np.delete(np.arange(length), obj), axis)
+
+
+@converts("insert")
+def _insert(arr: Array, obj: Any, values: Array, axis: int | None = None) -> Array:
+    if not isinstance(obj, int | np.integer):
+        raise ArgumentTypeError(f"takes one untraced position, got {obj!r}. Use np.concatenate.")
+    arr, axis = (arr.ravel(), 0) if axis is None else (arr, one_axis(axis, arr.ndim))
+    rows = _moveaxis(arr, axis, 0)
+    if not -len(rows) <= obj <= len(rows):
+        raise ArgumentValueError(f"index {obj} is out of range for size {len(rows)}.")
+    new = values.reshape((1,) * (arr.ndim - values.ndim) + values.shape).astype(arr.dtype)
+    new = _moveaxis(_broadcast_to(new, (len(new), *rows.shape[1:])), 0, axis)
+    before, after = _array_split(arr, [obj], axis)
+    return ops.concat([before, new, after], axis)
+
+
+@converts("unravel_index")
+def _unravel_index(indices: Array, shape: Any) -> tuple[Array, ...]:
+    sizes, indices = checked_shape(shape), indices.astype(DType.int64)
+    return tuple(indices // math.prod(sizes[at + 1 :]) % size for at, size in enumerate(sizes))
+
+
+@converts("apply_along_axis")
+def _apply_along_axis(func1d: Any, axis: int, arr: Array, *args: Any) -> Array:
+    rows, axis = _moveaxis(arr, axis, -1), one_axis(axis, arr.ndim)
+    results = vmap(lambda row: as_array(func1d(row, *args)))(rows.reshape(-1, rows.shape[-1]))
+    results = results.reshape(rows.shape[:-1] + results.shape[1:])
+    own = range(arr.ndim - 1, results.ndim)
+    return _moveaxis(results, own, range(axis, axis + len(own)))

@@ -1,0 +1,114 @@
+"""NumPy's and SciPy's ufuncs."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from oprt import ops
+from oprt.dtypes import DType
+from oprt.graph.ir import common_dtype
+from oprt.numpy_dispatch.table import (
+    CONVERTERS,
+    Array,
+    as_bool,
+    as_floating,
+    convert_all,
+    converts,
+    fresh,
+)
+from oprt.ops import ufuncs
+
+# fmt: off
+convert_all(
+    add=ops.add, subtract=ops.sub, multiply=ops.mul, divide=ops.div, power=ops.pow,
+    floor_divide=ops.floor_divide, remainder=ops.mod, fmod=ufuncs.fmod, matmul=ops.matmul,
+    negative=ops.neg, positive=ops.identity, conjugate=ops.identity, sign=ops.sign,
+    copysign=ufuncs.copysign, minimum=ops.minimum, maximum=ops.maximum,
+    floor=ops.floor, ceil=ops.ceil, trunc=ufuncs.trunc,
+    sqrt=ops.sqrt, cbrt=ufuncs.cbrt, hypot=ufuncs.hypot,
+    exp=ops.exp, exp2=ufuncs.exp2, expm1=ops.expm1,
+    log=ops.log, log2=ufuncs.log2, log10=ufuncs.log10, log1p=ops.log1p,
+    sin=ops.sin, cos=ops.cos, tan=ops.tan, sinh=ops.sinh, cosh=ops.cosh, tanh=ops.tanh,
+    arcsin=ufuncs.asin, arccos=ufuncs.acos, arctan=ops.atan, arctan2=ufuncs.atan2,
+    arcsinh=ufuncs.asinh, arccosh=ufuncs.acosh, arctanh=ufuncs.atanh,
+    equal=ops.equal, not_equal=ops.not_equal, less=ops.less, less_equal=ops.less_equal,
+    greater=ops.greater, greater_equal=ops.greater_equal, isnan=ops.isnan,
+    bitwise_and=ops.bitwise_and, bitwise_or=ops.bitwise_or, bitwise_xor=ops.bitwise_xor,
+    invert=ops.bitwise_not, left_shift=ops.left_shift, right_shift=ops.right_shift,
+)
+# fmt: on
+convert_all(
+    absolute=lambda x: +x if x.dtype is DType.bool_ else abs(x),
+    fabs=lambda x: abs(as_floating(x)),
+    square=lambda x: x * x,
+    reciprocal=lambda x: ops.reciprocal(x) if x.dtype.is_floating else x**-1,
+    float_power=lambda x, y: x.astype(DType.float64) ** y.astype(DType.float64),
+    rint=lambda x: ops.round(as_floating(x)),
+    divmod=lambda x, y: divmod(x, y),
+    modf=lambda x: (np.copysign(np.where(np.isinf(x), 0, x - np.trunc(x)), x), np.trunc(x * 1.0)),
+    fmin=lambda x, y: np.where(np.isnan(x), y, np.where(np.isnan(y), x, np.minimum(x, y))),
+    fmax=lambda x, y: np.where(np.isnan(x), y, np.where(np.isnan(y), x, np.maximum(x, y))),
+    heaviside=lambda x, y: np.where(x == 0, y, np.maximum(np.sign(as_floating(x)), 0)),
+    deg2rad=lambda x: x * (math.pi / 180),
+    radians=lambda x: np.deg2rad(x),
+    rad2deg=lambda x: x * (180 / math.pi),
+    degrees=lambda x: np.rad2deg(x),
+    logaddexp=lambda x, y: np.maximum(x, y) + np.log1p(np.exp(-_gap(x, y))),
+    logaddexp2=lambda x, y: np.maximum(x, y) + np.log1p(np.exp2(-_gap(x, y))) / math.log(2),
+    isinf=lambda x: np.fabs(x) == math.inf,
+    isfinite=lambda x: np.fabs(x) < math.inf,
+    signbit=lambda x: np.copysign(1, x) < 0,
+    logical_and=lambda x, y: as_bool(x) & as_bool(y),
+    logical_or=lambda x, y: as_bool(x) | as_bool(y),
+    logical_xor=lambda x, y: as_bool(x) ^ as_bool(y),
+    logical_not=lambda x: ~as_bool(x),
+)
+
+
+def _gap(x: Array, y: Array) -> Array:
+    """|x - y|, which is 0 for equal infinities."""
+    return np.where(x == y, 0, abs(x - y))
+
+
+def _times(x: Array, logarithm: Array, y: Array) -> Array:
+    """x times a logarithm of y, where 0 times an infinity is 0."""
+    return x * np.where((x == 0) & ~np.isfinite(logarithm) & ~np.isnan(y), 0, logarithm)
+
+
+@converts("scipy.special.logit")
+def _logit(p: Array) -> Array:
+    is_central = abs(p - 0.5) < 0.25  # There the logarithm of the odds would cancel.
+    return np.where(is_central, 2 * np.arctanh(np.where(is_central, 2 * p - 1, 0)), _log_odds(p))
+
+
+def _log_odds(p: Array) -> Array:
+    return np.log(p / (1 - p))
+
+
+@converts("scipy.special.rel_entr")
+def _rel_entr(x: Array, y: Array) -> Array:
+    x, y = (as_floating(each.astype(common_dtype(x, y))) for each in (x, y))
+    is_inside = (x > 0) & (y > 0)
+    edge = np.where(np.isnan(x + y), math.nan, np.where((x == 0) & (y >= 0), 0, math.inf))
+    return np.where(is_inside, x * np.log(np.where(is_inside, x / y, 1)), edge)
+
+
+_SPECIAL: dict[str, Any] = {
+    "erf": ops.erf,
+    "erfc": ops.erfc,
+    "expit": ops.sigmoid,
+    "expm1": ops.expm1,
+    "log1p": ops.log1p,
+    "exp2": ufuncs.exp2,
+    "cbrt": ufuncs.cbrt,
+    "exp10": lambda x: 10.0**x,
+    "ndtr": lambda x: 0.5 * ops.erfc(x * -math.sqrt(0.5)),
+    "log_expit": lambda x: -ops.softplus(-as_floating(x)),
+    "xlogy": lambda x, y: _times(x, np.log(y), y),
+    "xlog1py": lambda x, y: _times(x, np.log1p(y), y),
+    "entr": lambda x: np.where(x < 0, -math.inf, -_times(x, np.log(x), x)),
+}
+CONVERTERS.update({f"scipy.special.{name}": each for name, each in _SPECIAL.items()})

@@ -1,0 +1,117 @@
+"""Functions that write into an argument. Each is an assignment, and has its rules."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from oprt import ops
+from oprt.dtypes import as_dtype
+from oprt.errors import ArgumentTypeError, ArgumentValueError
+from oprt.graph.ir import Value
+from oprt.numpy_dispatch.table import Array, as_bool, converts, fresh, one_axis, require_one_of, size_at_launch
+from oprt.settings import this_thread
+
+
+def require_writable(target: Any) -> None:
+    if this_thread.trace is not None and not isinstance(target, Value):
+        raise ArgumentTypeError(
+            f"cannot write a traced value into an untraced {type(target).__name__}. Make the "
+            "target with np.zeros_like(x, shape=...) or np.zeros(..., like=x), where x is traced, "
+            "or write a = a + x for a += x."
+        )
+
+
+def require_castable(source: Any, dtype: Any, casting: str) -> None:
+    given = as_dtype(source.dtype if hasattr(source, "dtype") else np.asarray(source).dtype)
+    wanted = as_dtype(dtype)
+    # NumPy does not count bfloat16 among the floats.
+    old, new = (
+        (each.computed_in if casting == "same_kind" else each).numpy for each in (given, wanted)
+    )
+    if not np.can_cast(old, new, casting):  # type: ignore[arg-type]
+        raise ArgumentTypeError(
+            f"cannot cast {given} to {wanted} with casting={casting!r}. Use astype first."
+        )
+
+
+def write(target: Any, value: Any, where: Any = True) -> Any:
+    if where is not True:
+        value = ops.where(where, ops.cast(value, dtype=target.dtype), target)
+    target[...] = value
+    return target
+
+
+@converts("copyto")
+def _copyto(dst: Any, src: Array, casting: str = "same_kind", where: Any = True) -> None:
+    require_writable(dst)
+    require_castable(src, dst.dtype, casting)
+    write(dst, src, where)
+
+
+@converts("putmask")
+def _putmask(a: Any, mask: Array, values: Array) -> None:
+    require_writable(a)
+    write(a, np.resize(values, a.shape), as_bool(mask).reshape(a.shape))
+
+
+@converts("put")
+def _put(a: Any, ind: Array, v: Array, mode: str = "raise") -> None:
+    require_writable(a)
+    require_one_of("mode", mode, "raise")
+    flat = a.flatten()
+    flat[ind] = np.resize(v, ind.shape)
+    write(a, flat.reshape(a.shape))
+
+
+@converts("put_along_axis")
+def _put_along_axis(arr: Any, indices: Array, values: Array, axis: int) -> None:
+    require_writable(arr)
+    if indices.ndim != arr.ndim:
+        raise ArgumentValueError(f"indices {indices.shape} need the rank of arr {arr.shape}.")
+    index = list(np.meshgrid(*map(ops.arange, arr.shape), indexing="ij", sparse=True))
+    index[one_axis(axis, arr.ndim)] = indices
+    arr[tuple(index)] = values
+
+
+@converts("fill_diagonal")
+def _fill_diagonal(a: Any, val: Array) -> None:
+    require_writable(a)
+    if a.ndim != 2:
+        raise ArgumentValueError(f"needs a matrix, got shape {a.shape}.")
+    rows, columns = a.shape
+    values = val.reshape(()) if val.size == 1 else np.resize(val, (rows, 1))
+    write(a, values, ops.arange(rows)[:, None] == ops.arange(columns))  # It fuses, as a mask.
+
+
+# A ufunc's `at` gives the array's new contents.
+
+
+@converts("add.at")
+def _add_at(a: Array, indices: Any, b: Any) -> Array:
+    result = fresh(a)
+    result._add_at(indices, b)
+    return result
+
+
+@converts("subtract.at")
+def _subtract_at(a: Array, indices: Any, b: Array) -> Array:
+    return _add_at(a, indices, -b)
+
+
+@converts("maximum.at")
+def _maximum_at(a: Array, indices: Any, b: Array) -> Array:
+    """Of the values for one element, the last is kept, so they are assigned in ascending order."""
+    places = ops.arange(-a.size, 0).reshape(a.shape)[indices]  # An index out of range reads 0.
+    values = np.broadcast_to(b.astype(a.dtype), places.shape).ravel()
+    order, flat = ops.argsort(values), a.flatten()
+    places = np.where(places < 0, places, size_at_launch(a.size)).ravel()[order]
+    flat[places] = values[order]
+    return np.maximum(a, flat.reshape(a.shape))
+
+
+@converts("minimum.at")
+def _minimum_at(a: Array, indices: Any, b: Array) -> Array:
+    reverse = ops.neg if a.dtype.is_floating else ops.bitwise_not
+    return reverse(_maximum_at(reverse(a), indices, reverse(b.astype(a.dtype))))
