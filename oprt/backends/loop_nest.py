@@ -8,12 +8,14 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from oprt.affine import Affine, offset_of
 from oprt.backends.contract import Region
 from oprt.errors import Unsupported
+from oprt.graph.indexing import LOAD, WRITE, Access, Iota, is_elementwise
 from oprt.graph.ir import Graph, Node, Value
 from oprt.graph.precision import in_primitives
 from oprt.graph.primitives import Reduction
-from oprt.layout import Axis, Shape, Strides, broadcast_strides, collapse, memory_order
+from oprt.layout import Axis, Shape, Strides, collapse, memory_order
 
 
 class Store(NamedTuple):
@@ -21,6 +23,16 @@ class Store(NamedTuple):
 
     output: Value
     value: Value
+
+
+class Guard(NamedTuple):
+    """A position that an access needs to lie on an axis of this size."""
+
+    position: Affine
+    size: int
+
+
+Site = Value | Guard  # Whatever has a stride along each loop.
 
 
 @dataclass
@@ -41,6 +53,8 @@ class LoopNest:
 
     The `crossing` ones reduce all the other axes instead, as a norm's weight gradient does. No
     sweep uses their totals.
+
+    A sweep's formula starts from the region's inputs, and from the results of iotas and loads.
     """
 
     region: Region
@@ -50,48 +64,72 @@ class LoopNest:
     sweeps: list[Sweep]
     final_stores: list[Store]  # Outputs with the shape of the totals.
     crossing_stores: list[Store]
+    iotas: dict[Value, Node]
+    accesses: dict[Value, Node]  # By a load's result, or by the output that a write goes to.
 
     @classmethod
     def of(cls, region: Region) -> LoopNest:
         reductions = [node for node in region.graph.nodes if isinstance(node.op, Reduction)]
         for node in region.graph.nodes:
-            if not node.pointwise and node not in reductions:
+            if not (is_elementwise(node) or node.op is WRITE or node in reductions):
                 raise Unsupported(f"it has no kernel for {node.op.name}")
         shape = (reductions[0].inputs if reductions else region.graph.outputs)[0].shape
+        if (last := region.graph.nodes[-1]).op is WRITE:
+            shape = last.attributes["shape"]
         axes = max((node.attributes["axis"] for node in reductions), default=())
 
         graph = in_primitives(region.graph, region.recomputed, region.exact)
         ready_after: dict[Value, int] = defaultdict(int)  # How many sweeps a value waits for.
         sweeps: dict[int, Sweep] = defaultdict(Sweep)
         for node in graph.nodes:
-            stage = max(ready_after[value] for value in node.inputs)
+            stage = max((ready_after[value] for value in node.inputs), default=0)
             if isinstance(node.op, Reduction):
                 sweeps[stage].reductions.append(node)
                 stage += 1
             ready_after[node.outputs[0]] = stage
         final_stores: list[Store] = []
         crossing_stores: list[Store] = []
+        iotas = {node.outputs[0]: node for node in graph.nodes if isinstance(node.op, Iota)}
+        accesses = {node.outputs[0]: node for node in graph.nodes if node.op is LOAD}
         for store in map(Store, region.graph.outputs, graph.outputs):
-            if store.output.shape == shape:
+            if last.op is WRITE and store.output is last.outputs[0]:
+                write = accesses[store.output] = next(n for n in graph.nodes if n.op is WRITE)
+                sweeps[0].stores.append(Store(store.output, write.inputs[1]))
+            elif store.output.shape == shape:
                 sweeps[ready_after[store.value]].stores.append(store)
             else:
                 is_crossing = any(store.output.shape[axis] > 1 for axis in axes)
                 (crossing_stores if is_crossing else final_stores).append(store)
         in_order = [sweeps[stage] for stage in sorted(sweeps)]
-        return cls(region, graph, shape, axes, in_order, final_stores, crossing_stores)
+        stores = final_stores, crossing_stores
+        return cls(region, graph, shape, axes, in_order, *stores, iotas, accesses)
 
     @property
     def operands(self) -> tuple[Value, ...]:
         return self.region.graph.inputs + self.region.graph.outputs
 
     @functools.cached_property
-    def place(self) -> dict[Value, int]:
-        """Each operand's position, which is also that of its stride in an `Axis`."""
-        return {value: at for at, value in enumerate(self.operands)}
+    def leaves(self) -> list[Value]:
+        """The results of the iotas and the loads."""
+        return [*self.iotas, *(value for value, node in self.accesses.items() if node.op is LOAD)]
+
+    @functools.cached_property
+    def indexed_arrays(self) -> set[Value]:
+        """The inputs that do not lie over the index space."""
+        return {node.inputs[0] for node in self.accesses.values()}
+
+    @functools.cached_property
+    def place(self) -> dict[Site, int]:
+        """Each site's position, also that of its stride in an `Axis`. Operands come first."""
+        guards = dict.fromkeys(guard for value in self.accesses for guard in self.guards(value))
+        return {site: at for at, site in enumerate([*self.operands, *self.leaves, *guards])}
+
+    def is_output(self, value: Value) -> bool:
+        return len(self.graph.inputs) <= self.place[value] < len(self.operands)
 
     def loops(self, axes: Collection[int], rank: int = 1) -> list[Axis]:
         """The fewest loops over `axes`, but at least `rank`, outermost first."""
-        strides = [self.strides(value) for value in self.operands]
+        strides = list(map(self.strides, self.place))
         loops = collapse(self.shape, strides, [axis for axis in self.order if axis in axes])
         return [Axis(1, (0,) * len(strides))] * (rank - len(loops)) + loops
 
@@ -103,18 +141,61 @@ class LoopNest:
     def crossing(self) -> list[Node]:
         return [node for node in self.reductions if node.attributes["axis"] != self.axes]
 
-    def strides(self, operand: Value) -> Strides:
-        """An operand's stride along each axis of the index space."""
-        own = self.region.layouts[operand].strides
-        return broadcast_strides(operand.shape, own, len(self.shape))
+    def function(self, site: Site) -> Affine:
+        """Over the index space: an iota's value, a guard's position, or an element's offset."""
+        rank = len(self.shape)
+        if isinstance(site, Guard):
+            return site.position
+        if node := self.iotas.get(site):
+            iota: Affine = node.attributes["function"]
+            return iota.broadcast(site.shape, rank)
+        if node := self.accesses.get(site):
+            axes, shape = node.attributes["axes"], node.attributes["shape"]
+            return offset_of(axes, self._array_strides(site), len(shape)).broadcast(shape, rank)
+        if site in self.indexed_arrays:
+            return Affine.constant(0, rank)
+        return Affine(0, self.region.layouts[site].strides).broadcast(site.shape, rank)
+
+    def strides(self, site: Site) -> Strides:
+        """Along each axis of the index space."""
+        return self.function(site).steps
+
+    def _array_strides(self, accessed: Value) -> Strides:
+        node = self.accesses[accessed]
+        return self.region.layouts[node.inputs[0] if node.op is LOAD else accessed].strides
+
+    def guards(self, accessed: Value) -> list[Guard]:
+        """For the axes along which an access is affine, and can leave its array."""
+        node, rank = self.accesses[accessed], len(self.shape)
+        shape, axes = node.attributes["shape"], node.attributes["axes"]
+        return [
+            Guard(axis.broadcast(shape, rank), size)
+            for axis, size in zip(axes, node.inputs[0].shape, strict=True)
+            if axis and not axis.stays_below(size, shape)
+        ]
+
+    def indexed(self, accessed: Value) -> list[tuple[int, int]]:
+        """The size and the stride of each axis along which an access has an index."""
+        node = self.accesses[accessed]
+        axes = node.attributes["axes"], node.inputs[0].shape, self._array_strides(accessed)
+        return [(size, stride) for axis, size, stride in zip(*axes, strict=True) if axis is None]
+
+    def varies_along(self, value: Value, loop: Axis) -> bool:
+        if node := self.accesses.get(value):
+            if any(loop.strides[self.place[guard]] for guard in self.guards(value)):
+                return True
+            if any(self.varies_along(x, loop) for x in self.inputs_for([*Access.indices(node)])):
+                return True
+        return loop.strides[self.place[value]] != 0
 
     def nodes_for(self, values: list[Value], known: Iterable[Value] = ()) -> list[Node]:
-        """The pointwise nodes that lead to `values` from the operands, totals and `known` ones."""
-        return self.graph.needed_for(values, [*known, *(n.outputs[0] for n in self.reductions)])
+        """The pointwise nodes that lead to `values` from the inputs, totals and `known` ones."""
+        totals = (node.outputs[0] for node in self.reductions)
+        return self.graph.needed_for(values, [*known, *totals, *self.leaves])
 
     def inputs_for(self, values: list[Value]) -> list[Value]:
         used = {*values, *(value for node in self.nodes_for(values) for value in node.inputs)}
-        return [value for value in self.graph.inputs if value in used]
+        return [value for value in (*self.graph.inputs, *self.leaves) if value in used]
 
     @functools.cached_property
     def swept_operands(self) -> list[Value]:
@@ -122,9 +203,14 @@ class LoopNest:
         inputs = self.inputs_for([value for sweep in self.sweeps for value in sweep.values])
         return inputs + [store.output for sweep in self.sweeps for store in sweep.stores]
 
+    @property
+    def swept_inputs(self) -> list[Value]:
+        """What some sweep reads from memory."""
+        return [v for v in self.swept_operands if not (self.is_output(v) or v in self.iotas)]
+
     @functools.cached_property
     def order(self) -> list[int]:
         """The axes, outermost first, as they lie in the memory of the largest operand."""
-        candidates = self.operands if self.axes else self.region.graph.outputs
+        candidates = (*self.operands, *self.accesses) if self.axes else self.region.graph.outputs
         largest = max(map(self.strides, candidates), key=lambda strides: sum(map(bool, strides)))
         return memory_order(self.shape, largest)

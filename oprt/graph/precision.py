@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from oprt.dtypes import DType
 from oprt.graph import tracing
+from oprt.graph.indexing import Access
 from oprt.graph.ir import Binding, Graph, Node, Scalar, Value
 from oprt.graph.primitives import Pointwise, Typing
 from oprt.graph.tracing import Environment, Values, current_trace, repeat
@@ -90,7 +91,9 @@ def _decompose(
 
     def settled(old: Value, new: Value) -> Value:
         producer = current_trace().producers.get(new)
-        if producer is None or (producer.builtin == "Cast" and new.dtype.is_half):
+        if producer is None or isinstance(producer.op, Access):
+            return new
+        if producer.builtin == "Cast" and new.dtype.is_half:
             return new
         if producer.builtin in ("Mul", "Cast") and (readers[old] > 1 or old in exact):
             new = _behind_barrier(new, new)

@@ -77,9 +77,12 @@ class Trace:
         """Attribute new nodes to `origin`, unless they are already part of an outer call."""
         outer = self.origin
         if outer is None or (origin.backend and not outer.backend):
-            self.origin = origin
-            return _Attribution(self, outer)
+            return self.instead_within(origin)
         return _UNCHANGED
+
+    def instead_within(self, origin: Origin) -> contextlib.AbstractContextManager[None]:
+        outer, self.origin = self.origin, origin
+        return _Attribution(self, outer)
 
     def add_checks(self, checks: Iterable[Check]) -> None:
         self.checks.update({(check.condition.key, check.message): check for check in checks})

@@ -1,80 +1,80 @@
 """Taking arrays apart and putting them together."""
 
-import functools
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from oprt import layout
 from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, ArgumentValueError
-from oprt.graph.ir import Node, Value, common_dtype
-from oprt.graph.op import Composite, Inferred, Primitive
+from oprt.graph.indexing import Gather, Scatter, Update, indexed_shape
+from oprt.graph.ir import Value, common_dtype
+from oprt.graph.op import Composite, Inferred
 from oprt.graph.primitives import Concatenation, View, filled
-from oprt.graph.tracing import current_trace
-from oprt.layout import Shape, as_integers, checked_axes
+from oprt.graph.registry import builtins
+from oprt.layout import Shape, as_integers, checked_axes, padded
 from oprt.ops.define import builtin, internal
-from oprt.ops.pointwise import add
-from oprt.ops.views import unsqueeze
-from oprt.transforms.batching import all_batched
+from oprt.ops.pointwise import identity, where
+from oprt.ops.views import expand, unsqueeze
+from oprt.transforms.batching import aligned, all_batched
 
 Ranges = tuple[range, ...]
+Axes = tuple[int | None, ...]
 
 
 @internal(View, "Window")
-def _window(x: Value, *, ranges: Any) -> Inferred | Value:
+def window(x: Value, *, ranges: Any) -> Inferred | Value:
     """The elements at one range of each axis."""
     is_whole = ranges == tuple(map(range, x.shape))
     return x if is_whole else Inferred(tuple(map(len, ranges)), x.dtype)
 
 
-_window.define_strides(lambda x, strides, *, ranges: layout.sliced(strides, ranges))
-_window.define_batching(lambda batched, x, *, ranges: _window(x, ranges=(range(len(x)), *ranges)))
+window.define_strides(lambda x, strides, *, ranges: layout.sliced(strides, ranges))
+window.define_batching(lambda batched, x, *, ranges: window(x, ranges=(range(len(x)), *ranges)))
 
 
-@_window.define_gradient
+@window.define_gradient
 def _(x: Value, dy: Value, *, ranges: Ranges) -> Any:
-    return _concat_pad(dy, shape=x.shape, windows=(ranges,))
+    return concat_pad(dy, shape=x.shape, windows=(ranges,))
 
 
 @internal(Concatenation, "ConcatPad")
-def _concat_pad(*parts: Value, shape: Any, windows: Any) -> Inferred:
+def concat_pad(*parts: Value, shape: Any, windows: Any) -> Inferred:
     return Inferred(shape, parts[0].dtype)
 
 
-@_concat_pad.define_gradient
+@concat_pad.define_gradient
 def _(*parts_and_dy: Value, shape: Shape, windows: Sequence[Ranges]) -> Any:
-    return [_window(parts_and_dy[-1], ranges=ranges) for ranges in windows]
+    return [window(parts_and_dy[-1], ranges=ranges) for ranges in windows]
 
 
-@_concat_pad.define_batching
+@concat_pad.define_batching
 def _(batched: Any, *parts: Value, shape: Shape, windows: Sequence[Ranges]) -> Any:
     parts = all_batched(parts, batched)
     size = len(parts[0])
     windows = tuple((range(size), *ranges) for ranges in windows)
-    return _concat_pad(*parts, shape=(size, *shape), windows=windows)
+    return concat_pad(*parts, shape=(size, *shape), windows=windows)
 
 
-def _merged_paddings(node: Node, x: Value, y: Value) -> Any:
-    """The gradient of several slices adds up their paddings, which seldom overlap."""
-    first, second = map(current_trace().producers.get, (x, y))
-    if not (first and second and first.op is second.op is _concat_pad):
-        return None
-    ours, theirs = first.attributes["windows"], second.attributes["windows"]
-    may_overlap = any(all(map(_may_meet, a, b)) for a, b in itertools.product(ours, theirs))
-    if may_overlap or (x.shape, x.dtype) != (y.shape, y.dtype):
-        return None
-    return _concat_pad.emit(*first.inputs, *second.inputs, shape=x.shape, windows=ours + theirs)
+@internal(Update, "Update")
+def update(x: Value, y: Value, *, ranges: Any) -> Inferred | Any:
+    """x after `x[ranges] = y`. Both have one dtype."""
+    if not all(ranges):
+        return x
+    is_whole = ranges == tuple(map(range, x.shape))
+    return expand(y.astype(x.dtype), x.shape) if is_whole else Inferred(x.shape, x.dtype)
 
 
-def _may_meet(a: range, b: range) -> bool:
-    if not (a and b):
-        return False
-    return min(a[0], a[-1]) <= max(b[0], b[-1]) and min(b[0], b[-1]) <= max(a[0], a[-1])
+@update.define_gradient
+def _(x: Value, y: Value, dy: Value, *, ranges: Ranges) -> Any:
+    replaced = identity(window(dy, ranges=ranges))  # Copied first, so that dy can be overwritten.
+    return update(dy, filled((), dy.dtype, 0), ranges=ranges), replaced
 
 
-add.simplification_rule = _merged_paddings
+@update.define_batching
+def _(batched: Any, x: Value, y: Value, *, ranges: Ranges) -> Any:
+    x = all_batched((x, y), batched)[0]
+    return update(x, *aligned([y], batched[1:], len(ranges)), ranges=(range(len(x)), *ranges))
 
 
 def _along(shape: Shape, taken: dict[int, range]) -> Ranges:
@@ -91,7 +91,7 @@ def slice(x: Value, *, starts: Any, ends: Any, axes: Any = None, steps: Any = No
         raise ArgumentValueError("needs as many starts, ends, axes and steps, and no step of 0.")
     cuts = zip(axes, starts, ends, steps, strict=True)
     taken = {axis: range(x.shape[axis])[start:end:step] for axis, start, end, step in cuts}
-    return _window(x, ranges=_along(x.shape, taken))
+    return window(x, ranges=_along(x.shape, taken))
 
 
 @builtin(Composite, "Split", by_position=True)
@@ -104,7 +104,7 @@ def split(x: Value, *, sections: Any, axis: int = 0) -> Any:
             raise ArgumentValueError(f"cannot split size {size} into {sections} equal parts.")
         cuts = tuple(size // sections * part for part in range(1, sections))
     parts = (range(size)[start:end] for start, end in itertools.pairwise((0, *cuts, size)))
-    return [_window(x, ranges=_along(x.shape, {axis: part})) for part in parts]
+    return [window(x, ranges=_along(x.shape, {axis: part})) for part in parts]
 
 
 @builtin(Composite, "Concat", by_position=True)
@@ -118,7 +118,7 @@ def concat(*arrays: Value, axis: int = 0) -> Any:
     edges = [0, *itertools.accumulate(x.shape[axis] for x in arrays)]
     shape = (*first[:axis], edges[-1], *first[axis + 1 :])
     windows = tuple(_along(shape, {axis: range(*span)}) for span in itertools.pairwise(edges))
-    return _concat_pad(*(x.astype(dtype) for x in arrays), shape=shape, windows=windows)
+    return concat_pad(*(x.astype(dtype) for x in arrays), shape=shape, windows=windows)
 
 
 @builtin(Composite, "Stack", by_position=True)
@@ -136,45 +136,68 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> Any:
     if indices.dtype not in (DType.int32, DType.int64):
         raise ArgumentTypeError(f"indices must be integers, got {indices.dtype}.")
     (axis,) = checked_axes(axis, x.ndim)
-    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    if not size and indices.size:
+    if not x.shape[axis] and indices.size:
         raise ArgumentValueError(f"axis {axis} of shape {x.shape} has no elements to take.")
-    table = x.reshape(1, math.prod(before), size, math.prod(after))
-    return _take(table, indices.reshape(1, indices.size)).reshape(before + indices.shape + after)
+    after = range(axis + indices.ndim, indices.ndim + x.ndim - 1)
+    index = indices.reshape((1,) * axis + indices.shape + (1,) * len(after))
+    return take(x, index, axes=(*range(axis), None, *after))
 
 
-@internal(Primitive, "Take")
-def _take(table: Value, indices: Value) -> Inferred:
-    """result[b, p, i, q] = table[b, p, indices[b, i], q]."""
-    return Inferred((*table.shape[:2], indices.shape[1], table.shape[3]), table.dtype)
+@internal(Gather, "Index")
+def take(x: Value, *indices: Value, axes: Any) -> Inferred:
+    """x at the positions in `indices`, which broadcast to the result.
+
+    `axes` has an entry for each axis of x: None where the next of the indices gives the position,
+    or else the axis of the result that it runs along. So `take(x, i, axes=(0, None))[a, b]` is
+    `x[a, i[a, b]]`. A negative index counts from the end, and one out of range gives NaN, or 0.
+    """
+    return Inferred(indexed_shape(x, indices, axes), x.dtype, {"axes": tuple(axes)})
 
 
-@internal(Primitive, "ScatterAdd")
-def _scatter_add(rows: Value, indices: Value, *, size: int) -> Inferred | Any:
-    """Take's transpose. Rows with one index are added in their order."""
-    shape = (*rows.shape[:2], size, rows.shape[3])
-    return Inferred(shape, rows.dtype) if rows.size else filled(shape, rows.dtype, 0)
+@internal(Scatter, "Store")
+def store(x: Value, values: Value, *indices: Value, axes: Any) -> Inferred:
+    """x with `values` where `take` would read. No index repeats; one out of range is dropped."""
+    return Inferred(x.shape, x.dtype, {"axes": tuple(axes)})
 
 
-_take.define_gradient(lambda x, at, dy: (_scatter_add(dy, at, size=x.shape[2]), None))
-_scatter_add.define_gradient(lambda rows, at, dy, *, size: (_take(dy, at), None))
+@take.define_gradient
+def _(x: Value, *indices_and_dy: Value, axes: Axes) -> Any:
+    *indices, dy = indices_and_dy
+    dx = builtins["AddAt"](filled(x.shape, x.dtype, 0), dy, *indices, axes=axes)
+    return dx, *[None] * len(indices)
 
 
-def _in_one_batch(op: Primitive, batched: Any, *inputs: Value, **attributes: Any) -> Any:
-    inputs = all_batched(inputs, batched)
-    outer, inner = inputs[0].shape[:2]
-    result = op(*(x.reshape(outer * inner, *x.shape[2:]) for x in inputs), **attributes)
-    return result.reshape(outer, inner, *result.shape[1:])
+@store.define_gradient
+def _(x: Value, values: Value, *indices_and_dy: Value, axes: Axes) -> Any:
+    *indices, dy = indices_and_dy
+    written = take(dy, *indices, axes=axes)
+    sizes = (size for size, axis in zip(x.shape, axes, strict=True) if axis is None)
+    for index, size in zip(indices, sizes, strict=True):
+        index = index.astype(DType.int64) if size >= 2**31 else index
+        written = where((index >= -size) & (index < size), written, 0)
+    return store(dy, filled((), dy.dtype, 0), *indices, axes=axes), written, *[None] * len(indices)
 
 
-@_take.define_batching
-def _(batched: Any, table: Value, indices: Value) -> Any:
-    if batched[0]:
-        return _in_one_batch(_take, batched, table, indices)
-    # One table serves all, and must not be copied for each.
-    (size, own, count), (_, before, _, after) = indices.shape, table.shape
-    rows = _take(table, indices.transpose(1, 0, 2).reshape(own, size * count))
-    return rows.reshape(own, before, size, count, after).transpose(2, 0, 1, 3, 4)
+def _on_batch(batched: Any, others: Sequence[Value], axes: Axes) -> Any:
+    """The inputs after x, and the axes, for a result that has the batch's axis in front."""
+    ranks = [each.ndim - flag for each, flag in zip(others, batched[1:], strict=True)]
+    rank = max([*ranks, *(axis + 1 for axis in axes if axis is not None)], default=0)
+    shifted = tuple(None if axis is None else axis + 1 for axis in axes)
+    others = [
+        each.reshape(padded(each.shape, rank + 1)) if each.ndim else each
+        for each in aligned(others, batched[1:], rank)
+    ]
+    return others, (0, *shifted) if batched[0] else shifted
 
 
-_scatter_add.define_batching(functools.partial(_in_one_batch, _scatter_add))
+@take.define_batching
+def _(batched: Any, x: Value, *indices: Value, axes: Axes) -> Any:
+    indices, axes = _on_batch(batched, indices, axes)
+    return take(x, *indices, axes=axes)
+
+
+@store.define_batching
+def _(batched: Any, x: Value, *others: Value, axes: Axes) -> Any:
+    x = all_batched((x, *others), batched)[0]
+    others, axes = _on_batch([True, *batched[1:]], others, axes)
+    return store(x, *others, axes=axes)

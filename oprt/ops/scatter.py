@@ -34,7 +34,7 @@ def _sum_by_key(values: Value, keys: Value, *, size: int, dtype: Any) -> Inferre
 @_sum_by_key.define_gradient
 def _(values: Value, keys: Value, dy: Value, *, size: int, dtype: DType) -> Any:
     keys = keys[..., None]
-    return where(keys < size, builtins["Take"](dy, keys, axes=(0, None, 2)), 0), None
+    return where(keys < size, builtins["Index"](dy, keys, axes=(0, None, 2)), 0), None
 
 
 @_sum_by_key.define_batching

@@ -2,15 +2,14 @@
 
 from typing import Any
 
-import numpy as np
-
 from oprt import layout
+from oprt.affine import Affine
+from oprt.dtypes import DType
 from oprt.errors import ArgumentValueError
+from oprt.graph.indexing import Iota
 from oprt.graph.ir import Scalar, Value
 from oprt.graph.op import Composite, Inferred
 from oprt.graph.primitives import Broadcast, Reshaping, View
-from oprt.graph.tracer import wrap
-from oprt.graph.tracing import current_trace
 from oprt.layout import Strides
 from oprt.ops.define import builtin, internal
 from oprt.transforms.batching import aligned
@@ -119,10 +118,18 @@ _afresh.define_gradient(lambda x, dy: dy)
 _afresh.define_batching(lambda batched, x: _afresh(x))
 
 
+@internal(Iota, "Iota")
+def _iota(*, function: Any, shape: Any, dtype: Any) -> Inferred:
+    return Inferred(shape, dtype)
+
+
+def iota(count: int) -> Any:
+    """0, 1, 2 and so on. Kernels work them out, and never store them."""
+    dtype = DType.int32 if count < 2**31 else DType.int64
+    return _iota(function=Affine.along(0, (count,)), shape=(count,), dtype=dtype)
+
+
 def positions(x: Value, axis: int) -> Any:
-    """0, 1, 2 and so on along one axis of x."""
-    size = x.shape[axis]
-    counted = np.arange(size, dtype=np.int32 if size < 2**31 else np.int64)
-    vector = wrap(current_trace().capture(counted, ("positions", size)))
-    trailing = x.ndim - 1 - axis % x.ndim
-    return vector.reshape(size, *[1] * trailing)
+    """`iota` along one axis of x."""
+    size, trailing = x.shape[axis], x.ndim - 1 - axis % x.ndim
+    return iota(size).reshape(size, *[1] * trailing)

@@ -12,6 +12,20 @@ from oprt.layout import Shape, sliced
 from oprt.planner.layouts import Place
 
 
+def writing_windows(
+    graph: Graph, places: Mapping[Value, Place]
+) -> tuple[Graph, dict[Value, Place]]:
+    """A region that ends in a concatenation of alike parts, with an output for each window."""
+    *nodes, last = graph.nodes
+    (result,), others = last.outputs, dict(places)
+    whole, windows = others.pop(result), {}
+    for part, window in zip(last.inputs, last.attributes["windows"], strict=True):
+        nodes.append(copy_node(part, copy := Value(part.shape, part.dtype), last.origin))
+        windows[copy] = Place(whole.root, *sliced(whole.strides, window))
+    outputs = (*(value for value in graph.outputs if value is not result), *windows)
+    return Graph(graph.inputs, tuple(nodes), outputs), others | windows
+
+
 def copies_for(
     node: Node, places: Mapping[Value, Place]
 ) -> Iterator[tuple[Graph, dict[Value, Place]]]:

@@ -7,8 +7,11 @@ from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
+from oprt.affine import offset_of
+from oprt.graph.indexing import WRITE, from_positions
 from oprt.graph.ir import Node, Value
 from oprt.graph.primitives import Reduction
+from oprt.layout import same_strides
 from oprt.planner.layouts import Placement
 
 
@@ -18,9 +21,14 @@ class Dataflow:
         self.position = {node: at for at, node in enumerate(placement.nodes)}
         self.producer = {value: node for node in placement.nodes for value in node.outputs}
         self.delivered = set(map(self.root, placement.outputs))
+        self.replaced = {self.root(y): given for y, given in placement.replacements.items()}
         self.readers: dict[Value, list[Node]] = defaultdict(list)
         self.sums: dict[Value, list[Node]] = defaultdict(list)  # The readers that are sums.
+        self.overwriter: dict[Value, Node] = {}  # The last write that could take each one's memory.
+        self.from_positions = from_positions(placement.nodes)
         for node in placement.nodes:
+            if node.op is WRITE:
+                self.overwriter[self.root(node.inputs[0])] = node
             for root in dict.fromkeys(map(self.root, node.arrays)):
                 self.readers[root].append(node)
                 if isinstance(node.op, Reduction) and node.op.ufunc is np.add:
@@ -44,6 +52,14 @@ class Dataflow:
             for value in node.outputs
             if value in self.delivered or any(each not in inside for each in self.readers[value])
         )
+
+    def is_window_of(self, value: Value, write: Node) -> bool:
+        """Whether it is just the elements that the write replaces, in their order."""
+        axes, shape = write.attributes["axes"], write.attributes["shape"]
+        array, own = self.placement.places[write.inputs[0]], self.placement.places[value]
+        start, strides = offset_of(axes, array.strides, len(shape))
+        is_alike = value.shape == shape and same_strides(shape, strides, own.strides)
+        return None not in axes and is_alike and own.offset == array.offset + start
 
     def views_any(self, read: Iterable[Value], results: Collection[Value]) -> bool:
         """Whether one of `results` is read through a view, for which it must be in memory."""

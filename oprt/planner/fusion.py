@@ -10,11 +10,13 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Iterable
 
+from oprt.graph.indexing import LOAD, WRITE, Iota, is_elementwise
 from oprt.graph.ir import Node, Value
 from oprt.graph.op import MAX_OPERANDS, MAX_PRIMITIVES
 from oprt.graph.primitives import Reduction
 from oprt.layout import Shape
 from oprt.planner.dataflow import Dataflow
+from oprt.planner.inlining import is_written_in_one_loop
 
 MAX_ROW_SWEPT_TWICE = 2**18  # A longer row is better split over many blocks, in two kernels.
 MAX_ROW_CROSSED = 2**15  # Beside its rows, a kernel can also sum down this many columns.
@@ -33,6 +35,7 @@ class Group:
         self.inputs: set[Value] = set()
         self.results: set[Value] = set()
         self.primitives = self.exports = 0
+        self.is_closed = False  # It ends in a write to part of an array, so only producers join.
         self.add(nodes)
         self.backend = next(iter(self.nodes)).origin.backend
 
@@ -69,6 +72,28 @@ def _can_reduce_together(shape: Shape, reduced_axes: set[Axes]) -> bool:
     return columns + rows == every_axis and _reduces_rows(shape, rows, MAX_ROW_CROSSED)
 
 
+def _index_space(node: Node) -> Shape | None:
+    if is_elementwise(node):
+        return node.outputs[0].shape
+    if isinstance(node.op, Reduction) or is_written_in_one_loop(node):
+        return node.inputs[0].shape
+    return node.attributes["shape"] if node.op is WRITE else None
+
+
+def _indexes_by_totals(target: Group, group: Group) -> bool:
+    """A kernel may start all its loads before it reduces."""
+    if not target.reduced_axes or not any(node.op is LOAD for node in group.nodes):
+        return False
+    producers = {value: node for node in target.nodes | group.nodes for value in node.outputs}
+    pending = [x for node in group.nodes if node.op is LOAD for x in node.inputs]
+    while pending:
+        if node := producers.pop(pending.pop(), None):
+            if isinstance(node.op, Reduction):
+                return True
+            pending += node.inputs
+    return False
+
+
 class Fuser:
     def __init__(self, flow: Dataflow, settled: Iterable[Group]) -> None:
         self._flow = flow
@@ -98,7 +123,7 @@ class Fuser:
         flow, shape = self._flow, node.outputs[0].shape
         readers = [reader for value in node.outputs for reader in flow.readers[value]]
         consumers = set().union(*(self._groups_of[reader] for reader in readers))
-        if node.pointwise and consumers:
+        if is_elementwise(node) and consumers:
             is_private = flow.delivered.isdisjoint(node.outputs)
             is_free = len(consumers) == 1 or self._is_worth_repeating(node, consumers)
             if is_private and is_free and all(self._has_room(group, node) for group in consumers):
@@ -112,39 +137,50 @@ class Fuser:
                 first.add([node])
                 first.exports += len(node.outputs)
                 return {first}
-        if isinstance(node.op, Reduction):
-            shape = node.inputs[0].shape
-        group = Group(
-            [node],
-            flow.position[node],
-            shape if node.pointwise or isinstance(node.op, Reduction) else None,
-        )
-        group.exports = len(node.outputs)
+        group = Group([node], flow.position[node], _index_space(node))
+        is_in_parts = is_written_in_one_loop(node)
+        group.exports = len(node.inputs if is_in_parts else node.outputs)
+        group.is_closed = is_in_parts or node.op is WRITE
         return {group}
 
-    @staticmethod
-    def _is_worth_repeating(node: Node, consumers: set[Group]) -> bool:
+    def _is_worth_repeating(self, node: Node, consumers: set[Group]) -> bool:
         """Whether each consumer would read no more by starting from the node's input."""
-        result = node.outputs[0]
-        read = sum(x.dtype.itemsize for x in set(node.arrays) if x.shape == result.shape)
-        return read <= result.dtype.itemsize and len(consumers) <= MAX_RECOMPUTATIONS
+        result, free = node.outputs[0], self._flow.from_positions
+        read = sum(
+            x.dtype.itemsize for x in set(node.arrays) if x.shape == result.shape and x not in free
+        )
+        is_few = len(consumers) <= MAX_RECOMPUTATIONS or isinstance(node.op, Iota)
+        return read <= result.dtype.itemsize and is_few
 
     def _has_room(self, group: Group, node: Node) -> bool:
+        if group.shape is None or group.backend != node.origin.backend:
+            return False
+        operands = len(group.inputs) + group.exports + len(node.arrays) + len(node.outputs)
+        fits = group.primitives + node.primitives <= MAX_PRIMITIVES and operands <= MAX_OPERANDS + 1
         return (
-            group.shape is not None
-            and group.backend == node.origin.backend
-            and group.primitives + node.primitives <= MAX_PRIMITIVES
-            and len(group.inputs) + group.exports + len(node.arrays) + len(node.outputs)
-            <= MAX_OPERANDS + 1
+            (fits or isinstance(node.op, Iota))
             and not self._flow.views_any(group.inputs, node.outputs)
+            and not (self._flow.overwriter and self._would_read_too_late(group, node))
         )
+
+    def _would_read_too_late(self, group: Group, node: Node) -> bool:
+        """For a write to its input to be in place, the node must come first, or be one with it."""
+        flow = self._flow
+        for x in node.arrays:
+            write = flow.overwriter.get(flow.root(x))
+            if write is None or not flow.position[node] < flow.position[write] <= group.position:
+                continue
+            if not (write in group.nodes and node.pointwise and flow.is_window_of(x, write)):
+                return True
+        return False
 
     def _hoist(self, group: Group) -> bool:
         """Merge a group into its last producer, or into a later group with the same input."""
         flow = self._flow
         writers = filter(None, (flow.producer.get(flow.root(value)) for value in group.inputs))
         producers = set().union(*(self._groups_of[node] for node in writers))
-        earliest = max((producer.position for producer in producers), default=-1)
+        before = producers | self._readers_of_replaced(group)
+        earliest = max((each.position for each in before), default=-1)
         shared = [value for value in group.inputs if value.shape == group.shape]
         siblings = {reader for value in shared for reader in self._last_readers[value]}
         candidates = sorted(producers | siblings, key=lambda each: each.position)
@@ -159,9 +195,18 @@ class Fuser:
                 self._last_readers[value].append(home)
         return home is not group
 
+    def _readers_of_replaced(self, group: Group) -> set[Group]:
+        """Those that must stay ahead of it, for its results to take the memory of inputs."""
+        flow = self._flow
+        replaced = [flow.replaced[y] for y in group.results if y in flow.replaced]
+        readers = (self._groups_of[node] for given in replaced for node in flow.readers[given])
+        return {each for each in set().union(*readers) if each.position < group.position}
+
     def _can_merge(self, target: Group, group: Group) -> bool:
         shape = target.shape
         if shape is None or group.shape is None or target.backend != group.backend:
+            return False
+        if target.is_closed or group.is_closed or _indexes_by_totals(target, group):
             return False
         if group.shape == shape:
             rows = [

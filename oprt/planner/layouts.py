@@ -7,8 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from oprt.affine import offset_of
+from oprt.graph.indexing import LOAD, WRITE, from_positions
 from oprt.graph.ir import Graph, Node, Origin, Scalar, Value
-from oprt.graph.primitives import View, copy_node
+from oprt.graph.primitives import Reshaping, View, copy_node
 from oprt.layout import (
     FULL_ALIGNMENT,
     Layout,
@@ -18,6 +20,7 @@ from oprt.layout import (
     dense_strides,
     is_dense,
     memory_order,
+    reshaped_strides,
     same_strides,
 )
 
@@ -31,7 +34,10 @@ class Place(NamedTuple):
 
 
 class Placement:
-    """`nodes` are those that run. Each of `outputs` fills memory that nothing else shares."""
+    """`nodes` are those that run. Each of `outputs` fills memory that nothing else shares.
+
+    `replacements` has those outputs that must end up in the memory of an input, with that input.
+    """
 
     def __init__(
         self,
@@ -39,6 +45,7 @@ class Placement:
         inputs: Sequence[Layout],
         outs: Sequence[Layout] | None,
         orders_wanted: Callable[[Node], Mapping[Value, Sequence[int]]],
+        in_place: Mapping[int, int],
     ) -> None:
         self.inputs, self._orders_wanted = graph.inputs, orders_wanted
         self._reordered: dict[tuple[Value, Strides], Value] = {}
@@ -46,14 +53,20 @@ class Placement:
         self.places: dict[Value, Place] = {}
         self._alignments: dict[Value, int] = {}
         self._origins = {value: node.origin for node in graph.nodes for value in node.outputs}
-        self._imposed = dict(zip(graph.outputs, outs, strict=True)) if outs else {}
+        wanted: dict[int, Layout] = dict(enumerate(outs or ()))
+        for at, given in in_place.items():
+            if is_dense(graph.inputs[given].shape, inputs[given].strides):
+                wanted[at] = inputs[given]
+        self._imposed = {graph.outputs[at]: layout for at, layout in wanted.items()}
+        self._unordered = from_positions(graph.nodes)
+        self._reshapes = {n.inputs[0]: n for n in graph.nodes if isinstance(n.op, Reshaping)}
         self._computed: set[Value] = set()
         for value, layout in zip(graph.inputs, inputs, strict=True):
             self._own(value, layout)
         for node in graph.nodes:
             self._place(node)
-        wanted: Sequence[Layout | None] = outs or [None] * len(graph.outputs)
-        self.outputs = list(map(self._deliver, graph.outputs, wanted))
+        self.outputs = [self._deliver(y, wanted.get(at)) for at, y in enumerate(graph.outputs)]
+        self.replacements = {self.outputs[at]: self.inputs[given] for at, given in in_place.items()}
         self._drop_unread()
 
     def _drop_unread(self) -> None:
@@ -79,6 +92,8 @@ class Placement:
             self._run(copy_node(node.inputs[0], result, node.origin))
         elif isinstance(node.op, View):
             self._place_view(node, node.op, node.inputs[0])
+        elif node.op is WRITE:
+            self._place_write(node)
         elif orders := self._orders_wanted(node):
             self._place_as_wanted(node, orders)
         else:
@@ -91,6 +106,19 @@ class Placement:
             self._place_view(node, op, self._copy(x, node.origin))
         else:
             self.places[node.outputs[0]] = Place(place.root, view[0], place.offset + view[1])
+
+    def _place_write(self, node: Node) -> None:
+        """Its result lies as its array does, so that the two can be one."""
+        (result,), (array, *operands) = node.outputs, node.inputs
+        place = self.places[array]
+        for at, x in enumerate(operands):  # As in x[1:] = x[:-1].
+            if x in node.arrays and self.places[x].root is place.root:
+                operands[at] = self._copy(x, node.origin)
+        self._run(
+            replace(node, inputs=(array, *operands)), [memory_order(result.shape, place.strides)]
+        )
+        if result not in self._imposed:
+            self._alignments[result] = self.layout(place).alignment
 
     def _place_as_wanted(self, node: Node, orders: Mapping[Value, Sequence[int]]) -> None:
         """A copy of an input costs nothing where it joins the kernel that computes that input."""
@@ -113,9 +141,21 @@ class Placement:
         """A pointwise result follows the memory order of a full-sized input, a dense one first."""
         if rule := node.op.layout_rule:
             return rule(*(memory_order(x.shape, self.places[x].strides) for x in node.arrays))
-        shape = node.outputs[0].shape
-        strides = [self.places[x].strides for x in node.arrays if x.shape == shape]
-        return [_order_of(shape, *strides) if node.pointwise else None] * len(node.outputs)
+        shape, strides = node.outputs[0].shape, []
+        if node.pointwise:
+            full = (x for x in node.arrays if x.shape == shape and x not in self._unordered)
+            strides = [self.places[x].strides for x in full]
+        elif node.op is LOAD and None not in (axes := node.attributes["axes"]):
+            strides = [offset_of(axes, self.places[node.inputs[0]].strides, len(shape)).steps]
+        order = _order_of(shape, *strides)
+        return [order if order and self._suits_reshape(y, order) else None for y in node.outputs]
+
+    def _suits_reshape(self, value: Value, order: Sequence[int]) -> bool:
+        """If not, the kernel that computes it had better do the copy that would follow."""
+        if (reshape := self._reshapes.get(value)) is None:
+            return True
+        strides = dense_strides(value.shape, order)
+        return reshaped_strides(value.shape, strides, reshape.outputs[0].shape) is not None
 
     def _run(self, node: Node, orders: Sequence[Sequence[int] | None] | None = None) -> None:
         for value, order in zip(node.outputs, orders or self._result_orders(node), strict=True):

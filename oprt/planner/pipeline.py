@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from oprt.graph.ir import Graph
 from oprt.graph.precision import exact_values
@@ -13,7 +13,10 @@ from oprt.planner.dataflow import Dataflow
 from oprt.planner.epilogue_regions import epilogues_behind_anchors, find_anchors
 from oprt.planner.epilogues import fuse_epilogues
 from oprt.planner.fusion import Fuser
+from oprt.planner.in_place import share_memory
+from oprt.planner.index_fusion import fuse_indexing
 from oprt.planner.layouts import Placement
+from oprt.planner.reshapes import refine_reshapes
 from oprt.planner.selection import Selector
 from oprt.planner.simplify import simplifying
 from oprt.planner.steps import Step, Target
@@ -28,20 +31,23 @@ def run_passes(
     outs: Sequence[Layout] | None,
     target: Target,
     fold_constants: ConstantFolder | None,
+    in_place: Mapping[int, int],
 ) -> tuple[Placement, list[Step]]:
     claims = Claims(target)
     lowering = decomposing(claims.stays_whole, then=simplifying(claims.is_claimed))
     graph = rewritten(graph, lowering)
     if fold_constants:
         graph, inputs = fold_constants(graph)
+    donated = [graph.inputs[at] for at in in_place.values()]
     while True:
         try:
-            exact = exact_values(graph, graph.outputs if target.is_exact else ())
-            placement = Placement(graph, inputs, outs, target.layouts_wanted)
+            fused, repeated, exact = fuse_indexing(refine_reshapes(graph, lowering), donated)
+            exact = exact_values(fused, [*exact, *(fused.outputs if target.is_exact else ())])
+            placement = Placement(fused, inputs, outs, target.layouts_wanted, in_place)
             anchors = find_anchors(placement.nodes, target)
             placement.nodes = epilogues_behind_anchors(Dataflow(placement), anchors)
             flow = Dataflow(placement)
-            selector = Selector(flow, target, exact)
+            selector = Selector(flow, target, exact, repeated)
             with_epilogues = fuse_epilogues(flow, anchors, selector)
             fuser = Fuser(flow, with_epilogues)
             steps = selector.steps_for(fuser.groups(), with_epilogues, fuser.recomputed())
@@ -50,4 +56,4 @@ def run_passes(
             graph = rewritten(graph, lowering)
         else:
             claims.add_refusals_to(steps)
-            return placement, steps
+            return placement, share_memory(steps, flow, selector.copy)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,11 @@ class VetoError(Exception):
 
 
 class Plan:
-    """A call supplies addresses: the inputs', the outputs', then the arena's."""
+    """A call supplies addresses: the inputs', the outputs', then the arena's.
+
+    `in_place` gives, for each of the graph's last outputs, the input that it replaces, counted from
+    the end. Such an output has no address of its own.
+    """
 
     def __init__(
         self,
@@ -36,17 +40,20 @@ class Plan:
         outs: Sequence[Layout] | None,
         target: Target,
         fold_constants: ConstantFolder | None = None,
+        in_place: Mapping[int, int] | None = None,
     ) -> None:
-        placement, self.steps = run_passes(graph, inputs, outs, target, fold_constants)
+        in_place = in_place or {}
+        placement, self.steps = run_passes(graph, inputs, outs, target, fold_constants, in_place)
+        returned = placement.outputs[: len(placement.outputs) - len(in_place)]
         self._checks = graph.checks
         # An empty view, or an axis of one, may have any stride, and torch takes no negative one.
-        orders = [memory_order(v.shape, placement.places[v].strides) for v in placement.outputs]
+        orders = [memory_order(v.shape, placement.places[v].strides) for v in returned]
         self.outputs = [
             (value, dense_strides(value.shape, order))
-            for value, order in zip(placement.outputs, orders, strict=True)
+            for value, order in zip(returned, orders, strict=True)
         ]
 
-        delivered = [placement.places[value].root for value in placement.outputs]
+        delivered = [placement.places[value].root for value in returned]
         external = {v: at for at, v in enumerate([*placement.inputs, *delivered])}
         arena = Arena(self.steps, external)
         self.arena_bytes = arena.size

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from oprt.graph.primitives import Concatenation, copy_node
 from oprt.layout import dense_strides
 from oprt.planner import tuning
 from oprt.planner.claims import DeclinedError
-from oprt.planner.concatenation import copies_for
+from oprt.planner.concatenation import copies_for, writing_windows
 from oprt.planner.dataflow import Dataflow
 from oprt.planner.fusion import Group
 from oprt.planner.kernels import Kernels, structure_of
@@ -38,16 +38,19 @@ def named_backend(nodes: Sequence[Node]) -> str | None:
 
 
 class Selector:
-    def __init__(self, flow: Dataflow, target: Target, exact: Container[Value]) -> None:
+    def __init__(
+        self, flow: Dataflow, target: Target, exact: Container[Value], repeated: Iterable[Value]
+    ) -> None:
         self._flow, self.target, self._exact = flow, target, exact
         self._kernels = Kernels(target)
-        self._recomputed: Container[Value] = ()  # Known once the epilogues are settled.
+        self._recomputed = set(repeated)  # Fusion adds more, once the epilogues are settled.
         self.left_out: dict[Node, dict[str, str]] = {}  # Why an epilogue ended before a node.
 
     def steps_for(
-        self, groups: list[Group], settled: Mapping[Group, list[Step]], recomputed: Container[Value]
+        self, groups: list[Group], settled: Mapping[Group, list[Step]], recomputed: Iterable[Value]
     ) -> list[Step]:
-        flow, steps, self._recomputed = self._flow, list[Step](), recomputed
+        flow, steps = self._flow, list[Step]()
+        self._recomputed = self._recomputed.union(recomputed)
         # A result that each of its readers works out for itself never reaches memory.
         stored = flow.delivered | {flow.root(value) for group in groups for value in group.inputs}
         for group in groups:
@@ -56,16 +59,22 @@ class Selector:
         return steps
 
     def whole_or_singly(self, nodes: list[Node], stored: set[Value]) -> list[Step]:
-        if isinstance(nodes[0].op, Concatenation):
-            if route := self.offer(nodes, {}):
-                return route.steps
-            copies = copies_for(nodes[0], self._flow.placement.places)
-            return [step for graph, places in copies for step in self._copies(graph, places)]
         outputs = tuple(value for node in nodes for value in node.outputs if value in stored)
         graph = Graph(self._flow.inputs(nodes), tuple(nodes), outputs)
-        if len(nodes) > 1 and (route := self._offer_graph(graph, self._places(graph), {})):
+        places = self._places(graph)
+        if isinstance(nodes[-1].op, Concatenation):
+            graph, places = writing_windows(graph, places)
+        if len(nodes) > 1 and (route := self._offer_graph(graph, places, {})):
             return route.steps
-        return [step for node in nodes for step in self.alone(node).steps]
+        return [step for node in nodes for step in self._singly(node)]
+
+    def _singly(self, node: Node) -> list[Step]:
+        if not isinstance(node.op, Concatenation):
+            return self.alone(node).steps
+        if route := self.offer([node], {}):
+            return route.steps
+        copies = copies_for(node, self._flow.placement.places)
+        return [step for graph, places in copies for step in self._copies(graph, places)]
 
     def alone(self, node: Node) -> Route:
         declined: dict[str, str] = {}
@@ -174,12 +183,12 @@ class Selector:
         steps = [own := self._step(backend, self._region(graph, moved), moved)]
         for value, stand_in in dense.items():
             if value in graph.inputs:
-                steps = self._copy(value, places[value], stand_in, origin) + steps
+                steps = self.copy(value, places[value], stand_in, origin) + steps
             else:
-                steps += self._copy(value, stand_in, places[value], origin)
+                steps += self.copy(value, stand_in, places[value], origin)
         return Route(own, steps)
 
-    def _copy(self, value: Value, source: Place, target: Place, origin: Origin) -> list[Step]:
+    def copy(self, value: Value, source: Place, target: Place, origin: Origin) -> list[Step]:
         copy = Value(value.shape, value.dtype)
         graph = Graph((value,), (copy_node(value, copy, origin),), (copy,))
         return self._copies(graph, {value: source, copy: target})

@@ -46,10 +46,19 @@ def _expanded(value: Value, shape: Shape) -> Value:
     return expanded(_source(value, Broadcast), shape)
 
 
-def _reshaped(value: Value, shape: Shape) -> Value:
+def reshaped(value: Value, shape: Shape) -> Value:
     source = _source(value, Reshaping)
     result: Value = source if source.shape == shape else source.reshape(shape)
     return _expanded(value, shape) if isinstance(value, Scalar) else result
+
+
+def remapped(node: Node, inputs: Values) -> Values:
+    """It on inputs of other shapes. A pointwise formula that is then no one loop is decomposed."""
+    results = repeat(node, inputs)
+    producer = current_trace().producers.get(results[0])
+    if node.body and producer and producer.body and not producer.pointwise:
+        return inline(node.body, inputs, remapped)
+    return results
 
 
 def _pointwise(node: Node, inputs: Values) -> Values:
@@ -76,21 +85,23 @@ def _before_reshape(node: Node, inputs: Values) -> Values | None:
         if source is value or value.shape != shape or producer is None:
             continue
         only_unit_axes = [n for n in shape if n != 1] == [n for n in source.shape if n != 1]
-        is_a_layer = producer.inputs[-1].ndim == 2 and shape[-1:] == source.shape[-1:]
+        is_a_layer = [x.ndim for x in producer.inputs[-1:]] == [2] and shape[-1:] == source.shape[
+            -1:
+        ]
         fuses = producer.pointwise or isinstance(producer.op, Reduction)
         if not (fuses or (producer.op.takes_epilogue and (only_unit_axes or is_a_layer))):
             continue
         unchanged = [(), *[shape[-1:]] * (shape[-1:] == source.shape[-1:])]
         if all(x.shape == shape or x.shape in unchanged for x in inputs):
             moved = tuple(
-                x if x.shape != shape or isinstance(x, Scalar) else _reshaped(x, source.shape)
+                x if x.shape != shape or isinstance(x, Scalar) else reshaped(x, source.shape)
                 for x in inputs
             )
             if not any(x.weak and not isinstance(x, Scalar) for x in (*inputs, *moved)):
                 results = repeat(node, moved)
                 # A formula with an output that ignores those operands is no longer one loop.
                 if all(result.shape == source.shape for result in results):
-                    return tuple(_reshaped(result, shape) for result in results)
+                    return tuple(reshaped(result, shape) for result in results)
     return None
 
 
@@ -99,7 +110,7 @@ def _view(node: Node, x: Value) -> Value:
     if isinstance(scalar := _source(x, Broadcast), Scalar):
         return _expanded(scalar, shape)
     if isinstance(node.op, Broadcast | Reshaping) and _source(x, type(node.op)) is not x:
-        return (_expanded if isinstance(node.op, Broadcast) else _reshaped)(x, shape)
+        return (_expanded if isinstance(node.op, Broadcast) else reshaped)(x, shape)
     return repeat(node, (x,))[0]
 
 
@@ -112,4 +123,4 @@ def _reduction(node: Node, op: Reduction, x: Value) -> Value:
     if axes and axes == node.attributes["axis"] and node.attributes["keepdims"]:
         return repeat(node, (x,))[0]
     total = op.emit(x, axis=axes, keepdims=True) if axes else x.astype(result.dtype)
-    return _reshaped(total, result.shape)
+    return reshaped(total, result.shape)

@@ -3,7 +3,7 @@
 from oprt.backends.contract import Backend, Kernel, Region
 from oprt.backends.loop_nest import LoopNest
 from oprt.backends.numpy import scatter, sorting
-from oprt.backends.numpy.kernels import IndexingKernel, MatMulKernel
+from oprt.backends.numpy.kernels import MatMulKernel
 from oprt.backends.numpy.loops import LoopKernel
 from oprt.specs import DeviceInfo
 
@@ -17,6 +17,4 @@ class NumpyBackend(Backend):
             return kernel(region)
         if region.graph.nodes[0].builtin == "MatMul":
             return MatMulKernel(region)
-        if region.graph.nodes[0].builtin in ("Take", "ScatterAdd"):
-            return IndexingKernel(region)
         return LoopKernel(LoopNest.of(region))

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from oprt.backends.loop_nest import LoopNest
+from oprt.backends.numpy.indexing import Block, iota, load, write
 from oprt.backends.numpy.kernels import Array, ArrayKernel
 from oprt.dtypes import DType
+from oprt.graph.indexing import WRITE, Access
 from oprt.graph.ir import Node, Scalar, Value
 from oprt.graph.primitives import Pointwise, Reduction, read_as
 from oprt.layout import Shape, padded
 
 BLOCK_ELEMENTS = 1 << 14
-
-Block = tuple[slice, ...]
 
 
 def _blocks(shape: Shape, order: Sequence[int]) -> Iterator[Block]:
@@ -37,7 +37,7 @@ def _part(array: Array, block: Block) -> Array:
 
 
 class _Program:
-    """The pointwise nodes that compute some values, with each operand's type worked out."""
+    """The nodes that compute some values, with each operand's type worked out."""
 
     def __init__(self, nest: LoopNest, values: list[Value], scalars: dict[Any, Scalar]) -> None:
         def read(value: Value, dtype: DType) -> tuple[Any, DType]:
@@ -47,20 +47,26 @@ class _Program:
             return value.key, dtype
 
         self._steps = []
-        for node in nest.nodes_for(values):
-            assert isinstance(node.op, Pointwise)
-            operands = list(map(read, node.inputs, node.op.operand_dtypes(node)))
-            self._steps.append((node.op.on_host, operands, node.attributes, node.outputs[0].key))
+        for node in nest.graph.needed_for(values, [total.outputs[0] for total in nest.reductions]):
+            if isinstance(node.op, Pointwise):
+                operands = list(map(read, node.inputs, node.op.operand_dtypes(node)))
+            else:
+                operands = [read(value, value.dtype) for value in node.inputs]
+            self._steps.append((node, operands))
         self._results = [read(value, value.dtype.computed_in) for value in values]
 
-    def __call__(self, known: dict[Any, Any]) -> list[Array]:
+    def __call__(self, known: dict[Any, Any], block: Block) -> list[Array]:
         def read(key: Any, dtype: DType) -> Array:
             if known[key].dtype.itemsize == 2 and dtype is DType.float32:
                 known[key] = known[key].astype(np.float32)  # Slow, so done once.
             return np.asarray(known[key], dtype.numpy)
 
-        for function, operands, attributes, key in self._steps:
-            known[key] = function(*itertools.starmap(read, operands), **attributes)
+        for node, operands in self._steps:
+            arrays = itertools.starmap(read, operands)
+            if isinstance(node.op, Pointwise):
+                known[node.outputs[0].key] = node.op.on_host(*arrays, **node.attributes)
+            else:
+                known[node.outputs[0].key] = (load if operands else iota)(node, block, *arrays)
         return list(itertools.starmap(read, self._results))
 
 
@@ -69,7 +75,9 @@ class LoopKernel(ArrayKernel):
         super().__init__(nest.region)
         self._nest = nest
         scalars: dict[Any, Scalar] = {}
-        self._sweeps = [_Program(nest, sweep.values, scalars) for sweep in nest.sweeps]
+        self._write = next((node for node in nest.accesses.values() if node.op is WRITE), None)
+        indices = Access.indices(self._write) if self._write else ()
+        self._sweeps = [_Program(nest, [*sweep.values, *indices], scalars) for sweep in nest.sweeps]
         self._finals = [
             (stores, _Program(nest, [store.value for store in stores], scalars))
             for stores in (nest.final_stores, nest.crossing_stores)
@@ -79,14 +87,17 @@ class LoopKernel(ArrayKernel):
 
     def compute(self, arrays: dict[Value, Array], scalars: Sequence[Any]) -> None:
         nest, rank = self._nest, len(self._nest.shape)
-        numbers = {scalar.key: number for scalar, number in zip(self.scalars, scalars, strict=True)}
+        whole = {scalar.key: number for scalar, number in zip(self.scalars, scalars, strict=True)}
+        whole |= {value.key: arrays.pop(value) for value in nest.indexed_arrays}
         arrays = {
-            value: array.reshape(padded(array.shape, rank)) for value, array in arrays.items()
+            value: array if value in nest.accesses else array.reshape(padded(array.shape, rank))
+            for value, array in arrays.items()
         }
-        sources = {value: arrays[value] for value in nest.graph.inputs}
+        sources = {value: arrays[value] for value in nest.graph.inputs if value in arrays}
 
         def run(program: _Program, block: Block) -> list[Array]:
-            return program(numbers | {v.key: _part(array, block) for v, array in sources.items()})
+            parts = {value.key: _part(array, block) for value, array in sources.items()}
+            return program(whole | parts, block)
 
         for sweep, program in zip(nest.sweeps, self._sweeps, strict=True):
             totals = [_Total(node) for node in sweep.reductions]
@@ -96,8 +107,12 @@ class LoopKernel(ArrayKernel):
                     total.add(terms, block)
                 if len(sweep.stores) > 1:  # In place, one store could change another's source.
                     results = [result.copy() for result in results]
-                for store, result in zip(sweep.stores, results[len(totals) :], strict=True):
-                    _part(arrays[store.output], block)[...] = result
+                indices = results[len(sweep.values) :]
+                for (output, _), result in zip(sweep.stores, results[len(totals) :], strict=False):
+                    if self._write and output in nest.accesses:
+                        write(self._write, block, arrays[output], result, *indices)
+                    else:
+                        _part(arrays[output], block)[...] = result
             sources |= {total.node.outputs[0]: total.array for total in totals}
         for stores, program in self._finals:
             for block in _blocks(stores[0].output.shape, nest.order):

@@ -3,7 +3,6 @@
 from oprt.backends.contract import Backend, Kernel, Region
 from oprt.backends.loop_nest import LoopNest
 from oprt.backends.nvrtc import concat, scan, scatter, sorting
-from oprt.backends.nvrtc.indexing import indexing_kernel
 from oprt.backends.nvrtc.matmul import matmul_kernel
 from oprt.backends.nvrtc.pointwise import pointwise_kernel
 from oprt.backends.nvrtc.reduce import reduction_kernel
@@ -22,8 +21,6 @@ class NvrtcBackend(Backend):
         kernels = concat.KERNELS | scan.KERNELS | scatter.KERNELS | sorting.KERNELS
         if kernel := kernels.get(region.graph.nodes[0].builtin or ""):
             return kernel(region, device)
-        if region.graph.nodes[0].builtin in ("Take", "ScatterAdd"):
-            return indexing_kernel(region, device)
         if region.graph.nodes[0].builtin == "MatMul":
             return matmul_kernel(region, device)
         nest = LoopNest.of(region)

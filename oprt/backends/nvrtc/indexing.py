@@ -1,61 +1,151 @@
-"""The kernels for Gather and its gradient."""
+"""The C++ that holds a thread's share of an iota, a load or a write. See indexing.cuh."""
 
-from oprt.backends.contract import Region
-from oprt.backends.nvrtc.source import (
-    FOLLOW,
-    MAX_GRID,
-    GeneratedKernel,
-    Launch,
-    ceil_div,
-    power_of_two_from,
-    should_launch_dependent,
-)
-from oprt.errors import Unsupported
-from oprt.layout import alignment_of, dense_strides, same_strides
-from oprt.specs import DeviceInfo
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
-THREADS = 128
-SOURCE = """#include "indexing.cuh"
-using namespace oprt;
-
-extern "C" __global__ void oprt_{name}(
-    const {element}* source, const {index}* indices, {element}* result, int64*,
-    int64 batch, int64 before, int64 size, int64 after, int64 count, int64 is_dependent) {{
-  {follow}
-  {call}(source, indices, result, {{batch, before, size, after, count}});
-}}
-"""
+from oprt.backends.loop_nest import Site
+from oprt.backends.nvrtc.expressions import literal
+from oprt.backends.nvrtc.source import Source, braced, indented
+from oprt.graph.indexing import LOAD, Access
+from oprt.graph.ir import Node, Value
+from oprt.layout import Axis
 
 
-def indexing_kernel(region: Region, device: DeviceInfo) -> GeneratedKernel:
-    (node,) = region.graph.nodes
-    (source, indices), (result,) = node.inputs, node.outputs
-    layouts = region.layouts
-    awkward = [
-        v for v in layouts if not same_strides(v.shape, layouts[v].strides, dense_strides(v.shape))
-    ]
-    if awkward:
-        raise Unsupported("it indexes only row-major arrays", unless_dense=awkward)
+class Loops(NamedTuple):
+    """A `Space` that the kernel has declared."""
 
-    batch, before, size, after = (source if node.builtin == "Take" else result).shape
-    count, itemsize = indices.shape[1], source.dtype.itemsize
-    if node.builtin == "Take":
-        chunk = alignment_of(after * itemsize, layouts[source].alignment, layouts[result].alignment)
-        after = after * itemsize // chunk
-        # Bytes of all ones are NaN in every floating type.
-        element, call = f"Access<{chunk}>::Type", f"take<{0xFF * source.dtype.is_floating}>"
-        across, rows = min(power_of_two_from(ceil_div(after, 2)), THREADS), batch * before * count
-    else:
-        depth = min(power_of_two_from(ceil_div(after, 32)), 32)
-        element, call = source.dtype, f"scatter_add<{depth}>"
-        across, rows = 32, batch * before * size * ceil_div(after, 32 * depth)
-    text = SOURCE.format(
-        name=node.builtin, element=element, index=indices.dtype, follow=FOLLOW, call=call
-    )
-    down = THREADS // across
-    blocks = ceil_div(rows, down)
-    layers = ceil_div(blocks, MAX_GRID[0])
-    launch = Launch(f"oprt_{node.builtin}", (ceil_div(blocks, layers), layers), (across, down))
-    is_dependent = should_launch_dependent(launch, [result], device)
-    numbers = batch, before, size, after, count, is_dependent
-    return GeneratedKernel(text, device, [launch], 3, numbers, is_dependent=is_dependent)
+    name: str
+    axes: Sequence[Axis]
+
+
+class Indexer:
+    """For threads that walk `space`, each from its own point of `outer`, if there is one.
+
+    A pack runs along the loop `inner`, and only if it `straddles` on into the next row.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        space: Loops,
+        outer: Loops | None = None,
+        inner: Axis | None = None,
+        straddles: bool = False,
+    ) -> None:
+        self._source, self._nest = source, source.nest
+        self._space, self._outer, self._straddles = space, outer, straddles
+        self._inner = inner or space.axes[-1]
+        self._locators: dict[Value, str] = {}
+        self._declarations: list[str] = []
+
+    def take_declarations(self) -> list[str]:
+        """What must come ahead of the holders since the last call."""
+        lines, self._declarations = self._declarations, []
+        return lines
+
+    def holder(self, value: Value, width: int, depth: int, row: str = "0") -> tuple[str, str]:
+        """Its type and its initializer. `row` is the thread's point of the outer space."""
+        nest, source = self._nest, self._source
+        if not (self._straddles or nest.varies_along(value, self._inner)):
+            width = 1
+        straddles = str(self._straddles).lower()
+        if (node := nest.accesses.get(value)) is None:
+            kind = f"{value.dtype}, {len(self._space.axes)}, {width}, {depth}, {straddles}"
+            strides = source.strides(self._space.name, self._space.axes, value)
+            fields = self.base(value, row), strides, self._step(value)
+            return f"Positions<{kind}, {self._multiple(value, width)}>", braced(*fields)
+        locator = self._locator(value)
+        indices = nest.inputs_for(list(Access.indices(node)))
+        is_run = not any(nest.varies_along(index, self._inner) for index in indices)
+        settings = f"{straddles}, {str(is_run).lower()}, decltype({locator})"
+        located = braced(self._array(value), locator, row)
+        if node.op is LOAD:
+            kind = f"Gathered<{value.dtype}, {width}, {depth}, {settings}>"
+            return kind, braced(located, _missing(node))
+        return f"Scattered<{value.dtype}, {width}, {settings}>", braced(located)
+
+    def base(self, value: Value, row: str) -> str:
+        """What moves its holder to another point of the outer space."""
+        if value in self._nest.accesses:
+            return row
+        return " + ".join([self._source.start(value), *self._offset(value, self._outer, row)])
+
+    def _multiple(self, iota: Value, width: int) -> int:
+        at, loops = self._nest.place[iota], [*self._space.axes, *(self._outer or ("", ()))[1]]
+        steps = [loop.strides[at] for loop in loops if loop is not self._inner]
+        if self._straddles or self._inner.strides[at] != 1:
+            return 1
+        return width if math.gcd(self._nest.function(iota).start, *steps) % width == 0 else 1
+
+    def _array(self, value: Value) -> str:
+        node = self._nest.accesses[value]
+        return self._source.pointer(node.inputs[0] if node.op is LOAD else value)
+
+    def _step(self, site: Site) -> str:
+        at = self._nest.place[site]
+        step = self._inner.strides[at]
+        return (
+            str(step)
+            if step in (0, 1)
+            else self._source.number(f"p{at}_{self._space.name}_step", step)
+        )
+
+    def _offset(self, site: Site, loops: Loops | None, point: str) -> list[str]:
+        at = self._nest.place[site]
+        if loops is None or not any(axis.strides[at] for axis in loops.axes):
+            return []
+        is_plain = loops.axes[-1].strides[at] in (0, 1)
+        strides = self._source.strides(loops.name, loops.axes, site, fix_inner=is_plain)
+        index = self._source.index_type
+        return [
+            f"Strides<{len(loops.axes)}>{braced(strides)}.offset({loops.name}, {index}({point}))"
+        ]
+
+    def _position(self, site: Site) -> str:
+        """Inside a locator."""
+        index = self._source.index_type
+        terms = [f"{index}({self._source.start(site)})"]
+        terms += self._offset(site, self._outer, "row") + self._offset(site, self._space, "at")
+        if (step := self._step(site)) != "0":
+            terms.append(f"lane * {index}({step})")
+        return " + ".join(terms)
+
+    def _element(self, value: Value) -> str:
+        """Inside a locator, which reads its indices one at a time."""
+        if node := self._nest.accesses.get(value):
+            spot = f"{self._locator(value)}(row, at, lane)"
+            return f"fetch({self._array(value)}, {spot}, {_missing(node)})"
+        if value in self._nest.iotas:
+            return self._position(value)
+        return f"widen({self._source.pointer(value)}[{self._position(value)}])"
+
+    def _locator(self, value: Value) -> str:
+        if value in self._locators:
+            return self._locators[value]
+        nest, source, index = self._nest, self._source, self._source.index_type
+        node, at = nest.accesses[value], nest.place[value]
+        indices = list(Access.indices(node))
+        names = {x: source.element(x) for x in nest.inputs_for(indices)}
+        body = [f"const {x.dtype.computed_in} {names[x]} = {self._element(x)};" for x in names]
+        body += source.expressions.statements(nest.nodes_for(indices), names)
+        spot = [f"return Spot<{index}>{braced(self._position(value))}"]
+        for guard in nest.guards(value):
+            size = source.number(f"p{nest.place[guard]}_size", guard.size)
+            spot.append(f"    .within({self._position(guard)}, {size})")
+        for number, (x, (size, stride)) in enumerate(
+            zip(indices, nest.indexed(value), strict=True)
+        ):
+            sizes = source.number(f"p{at}_size{number}", size)
+            strides = source.number(f"p{at}_jump{number}", stride)
+            spot.append(
+                f"    .indexed({source.expressions.read(x, x.dtype, names)}, {sizes}, {strides})"
+            )
+        name = self._locators[value] = f"locate{at}_in_{self._space.name}"
+        head = f"const auto {name} = [&](int64 row, {index} at, int lane) INLINE_LAMBDA {{"
+        self._declarations += [head, *indented([*body, "\n".join(spot) + ";"]), "};"]
+        return name
+
+
+def _missing(load: Node) -> str:
+    return literal(math.nan if load.attributes["or_nan"] else 0, load.outputs[0].dtype.computed_in)

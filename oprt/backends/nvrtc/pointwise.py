@@ -3,6 +3,7 @@
 import math
 
 from oprt.backends.loop_nest import LoopNest
+from oprt.backends.nvrtc.indexing import Indexer, Loops
 from oprt.backends.nvrtc.source import (
     FOLLOW,
     GeneratedKernel,
@@ -24,27 +25,34 @@ THREADS = 128
 def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
     """The source depends on how the operands lie and broadcast, but not on their sizes."""
     source, count = Source(nest, "pointwise.cuh"), math.prod(nest.shape)
-    width = pack_width(nest.operands)
-    steps = {value: _flat_step(nest, value, width) for value in nest.operands}
+    formula, operands = source.formula("formula", nest.sweeps[0], {})
+    loops = nest.loops(range(len(nest.shape)), rank=2)
+    width = pack_width(nest, operands, loops[-1])
+    steps = {value: _flat_step(nest, value, width) for value in operands}
     # 16-bit data takes twice the arithmetic for each byte, which a second load in flight hides.
     # Strided operands take many instructions to compile, so several of them do without.
     depth = 2 if width == 8 and list(steps.values()).count(None) < 2 else 1
-    if None in steps.values():
-        loops, index = nest.loops(range(len(nest.shape)), rank=2), source.index_type
-    else:
+    index, straddles = source.index_type, loops[-1].size % width != 0 and loops[-2].size > 1
+    if None not in steps.values():
         loops, index = [Axis(count, ())], DType.int64
 
-    formula, operands = source.formula("formula", nest.sweeps[0], {})
-    holders = []
-    for value in operands:
-        if (step := steps[value]) is None:
-            place = braced(source.pointer(value), source.strides("stride", loops, value))
-            holder = "Strided" + source.holder(value, len(loops), width, depth)
-            holders.append(holder + braced(place))
+    indexer, holders = Indexer(source, Loops("space", loops), straddles=straddles), []
+    for value, step in steps.items():
+        if step is not None:
+            holders.append(_flat_holder(source, value, step, width, depth))
+        elif value in nest.iotas or value in nest.accesses:
+            holders.append("".join(indexer.holder(value, width, depth)))
         else:
-            place = braced(source.pointer(value), braced(str(step)))
-            holders.append(source.holder(value, 0, width if step else 1, depth) + place)
-    body = [FOLLOW, source.space("space", loops, index), *formula]
+            place = braced(source.pointer(value), source.strides("space", loops, value))
+            if nest.varies_along(value, loops[-1]) or nest.is_output(value):
+                kind = "Strided" + source.holder(value, len(loops), width, depth)
+            elif straddles:
+                kind = "Repeated" + source.holder(value, len(loops), width, depth)
+            else:
+                holders.append(source.holder(value, len(loops), 1, depth) + place)
+                continue
+            holders.append(kind + braced(place))
+    body = [FOLLOW, source.space("space", loops, index), *indexer.take_declarations(), *formula]
     body += call(f"map<{THREADS}, {width}, {depth}>(space, formula", holders)
     entry = source.add_entry("map", f"__launch_bounds__({THREADS})", body)
     blocks = ceil_div(count, THREADS * width * depth)
@@ -53,8 +61,22 @@ def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
 
 def _flat_step(nest: LoopNest, value: Value, width: int) -> int | None:
     """1 for an aligned operand in the space's own order, 0 for a single number, or else None."""
+    if value in nest.accesses:
+        return None
     if value.shape != nest.shape:
         return 0 if value.shape in ((), (1,)) else None
-    strides, alignment = nest.region.layouts[value]
+    start, strides = nest.function(value)
+    if value in nest.iotas:
+        is_aligned = start % width == 0
+    else:
+        is_aligned = nest.region.layouts[value].alignment >= width * value.dtype.itemsize
     in_order = same_strides(nest.shape, strides, dense_strides(nest.shape, nest.order))
-    return 1 if in_order and alignment >= width * value.dtype.itemsize else None
+    return 1 if in_order and is_aligned else None
+
+
+def _flat_holder(source: Source, value: Value, step: int, width: int, depth: int) -> str:
+    width, strides = width if step else 1, braced(str(step))
+    if value in source.nest.iotas:
+        kind = f"Positions<{value.dtype}, 0, {width}, {depth}, false, {width}>"
+        return kind + braced(source.start(value), strides, str(step))
+    return source.holder(value, 0, width, depth) + braced(source.pointer(value), strides)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from oprt.backends.loop_nest import LoopNest, Store, Sweep
 from oprt.backends.nvrtc.expressions import literal
+from oprt.backends.nvrtc.indexing import Indexer, Loops
 from oprt.backends.nvrtc.source import (
     FOLLOW,
     GeneratedKernel,
@@ -41,6 +42,9 @@ class _Writer:
         self.direct = [node for node in nest.reductions if node not in nest.crossing]
         self.over = "reduced" if nest.crossing else "kept"  # The space that the parts lie over.
         self.parts = walk.grid[0] // walk.blocks if nest.crossing else walk.grid[1]
+        self.packs_along = (walk.reduced if walk.kind == "Rows" else walk.kept)[-1]
+        spaces = Loops("reduced", walk.reduced), Loops("kept", walk.kept)
+        self.indexer = Indexer(self.source, *spaces, self.packs_along)
 
     def kernel(self, device: DeviceInfo) -> GeneratedKernel:
         body = self._turns() if self.walk.takes_turns else self._one_turn()
@@ -92,7 +96,7 @@ class _Writer:
         nest, held = self.nest, self.walk.held
         lanes = str(self.walk.depth * self.walk.width)
         before = self._opening(self.walk, "kept", "reduced")
-        inputs = [value for value in nest.swept_operands if value in nest.graph.inputs]
+        inputs = nest.swept_inputs
         vectors = [value for value in inputs if value not in held]  # The same for every row.
         before += [*self._holders(held, "next"), *self._read(held, "next")]
         before += [*self._holders(vectors), *self._read(vectors), "walk.begin();"]
@@ -133,7 +137,7 @@ class _Writer:
             arguments = ", ".join([f"sweep{number}", *map(self._name, operands)])
             if self.walk.is_one_batch:
                 late = [v for v in self.nest.inputs_for(sweep.values) if v not in self.walk.held]
-                late = [] if self.walk.takes_turns else late
+                late = [v for v in late if v in self.nest.iotas or not self.walk.takes_turns]
                 lines += [*self._read(late), f"walk.batch.apply({arguments});"]
             else:
                 lines.append(f"walk.sweep({arguments});")
@@ -178,19 +182,27 @@ class _Writer:
             return []
         source = self.source
         formula, operands = source.formula("finish", Sweep([], stores), self.totals)
+        indexer = Indexer(source, Loops(space, loops))
         holders = [
-            source.holder(value, len(loops), 1, 1)
+            "".join(indexer.holder(value, 1, 1))
+            if value in self.nest.leaves
+            else source.holder(value, len(loops), 1, 1)
             + braced(source.pointer(value), source.strides(space, loops, value))
             for value in operands
         ]
-        return formula + call(f"map_point({space}, walk.answers_for, finish", holders)
+        finish = call(f"map_point({space}, walk.answers_for, finish", holders)
+        return [*indexer.take_declarations(), *formula, *finish]
 
     def _holders(self, operands: Iterable[Value], prefix: str = "a") -> list[str]:
         source, walk, lines = self.source, self.walk, []
         for value in operands:
+            if value in self.nest.leaves:
+                kind, fields = self.indexer.holder(value, walk.width, walk.depth, "walk.loads_at")
+                lines += self.indexer.take_declarations()
+                lines.append(f"{kind} {self._name(value, prefix)}{fields};")
+                continue
             at = self.nest.place[value]
-            packs_along = walk.reduced if walk.kind == "Rows" else walk.kept
-            width = walk.width if packs_along[-1].strides[at] else 1
+            width = walk.width if self.packs_along.strides[at] else 1
             is_plain = walk.reduced[-1].strides[at] in (0, 1)
             strides = source.strides("reduced", walk.reduced, value, fix_inner=is_plain)
             holder = source.holder(value, len(walk.reduced), width, walk.depth)
@@ -199,6 +211,8 @@ class _Writer:
         return lines
 
     def _base(self, value: Value, walker: str = "walk") -> str:
+        if value in self.nest.leaves:
+            return self.indexer.base(value, f"{walker}.loads_at")
         kept = self.walk.kept
         strides = f"Strides<{len(kept)}>{braced(self.source.strides('kept', kept, value))}"
         base = f"{self.source.pointer(value)} + {strides}.offset(kept, {walker}.loads_at)"

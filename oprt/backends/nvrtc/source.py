@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from oprt.backends.contract import Kernel
-from oprt.backends.loop_nest import LoopNest, Sweep
+from oprt.backends.loop_nest import LoopNest, Site, Sweep
 from oprt.backends.nvrtc.expressions import Expressions
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
@@ -114,9 +114,14 @@ class Source:
 
     @functools.cached_property
     def index_type(self) -> DType:
-        layouts = self.nest.region.layouts
-        ends = [abs(end) for v in self.nest.operands for end in extent(v.shape, layouts[v].strides)]
-        return DType.int32 if max(math.prod(self.nest.shape), *ends) < _INT32_REACH else DType.int64
+        nest, layouts = self.nest, self.nest.region.layouts
+        ends = [end for v in nest.operands for end in extent(v.shape, layouts[v].strides)]
+        ends += [size for v in nest.indexed_arrays for size in v.shape]
+        for site in nest.place if nest.iotas or nest.accesses else ():
+            reach = nest.function(site).reach(nest.shape)
+            ends += [reach.start, reach.stop]
+        is_small = max(math.prod(nest.shape), *map(abs, ends)) < _INT32_REACH
+        return DType.int32 if is_small else DType.int64
 
     def space(self, name: str, loops: Sequence[Axis], index: DType) -> str:
         """Declare the `Space` that walks `loops`."""
@@ -129,7 +134,7 @@ class Source:
         return f"const Space<{index}, {len(loops)}> {name}{braced(count, braced(*divisors))};"
 
     def strides(
-        self, name: str, loops: Sequence[Axis], operand: Value, *, fix_inner: bool = False
+        self, name: str, loops: Sequence[Axis], operand: Site, *, fix_inner: bool = False
     ) -> str:
         """An operand's strides along `loops`. A fixed inner stride is written as a constant."""
         at = self.nest.place[operand]
@@ -138,6 +143,12 @@ class Source:
             self.number(f"p{at}_{name}{axis}", loop.strides[at]) for axis, loop in enumerate(free)
         ]
         return braced(*names, *[str(loops[-1].strides[at])] * fix_inner)
+
+    def start(self, site: Site) -> str:
+        """Its value, or its offset, at the first point."""
+        at, nest = self.nest.place[site], self.nest
+        is_plain = at < len(nest.operands) and site not in nest.accesses
+        return "0" if is_plain else self.number(f"p{at}_start", nest.function(site).start)
 
     def formula(
         self, name: str, sweep: Sweep, known: dict[Value, str]
@@ -173,13 +184,12 @@ class Source:
 
     def holder(self, operand: Value, rank: int, width: int, depth: int) -> str:
         """The type that holds a thread's share of an operand."""
-        if self.nest.place[operand] < len(self.nest.graph.inputs):
-            return f"Input<{operand.dtype}, {rank}, {width}, {depth}>"
-        return f"Output<{operand.dtype}, {rank}, {width}>"
+        if self.nest.is_output(operand):
+            return f"Output<{operand.dtype}, {rank}, {width}>"
+        return f"Input<{operand.dtype}, {rank}, {width}, {depth}>"
 
     def element(self, operand: Value) -> str:
-        at = self.nest.place[operand]
-        return f"x{at}" if at < len(self.nest.graph.inputs) else f"y{at}"
+        return f"{'y' if self.nest.is_output(operand) else 'x'}{self.nest.place[operand]}"
 
     def pointer(self, operand: Value) -> str:
         return f"p{self.nest.place[operand]}"
@@ -192,7 +202,12 @@ class Source:
     def kernel(
         self, device: DeviceInfo, *launches: Launch, workspace_bytes: int = 0
     ) -> GeneratedKernel:
-        is_dependent = should_launch_dependent(launches[0], self.nest.operands, device)
+        nest = self.nest
+        moved = [
+            v for v in nest.operands if v not in nest.indexed_arrays and v not in nest.accesses
+        ]
+        moved += [Value(node.attributes["shape"], v.dtype) for v, node in nest.accesses.items()]
+        is_dependent = should_launch_dependent(launches[0], moved, device)
         self.number("is_dependent", is_dependent)
         scalars = [scalar for _, scalar in self.expressions.scalars]
         numbers, operands = tuple(self.numbers.values()), len(self.nest.operands)
@@ -226,9 +241,12 @@ class Source:
         return "\n".join(lines) + "\n"
 
 
-def pack_width(operands: Iterable[Value]) -> int:
-    """How many elements make a 16-byte access of the widest operand."""
-    return FULL_ALIGNMENT // max(value.dtype.itemsize for value in operands)
+def pack_width(nest: LoopNest, operands: Iterable[Value], loop: Axis) -> int:
+    """How many elements along the loop make a 16-byte access of the widest operand."""
+    in_memory = [value for value in operands if value not in nest.iotas]
+    moving = [value for value in in_memory if nest.varies_along(value, loop)]
+    sizes = (value.dtype.itemsize for value in moving or in_memory or nest.operands)
+    return FULL_ALIGNMENT // max(sizes)
 
 
 class GeneratedKernel(Kernel):

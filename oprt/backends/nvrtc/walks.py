@@ -71,6 +71,8 @@ def choose_walk(nest: LoopNest, device: DeviceInfo) -> Walk:
 
 def _can_pack(nest: LoopNest, operand: Value, loops: Sequence[Axis], width: int) -> bool:
     """Whether `width` elements along the last of `loops` are one aligned access, or one element."""
+    if operand in nest.leaves:  # A load finds out as it runs.
+        return True
     at = nest.place[operand]
     *outer, inner = (loop.strides[at] for loop in loops)
     aligned = nest.region.layouts[operand].alignment >= width * operand.dtype.itemsize
@@ -79,7 +81,7 @@ def _can_pack(nest: LoopNest, operand: Value, loops: Sequence[Axis], width: int)
 
 def _widest_pack(nest: LoopNest, loops: list[Axis]) -> int:
     operands = nest.swept_operands
-    width = pack_width(operands or nest.operands)
+    width = pack_width(nest, operands, loops[-1])
     while width > 1 and (
         loops[-1].size % width or not all(_can_pack(nest, v, loops, width) for v in operands)
     ):
@@ -97,7 +99,7 @@ def _row_walk(
 
 def _rows(nest: LoopNest, kept: list[Axis], reduced: list[Axis]) -> Walk:
     width = _widest_pack(nest, kept + reduced)
-    depth = DEPTH if width == pack_width(nest.swept_operands or nest.operands) else 2 * DEPTH
+    depth = DEPTH if width == pack_width(nest, nest.swept_operands, reduced[-1]) else 2 * DEPTH
     threads = min(power_of_two_from(ceil_div(_count(reduced), width * depth)), THREADS)
     walk = _row_walk(kept, reduced, threads, width, depth)
     return replace(walk, sets_team_at_launch=1 < threads < WARP)
@@ -105,13 +107,13 @@ def _rows(nest: LoopNest, kept: list[Axis], reduced: list[Axis]) -> Walk:
 
 def _differs_by_row(nest: LoopNest, operand: Value, kept: list[Axis]) -> bool:
     """A single row has no strides to tell by, and should get the kernel that several do."""
-    return operand.shape == nest.shape or any(loop.strides[nest.place[operand]] for loop in kept)
+    return operand.shape == nest.shape or any(nest.varies_along(operand, loop) for loop in kept)
 
 
 def _held_rows(nest: LoopNest, kept: list[Axis], reduced: list[Axis], device: DeviceInfo) -> Walk:
     """Each row is read once, into the registers of as many threads as that takes."""
     width, length = _widest_pack(nest, kept + reduced), _count(reduced)
-    inputs = [value for value in nest.swept_operands if value in nest.graph.inputs]
+    inputs = nest.swept_inputs
     held = [v for v in inputs if _differs_by_row(nest, v, kept)]
     # Up to a warp, narrow packs get a larger team, which uses more of each sector that it touches.
     small_share = max(DEPTH * width, SHARES[0])

@@ -1,64 +1,129 @@
-// Taking rows of a table by index, and adding rows into one. All arrays are dense: the table is
-// [batch, before, size, after], the indices [batch, count], and the rows [batch, before, count, after].
+// Operands that index arithmetic gives: positions, and arrays that are reached through them.
 #pragma once
-#include "elements.cuh"
+#include "operands.cuh"
 
 namespace oprt {
 
-// The grid's y axis takes the blocks that its x axis has no room for.
-INLINE int64 row_of_threads() {
-  return (int64(blockIdx.y) * gridDim.x + blockIdx.x) * blockDim.y + threadIdx.y;
-}
+// An iota. Each pack's first position is known to be a multiple of `Multiple`, which lets the
+// compiler share work between lanes. A pack that `Straddles` may run on into the next row.
+template <class T, int Rank, int Width, int Depth, bool Straddles, int Multiple> struct Positions {
+  int64 base;
+  Strides<Rank> strides;
+  int64 step;  // From lane to lane.
+  T values[Depth][Width];
 
-struct Table {
-  int64 batch, before, size, after, count;
+  template <class Space> INLINE void read(int depth, const Space& space, typename Space::Index at) {
+    const T first = (T(base) + T(strides.offset(space, at))) & -Multiple;
+#pragma unroll
+    for (int lane = 0; lane < Width; ++lane) values[depth][lane] = first + lane * T(step);
+    if constexpr (Straddles) {
+      if (space.left_in_row(at) >= Width) return;
+#pragma unroll
+      for (int lane = 1; lane < Width; ++lane)
+        values[depth][lane] = T(base) + T(strides.offset(space, at + lane));
+    }
+  }
+  INLINE T lane(int depth, int lane) const { return values[depth][lane % Width]; }
+  template <class Space> INLINE void write(const Space&, typename Space::Index) {}
+  INLINE Positions<T, Rank, 1, 1, false, 1> singly() const { return {base, strides, step}; }
+};
 
-  // The row that an index names, or a negative number if it names none.
-  template <class Index> INLINE int64 row(const Index* indices, int64 plane, int64 at) const {
-    const int64 index = indices[(batch > 1 ? plane / before : 0) * count + at];
-    return index < 0 ? index + size : index < size ? index : -1;
+// An element's offset, and two bits for each axis: whether it lies before it, or past it.
+template <class Index> struct Spot {
+  Index offset;
+  uint32 outside = 0;
+
+  template <class T> INLINE Spot within(T position, int64 size) const {
+    return {offset, outside << 2 | uint32(position < 0) << 1 | uint32(position >= T(size))};
+  }
+  template <class T> INLINE Spot indexed(T index, int64 size, int64 stride) const {
+    using Wide = decltype(index + offset);
+    const Wide position = index < 0 ? Wide(index) + Wide(size) : Wide(index);
+    return Spot{Index(offset + uint64(position) * stride), outside}.within(position, size);
   }
 };
 
-// `Chunk` is as many bytes as one access can move, and `after` counts those. A block's x axis runs
-// along a row. A missing row is filled with the byte `Fill`.
-template <int Fill, class Chunk, class Index>
-INLINE void take(const Chunk* source, const Index* indices, Chunk* rows, Table table) {
-  const int64 target = row_of_threads();
-  const int64 planes = table.batch * table.before;
-  if (target >= planes * table.count) return;
-  const int64 plane = planes > 1 ? target / table.count : 0;
-  const int64 row = table.row(indices, plane, target - plane * table.count);
-  Chunk missing;
-  memset(&missing, Fill, sizeof missing);
-  for (int64 at = threadIdx.x; at < table.after; at += blockDim.x)
-    rows[target * table.after + at] = row < 0 ? missing : source[(plane * table.size + row) * table.after + at];
+template <class T, class Index>
+INLINE Computed<T> fetch(const T* array, Spot<Index> spot, Computed<T> missing) {
+  return spot.outside ? missing : widen(array[spot.offset]);
 }
 
-// A warp owns `Depth` * 32 elements of one row of the table, and searches all the indices for that
-// row. Atomic additions would need no search, but would add in another order each time.
-template <int Depth, class T, class Index>
-INLINE void scatter_add(const T* rows, const Index* indices, T* sums, Table table) {
-  const int64 pieces = (table.after + 32 * Depth - 1) / (32 * Depth);
-  const int64 warp = row_of_threads(), target = warp / pieces;
-  if (target >= table.batch * table.before * table.size) return;
-  const int64 plane = target / table.size, row = target % table.size;
-  const int64 first = warp % pieces * (32 * Depth) + threadIdx.x;
+// `locate(base, at, lane)` gives the Spot that is `lane` places along the row from a point. In a
+// `Run`, the indices that are read from memory are the same for a whole row, so the first and the
+// last lane of a pack tell where the others lie.
+template <class T, int Width, bool Straddles, bool Run, class Locate> struct Located {
+  T* array;
+  Locate locate;
+  int64 base;
 
-  Computed<T> totals[Depth] = {};
-  for (int64 start = 0; start < table.count; start += 32) {
-    const int64 at = start + threadIdx.x;
-    uint32 matches = __ballot_sync(~0u, at < table.count && table.row(indices, plane, at) == row);
-    for (; matches; matches &= matches - 1) {
-      const T* match = rows + (plane * table.count + start + __ffs(matches) - 1) * table.after;
+  // Calls whole(address) if the pack is one access, or else each(lane, address, is inside).
+  template <class Space, class Whole, class Each>
+  INLINE bool visit(const Space& space, typename Space::Index at, Whole whole, Each each) const {
+    if constexpr (Run && Width > 1) {
+      const auto first = locate(base, at, 0), last = locate(base, at, Width - 1);
+      const bool is_in_one_row = !Straddles || space.left_in_row(at) >= Width;
+      if (is_in_one_row && !(first.outside | last.outside)) {
+        T* const start = array + first.offset;
+        const auto step = locate(base, at, 1).offset - first.offset;
+        if (sizeof(T) * Width <= 16 && step == 1 && is_aligned<Width>(start)) return whole(start), true;
 #pragma unroll
-      for (int depth = 0; depth < Depth; ++depth)
-        if (first + 32 * depth < table.after) totals[depth] += widen(match[first + 32 * depth]);
+        for (int lane = 0; lane < Width; ++lane) each(lane, start + lane * step, true);
+        return false;
+      }
+      if (is_in_one_row && first.outside & last.outside) {
+#pragma unroll
+        for (int lane = 0; lane < Width; ++lane) each(lane, array, false);
+        return false;
+      }
     }
-  }
 #pragma unroll
-  for (int depth = 0; depth < Depth; ++depth)
-    if (first + 32 * depth < table.after) sums[target * table.after + first + 32 * depth] = narrow<T>(totals[depth]);
-}
+    for (int lane = 0; lane < Width; ++lane) {
+      const auto spot = Straddles ? locate(base, at + lane, 0) : locate(base, at, lane);
+      each(lane, array + spot.offset, !spot.outside);
+    }
+    return false;
+  }
+};
+
+template <class T, int Width, int Depth, bool Straddles, bool Run, class Locate>
+struct Gathered : Located<const T, Width, Straddles, Run, Locate> {
+  Computed<T> missing;
+  Pack<T, Width> packs[Depth];
+
+  template <class Space> INLINE void read(int depth, const Space& space, typename Space::Index at) {
+    T elements[Width];
+    const auto whole = [&](const T* start) INLINE_LAMBDA {
+      if constexpr (sizeof(T) * Width <= 16) packs[depth] = load<Pack<T, Width>>(start);
+    };
+    const auto each = [&](int lane, const T* element, bool is_inside) INLINE_LAMBDA {
+      elements[lane] = narrow<T>(missing);
+      if (is_inside) elements[lane] = *element;
+    };
+    if (!this->visit(space, at, whole, each)) packs[depth].assemble(elements);
+  }
+  INLINE Computed<T> lane(int depth, int lane) const { return packs[depth][lane % Width]; }
+  template <class Space> INLINE void write(const Space&, typename Space::Index) {}
+  INLINE Gathered<T, 1, 1, false, false, Locate> singly() const {
+    return {{this->array, this->locate, this->base}, missing};
+  }
+};
+
+template <class T, int Width, bool Straddles, bool Run, class Locate>
+struct Scattered : Located<T, Width, Straddles, Run, Locate> {
+  Computed<T> values[Width];
+
+  template <class Space> INLINE void read(int, const Space&, typename Space::Index) {}
+  INLINE Computed<T>& lane(int, int lane) { return values[lane % Width]; }
+  template <class Space> INLINE void write(const Space& space, typename Space::Index at) {
+    const auto whole = [&](T* start) INLINE_LAMBDA { store_pack(start, values); };
+    const auto each = [&](int lane, T* element, bool is_inside) INLINE_LAMBDA {
+      if (is_inside) *element = narrow<T>(values[lane]);
+    };
+    this->visit(space, at, whole, each);
+  }
+  INLINE Scattered<T, 1, false, false, Locate> singly() const {
+    return {{this->array, this->locate, this->base}};
+  }
+};
 
 }  // namespace oprt

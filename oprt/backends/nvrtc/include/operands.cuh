@@ -55,7 +55,19 @@ template <class IndexType, int Rank> struct Space {
     point.along[0] = index;
     return point;
   }
+  INLINE Index row_length() const { return Index(inner[Rank > 1 ? Rank - 2 : 0].size); }
+  INLINE Index left_in_row(Index index) const { return row_length() - (*this)[index].along[Rank - 1]; }
 };
+
+template <int Width, class T> INLINE bool is_aligned(T* address) {
+  return uint32(uint64(address)) % (sizeof(T) * Width) == 0;
+}
+
+template <class T, int Width> INLINE void store_pack(T* address, const Computed<T> (&values)[Width]) {
+  Pack<T, Width> pack;
+  pack.fill(values);
+  store(address, pack);
+}
 
 // One thread's share of an input: `Depth` packs of `Width` lanes. An input that is broadcast along
 // the pack has a Width of 1, whatever the kernel's, and gives that element for every lane.
@@ -80,9 +92,7 @@ template <class T, int Rank, int Width> struct Output {
   template <class Space> INLINE void read(int, const Space&, typename Space::Index) {}
   INLINE Computed<T>& lane(int, int lane) { return values[lane % Width]; }
   template <class Space> INLINE void write(const Space& space, typename Space::Index at) {
-    Pack<T, Width> pack;
-    pack.fill(values);
-    store(base + strides.offset(space, at), pack);
+    store_pack(base + strides.offset(space, at), values);
   }
   INLINE Output<T, Rank, 1> singly() const { return {base, strides}; }
 };

@@ -1,7 +1,7 @@
 // Applying a formula to every point of a space. No thread loops: the grid covers the space.
 #pragma once
+#include "indexing.cuh"
 #include "maths.cuh"
-#include "operands.cuh"
 
 namespace oprt {
 
@@ -16,12 +16,8 @@ template <class T, int Rank, int Width, class Space> struct Lanes {
 
   INLINE T* first() const { return base + strides.offset(space, index); }
   INLINE Index step() const { return Index(strides.along[Rank - 1]); }
-  INLINE bool in_one_row() const {
-    return space[index].along[Rank - 1] + Width <= Index(space.inner[Rank - 2].size);
-  }
-  INLINE bool is_one_access() const {
-    return in_one_row() && step() == 1 && uint32(uint64(first())) % (sizeof(T) * Width) == 0;
-  }
+  INLINE bool in_one_row() const { return space.left_in_row(index) >= Width; }
+  INLINE bool is_one_access() const { return in_one_row() && step() == 1 && is_aligned<Width>(first()); }
 
   template <class Visit> INLINE void for_each(Visit visit) const {
     if (in_one_row()) {
@@ -46,6 +42,24 @@ struct StridedInput : Input<T, Rank, Width, Depth> {
       this->packs[depth].assemble(elements);
     }
   }
+};
+
+// The same along each row, as a channel's bias is, where a pack may run on into the next row.
+template <class T, int Rank, int Width, int Depth> struct RepeatedInput : Input<T, Rank, 1, 1> {
+  Computed<T> values[Depth][Width];
+
+  template <class Space> INLINE void read(int depth, const Space& space, typename Space::Index at) {
+    const auto element = [&](auto lane) { return widen(this->base[this->strides.offset(space, at + lane)]); };
+    if (space.row_length() >= Width) {
+      const Computed<T> first = element(0), last = element(Width - 1);
+#pragma unroll
+      for (int lane = 0; lane < Width; ++lane) values[depth][lane] = lane < space.left_in_row(at) ? first : last;
+    } else {
+#pragma unroll
+      for (int lane = 0; lane < Width; ++lane) values[depth][lane] = element(lane);
+    }
+  }
+  INLINE Computed<T> lane(int depth, int lane) const { return values[depth][lane % Width]; }
 };
 
 template <class T, int Rank, int Width> struct StridedOutput : Output<T, Rank, Width> {

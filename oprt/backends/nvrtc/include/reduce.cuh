@@ -2,8 +2,8 @@
 // The order of the additions depends on the shapes alone, so a plan always gives the same bits.
 #pragma once
 #include "exchange.cuh"
+#include "indexing.cuh"
 #include "maths.cuh"
-#include "operands.cuh"
 
 namespace oprt {
 

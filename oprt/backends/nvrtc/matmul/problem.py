@@ -81,7 +81,7 @@ class Problem:
     @property
     def instructions(self) -> int:
         """Of the formula, for each result."""
-        return sum(map(_instructions, self.epilogue.graph.nodes))
+        return sum(_instructions(node) for node in self.epilogue.graph.nodes if node.pointwise)
 
 
 def _instructions(node: Node) -> int:

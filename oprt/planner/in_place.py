@@ -1,0 +1,119 @@
+"""Lets a result take over the memory of an array that no later step reads.
+
+That is how a write changes an array without copying it, and how a result replaces an input. Where
+the old contents are still needed, a copy is added.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Mapping
+
+from oprt.graph.indexing import LOAD, WRITE, is_elementwise
+from oprt.graph.ir import Origin, Value
+from oprt.layout import Shape, same_strides
+from oprt.planner.dataflow import Dataflow
+from oprt.planner.layouts import Place, Placement
+from oprt.planner.steps import Step
+
+Copier = Callable[[Value, Place, Place, Origin], list[Step]]
+
+
+def share_memory(steps: list[Step], flow: Dataflow, copy: Copier) -> list[Step]:
+    if flow.overwriter:
+        steps = _with_writes_in_place(steps, flow, copy)
+    return _with_inputs_replaced(steps, flow.placement, copy) if flow.replaced else steps
+
+
+def _with_writes_in_place(steps: list[Step], flow: Dataflow, copy: Copier) -> list[Step]:
+    placement, delivered = flow.placement, flow.delivered
+    places, inputs = placement.places, set(placement.inputs)
+    replacing = {given: root for root, given in flow.replaced.items()}
+    read_later = delivered | (inputs - replacing.keys())
+    homes: dict[Value, Value] = {}
+    backwards: list[Step] = []
+    for step in reversed(steps):
+        backwards.append(step)
+        if (write := step.nodes[-1]).op is WRITE:
+            array, result = write.inputs[0], write.outputs[0]
+            old, new = places[array], places[result]
+            home = homes.get(new.root, new.root)
+            is_free = old.root not in read_later and _fills_alike(placement, array.shape, old, new)
+            if old.root in inputs:
+                is_free = is_free and (home not in delivered or home is replacing[old.root])
+            if not (is_free and _reads_only_what_it_writes(step, flow)):
+                backwards += reversed(copy(array, old, new, write.origin))
+            elif old.root in inputs:
+                homes[home] = old.root
+            else:
+                homes[old.root] = home
+        read_later.update(place.root for place in step.inputs)
+    _move(backwards, {root: homes.get(home, home) for root, home in homes.items()})
+    return backwards[::-1]
+
+
+def _with_inputs_replaced(steps: list[Step], placement: Placement, copy: Copier) -> list[Step]:
+    first_write: dict[Value, int] = {}
+    last_read: dict[Value, int] = {}
+    for at, step in enumerate(steps):
+        last_read.update({place.root: at for place in step.inputs})
+        for place in step.outputs:
+            first_write.setdefault(place.root, at)
+    homes: dict[Value, Value] = {}
+    copies: list[Step] = []
+    for value, given in placement.replacements.items():
+        new, old = placement.places[value], placement.places[given]
+        if (at := first_write.get(new.root)) is None:
+            continue  # It is empty, or has been written in place.
+        last = last_read.get(given, -1)
+        is_free = last < at or (last == at and _maps_in_place(steps[at], given, new.root))
+        if is_free and _fills_alike(placement, value.shape, new, old):
+            homes[new.root] = given
+        else:
+            copies += copy(value, new, old, steps[at].nodes[-1].origin)
+    _move(steps, homes)
+    return steps + copies
+
+
+def _move(steps: Collection[Step], homes: Mapping[Value, Value]) -> None:
+    for step in steps:
+        for places in (step.inputs, step.outputs):
+            places[:] = [each._replace(root=homes.get(each.root, each.root)) for each in places]
+
+
+def _fills_alike(placement: Placement, shape: Shape, first: Place, second: Place) -> bool:
+    """Whether either place can stand in for the other. One of them is known to be dense."""
+    return (
+        first.root.size == second.root.size
+        and placement.layout(first).alignment == placement.layout(second).alignment
+        and _is_same(shape, first, second)
+    )
+
+
+def _is_same(shape: Shape, first: Place, second: Place) -> bool:
+    return first.offset == second.offset and same_strides(shape, first.strides, second.strides)
+
+
+def _reads_only_what_it_writes(step: Step, flow: Dataflow) -> bool:
+    """Of the array that it writes to, and each element at the point that writes it."""
+    *others, write = step.nodes
+    reads = [(node, x) for node in others for x in node.arrays] + [
+        (write, x) for x in write.arrays[1:]
+    ]
+    return all(
+        flow.is_window_of(x, write) and (node.op is not LOAD or x is not node.inputs[0])
+        for node, x in reads
+        if flow.root(x) is flow.root(write.inputs[0])
+    )
+
+
+def _maps_in_place(step: Step, old: Value, new: Value) -> bool:
+    """Whether each of its points reads of `old` just what it writes of `new`."""
+    graph = step.region.graph
+    indexed = {node.inputs[0] for node in step.nodes if node.op is LOAD}
+    reads = [each for each in zip(graph.inputs, step.inputs, strict=True) if each[1].root is old]
+    writes = [each for each in zip(graph.outputs, step.outputs, strict=True) if each[1].root is new]
+    return all(map(is_elementwise, step.nodes)) and all(
+        x not in indexed and x.shape == y.shape and _is_same(y.shape, read, written)
+        for (x, read), (y, written) in itertools.product(reads, writes)
+    )

@@ -1,0 +1,214 @@
+"""Which values are worked out where they are read, though that is at other positions.
+
+In `(x * 2)[1:] + y` the product is not stored: the sum's kernel multiplies `x[1:]`. A value is
+inlined like that unless it must be in memory anyway, or that would repeat too much work.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Hashable
+from typing import NamedTuple
+
+from oprt.affine import Affine, identity
+from oprt.graph.indexing import Gather, Iota, Scatter, Update, positions_read
+from oprt.graph.ir import Graph, Node, Scalar, Value
+from oprt.graph.op import MAX_OPERANDS
+from oprt.graph.primitives import Concatenation, Pointwise, Reduction, View
+
+MAX_COPIES = 9  # Of one value's formula, which is enough for a 3 x 3 stencil.
+MAX_DEPTH = 96  # Of nodes between a kernel's result and an inlined value.
+MAX_BRANCHES = 8  # Parts of a concatenation, or updates in a row, among which a kernel selects.
+# In instructions for each element: a load, and the repeated work that a store would be worth.
+LOAD_COST, STORE_COST = 8, 40
+
+
+class _Use(NamedTuple):
+    """One evaluation of a value's formula, at each of so many points of some kernel."""
+
+    points: int
+    depth: int
+
+
+Uses = dict[Hashable, _Use]  # By the path of views and the like from the kernel's own positions.
+_DIRECT: Hashable = ()
+
+
+class Inlining:
+    """`inlined` values have no memory. `selected` nodes choose among their parts by position."""
+
+    def __init__(self, graph: Graph, donated: Collection[Value]) -> None:
+        self.inlined: set[Value] = set()
+        self.selected: set[Node] = set()
+        self.positions_read: dict[Node, tuple[Affine, ...]] = {}
+        self._producers = {value: node for node in graph.nodes for value in node.outputs}
+        self._read_only = set(graph.inputs).difference(donated)
+        self._returned = set(graph.outputs)
+        self._in_memory = set(graph.outputs)
+        self._overwritten: set[Value] = set()
+        self._costs: dict[Value, int] = {}  # Of each value that could be inlined.
+        self._updates: dict[Value, int] = defaultdict(int)  # How many in a row gave it.
+        self._uses: dict[Value, Uses] = defaultdict(dict)
+        epilogues = epilogue_values(graph)
+        for node in graph.nodes:
+            if node.outputs[0] not in epilogues:
+                self._assess(node)
+        for node in reversed(graph.nodes):
+            self._decide(node)
+        for node in graph.nodes:
+            self._settle(node)
+
+    def _base(self, value: Value) -> Value:
+        while (node := self._producers.get(value)) and isinstance(node.op, View):
+            value = node.inputs[0]
+        return value
+
+    def _assess(self, node: Node) -> None:
+        """Give it a cost, if its formula could be evaluated at any position."""
+        op, result = node.op, node.outputs[0]
+        if not result.size or node.origin.backend:
+            return
+        if isinstance(op, View):
+            if not isinstance(node.inputs[0], Scalar):
+                axes = positions_read(node)
+                if axes is not None and axes != identity(result.shape):
+                    self.positions_read[node] = axes
+            return
+        if isinstance(op, Update):
+            self._updates[result] = self._updates[node.inputs[0]] + 1
+        if self._may_select(node):
+            self.selected.add(node)
+        if node.pointwise or node in self.selected or isinstance(op, Gather | Iota):
+            # What is broadcast, such as a row's total, costs little for each element.
+            full = {x for x in node.arrays if x.shape == result.shape or not node.pointwise}
+            cost = _instructions(node) + sum(self._costs.get(x, LOAD_COST) for x in full)
+            self._costs.update(dict.fromkeys(node.outputs, min(cost, 2**20)))
+
+    def _may_select(self, node: Node) -> bool:
+        if isinstance(node.op, Concatenation):
+            return len(node.inputs) <= MAX_BRANCHES
+        if not isinstance(node.op, Update):
+            return False
+        x, base = node.inputs[0], self._base(node.inputs[0])
+        is_computed_here = base in self._costs or isinstance(base, Scalar)
+        is_recent = self._updates[x] < MAX_BRANCHES
+        return _covers_most(node) or base in self._read_only or (is_computed_here and is_recent)
+
+    def _decide(self, node: Node) -> None:
+        result = node.outputs[0]
+        uses = {path: use for y in node.outputs for path, use in self._uses.pop(y, {}).items()}
+        if isinstance(node.op, View):
+            self._decide_view(node, uses)
+            return
+        if self._is_worth_inlining(node, uses):
+            self.inlined.update(node.outputs)
+        else:
+            points = node.inputs[0].size if isinstance(node.op, Reduction) else result.size
+            uses = {_DIRECT: _Use(points, 0)}
+        if result in self._in_memory and is_written_in_one_loop(node):
+            self.selected.discard(node)
+            uses = {_DIRECT: _Use(node.inputs[0].size, 0)}
+
+        if node in self.selected:
+            for at, part in enumerate(node.inputs):
+                self._use(part, uses, (node, at))
+            return
+        operands = node.arrays
+        if isinstance(node.op, Gather):
+            self._use(node.inputs[0], uses, node)
+            operands = operands[1:]
+        elif isinstance(node.op, Scatter | Update):
+            self._in_memory.add(node.inputs[0])
+            self._overwritten.add(self._base(node.inputs[0]))
+            operands = operands[1:]
+            uses = {_DIRECT: _Use(max((x.size for x in operands), default=1), 0)}
+        elif not (node.pointwise or isinstance(node.op, Reduction) or is_written_in_one_loop(node)):
+            self._in_memory.update(operands)
+        for operand in operands:
+            self._use(operand, uses)
+
+    def _decide_view(self, node: Node, uses: Uses) -> None:
+        (x,), (y,) = node.inputs, node.outputs
+        if y in self._in_memory and y in self._returned and y.size < x.size:
+            uses = {_DIRECT: _Use(y.size, 0)}  # It would be copied out anyway.
+        elif y in self._in_memory or node not in self.positions_read:
+            source = self._producers.get(x)
+            if source in self.positions_read and node not in self.positions_read:
+                self._use(x, {_DIRECT: _Use(x.size, 0)})  # A reshape, which may need a copy.
+            else:
+                self._in_memory.add(x)
+            return
+        if node in self.positions_read:
+            self._use(x, uses, node)
+        else:
+            self._in_memory.add(x)
+
+    def _use(self, value: Value, uses: Uses, through: Hashable = None) -> None:
+        known = self._uses[value]
+        for path, (points, depth) in uses.items():
+            path = path if through is None else (through, path)
+            old = known.get(path, _Use(0, 0))
+            known[path] = _Use(max(points, old.points), max(depth + 1, old.depth))
+
+    def _is_worth_inlining(self, node: Node, uses: Uses) -> bool:
+        result = node.outputs[0]
+        if isinstance(node.op, Iota):
+            return bool(result.size)
+        if result not in self._costs or not self._in_memory.isdisjoint(node.outputs):
+            return False
+        if uses.keys() <= {_DIRECT} or len(uses) > MAX_COPIES:
+            return False
+        # Moved past a write to what it reads, it would force a copy of that whole array.
+        if self._overwritten and not self._overwritten.isdisjoint(map(self._base, node.arrays)):
+            return False
+        points, depths = zip(*uses.values(), strict=True)
+        repeated_work = self._costs[result] * (sum(points) - result.size)
+        # Stored, it would still be loaded at each use.
+        allowance = STORE_COST * max(points) + LOAD_COST * (sum(points) - result.size)
+        return repeated_work <= allowance and max(depths) <= MAX_DEPTH
+
+    def _settle(self, node: Node) -> None:
+        """What follows from the decisions about its inputs."""
+        result = node.outputs[0]
+        if node in self.positions_read and node.inputs[0] in self.inlined:
+            self.inlined.add(result)
+        elif node in self.selected and isinstance(node.op, Update):
+            x, base = node.inputs[0], self._base(node.inputs[0])
+            is_writable = not (x in self.inlined or base in self._read_only or type(base) is Scalar)
+            if is_writable and not _covers_most(node):
+                self.selected.remove(node)
+                self.inlined.discard(result)
+
+
+def epilogue_values(graph: Graph) -> set[Value]:
+    """Those that a matmul's kernel, or the like, could work out at no cost."""
+    found: set[Value] = set()
+    reduced: set[Value] = set()
+    for node in graph.nodes:
+        if node.op.takes_epilogue:
+            found.update(node.outputs)
+        elif isinstance(node.op, Reduction) or (node.pointwise and reduced & {*node.arrays}):
+            reduced.update(node.outputs)
+        elif node.pointwise and not found.isdisjoint(node.arrays):
+            found.update(node.outputs)
+    return found
+
+
+def is_written_in_one_loop(node: Node) -> bool:
+    """Whether it concatenates a few parts of one shape, which one kernel can compute and write."""
+    if not isinstance(node.op, Concatenation):
+        return False
+    first, count = node.inputs[0], len(node.inputs)
+    are_alike = all(part.shape == first.shape for part in node.inputs)
+    return are_alike and count <= MAX_OPERANDS // 2 and count * first.size == node.outputs[0].size
+
+
+def _covers_most(update: Node) -> bool:
+    return 2 * math.prod(map(len, update.attributes["ranges"])) > update.outputs[0].size
+
+
+def _instructions(node: Node) -> int:
+    if node.body:
+        return sum(map(_instructions, node.body.nodes))
+    return node.op.instructions if isinstance(node.op, Pointwise) else 1
