@@ -18,7 +18,15 @@ def blocks_of(page):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/guide.md", "docs/pipelines.md", "docs/onnx.md", "docs/pytorch.md"]
+    "page",
+    [
+        "README.md",
+        "docs/guide.md",
+        "docs/pipelines.md",
+        "docs/random.md",
+        "docs/onnx.md",
+        "docs/pytorch.md",
+    ],
 )
 def test_the_code_on_a_page_runs(page, device, tmp_path, monkeypatch):
     if page == "docs/pytorch.md":

@@ -1,6 +1,7 @@
 // The primitives that are not a C++ operator or a CUDA function of the same name.
 #pragma once
 #include "elements.cuh"
+#include "philox.cuh"
 
 namespace oprt {
 
