@@ -144,6 +144,13 @@ def test_the_net_example_learns(device):
     assert float(output.split()[-1]) < 0.01
 
 
+def test_the_k_means_example_agrees_with_numpy(device):
+    output = run_python((ROOT / "examples/k_means.py").read_text(), OPRT_DEVICE=device)
+    from_numpy, from_the_truth = (float(line.split()[-1]) for line in output.splitlines()[-2:])
+    assert from_numpy < 1e-3
+    assert from_the_truth < 0.2
+
+
 def test_a_buffer_that_is_refilled_while_tracing(device):
     def diagonal(x):
         mask, total = np.zeros(3), 0
