@@ -1,4 +1,6 @@
-"""The check that guards every race of tools/bench."""
+"""The check that guards every race of tools/bench, and its tables of cases at small sizes."""
+
+from dataclasses import replace
 
 import pytest
 
@@ -7,7 +9,8 @@ from oprt import ops
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
-from tools.benchmarks import timing  # noqa: E402
+from tools.benchmarks import __main__ as bench  # noqa: E402
+from tools.benchmarks import arrays, cases, programs, timing  # noqa: E402
 from tools.benchmarks.checking import assert_right  # noqa: E402
 
 
@@ -46,3 +49,61 @@ def test_a_result_that_goes_wrong_during_the_race_fails(x, monkeypatch):
     monkeypatch.setattr(timing, "_race", lambda contenders: x.neg_())
     with pytest.raises(AssertionError, match="oprt, after the race"):
         timing.checked_race({"oprt": lambda: x}, expected)
+
+
+def test_integers_must_be_equal():
+    positions = torch.arange(5)
+    assert_right(positions.int(), positions)
+    with pytest.raises(AssertionError, match="errs in 4 elements"):
+        assert_right(positions.flip(0), positions)
+
+
+@pytest.fixture
+def no_timing(monkeypatch):
+    monkeypatch.setattr(timing, "_race", lambda contenders, **_: dict.fromkeys(contenders, 1.0))
+    monkeypatch.setattr(cases, "wall_time", lambda contender, calls: 1.0)
+    monkeypatch.setattr(arrays, "peak_mebibytes", lambda contender: 0.0)
+
+
+def shrunk(case):
+    """With small inputs, whose sizes are still equal, or multiples of 8, where they were."""
+
+    def small(size):
+        return size if size <= 32 else 32 + size % 8
+
+    def shrink(array):
+        bound = array.bound and small(array.bound)
+        return replace(array, shape=tuple(map(small, array.shape)), bound=bound)
+
+    return replace(case, inputs=list(map(shrink, case.inputs)))
+
+
+CASES = [part for suite in bench.SUITES.values() for part in suite if isinstance(part, cases.Case)]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.work)
+def test_a_case_agrees_with_torch(case, no_timing):
+    *counts, race = shrunk(case)(compilers=False, device="cpu")
+    assert race.work == case.work
+    assert not any(count.missed for count in counts)
+
+
+@pytest.mark.parametrize("program", programs.PROGRAMS, ids=lambda program: program.work)
+def test_a_program_agrees_with_jax(program, no_timing, jax):
+    (race,) = shrunk(program)(compilers=True, device="cpu")
+    assert list(race.times) == ["oprt", "JAX"]
+
+
+def test_a_write_is_planned_once_for_all_positions(no_timing):
+    plans, *_ = arrays.traced_write(compilers=False, device="cpu", rows=16)
+    assert plans.times["oprt"] == 1
+
+
+def test_a_failing_case_is_reported_and_the_rest_still_run(no_timing, monkeypatch, capsys):
+    x = [cases.f32(8)]
+    table = [cases.Case("Wrong", x, ops.exp, torch.sin), cases.Case("Right", x, ops.exp, torch.exp)]
+    monkeypatch.setitem(bench.SUITES, "table", table)
+    monkeypatch.setattr(cases.Array, "draw", lambda self, device: torch.ones(self.shape))
+    results, failed = bench.run_suite("table", compilers=False)
+    assert ([result.work for result in results], failed) == (["Right"], ["Wrong"])
+    assert "Wrong FAILED" in capsys.readouterr().out

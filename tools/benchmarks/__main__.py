@@ -2,27 +2,33 @@ import argparse
 import os
 import sys
 import traceback
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
 
 from . import (
+    arrays,
     attention,
     matmul,
     models,
+    ordinary,
     overheads,
     pipelines,
     planning,
     plugins,
     pointwise,
+    programs,
     report,
     rows,
     sizes,
     training,
 )
+from .timing import Result, mean_of
 
-SUITES = {
-    suite.__name__: suite
+# A suite is a list of parts, each of which gives results. One may fail, and the others still run.
+SUITES: dict[str, Sequence[Callable[..., Iterator[Result]]]] = {
+    suite.__name__: [suite]
     for suite in (
         models.minilm,  # First, so that its first call is the process's.
         attention.attention,
@@ -52,8 +58,39 @@ SUITES = {
         overheads.calls,
         overheads.host_arrays,
         overheads.compiling,
+        arrays.traced_write,
+        arrays.many_slices,
     )
 }
+SUITES |= {
+    "fused_indexing": arrays.FUSED_INDEXING,
+    "transposes": arrays.TRANSPOSES,
+    "gather_gradients": arrays.GATHER_GRADIENTS,
+    "cross_entropy": arrays.CROSS_ENTROPY,
+    "dropout": arrays.DROPOUT,
+    "sorting": arrays.SORTING,
+    "awkward": ordinary.AWKWARD,
+    "ordinary": ordinary.SWEEP,
+    "programs": programs.PROGRAMS,
+}
+BARS_ON_THE_MEAN = {"programs": 0.9}
+
+
+def run_suite(name: str, compilers: bool) -> tuple[list[Result], list[str]]:
+    """Its results, and the parts that stopped with an error."""
+    results, failed = [], []
+    for part in SUITES[name]:
+        try:
+            for result in part(compilers=compilers):
+                results.append(result)
+                report.print_row(result)
+        except Exception:
+            failed.append(getattr(part, "work", name))
+            print(f"{failed[-1]} FAILED\n{traceback.format_exc()}", flush=True)
+    if name in BARS_ON_THE_MEAN and results and not failed:
+        results.append(mean_of(name.capitalize(), results, BARS_ON_THE_MEAN[name]))
+        report.print_row(results[-1])
+    return results, failed
 
 
 def main() -> None:
@@ -76,21 +113,16 @@ def main() -> None:
     machine = {"card": card, "torch": torch.__version__, "cuda": torch.version.cuda}
     results, failed = {}, []
     for name in arguments.suites or SUITES:
-        results[name] = []
-        try:
-            for result in SUITES[name](compilers=not arguments.quick):
-                results[name].append(result)
-        except Exception:  # The other suites' figures are still worth having.
-            traceback.print_exc()
-            failed.append(name)
-        report.print_table(f"{name}, {card}", results[name])
+        print(f"\n{name}, {card}")
+        results[name], stopped = run_suite(name, compilers=not arguments.quick)
+        failed += stopped
         report.write_json(arguments.into / "results.json", machine, results)
     everything = [result for each in results.values() for result in each]
     report.draw_chart(arguments.into / "results.png", card, everything)
     barred = [result for result in everything if result.bar is not None]
     print(f"{sum(not result.missed for result in barred)} of {len(barred)} bars hold.")
     if failed:
-        sys.exit(f"These suites stopped with an error: {', '.join(failed)}.")
+        sys.exit(f"These stopped with an error: {'; '.join(failed)}.")
 
 
 if __name__ == "__main__":

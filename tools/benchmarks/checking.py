@@ -1,7 +1,7 @@
 """Whether a contender's results are right, judged against float32 or float64 references."""
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -13,6 +13,7 @@ from oprt.runtime.executable import Executable
 # root mean square, and at each element, as a share of its own magnitude plus that root mean square.
 # A float32 reference has errors of its own, which only a float32 result can see.
 TOLERANCES = {torch.bfloat16: (1, 2), torch.float16: (1, 2), torch.float32: (8, 64)}
+TOLERANCES[torch.float64] = TOLERANCES[torch.float32]
 # The multiples of eager torch's own error that pass too: over all elements, and at its worst one.
 TIMES_EAGER = 2, 4
 
@@ -20,18 +21,23 @@ TIMES_EAGER = 2, 4
 def assert_right(results: Any, expected: Any, eager: Any = None) -> None:
     """Each argument is one array, or a sequence with an array for every output.
 
-    Rounding errors grow through a deep 16-bit program, by an amount that no rule gives. For those,
-    `eager` is what torch gives in the same dtype, and its error widens the tolerance.
+    Integers must be equal. Rounding errors grow through a deep 16-bit program, by an amount that no
+    rule gives. For those, `eager` is what torch gives in the same dtype, and its error widens the
+    tolerance.
     """
     results, expected = _tensors(results), _tensors(expected)
     baselines = expected if eager is None else _tensors(eager)
     for number, (result, exact, baseline) in enumerate(
         zip(results, expected, baselines, strict=True)
     ):
-        if exact.dtype not in (torch.float32, torch.float64):
+        if exact.dtype in (torch.float16, torch.bfloat16):
             raise TypeError(f"reference {number} must be float32 or float64, got {exact.dtype}")
         if result.shape != exact.shape:
             raise AssertionError(f"output {number} has shape {result.shape}, not {exact.shape}")
+        if not exact.is_floating_point():
+            if wrong := int((result != exact).sum()):
+                raise AssertionError(f"output {number} errs in {wrong} elements")
+            continue
         overall, each = (c * torch.finfo(result.dtype).eps for c in TOLERANCES[result.dtype])
         error, theirs, scale = (result - exact).abs(), (baseline - exact).abs(), _rms(exact)
         excesses = {
@@ -45,8 +51,14 @@ def assert_right(results: Any, expected: Any, eager: Any = None) -> None:
                 raise AssertionError(f"output {number} errs by {excess:.3g} tolerances {where}")
 
 
-def widened(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return [each.float() for each in tensors]
+def widened(tensors: Any) -> list[torch.Tensor]:
+    """16-bit floats as float32, and float32 as float64."""
+    wider = {
+        torch.bfloat16: torch.float32,
+        torch.float16: torch.float32,
+        torch.float32: torch.float64,
+    }
+    return [each.to(wider.get(each.dtype, each.dtype)) for each in _tensors(tensors)]
 
 
 def both_ways(function: Callable[..., Any], dy: torch.Tensor, *inputs: torch.Tensor) -> Any:

@@ -5,27 +5,18 @@ import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from rich.console import Console
-from rich.table import Table
-
 from .timing import Result
 
 
-def print_table(title: str, results: Sequence[Result]) -> None:
-    table = Table("Work", "oprt", "Ratio", "Bar", "Peers", title=title, box=None)
-    for result in results:
-        peers = ", ".join(
-            f"{name} {time:.1f}" for name, time in result.times.items() if name != "oprt"
-        )
-        table.add_row(
-            result.work,
-            f"{result.times['oprt']:.1f} {result.unit}",
-            f"{result.ratio:.3f} x {result.peer}",
-            "" if result.bar is None else f"{result.bar:g}{' MISSED' * result.missed}",
-            peers,
-            style="red" if result.missed else None,
-        )
-    Console(width=200).print(table)
+def print_row(result: Result) -> None:
+    """At once, so that a run which is cut short keeps its figures."""
+    peers = ", ".join(f"{name} {time:.1f}" for name, time in result.times.items() if name != "oprt")
+    ours, ratio = (
+        f"{result.times['oprt']:9.1f} {result.unit}",
+        f"{result.ratio:.3f} x {result.peer}",
+    )
+    bar = "" if result.bar is None else f"bar {result.bar:g}{' MISSED' * result.missed}"
+    print(f"{result.work:76}{ours:16}{ratio:26}{bar:17}{peers}", flush=True)
 
 
 def write_json(path: Path, machine: Mapping[str, str], results: Mapping[str, list[Result]]) -> None:
