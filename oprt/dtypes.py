@@ -13,7 +13,7 @@ from oprt.errors import ArgumentTypeError
 
 
 class DType(enum.StrEnum):
-    """An element type. It equals its name and NumPy's type, and serves where NumPy takes a dtype."""
+    """An element type. It equals its name and NumPy's type, and NumPy takes it as a dtype."""
 
     # The columns are the parameters of __init__.
     # fmt: off
@@ -102,6 +102,7 @@ def as_dtype(dtype: Any) -> DType:
         return DType(name if by_name else np.dtype(dtype).name)
     except (TypeError, ValueError):
         usable = ", ".join(each for each in DType if each is each.widened)
+        usable += ", with real and imaginary parts in two arrays" * ("complex" in name)
         raise ArgumentTypeError(f"unsupported dtype {name}. Use one of {usable}.") from None
 
 

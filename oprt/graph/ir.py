@@ -27,9 +27,9 @@ Parameters = Sequence[bool | int | float]
 SCALAR_DTYPES = {bool: DType.bool_, int: DType.int64, float: DType.float64}
 
 
-def _users_line() -> str:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in ("oprt", "numpy"):
+def users_line() -> str:
+    frame, libraries = sys._getframe(), ("oprt", "numpy", "scipy")
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in libraries:
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
@@ -95,8 +95,9 @@ class Value(Operators):
 
     def _has_no_contents(self, *_: Any, **__: Any) -> NoReturn:
         raise ArgumentTypeError(
-            f"Python asked for the contents of {self!r} at {_users_line()}, but they are not known "
-            "while tracing. Use ops.where instead of `if`, and oprt.ops instead of math or numpy."
+            f"Python asked for the contents of {self!r} at {users_line()}, but they are not known "
+            "while tracing. Use ops.where or np.where instead of `if`, and NumPy instead of math. "
+            "To assign it to an array, make that one traced too, as by np.zeros(n, like=x)."
         )
 
     __bool__ = __float__ = __int__ = __index__ = __array__ = _has_no_contents

@@ -48,7 +48,9 @@ class NdarrayMethods(Value):
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
         if options:
-            return seam.numpy.call("reshape", (self, shape[0] if len(shape) == 1 else shape), options)
+            return seam.numpy.call(
+                "reshape", (self, shape[0] if len(shape) == 1 else shape), options
+            )
         return super().reshape(*shape)
 
     def flatten(self, order: str = "C") -> Any:
@@ -68,6 +70,8 @@ class NdarrayMethods(Value):
             "  np.sum([x, y]), np.c_[x, y]: join them first, with np.stack or np.column_stack\n"
             "  a[i] = x, a[x], a.dot(x): make a traced too, as by np.zeros(n, like=x) or "
             "np.asarray(a, like=x)\n"
+            "  np.float32(x): write x.astype(np.float32)\n"
+            "  np.arange(x): a size cannot be traced, so pass it to the function as an int\n"
             "  SciPy: use the ufuncs of scipy.special, such as ndtr(x) for stats.norm.cdf(x)"
         )
 

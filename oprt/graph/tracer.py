@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from oprt.graph.ir import Scalar, Value
+from oprt.graph.ndarray_methods import NdarrayMethods
 from oprt.graph.operators import Operators
 from oprt.graph.registry import builtins
 
 
-class Tracer(Value):
+class Tracer(NdarrayMethods):
     """It stands for a value of the IR, and behaves as an array: `==` compares elements."""
 
     __eq__, __ne__, __hash__ = Operators.__eq__, Operators.__ne__, object.__hash__

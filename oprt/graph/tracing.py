@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from oprt.errors import ArgumentValueError
+from oprt.errors import ArgumentValueError, OprtError
 from oprt.graph.closure import Closure
 from oprt.graph.ir import (
     SCALAR_DTYPES,
@@ -130,6 +130,11 @@ def recording_into(recording: Trace | None) -> Iterator[None]:
     try:
         this_thread.trace = recording
         yield
+    except ValueError as error:
+        # At `array[i] = tracer`, NumPy puts "setting an array element with a sequence" over ours.
+        if isinstance(cause := error.__cause__, OprtError) and "sequence" in str(error):
+            raise cause.with_traceback(error.__traceback__) from None
+        raise
     finally:
         this_thread.trace = outer
 

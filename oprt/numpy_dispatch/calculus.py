@@ -82,7 +82,9 @@ def _gradient(f: Array, *varargs: Any, axis: Any = None, edge_order: int = 1) ->
 def _derivative(f: Array, spacing: Array, axis: int, edge_order: int) -> Array:
     """The slope of the parabola through each three samples."""
     if f.shape[axis] <= edge_order:
-        raise ArgumentValueError(f"axis {axis} of {f.shape} needs {edge_order + 1} samples or more.")
+        raise ArgumentValueError(
+            f"axis {axis} of {f.shape} needs {edge_order + 1} samples or more."
+        )
     steps = _steps(spacing, f, axis) if spacing.ndim else spacing
     chords = _diff(f, axis=axis) / steps
     if spacing.ndim:

@@ -14,7 +14,7 @@ from oprt import ops
 from oprt.dtypes import DType, as_dtype
 from oprt.errors import ArgumentValueError
 from oprt.graph.ir import Value
-from oprt.layout import checked_axes, checked_shape
+from oprt.layout import checked_axes
 from oprt.numpy_dispatch.table import (
     Array,
     as_array,
@@ -37,8 +37,8 @@ convert_all(
     zeros_like=lambda a, dtype=None, *, shape=None: ops.zeros_like(a, dtype, shape),
     empty_like=lambda a, dtype=None, *, shape=None: ops.empty_like(a, dtype, shape),
     ones_like=lambda a, dtype=None, *, shape=None: ops.ones_like(a, dtype, shape),
-    full_like=lambda a, fill_value, dtype=None, *, shape=None: (
-        ops.full_like(a, fill_value, dtype, shape)
+    full_like=lambda a, fill_value, dtype=None, *, shape=None: ops.full_like(
+        a, fill_value, dtype, shape
     ),
     tril=lambda m, k=0: ops.tril(m, k),
     triu=lambda m, k=0: ops.triu(m, k),

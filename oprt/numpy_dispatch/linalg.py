@@ -15,7 +15,6 @@ from oprt.layout import checked_axes, padded
 from oprt.numpy_dispatch.table import (
     Array,
     as_array,
-    cast,
     convert_all,
     converts,
     fresh,

@@ -83,7 +83,10 @@ def _nan_to_num(
     result = fresh(x)
     if x.dtype.is_floating:
         largest = float(ml_dtypes.finfo(x.dtype.numpy).max)
-        high, low = (largest if posinf is None else posinf), (-largest if neginf is None else neginf)
+        high, low = (
+            (largest if posinf is None else posinf),
+            (-largest if neginf is None else neginf),
+        )
         result = _select([np.isnan(x), x == math.inf, x == -math.inf], [nan, high, low], x)
     if not copy:
         x[...] = result

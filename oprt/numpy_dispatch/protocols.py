@@ -19,6 +19,7 @@ from oprt.numpy_dispatch.table import CONVERTERS, convert
 from oprt.numpy_dispatch.writes import require_castable, require_writable, write
 from oprt.settings import this_thread
 
+_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _convert_and_run = jit(convert)
 
 
@@ -53,6 +54,8 @@ class Dispatcher:
             return self.call(f"{name}.{method}", inputs, kwargs)
         if name not in CONVERTERS:
             raise refusal(name, _shown(name))
+        if name in _COMPARISONS and type(inputs[0]) is np.ndarray and not inputs[0].ndim:
+            inputs = inputs[0][()], inputs[1]  # A NumPy scalar's `<` makes an array of it.
         if method == "outer":
             a, b = (x if hasattr(x, "reshape") else np.asarray(x) for x in inputs)
             inputs = a.reshape(a.shape + (1,) * b.ndim), b

@@ -200,11 +200,11 @@ convert_all(
     nancumprod=lambda a, axis=None, dtype=None: np.cumprod(_without_nan(a, 1), axis, dtype),
     nanmax=_nan_extreme(_max, -math.inf),
     nanmin=_nan_extreme(_min, math.inf),
-    nanargmax=lambda a, axis=None, *, keepdims=False: (
-        ops.argmax(_without_nan(a, -math.inf), axis, keepdims=keepdims)
+    nanargmax=lambda a, axis=None, *, keepdims=False: ops.argmax(
+        _without_nan(a, -math.inf), axis, keepdims=keepdims
     ),
-    nanargmin=lambda a, axis=None, *, keepdims=False: (
-        ops.argmin(_without_nan(a, math.inf), axis, keepdims=keepdims)
+    nanargmin=lambda a, axis=None, *, keepdims=False: ops.argmin(
+        _without_nan(a, math.inf), axis, keepdims=keepdims
     ),
 )
 for _name in ("sum", "prod", "mean", "var", "std"):

@@ -212,7 +212,9 @@ def _repeat(a: Array, repeats: Any, axis: int | None = None) -> Array:
 
 
 @converts("pad")
-def _pad(array: Array, pad_width: Any, mode: str = "constant", *, constant_values: Array = None) -> Array:
+def _pad(
+    array: Array, pad_width: Any, mode: str = "constant", *, constant_values: Array = None
+) -> Array:
     return ops.pad(array, pad_width, mode, constant_values=constant_values)
 
 

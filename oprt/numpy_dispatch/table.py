@@ -29,6 +29,7 @@ Converter = TypeVar("Converter", bound=Callable[..., Any])
 CONVERTERS: dict[str, Callable[..., Any]] = {}  # By names such as "linalg.norm" and "add.reduce".
 # With these values, or None, a keyword changes no result, and no converter need take it.
 _IDLE = {"order": ("C", "K"), "subok": (False, True), "overwrite_input": (False, True)}
+_LEFT_OUT = getattr(np, "_NoValue", object())  # A default of NumPy's, which wrappers hand on.
 
 
 def converts(*names: str) -> Callable[[Converter], Converter]:
@@ -47,6 +48,7 @@ def convert(name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Record a call of the NumPy function `name`."""
     converter = CONVERTERS[name]
     signature, arrays = _parameters(converter)
+    kwargs = {key: value for key, value in kwargs.items() if value is not _LEFT_OUT}
     for keyword in kwargs.keys() - signature.parameters.keys():
         value = kwargs.pop(keyword)
         if value is not None and not (keyword in _IDLE and value in _IDLE[keyword]):

@@ -17,7 +17,6 @@ from oprt.numpy_dispatch.table import (
     as_floating,
     convert_all,
     converts,
-    fresh,
 )
 from oprt.ops import ufuncs
 
@@ -92,7 +91,7 @@ def _log_odds(p: Array) -> Array:
 def _rel_entr(x: Array, y: Array) -> Array:
     x, y = (as_floating(each.astype(common_dtype(x, y))) for each in (x, y))
     is_inside = (x > 0) & (y > 0)
-    edge = np.where(np.isnan(x + y), math.nan, np.where((x == 0) & (y >= 0), 0, math.inf))
+    edge = np.where(np.isnan(x) | np.isnan(y), math.nan, np.where((x == 0) & (y >= 0), 0, math.inf))
     return np.where(is_inside, x * np.log(np.where(is_inside, x / y, 1)), edge)
 
 

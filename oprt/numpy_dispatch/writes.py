@@ -10,7 +10,15 @@ from oprt import ops
 from oprt.dtypes import as_dtype
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph.ir import Value
-from oprt.numpy_dispatch.table import Array, as_bool, converts, fresh, one_axis, require_one_of, size_at_launch
+from oprt.numpy_dispatch.table import (
+    Array,
+    as_bool,
+    converts,
+    fresh,
+    one_axis,
+    require_one_of,
+    size_at_launch,
+)
 from oprt.settings import this_thread
 
 

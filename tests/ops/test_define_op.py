@@ -129,7 +129,7 @@ def branches_on_a_float(x, *, alpha=1.0):
     ("formula", "message"),
     [
         (branches_on_a_float, "Bad: Python asked for the contents .* Use ops.where"),
-        (lambda x: np.exp(x), "ufunc"),
+        (lambda x: np.unique(x), "Bad: np.unique cannot be traced"),
         (lambda x: None, "Bad: a formula returns an array"),
         (lambda x: ops.exp(x, out=x), "out= cannot be used while tracing"),
     ],
