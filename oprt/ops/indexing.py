@@ -1,5 +1,6 @@
 """Taking arrays apart and putting them together."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -9,13 +10,13 @@ from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph.indexing import Gather, Scatter, Update, indexed_shape
 from oprt.graph.ir import Value, common_dtype
-from oprt.graph.op import Composite, Inferred
+from oprt.graph.op import Composite, Inferred, Op
 from oprt.graph.primitives import Concatenation, View, filled
 from oprt.graph.registry import builtins
 from oprt.layout import Shape, as_integers, checked_axes, padded
 from oprt.ops.define import builtin, internal
 from oprt.ops.pointwise import identity, where
-from oprt.ops.views import expand, unsqueeze
+from oprt.ops.views import expand, size_at_launch, unsqueeze
 from oprt.transforms.batching import aligned, all_batched
 
 Ranges = tuple[range, ...]
@@ -138,9 +139,15 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> Any:
     (axis,) = checked_axes(axis, x.ndim)
     if not x.shape[axis] and indices.size:
         raise ArgumentValueError(f"axis {axis} of shape {x.shape} has no elements to take.")
+    index, axes = slices_at(x, indices, axis)
+    return take(x, index, axes=axes)
+
+
+def slices_at(x: Value, indices: Value, axis: int) -> tuple[Any, Axes]:
+    """The index and the axes with which `take` reads whole slices."""
     after = range(axis + indices.ndim, indices.ndim + x.ndim - 1)
     index = indices.reshape((1,) * axis + indices.shape + (1,) * len(after))
-    return take(x, index, axes=(*range(axis), None, *after))
+    return index, (*range(axis), None, *after)
 
 
 @internal(Gather, "Index")
@@ -170,12 +177,18 @@ def _(x: Value, *indices_and_dy: Value, axes: Axes) -> Any:
 @store.define_gradient
 def _(x: Value, values: Value, *indices_and_dy: Value, axes: Axes) -> Any:
     *indices, dy = indices_and_dy
-    written = take(dy, *indices, axes=axes)
+    written = take_or_zero(dy, *indices, axes=axes)
+    return store(dy, filled((), dy.dtype, 0), *indices, axes=axes), written, *[None] * len(indices)
+
+
+def take_or_zero(x: Value, *indices: Value, axes: Axes) -> Any:
+    taken = take(x, *indices, axes=axes)
     sizes = (size for size, axis in zip(x.shape, axes, strict=True) if axis is None)
     for index, size in zip(indices, sizes, strict=True):
         index = index.astype(DType.int64) if size >= 2**31 else index
-        written = where((index >= -size) & (index < size), written, 0)
-    return store(dy, filled((), dy.dtype, 0), *indices, axes=axes), written, *[None] * len(indices)
+        end = size_at_launch(size)
+        taken = where((index >= -end) & (index < end), taken, 0)
+    return taken
 
 
 def _on_batch(batched: Any, others: Sequence[Value], axes: Axes) -> Any:
@@ -196,8 +209,11 @@ def _(batched: Any, x: Value, *indices: Value, axes: Axes) -> Any:
     return take(x, *indices, axes=axes)
 
 
-@store.define_batching
-def _(batched: Any, x: Value, *others: Value, axes: Axes) -> Any:
+def write_batch(op: Op, batched: Any, x: Value, *others: Value, axes: Axes) -> Any:
+    """The batching rule of `store` and the like."""
     x = all_batched((x, *others), batched)[0]
     others, axes = _on_batch([True, *batched[1:]], others, axes)
-    return store(x, *others, axes=axes)
+    return op(x, *others, axes=axes)
+
+
+store.define_batching(functools.partial(write_batch, store))

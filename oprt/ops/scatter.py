@@ -1,152 +1,158 @@
-"""Writing and adding at indices that may repeat. `indexing.take` says what `axes` means."""
+"""Writing and accumulating at indices that may repeat. `indexing.take` says what `axes` means.
+
+No backend sees these ops: planning lowers them, once it can see where their operands come from.
+"""
 
 import functools
 import math
-import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from oprt.dtypes import DType
-from oprt.errors import ArgumentValueError
-from oprt.graph.ir import Scalar, Value
+from oprt.errors import ArgumentTypeError, ArgumentValueError
+from oprt.graph.indexing import indexed_shape
+from oprt.graph.ir import Node, Value
 from oprt.graph.op import Composite, Inferred, Primitive
-from oprt.graph.primitives import Broadcast
+from oprt.graph.primitives import filled
 from oprt.graph.registry import builtins
-from oprt.graph.tracing import current_trace
-from oprt.layout import Shape, broadcast_shapes, broadcasts_to
-from oprt.ops.define import internal
-from oprt.ops.pointwise import where
+from oprt.graph.tracer import unwrap, wrap_all
+from oprt.layout import broadcasts_to, checked_axes
+from oprt.ops import pointwise
+from oprt.ops.define import builtin, internal
+from oprt.ops.indexing import Axes, slices_at, take, take_or_zero, write_batch
+from oprt.ops.keyed import Keyed
+from oprt.ops.pointwise import is_tie, where
+from oprt.ops.rearranging import resized
+from oprt.ops.reductions import reduce_max, reduce_min, reduce_sum
+from oprt.ops.scatter_lowering import is_at_end, lowered_put, lowered_reduction
+from oprt.ops.statistics import reduce_prod
 from oprt.ops.views import expand
-from oprt.transforms.batching import all_batched
-
-Axes = tuple[int | None, ...]
 
 
-@internal(Primitive, "SumByKey")
-def _sum_by_key(values: Value, keys: Value, *, size: int, dtype: Any) -> Inferred:
-    """result[b, k, c] is the sum of the values[b, i, c] with keys[b, i] == k.
+def _scattering(name: str, lowered: Callable[..., Any], gradients: Callable[..., Any]) -> Primitive:
+    """`gradients(x, values, dy, indices, axes)` gives those for x and for the values."""
 
-    One row of keys may serve every b. No key is negative, and the key `size` is dropped.
-    """
-    return Inferred((len(values), size, values.shape[2]), dtype)
-
-
-@_sum_by_key.define_gradient
-def _(values: Value, keys: Value, dy: Value, *, size: int, dtype: DType) -> Any:
-    keys = keys[..., None]
-    return where(keys < size, builtins["Index"](dy, keys, axes=(0, None, 2)), 0), None
-
-
-@_sum_by_key.define_batching
-def _(batched: Any, values: Value, keys: Value, **attributes: Any) -> Any:
-    values, all_keys = all_batched((values, keys), batched)
-    outer, inner, count, width = values.shape
-    if batched[1] or len(keys) > 1:
-        keys = expand(all_keys, (outer, inner, count)).reshape(outer * inner, count)
-    sums = _sum_by_key(values.reshape(outer * inner, count, width), keys, **attributes)
-    return sums.reshape(outer, inner, *sums.shape[1:])
-
-
-class _Table:
-    """The target as [batch, size, width] and the updates as [batch, count, width].
-
-    The indexed axes make `size`, and an update's key is its row-major position among them. The
-    later axes along which no index varies make `width`.
-    """
-
-    def __init__(self, shape: Shape, indices: Sequence[Value], axes: Axes) -> None:
-        self.shape, self._indices = shape, indices
-        varying = broadcast_shapes(*(index.shape for index in indices))
-        along = {r: axis for axis, r in enumerate(axes) if r is not None and shape[axis] != 1}
-        own = tuple(shape[along[r]] if r in along else 1 for r in range(len(varying)))
-        self.updates_shape = broadcast_shapes(varying, own)
-        self._indexed = [axis for axis, r in enumerate(axes) if r is None]
-        inner = [r for r, axis in along.items() if axis > self._indexed[0] and varying[r] == 1]
-        outer = [r for r in along if r not in inner]
-        listed = [r for r in range(len(varying)) if r not in along]
-        self._order = [*outer, *listed, *inner]
-        self._target_order = [*map(along.__getitem__, outer), *self._indexed]
-        self._target_order += [axis for axis in range(len(shape)) if axis not in self._target_order]
-        self.batch, self.count, self.width = (
-            math.prod(self.updates_shape[r] for r in group) for group in (outer, listed, inner)
-        )
-        self.size = math.prod(shape[axis] for axis in self._indexed)
-        keyed = listed + outer * any(varying[r] > 1 for r in outer)
-        self._keys_shape = tuple(n if r in keyed else 1 for r, n in enumerate(self.updates_shape))
-
-    def _from_start(self) -> list[tuple[Value, int]]:
-        """Each index with no negative position in range, and the length of its axis."""
-        pairs = [
-            (i, self.shape[axis]) for i, axis in zip(self._indices, self._indexed, strict=True)
-        ]
-        if self.size >= 2**31:
-            pairs = [(index.astype(DType.int64), length) for index, length in pairs]
-        return [(where(index < 0, index + length, index), length) for index, length in pairs]
-
-    def is_in_range(self) -> Any:
-        tests = [(index >= 0) & (index < length) for index, length in self._from_start()]
-        return functools.reduce(operator.and_, tests)
-
-    def keys(self) -> Any:
-        """In the shape that the indices broadcast to. Those out of range give `size`."""
-        (key, _), *others = self._from_start()
-        for index, length in others:
-            key = key * length + index
-        dtype = DType.int32 if self.size < 2**31 else DType.int64
-        return where(self.is_in_range(), key, self.size).astype(dtype)
-
-    def key_rows(self) -> Any:
-        keys = expand(self.keys(), self._keys_shape).transpose(self._order)
-        return keys.reshape(-1, self.count)
-
-    def update_rows(self, values: Value) -> Any:
-        values = expand(values, self.updates_shape).transpose(self._order)
-        return values.reshape(self.batch, self.count, self.width)
-
-    def as_target(self, rows: Value) -> Any:
-        return _restored(rows, self.shape, self._target_order)
-
-    def require_fit(self, values: Value) -> None:
-        if not broadcasts_to(values.shape, self.updates_shape):
+    @internal(Primitive, name)
+    def op(x: Value, values: Value, *indices: Value, axes: Any) -> Any:
+        """A negative index counts from the end, and one out of range is dropped."""
+        axes = tuple(axes)
+        if not broadcasts_to(values.shape, shape := indexed_shape(x, indices, axes)):
             raise ArgumentValueError(
-                f"cannot broadcast values of shape {values.shape} to {self.updates_shape}, the "
-                "shape of the indexed elements."
+                f"cannot broadcast values of shape {values.shape} to {shape}, the shape of the "
+                "indexed elements."
             )
+        if not (x.size and math.prod(shape)):
+            return x
+        if values.dtype is not x.dtype or values.weak:
+            return op(x, values.astype(x.dtype), *indices, axes=axes)
+        if x.dtype is DType.bool_ and name != "Put":  # Kernels keep no totals of one byte.
+            counts = op(x.astype(DType.int32), values, *indices, axes=axes)
+            return counts.astype(DType.bool_)
+        return Inferred(x.shape, x.dtype, {"axes": axes})
+
+    @op.define_gradient
+    def _(x: Value, values: Value, *indices_and_dy: Value, axes: Axes) -> Any:
+        *indices, dy = indices_and_dy
+        return *gradients(x, values, dy, indices, axes), *[None] * len(indices)
+
+    def lower(node: Node, x: Value, values: Value, *indices: Value) -> Value:
+        return unwrap(lowered(Keyed(x, indices, node.argument("axes")), *wrap_all((x, values))))
+
+    op.simplification_rule = lower
+    op.define_batching(functools.partial(write_batch, op))
+    return op
 
 
-def _restored(x: Value, shape: Shape, order: list[int]) -> Any:
-    """The array of this shape that gives x when it is transposed to `order` and reshaped."""
-    return x.reshape([shape[axis] for axis in order]).transpose(
-        sorted(order, key=order.__getitem__)
-    )
+@internal(Primitive, "IsLastAt")
+def _is_last(x: Value, *indices: Value, axes: Any) -> Inferred:
+    """Whether no later update goes to the same element. Only the shape of x counts."""
+    return Inferred(indexed_shape(x, indices, axes), DType.bool_)
 
 
-@internal(Composite, "SumAt")
-def _sum_at(values: Value, *indices: Value, axes: Any, shape: Any, dtype: Any) -> Any:
-    """`add_at` on zeros of this shape and dtype."""
-    table = _Table(shape, indices, axes)
-    rows = table.update_rows(values)
-    return table.as_target(_sum_by_key(rows, table.key_rows(), size=table.size, dtype=dtype))
+def _lowered_is_last(node: Node, x: Value, *indices: Value) -> Value:
+    keyed = Keyed(x, indices, node.argument("axes"))
+    return unwrap(expand(is_at_end(keyed, last=True), keyed.updates_shape))
 
 
-def _is_literal_zero(x: Value) -> bool:
-    producer = current_trace().producers.get(x)
-    source = producer.inputs[0] if producer and isinstance(producer.op, Broadcast) else x
-    return isinstance(source, Scalar) and source.literal and source.evaluate(()) == 0
+_is_last.simplification_rule = _lowered_is_last
+_is_last.define_batching(functools.partial(write_batch, _is_last))
 
 
-@internal(Primitive, "AddAt")
-def add_at(x: Value, values: Value, *indices: Value, axes: Any) -> Any:
-    """x after `numpy.add.at`. A negative index counts from the end; out of range is dropped.
+def _put_gradients(x: Value, values: Value, dy: Value, at: Sequence[Value], axes: Axes) -> Any:
+    written = where(_is_last(dy, *at, axes=axes), take_or_zero(dy, *at, axes=axes), 0)
+    return put(dy, 0, *at, axes=axes), written
 
-    It is never a node. It is no composite either, whose formula could not see that x is zeros.
+
+def _add_gradients(x: Value, values: Value, dy: Value, at: Sequence[Value], axes: Axes) -> Any:
+    return dy, take_or_zero(dy, *at, axes=axes)
+
+
+def _multiply_gradients(x: Value, values: Value, dy: Value, at: Sequence[Value], axes: Axes) -> Any:
+    """A factor's slope is the product of the others, so zeros are counted and not divided by."""
+    is_zero = is_tie(values, 0)
+    factors = where(is_zero, 1, values)
+    products = multiply_at(x, factors, *at, axes=axes)
+    zeros = add_at(filled(x.shape, DType.int32, 0), is_zero, *at, axes=axes)
+    other_zeros = take(zeros, *at, axes=axes) - is_zero.astype(DType.int32)
+    dvalues = where(other_zeros > 0, 0, take_or_zero(dy * products, *at, axes=axes) / factors)
+    return multiply_at(dy, values, *at, axes=axes), dvalues
+
+
+def _extreme_gradients(
+    name: str, x: Value, values: Value, dy: Value, at: Sequence[Value], axes: Axes
+) -> Any:
+    """Ties share the gradient."""
+    y = builtins[name](x, values, *at, axes=axes)
+    is_kept, is_chosen = is_tie(x, y), is_tie(values, take(y, *at, axes=axes))
+    share = dy / add_at(is_kept.astype(DType.int32), is_chosen, *at, axes=axes)
+    return where(is_kept, share, 0), where(is_chosen, take(share, *at, axes=axes), 0)
+
+
+def _reducing(name: str, reduction: Any, combine: Any, gradients: Any = None) -> Primitive:
+    lowered = functools.partial(lowered_reduction, reduction=reduction, combine=combine)
+    return _scattering(name, lowered, gradients or functools.partial(_extreme_gradients, name))
+
+
+# x after `x[indices] = values`, where the last of an element's updates wins.
+put = _scattering("Put", lowered_put, _put_gradients)
+# x after `numpy.add.at(x, indices, values)`, and so on.
+add_at = _reducing("AddAt", reduce_sum, pointwise.add, _add_gradients)
+multiply_at = _reducing("MultiplyAt", reduce_prod, pointwise.mul, _multiply_gradients)
+maximum_at = _reducing("MaximumAt", reduce_max, pointwise.maximum)
+minimum_at = _reducing("MinimumAt", reduce_min, pointwise.minimum)
+
+
+def _along_axis(op: Primitive, x: Value, indices: Value, values: Value, axis: int) -> Any:
+    if indices.dtype not in (DType.int32, DType.int64):
+        raise ArgumentTypeError(f"indices must be integers, got {indices.dtype}. Cast them.")
+    (axis,) = checked_axes(axis, x.ndim)
+    if indices.ndim == x.ndim:
+        pairs = zip(resized(x.shape, axis), resized(indices.shape, axis), strict=True)
+        if any(size not in (1, full) for full, size in pairs):
+            raise ArgumentValueError(
+                f"indices {indices.shape} have the rank of x {x.shape}, so they must broadcast to "
+                f"it on every axis but {axis}. To index whole slices, flatten them."
+            )
+        return op(x, values, indices, axes=resized(tuple(range(x.ndim)), axis, None))
+    index, axes = slices_at(x, indices, axis)
+    return op(x, values, index, axes=axes)
+
+
+@builtin(Composite, "Scatter", by_position=True)
+def scatter(x: Value, indices: Value, values: Value, *, axis: int = 0) -> Any:
+    """x with `values` written at `indices` along an axis. Where an index repeats, the last wins.
+
+    Indices of x's rank name single elements, as in `take_along_axis` and `torch.scatter`. Any
+    others name whole slices, as in `gather` and `x[indices] = values`. The values are broadcast,
+    and cast to x's dtype. A negative index counts from the end, and one out of range is dropped.
     """
-    table = _Table(x.shape, indices, axes := tuple(axes))
-    table.require_fit(values)
-    if not (x.size and math.prod(table.updates_shape)):
-        return x
-    values = values.astype(x.dtype)
-    if _is_literal_zero(x):
-        return _sum_at(values, *indices, axes=axes, shape=x.shape, dtype=x.dtype)
-    sums = _sum_at(values, *indices, axes=axes, shape=x.shape, dtype=x.dtype.computed_in)
-    return (x + sums).astype(x.dtype)
+    return _along_axis(put, x, indices, values, axis)
+
+
+@builtin(Composite, "ScatterAdd", by_position=True)
+def scatter_add(x: Value, indices: Value, values: Value, *, axis: int = 0) -> Any:
+    """x with `values` added at `indices`, which may repeat, as by `numpy.add.at`.
+
+    The arguments are those of `scatter`. Sums have at least 32 bits, and the same bits in each run.
+    """
+    return _along_axis(add_at, x, indices, values, axis)

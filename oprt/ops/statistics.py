@@ -31,7 +31,7 @@ def all(x: Value, *, axis: Any = None, keepdims: bool = False) -> Any:
 
 
 @internal(Reduction, "ReduceProd")
-def _reduce_prod(x: Value, *, axis: Any, keepdims: bool) -> Inferred:
+def reduce_prod(x: Value, *, axis: Any, keepdims: bool) -> Inferred:
     return reduced(x, axis, keepdims, x.dtype if x.dtype.is_floating else DType.int64)
 
 
@@ -51,13 +51,13 @@ def _times_the_others(x: Value, axes: tuple[int, ...], dy: Value) -> Any:
     return dy * others.reshape(moved.shape).transpose(np.argsort(order))
 
 
-complete(_reduce_prod, np.multiply, lambda dtype: 1, _times_the_others)
+complete(reduce_prod, np.multiply, lambda dtype: 1, _times_the_others)
 
 
 @builtin(Composite, "Prod", by_position=True)
 def prod(x: Value, *, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Any:
     """The product over the given axes, or all. Integers and bool give int64."""
-    product = _reduce_prod(x if dtype is None else x.astype(dtype), axis=axis, keepdims=keepdims)
+    product = reduce_prod(x if dtype is None else x.astype(dtype), axis=axis, keepdims=keepdims)
     return product if dtype is None else product.astype(dtype)
 
 

@@ -10,6 +10,7 @@ from oprt.graph.indexing import Iota
 from oprt.graph.ir import Scalar, Value
 from oprt.graph.op import Composite, Inferred
 from oprt.graph.primitives import Broadcast, Reshaping, View
+from oprt.graph.tracer import wrap
 from oprt.layout import Strides
 from oprt.ops.define import builtin, internal
 from oprt.transforms.batching import aligned
@@ -127,6 +128,11 @@ def iota(count: int) -> Any:
     """0, 1, 2 and so on. Kernels work them out, and never store them."""
     dtype = DType.int32 if count < 2**31 else DType.int64
     return _iota(function=Affine.along(0, (count,)), shape=(count,), dtype=dtype)
+
+
+def size_at_launch(size: int) -> Any:
+    """A size as an operand. As a plain int it would be a literal, and each size would compile."""
+    return wrap(Scalar.of(size, key="size"))
 
 
 def positions(x: Value, axis: int) -> Any:
