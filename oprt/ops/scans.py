@@ -33,6 +33,9 @@ def scan(x: Value, *, axis: int, by: str = "add", reverse: bool = False) -> Infe
     return Inferred(x.shape, DType.int64 if widens else x.dtype, {"axis": axis % x.ndim})
 
 
+scan.layout_rule = lambda order: [order]
+
+
 @scan.define_batching
 def _(batched: Any, x: Value, *, axis: int, by: str, reverse: bool) -> Any:
     return scan(x, axis=axis + 1, by=by, reverse=reverse)
