@@ -1,5 +1,7 @@
 """Kernels generated from a region's formula, and compiled with NVRTC."""
 
+from collections.abc import Mapping, Sequence
+
 from oprt.backends.contract import Backend, Kernel, Region
 from oprt.backends.loop_nest import LoopNest
 from oprt.backends.nvrtc import concat, scan, scatter, sorting
@@ -8,6 +10,7 @@ from oprt.backends.nvrtc.pointwise import pointwise_kernel
 from oprt.backends.nvrtc.reduce import reduction_kernel
 from oprt.cuda import obstacle_in_card
 from oprt.errors import Unsupported
+from oprt.graph.ir import Node, Value
 from oprt.specs import DeviceInfo
 
 
@@ -25,6 +28,9 @@ class NvrtcBackend(Backend):
             return matmul_kernel(region, device)
         nest = LoopNest.of(region)
         return (reduction_kernel if nest.axes else pointwise_kernel)(nest, device)
+
+    def layouts(self, node: Node) -> Mapping[Value, Sequence[int]]:
+        return sorting.layouts_wanted(node)
 
     def version(self) -> str:
         from oprt.cuda.libraries import version_of
