@@ -204,21 +204,25 @@ def parse_index(shape: Shape, index: Any) -> tuple[tuple[range, ...], Shape]:
         if item is None:
             result.append(1)
             continue
-        size = shape[len(ranges)]
-        try:
-            if isinstance(item, bool):
-                raise TypeError
-            taken = range(size)[item]
-        except IndexError:
-            raise IndexingError(f"index {item} is out of range for size {size}.") from None
-        except (TypeError, ValueError):
-            raise IndexingError(
-                f"an index is made of integers, slices, None and ..., got {item!r}."
-            ) from None
-        if isinstance(taken, range):
-            result.append(len(taken))
-        ranges.append(taken if isinstance(taken, range) else range(taken, taken + 1))
+        ranges.append(taken_by(item, shape[len(ranges)]))
+        if isinstance(item, slice):
+            result.append(len(ranges[-1]))
     return tuple(ranges), tuple(result)
+
+
+def taken_by(item: Any, size: int) -> range:
+    """The positions that an integer or a slice takes along an axis of this size."""
+    try:
+        if isinstance(item, bool):
+            raise TypeError
+        taken = range(size)[item]
+    except IndexError:
+        raise IndexingError(f"index {item} is out of range for size {size}.") from None
+    except (TypeError, ValueError):
+        raise IndexingError(
+            f"an index is made of integers, slices, None, ... and arrays, got {item!r}."
+        ) from None
+    return taken if isinstance(taken, range) else range(taken, taken + 1)
 
 
 def sliced(strides: Strides, ranges: Sequence[range]) -> tuple[Strides, int]:

@@ -32,7 +32,7 @@ def _record(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     )
 
     def on_own(values: Values) -> Any:
-        args, kwargs = template.fill_traced(values)
+        args, kwargs = template.fill_arguments(values)
         return function(*args, **kwargs)
 
     inputs = tuple(map(as_value, leaves))

@@ -39,7 +39,7 @@ class _Linearised:
             raise ArgumentTypeError(f"a gradient needs a floating array or float, got {got}.")
 
         def paired(own: Values) -> Any:
-            pair = function(*self._arguments.fill_traced(own))
+            pair = function(*self._arguments.fill_arguments(own))
             if has_aux and not (isinstance(pair, tuple | list) and len(pair) == 2):
                 raise ArgumentTypeError(
                     f"has_aux needs {name_of(function)} to return a pair, got {pair!r}."

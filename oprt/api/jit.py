@@ -9,18 +9,22 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from oprt.api import trees
+from oprt.api import mutation, trees
 from oprt.api.torch_hooks import intercept, is_being_compiled, without_gradients
 from oprt.caching import BoundedCache, enrol
-from oprt.errors import ArgumentTypeError
+from oprt.dtypes import as_result_dtype
+from oprt.errors import ArgumentTypeError, prefix_errors
 from oprt.graph.closure import Closure, Conversion
-from oprt.graph.ir import frozen
+from oprt.graph.ir import Scalar, frozen
+from oprt.graph.tracer import Tracer, as_arguments, as_shared_argument, wrap
 from oprt.graph.tracing import Values, as_value, current_trace
 from oprt.pickling import reduced
 from oprt.planner.explanation import Explanation
 from oprt.runtime import caches, dispatch
 from oprt.runtime.program import OperandType, Program, Snapshots, Traced, record_on
+from oprt.runtime.targets import watched
 from oprt.settings import this_thread
+from oprt.specs import ArraySpec
 
 
 def name_of(function: Any) -> str:
@@ -36,6 +40,7 @@ class FunctionProgram(Program):
         # Weakly, as the caches hold this, and must not keep the function and its closure alive.
         self._owner = weakref.ref(owner)
         self.name, self._arguments = name_of(owner._function), arguments
+        self.mutates = bool(owner._mutates)
 
     @property
     def owner(self) -> Jitted:
@@ -44,23 +49,35 @@ class FunctionProgram(Program):
         return owner
 
     def trace(self, types: Sequence[OperandType], convert: Conversion | None = None) -> Traced:
-        rebuild = None
+        owner, rebuild, targets = self.owner, None, {}
+        specs = [kind for kind in types if isinstance(kind, ArraySpec)]
 
         def record(*operands: Any) -> Values:
             nonlocal rebuild
-            args, kwargs = self._arguments.fill_traced(operands)
-            outputs, rebuild = trees.traced_results(self.owner._function(*args, **kwargs))
+            tracers = as_arguments(operands)
+            arrays = [(x, x.value) for x in tracers if not isinstance(x, Scalar)]
+            args, kwargs = self._arguments.fill(tracers)
+            result, names = mutation.call(owner._function, owner._mutates, args, kwargs)
+            outputs, rebuild = trees.traced_results(result)
+            for at, (array, given) in enumerate(arrays, -len(arrays)):
+                if array.value is not given:
+                    targets[at] = name = names[id(array)]
+                    with prefix_errors(f"{self.name}: cannot write to {name}"):
+                        as_result_dtype(specs[at].dtype)
+                    outputs += (array.value,)
             return outputs
 
-        closure = Closure(self.owner._snapshots.of, convert=convert)
+        closure = Closure(owner._snapshots.of, convert=convert)
         graph, captured = record_on(types, record, closure)
-        return Traced(graph, [each.array for each in captured.values()], rebuild)
+        constants = [each.array for each in captured.values()]
+        closed_over = tuple(watched(closure.originals.values())) if targets else ()
+        return Traced(graph, constants, rebuild, targets, closed_over)
 
 
 class Jitted:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], mutates: tuple[str, ...] = ()) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._snapshots = function, Snapshots()
+        self._function, self._mutates, self._snapshots = function, mutates, Snapshots()
         self._token = enrol(self)
         self._programs: BoundedCache[Any, FunctionProgram] = BoundedCache(256)
         self._traced: weakref.WeakSet[FunctionProgram] = weakref.WeakSet()  # Evicted ones too.
@@ -68,12 +85,12 @@ class Jitted:
         weakref.finalize(self, caches.forget_programs, self._traced).atexit = False
 
     def __reduce__(self) -> Any:
-        return reduced(self, self._function, (jit, (self._function,)))
+        return reduced(self, self._function, (jit, (self._function, self._mutates)))
 
     def __deepcopy__(self, memo: Any) -> Jitted:
         """A function is shared, as by `copy`. A layer or a method is copied with its object."""
         is_shared = isinstance(self._function, types.FunctionType | functools.partial)
-        return self if is_shared else Jitted(copy.deepcopy(self._function, memo))
+        return self if is_shared else Jitted(copy.deepcopy(self._function, memo), self._mutates)
 
     def __set_name__(self, owner: type, name: str) -> None:
         """Become a method. With `__get__`, torch 2.11 could not compile an object holding this."""
@@ -87,9 +104,9 @@ class Jitted:
         if this_thread.trace is not None:
             return self._inside_a_trace(args, kwargs)
         if is_being_compiled():
-            from oprt.torch.dynamo import call
+            from oprt.torch.dynamo import call, call_between_graphs
 
-            return call(self._token, args, kwargs)
+            return (call_between_graphs if self._mutates else call)(self._token, args, kwargs)
         leaves, structure = trees.flatten_quickly((args, kwargs))
         program = self._programs.get((structure, *map(type, leaves)))
         if program is None:
@@ -99,13 +116,20 @@ class Jitted:
     def _inside_a_trace(self, args: Any, kwargs: Any) -> Any:
         """Its arguments are the outer trace's affair, but its closure keeps its own snapshots."""
         template, arrays = trees.Template.split((args, kwargs), trees.is_array)
-        args, kwargs = template.fill_traced(map(as_value, arrays))
-        closure = current_trace().closure
+        given = map(_shared if self._mutates else as_value, arrays)
+        args, kwargs = template.fill_arguments(given)
+        recording = current_trace()
+        closure, rebound = recording.closure, len(recording.rebound)
         outer, closure.snapshot = closure.snapshot, self._snapshots.of
         try:
-            return self._function(*args, **kwargs)
+            result, _ = mutation.call(self._function, self._mutates, args, kwargs)
         finally:
             closure.snapshot = outer
+        leaves, structure = trees.flatten_quickly(result)
+        used = [x.value for x in (*leaves, *arrays) if isinstance(x, Tracer)]
+        recording.warn_of_lost_writes(tuple(used), rebound)
+        # As outside a trace, a result shares no memory.
+        return structure.unflatten([copy.copy(x) if isinstance(x, Tracer) else x for x in leaves])
 
     def _explain(self, args: Any, kwargs: Any) -> Explanation:
         with without_gradients():
@@ -140,12 +164,26 @@ class Jitted:
         return program, operands
 
 
-def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+def _shared(array: Any) -> Any:
+    if not isinstance(array, Tracer):
+        array = wrap(as_value(array))
+        array.read_only = "the traced function closes over it. Make it a parameter in mutates=."
+    return as_shared_argument(array)
+
+
+def jit(function: Callable[..., Any], mutates: str | Sequence[str] = ()) -> Callable[..., Any]:
     """Trace `function` once for each set of shapes and dtypes, and run it fused.
 
     Arrays and floats, in any nesting of dicts, tuples and lists, may change between calls. A new
     value of any other argument traces again. Arrays that `function` closes over are copied once.
+
+    `mutates` names the parameters whose arrays it may write, as in `x[i] = y` or `x += y`.
     """
     if not callable(function):
         raise ArgumentTypeError(f"jit takes a function, got {function!r}.")
-    return function if isinstance(function, Jitted) else Jitted(function)
+    names = mutation.checked_names(function, mutates)
+    if not isinstance(function, Jitted):
+        return Jitted(function, names)
+    if set(names) <= set(function._mutates):
+        return function
+    return Jitted(function._function, (*function._mutates, *names))

@@ -77,7 +77,7 @@ def _run_untraced(function: Function, name: str, args: Any, kwargs: Any) -> Any:
     rebuilds = []
 
     def record(*operands: Any) -> Values:
-        args, kwargs = template.fill_traced(operands)
+        args, kwargs = template.fill_arguments(operands)
         outputs, rebuild = trees.traced_results(function(*args, **kwargs))
         rebuilds.append(rebuild)
         return outputs

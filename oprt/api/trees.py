@@ -13,7 +13,7 @@ import optree
 
 from oprt.errors import ArgumentTypeError, prefix_errors
 from oprt.graph.ir import Parameters, Scalar, Value
-from oprt.graph.tracer import wrap_all
+from oprt.graph.tracer import as_arguments, wrap_all
 from oprt.graph.tracing import Values, as_value
 
 NAMESPACE = "oprt"
@@ -118,6 +118,10 @@ class Template:
     def fill_traced(self, values: Iterable[Any]) -> Any:
         """For traced code, which is given the IR's values as tracers."""
         return self.fill(wrap_all(values))
+
+    def fill_arguments(self, values: Iterable[Any]) -> Any:
+        """With tracers that may not be written."""
+        return self.fill(as_arguments(values))
 
     def fill(self, contents: Sequence[Any]) -> Any:
         if len(contents) == len(self._leaves):

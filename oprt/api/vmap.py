@@ -70,7 +70,7 @@ def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
 
         def on_one(examples: Values) -> Any:
             own = dict(enumerate(leaves)) | dict(zip(mapped, examples, strict=True))
-            return function(*template.fill_traced(own.values()), **kwargs)
+            return function(*template.fill_arguments(own.values()), **kwargs)
 
         graph, results = subgraph(on_one, [Value(x.shape[1:], x.dtype) for x in mapped.values()])
         outputs, batched = batch(graph, tuple(mapped.values()), [True] * len(mapped))

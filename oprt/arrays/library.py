@@ -31,8 +31,13 @@ class Library(abc.ABC):
     def hand_back(self, result: Tensor) -> Any:
         return result
 
+    def owner_of(self, array: Any) -> Any:
+        """What lives as long as the array's memory does."""
+        base = array._owner if isinstance(array, Tensor) else getattr(array, "base", None)
+        return array if base is None else base
+
     def finish_write(self, array: Any, view: Tensor) -> None:  # noqa: B027
-        """Called when `array` has been written through `view`, as `out=`."""
+        """Called when `array` has been written through `view`."""
 
     def note_write(self, array: Any) -> None:  # noqa: B027
         """Tell the library that `array` has changed."""

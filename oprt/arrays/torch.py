@@ -164,6 +164,9 @@ class TorchLibrary(NativeLibrary):
         index, is_alone = device.index, stream.gpu.is_alone
         return allocate_on_gpu
 
+    def owner_of(self, array: Any) -> Any:
+        return array.untyped_storage()
+
     def note_write(self, array: Any) -> None:
         # So that autograd notices if it had saved the old contents.
         if not array.is_inference():

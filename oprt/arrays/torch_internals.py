@@ -105,5 +105,11 @@ def size_hint(size: Any) -> int | None:
         return int(size)
 
 
+def base_of(tensor: Any) -> Any:
+    """The tensor that it is a view of, or else itself. Without this, torch's checks come later."""
+    base = getattr(tensor, "_base", None)
+    return tensor if base is None else base
+
+
 def may_have_forward_hooks(module: Any) -> bool:
     return any(getattr(module, name, True) for name in ("_forward_hooks", "_forward_pre_hooks"))

@@ -34,11 +34,13 @@ class Closure:
     # Built-in ops' bodies and gradients, by their operands' types. A model's layers are alike.
     traced: dict[Hashable, Any] = field(default_factory=dict)
     arrays: dict[Hashable, Captured] = field(default_factory=dict)
+    originals: dict[int, Any] = field(default_factory=dict)  # The user's arrays, by their ids.
     _first_seen: dict[int, tuple[Any, Any]] = field(default_factory=dict)
 
     def value_for(self, array: Any, key: Hashable = None) -> Value:
         fixed = key is not None or self.snapshot is not None
         if key is None:
+            self.originals[id(array)] = array
             array = self._as_it_is_now(array)
             key = id(array)
         if key not in self.arrays:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TypeVar
 from oprt.caching import enrol
 from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, OprtError
-from oprt.graph import registry, seam, tracing
+from oprt.graph import masks, registry, seam, tracing
 from oprt.graph.ir import Binding, Check, Graph, Node, Origin, Scalar, Value, frozen
 from oprt.graph.schema import Schema
-from oprt.graph.tracer import unwrap, wrap, wrap_all
+from oprt.graph.tracer import MaskedError, as_arguments, unwrap, wrap, wrap_all
 from oprt.graph.tracing import Values, as_value, current_trace
 from oprt.layout import Shape, broadcasts_to, checked_shape
 from oprt.pickling import portable, reduced
@@ -104,6 +104,8 @@ class Op:  # No ABC, which would slow the planner's many `isinstance` tests.
             with recording.within(Origin(self.name, backend)):
                 convert = recording.closure.convert
                 outputs = self._record(convert(self, binding) if convert else binding)
+        except MaskedError as error:
+            return masks.elementwise(self, inputs, {**attributes, "backend": backend}, error)
         except OprtError as error:
             error.within(self.name)
             raise
@@ -204,7 +206,7 @@ class Composite(Op):
 
     def _record(self, binding: Binding) -> Values:
         def formula(*inputs: Value) -> Values:
-            return as_outputs(self._call_function(Binding(wrap_all(inputs), *binding[1:])))
+            return as_outputs(self._call_function(Binding(as_arguments(inputs), *binding[1:])))
 
         inputs, names, attributes = binding
         known = current_trace().closure.traced

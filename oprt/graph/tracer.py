@@ -1,34 +1,250 @@
-"""What formulas and traced functions hold in place of arrays and numbers."""
+"""What formulas and traced functions hold in place of arrays and numbers.
+
+The IR's values never change. A write makes a new one, which the tracer then stands for.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
-from oprt.graph.ir import Scalar, Value
+import numpy as np
+
+from oprt.dtypes import DType
+from oprt.errors import ArgumentTypeError, ArgumentValueError, IndexingError, OprtError
+from oprt.graph import subscripts
+from oprt.graph.ir import Scalar, Value, held_in, users_line
 from oprt.graph.ndarray_methods import NdarrayMethods
 from oprt.graph.operators import Operators
 from oprt.graph.registry import builtins
+from oprt.graph.selection import Reshaped, Selection, Step, fitted, numpy_order
+from oprt.graph.subscripts import Mask
+from oprt.layout import Strides, checked_permutation, dense_strides
+from oprt.settings import this_thread
+
+_AN_ARGUMENT = (
+    "the array is an argument, and the caller's changes only if jit(fn, mutates=...) names its "
+    "parameter. Name it there, or write to x.copy() and return that."
+)
+_FROM_OUTSIDE = (
+    "the array comes from outside this grad, vmap, checkpoint or op, which mutates= does not reach "
+    "into. Write to x.copy() and return that."
+)
+
+
+def _in_place(name: str) -> Callable[[Any, Any], Any]:
+    return lambda self, other: self._updated(builtins[name](self, other))
 
 
 class Tracer(NdarrayMethods):
     """It stands for a value of the IR, and behaves as an array: `==` compares elements."""
 
     __eq__, __ne__, __hash__ = Operators.__eq__, Operators.__ne__, object.__hash__
+    read_only: str | None = None  # The reason, if it may not be written.
+    is_mutated = False  # The caller will see its writes, so `+=` may not rebind.
+    _first: Value | None = None  # Its value before any write.
+    _refusal: OprtError | None = None  # If `+=` made it where NumPy raises, that error.
 
     def _op(self, name: str) -> Any:
         return builtins[name]
 
     def __init__(self, value: Value) -> None:
-        self.value = value
+        self.value, self._trace = value, this_thread.trace
         self.shape, self.dtype, self.weak = value.shape, value.dtype, value.weak
 
     def astype(self, dtype: Any) -> Any:
         is_same = dtype is self.dtype and not self.weak
         return wrap(self.value) if is_same else Operators.astype(self, dtype)
 
+    def copy(self, order: str = "C") -> Any:
+        """It costs nothing. The Alias, which planning removes, tells `numpy_order` of it."""
+        value = self.value
+        is_reordered = order == "C" and value.ndim > 1 and not value.weak
+        return wrap(self._recorded("Alias", number=0) if is_reordered else value)
+
+    def __copy__(self) -> Any:
+        return wrap(self.value)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return wrap(self.value)
+
     def __repr__(self) -> str:
-        return repr(self.value)
+        return f"{self.dtype}{list(self.shape)}"
+
+    def __getitem__(self, index: Any) -> Any:
+        selection, is_view, mask = self._subscript(index)
+        value = selection.read(self.value)
+        if mask:
+            return MaskedTracer(mask.guarded(value), mask)
+        return self._view(value, selection) if is_view else wrap(value)
+
+    def _reshaped(self, shape: Any) -> Any:
+        value = self._recorded("Reshape", shape=shape)
+        return self._view(value, Reshaped(self.shape, value.shape))
+
+    def _transposed(self, axes: Any) -> Any:
+        value, order = self._recorded("Transpose", axes=axes), checked_permutation(axes, self.ndim)
+        return self._view(value, Selection.transposing(self.shape, order))
+
+    def _view(self, value: Value, step: Step) -> Any:
+        return wrap(value) if self._is_number() else ViewTracer(value, self, step)
+
+    def _is_number(self) -> bool:
+        """Whether NumPy would have a scalar in its place, which has no views and never changes."""
+        return not (self.shape or self.read_only or type(self) is ViewTracer or self.is_mutated)
+
+    def _recorded(self, op: str, /, **attributes: Any) -> Value:
+        self._require_a_trace()
+        try:
+            value: Value = builtins[op].emit(self.value, **attributes)
+        except OprtError as error:
+            error.within(op)
+            raise
+        return value
+
+    def _subscript(self, index: Any) -> subscripts.Subscript:
+        self._require_a_trace()
+        items = index if isinstance(index, tuple) else (index,)
+        return subscripts.parse(self.shape, list(map(_index_item, items)))
+
+    def _require_a_trace(self) -> None:
+        if this_thread.trace is None:
+            raise ArgumentTypeError(
+                f"the traced value {self!r} was used after its function returned."
+            )
+
+    def __setitem__(self, index: Any, values: Any) -> None:
+        selection, _, mask = self._subscript(index)
+        self._require_writable()
+        if isinstance(values, Tracer) and values._refusal:  # As in `integers[1:] += 0.5`.
+            raise values._refusal
+        if mask:
+            chosen = fitted(self._as_elements(beside_mask(values, mask)), selection.shape)
+            others = selection.read(self.value)
+            self._write(selection, builtins["Where"].emit(mask.value, chosen, others))
+        # `x[1:] += 1` has written through a view, which Python then assigns to those elements.
+        elif not (type(values) is ViewTracer and values.is_view_of(self, selection)):
+            self._write(selection, fitted(self._as_elements(values), selection.shape))
+
+    def _add_at(self, index: Any, values: Any) -> None:
+        """`numpy.add.at`."""
+        selection, _, mask = self._subscript(index)
+        if mask or not selection.may_repeat:
+            self[index] = self[index] + values
+        else:
+            self._require_writable()
+            values = fitted(self._as_elements(values), selection.shape)
+            self._replace(selection.scatter("AddAt", self.value, values))
+
+    def _as_elements(self, values: Any) -> Value:
+        """Assignment converts any dtype, but refuses a number that does not fit."""
+        if type(values) is int:
+            held_in(self.dtype, values)
+        return unwrap(builtins["Cast"](_stacked(values), dtype=self.dtype))
+
+    __iadd__, __isub__, __imul__ = _in_place("Add"), _in_place("Sub"), _in_place("Mul")
+    __itruediv__, __ifloordiv__ = _in_place("Div"), _in_place("FloorDivide")
+    __imod__, __ipow__, __imatmul__ = _in_place("Mod"), _in_place("Pow"), _in_place("MatMul")
+    __iand__, __ior__ = _in_place("BitwiseAnd"), _in_place("BitwiseOr")
+    __ixor__ = _in_place("BitwiseXor")
+    __ilshift__, __irshift__ = _in_place("LeftShift"), _in_place("RightShift")
+
+    def _updated(self, result: Tracer) -> Tracer:
+        """What an in-place operator gives: itself or, where it cannot be written, `result`."""
+        if self._is_number():
+            return result
+        obstacle, refusal = self._obstacle(), _misfit(self, result)
+        if not (obstacle or refusal):
+            adopts_dtype = self.weak and type(self) is Tracer
+            self._replace(result.value if adopts_dtype else result.value.astype(self.dtype))
+            return self
+        if self.is_mutated and self._trace is this_thread.trace:
+            raise refusal or self._unwritable(obstacle)
+        result._refusal = refusal
+        this_thread.trace.rebound.append((result.value, users_line(), obstacle or str(refusal)))
+        return result
+
+    def _obstacle(self) -> str | None:
+        """Why it cannot be written."""
+        if self._trace is not this_thread.trace:
+            return _FROM_OUTSIDE
+        return self.read_only
+
+    def _unwritable(self, obstacle: str | None) -> OprtError:
+        return ArgumentValueError(f"cannot write to {self!r}: {obstacle}")
+
+    def _require_writable(self) -> None:
+        if obstacle := self._obstacle():
+            raise self._unwritable(obstacle)
+
+    def _replace(self, value: Value) -> None:
+        self._write(Reshaped(self.shape, self.shape), value)
+
+    def _write(self, step: Step, values: Value) -> None:
+        if self._first is None:
+            self._first = self.value
+        self.value = value = step.write(self.value, values)
+        self.dtype, self.weak = value.dtype, value.weak
+        self._trace.writes += 1
+
+    def _strides(self) -> Strides:
+        """Those that NumPy's array would have."""
+        first = self.value if self._first is None else self._first
+        return dense_strides(self.shape, numpy_order(first, self._trace.producers))
+
+
+class ViewTracer(Tracer):
+    """Elements of another tracer. A write goes on to that one, and a read sees its writes."""
+
+    def __init__(self, value: Value, parent: Tracer, step: Step) -> None:
+        self._value, self._parent, self._step, self._source = value, parent, step, parent.value
+        self._trace = recording = this_thread.trace
+        self._writes, self.shape, self.is_mutated = recording.writes, value.shape, parent.is_mutated
+
+    dtype = property(lambda self: self.value.dtype)  # type: ignore[assignment]
+    weak = property(lambda self: self.value.weak)  # type: ignore[assignment]
+
+    @property
+    def value(self) -> Value:  # type: ignore[override]
+        if self._writes != self._trace.writes:
+            self._catch_up()
+        return self._value
+
+    def _catch_up(self) -> None:
+        stale, view = [], self
+        while type(view) is ViewTracer and view._writes != view._trace.writes:
+            stale.append(view)
+            view = view._parent  # type: ignore[assignment]
+        for view in reversed(stale):
+            source, view._writes = view._parent.value, view._trace.writes
+            if source is not view._source and view._shares_memory:
+                with view._trace.resumed():
+                    view._value, view._source = view._step.read(source), source
+
+    @functools.cached_property
+    def _shares_memory(self) -> bool:
+        """A reshape may have been a copy. Few programs can tell, so it is found out late."""
+        step = self._step
+        return type(step) is Selection or step.strides(self._parent._strides()) is not None
+
+    def is_view_of(self, parent: Tracer, selection: Selection) -> bool:
+        return self._parent is parent and self._step == selection
+
+    def _obstacle(self) -> str | None:
+        return super()._obstacle() or (self._parent._obstacle() if self._shares_memory else None)
+
+    def _write(self, step: Step, values: Value) -> None:
+        if not self._shares_memory:
+            self._value = step.write(self._value, values)
+            self._trace.writes += 1
+        elif type(step) is type(self._step) is Selection and (both := self._step.then(step)):
+            self._parent._write(both, values)
+        else:
+            self._parent._write(self._step, step.write(self.value, values))
+
+    def _strides(self) -> Strides:
+        return self._step.strides(self._parent._strides()) or dense_strides(self.shape)
 
 
 class ScalarTracer(Tracer, Scalar):
@@ -36,6 +252,92 @@ class ScalarTracer(Tracer, Scalar):
         super().__init__(value)
         self.literal, self.varies = value.literal, value.varies
         self.evaluate = value.evaluate  # type: ignore[method-assign]
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    def _obstacle(self) -> str:
+        return "it is a number, not an array."
+
+
+class MaskedError(IndexingError):
+    def __init__(self) -> None:
+        super().__init__(
+            f"x[mask] at {users_line()} cannot be traced, since its size depends on the data. It "
+            "can only be worked on element by element and assigned under the same mask, as in "
+            "x[mask] = f(x[mask]). Otherwise keep the shape: np.where(mask, x, 0)."
+        )
+
+
+class MaskedTracer(Tracer):
+    """`x[mask]`, for a traced mask. It holds all the elements, and can only be assigned back."""
+
+    def __init__(self, elements: Value, mask: Mask) -> None:
+        self.elements, self.mask, self.dtype, self.weak = elements, mask, elements.dtype, False
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise MaskedError
+
+    value = shape = property(_refuse)  # type: ignore[assignment]
+    __array__ = __bool__ = _refuse
+
+    def __repr__(self) -> str:
+        return f"{self.elements!r}[mask]"
+
+    def _updated(self, result: Any) -> Tracer:
+        if refusal := _misfit(self.elements, result.elements):
+            raise refusal
+        self.elements = result.elements.astype(self.dtype)
+        return self
+
+
+def beside_mask(operand: Any, mask: Mask) -> Any:
+    """An operand that meets `x[mask]`, as it meets all of x. It may not span the masked axes."""
+    if isinstance(operand, MaskedTracer) and operand.mask == mask:
+        return wrap(operand.elements)
+    operand = _stacked(operand)
+    shape = operand.shape if hasattr(operand, "shape") else np.shape(operand)
+    if set(shape[: max(len(shape) - mask.trailing, 0)]) - {1}:
+        raise MaskedError
+    return operand
+
+
+def _misfit(target: Value, result: Value) -> OprtError | None:
+    """NumPy's objection to an in-place operator's result."""
+    if result.shape != target.shape:
+        return ArgumentValueError(f"a result of shape {result.shape} does not fit in {target!r}.")
+    ours, theirs = ((x.dtype.is_floating, x.dtype is not DType.bool_) for x in (target, result))
+    if theirs > ours:
+        return ArgumentTypeError(f"a {result.dtype} result does not fit in {target!r}. Cast one.")
+    return None
+
+
+def _stacked(item: Any) -> Any:
+    """A list or a tuple, which may hold tracers, as one array."""
+    if not isinstance(item, list | tuple):
+        return item
+    try:
+        return np.array(item)
+    except ArgumentTypeError:  # A tracer has no contents.
+        return builtins["Stack"](*map(_stacked, item))
+    except ValueError as error:
+        raise ArgumentValueError(f"cannot read {item!r:.60} as an array: {error}") from None
+
+
+def _index_item(item: Any) -> Any:
+    """In the form that `subscripts.parse` takes."""
+    if type(item) is int or item is None or item is ...:
+        return item
+    if type(item) is slice:
+        return slice(*map(_index_item, (item.start, item.stop, item.step)))
+    if isinstance(item, list | tuple | range):
+        item = _stacked(list(item)) if item else np.empty(0, int)
+    if isinstance(item, np.integer | np.ndarray):
+        return item if item.ndim or item.dtype.kind not in "iu" else int(item)
+    if isinstance(item, Value):
+        return unwrap(item)
+    is_array = hasattr(item, "shape") and not isinstance(item, np.generic)
+    return this_thread.trace.capture(item) if is_array else item
 
 
 def wrap(item: Any) -> Any:
@@ -46,6 +348,25 @@ def wrap(item: Any) -> Any:
 
 def wrap_all(items: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(map(wrap, items))
+
+
+def as_arguments(items: Iterable[Any]) -> tuple[Any, ...]:
+    """As `wrap_all`, for a function whose writes its caller would not see."""
+    return tuple([_argument(Tracer(x)) if type(x) is Value else wrap(x) for x in items])
+
+
+def as_shared_argument(item: Any) -> Any:
+    """An argument that may yet be allowed to write to `item`, and that sees the writes to it."""
+    if isinstance(item, Scalar) or not isinstance(item, Tracer):
+        return item
+    return _argument(
+        ViewTracer(item.value, item, Selection.transposing(item.shape, tuple(range(item.ndim))))
+    )
+
+
+def _argument(tracer: Tracer) -> Tracer:
+    tracer.read_only, tracer.is_mutated = _AN_ARGUMENT, False
+    return tracer
 
 
 def unwrap(value: Value) -> Value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -43,6 +44,9 @@ class Trace:
         self.producers: dict[Value, Node] = {}
         self.checks: dict[Hashable, Check] = {}
         self.origin: Origin | None = None
+        self.writes = 0  # So that a view can tell quickly that it is up to date.
+        # Each result that `+=` or its kin could not write, with the user's line and the reason.
+        self.rebound: list[tuple[Value, str, str]] = []
 
     def record(
         self,
@@ -83,6 +87,23 @@ class Trace:
     def instead_within(self, origin: Origin) -> contextlib.AbstractContextManager[None]:
         outer, self.origin = self.origin, origin
         return _Attribution(self, outer)
+
+    def resumed(self) -> contextlib.AbstractContextManager[None]:
+        return recording_into(self)
+
+    def warn_of_lost_writes(self, outputs: Values, since: int = 0) -> None:
+        """Of a function with these outputs, which began with `since` entries in `rebound`."""
+        if rebound := self.rebound[since:]:
+            del self.rebound[since:]
+            needed = Graph((), tuple(self.nodes.values()), outputs).needed_for(outputs)
+            used = set(outputs).union(*(node.inputs for node in needed))
+            for value, place, reason in rebound:
+                if value not in used:
+                    file, _, line = place.rpartition(":")
+                    text = (
+                        f"this in-place operator gives a new array, which is never used: {reason}"
+                    )
+                    warnings.warn_explicit(text, UserWarning, file, int(line))
 
     def add_checks(self, checks: Iterable[Check]) -> None:
         self.checks.update({(check.condition.key, check.message): check for check in checks})
@@ -168,6 +189,7 @@ def trace(
     recording.in_formula |= closure is None and bool(outer and outer.in_formula)
     with recording_into(recording):
         outputs = tuple(map(unwrap, function(*inputs)))
+    recording.warn_of_lost_writes(outputs)
     nodes, checks = tuple(recording.nodes.values()), tuple(recording.checks.values())
     return Graph(inputs, nodes, outputs, checks).pruned()
 

@@ -44,7 +44,7 @@ def model_of(function: Callable[..., Any] | Net, args: Sequence[Any]) -> ModelPr
     output_names = []
 
     def record(*inputs: Value) -> Iterable[Value]:
-        result = function(*template.fill_traced(inputs))
+        result = function(*template.fill_arguments(inputs))
         output_names.extend(_unique(_leaf_names(result, "output", keys_suffice=True), taken))
         return map(tracing.as_value, trees.Template.split(result)[1])
 

@@ -35,6 +35,7 @@ class Explanation:
     device: str
     steps: tuple[ExplainedStep, ...]
     scratch_bytes: int
+    written: tuple[str, ...] = ()  # The caller's arrays that it changes.
 
     @classmethod
     def of(cls, plan: Plan, device: str) -> Explanation:
@@ -57,4 +58,5 @@ class Explanation:
         launches = f"{len(self.steps)} launch{'es' * (len(self.steps) != 1)} on {self.device}"
         scratch = f", {self.scratch_bytes:,} bytes of scratch memory" if self.scratch_bytes else ""
         lines = [f"{number:3}. {step}" for number, step in enumerate(self.steps, 1)]
+        lines += [f"writes {', '.join(self.written)} in place"] * bool(self.written)
         return "\n".join([launches + scratch, *lines])

@@ -7,6 +7,7 @@ up, first by the operands' shapes and then by all that describes them, or else m
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import repeat
 from typing import Any
 
@@ -14,7 +15,7 @@ from oprt.arrays.lookup import describers, note_write
 from oprt.errors import DeviceError
 from oprt.planner.explanation import Explanation
 from oprt.runtime import caches
-from oprt.runtime.executable import Executable, Runnable
+from oprt.runtime.executable import Executable, MutatingExecutable, Runnable
 from oprt.runtime.operands import Operands
 from oprt.runtime.program import NUMBERS, Program
 from oprt.settings import this_thread
@@ -115,7 +116,8 @@ def _described(
 
 def _new_executable(key: Any, operands: Operands) -> Executable:
     caches.make_room_for(operands.signature.stream)
-    executable: Executable = caches.executables.add(key, Executable(operands.signature))
+    kind = MutatingExecutable if operands.signature.program.mutates else Executable
+    executable: Executable = caches.executables.add(key, kind(operands.signature))
     return executable
 
 
@@ -132,4 +134,5 @@ def explain(
 ) -> Explanation:
     checked = Operands(program, operands, device, outs)
     executable, _ = executable_for(checked).resolve(checked.parameters)
-    return Explanation.of(executable.plan, checked.signature.device)
+    written = tuple(executable.traced.targets.values())
+    return replace(Explanation.of(executable.plan, checked.signature.device), written=written)

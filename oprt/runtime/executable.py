@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from oprt.arrays.library import NativeLibrary, Recogniser
-from oprt.arrays.lookup import TENSORS
+from oprt.arrays.lookup import TENSORS, note_write
 from oprt.arrays.tensor import Tensor
 from oprt.backends.contract import Kernel
 from oprt.cuda.handles import LEGACY_STREAM
 from oprt.dtypes import DType
-from oprt.errors import prefix_errors
+from oprt.errors import OprtError, prefix_errors
 from oprt.graph.ir import Parameters, Scalar
 from oprt.graph.primitives import read_as
 from oprt.picking import picker
@@ -25,6 +25,7 @@ from oprt.runtime import cuda_graphs
 from oprt.runtime.debug import run_checked
 from oprt.runtime.overlap import OverlapCheck
 from oprt.runtime.signature import Signature, Vetoes
+from oprt.runtime.targets import TargetCheck
 from oprt.settings import this_thread
 from oprt.specs import ArraySpec
 
@@ -74,7 +75,7 @@ class Executable(Runnable):
         self.signature, self._vetoes = signature, vetoes
         traced, self.plan = signature.prepare(vetoes)
         self.constants = traced.constants
-        self.graph, self.rebuild = traced.graph, traced.rebuild
+        self.traced, self.graph, self.rebuild = traced, traced.graph, traced.rebuild
         self._stream = stream = signature.stream
         self.overlap = (
             OverlapCheck([*signature.inputs, *signature.outs], len(signature.outs), self.graph)
@@ -244,6 +245,32 @@ class Executable(Runnable):
         else:
             self.plan.run(addresses, numbers, self._stream)
         return arena
+
+
+class MutatingExecutable(Executable):
+    """Of a function with `mutates`. A class of its own, so that no other call pays for it."""
+
+    def __init__(self, signature: Signature) -> None:
+        super().__init__(signature)
+        self._sole_launch, targets = None, self.traced.targets
+        self._check = TargetCheck(signature.inputs, targets, self.traced.closed_over)
+
+    def run(
+        self,
+        addresses: list[int],
+        operands: Sequence[Any],
+        hand_back: Callable[[Any], Any] | None = None,
+    ) -> list[Any]:
+        try:
+            self._check(addresses)
+        except OprtError as error:
+            error.within(self.signature.program.name)
+            raise
+        results = super().run(addresses, operands, hand_back)
+        arrays = self._arrays_in(operands)
+        for at in self.traced.targets:
+            note_write(arrays[at])
+        return results
 
 
 def _outlast_work(stream: Stream, constants: list[Tensor]) -> None:

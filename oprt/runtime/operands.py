@@ -15,8 +15,9 @@ from oprt.backends.registry import get_backend
 from oprt.errors import ArgumentTypeError, ArgumentValueError, prefix_errors
 from oprt.runtime.executable import Executable
 from oprt.runtime.overlap import OverlapCheck, require_fit
-from oprt.runtime.program import NUMBERS, Program
+from oprt.runtime.program import NUMBERS, Program, Traced
 from oprt.runtime.signature import Signature
+from oprt.runtime.targets import TargetCheck, memory_of, require_writable
 from oprt.settings import this_thread
 
 
@@ -28,9 +29,11 @@ class Operands:
         with prefix_errors(program.name):
             operands = program.normalised(operands)
             self.parameters = tuple(operand for operand in operands if type(operand) in NUMBERS)
-            arrays = [operand for operand in operands if type(operand) not in NUMBERS]
+            self._arrays = arrays = [
+                operand for operand in operands if type(operand) not in NUMBERS
+            ]
             self._input_count = len(arrays)
-            self._libraries = [*map(library_of, arrays), *map(_library_of_out, outs)]
+            self._libraries = [*map(library_of, arrays), *map(_library_of_target, outs)]
             self._views = [
                 lib.view(x) for lib, x in zip(self._libraries, [*arrays, *outs], strict=True)
             ]
@@ -76,6 +79,17 @@ class Operands:
             return default_device()
         return CPU if get_backend(backend).device_type == CPU else "cuda:0"
 
+    def check_targets(self, traced: Traced) -> None:
+        """On the caller's own arrays, of which an executable may see only copies."""
+        if not traced.targets:
+            return
+        with prefix_errors(self._program.name):
+            for at, name in traced.targets.items():
+                _library_of_target(self._arrays[at], name)
+            addresses, specs = zip(*map(memory_of, self._arrays, self._views), strict=True)
+            require_writable(specs, traced.targets)
+            TargetCheck(specs, traced.targets, traced.closed_over)(addresses)
+
     def run(self, executable: Executable) -> Any:
         """For operands that cannot be used as they are."""
         out_views = self._views[self._input_count :]
@@ -88,7 +102,13 @@ class Operands:
                 )
         addresses = [tensor._address for tensor in self._tensors]
         if not self._outs:
-            return executable.run(addresses, self.as_tensors, self._kind.hand_back)
+            self.check_targets(executable.traced)
+            results = executable.run(addresses, self.as_tensors, self._kind.hand_back)
+            for at in executable.traced.targets:
+                if self._tensors[at] is not self._views[at]:  # Host data, written on a GPU.
+                    self._views[at].numpy()[...] = self._tensors[at].numpy()
+                self._libraries[at].finish_write(self._arrays[at], self._views[at])
+            return results
         results = executable.run(addresses, self.as_tensors)
         for at, (out, library) in enumerate(
             zip(self._outs, self._libraries[self._input_count :], strict=True)
@@ -101,8 +121,8 @@ class Operands:
         return self._outs
 
 
-def _library_of_out(out: Any) -> Library:
+def _library_of_target(out: Any, name: str = "out") -> Library:
     library = library_of(out)
     if library is HOST and not isinstance(out, np.ndarray):
-        raise ArgumentTypeError(f"out must be an array, got {type(out).__name__}.")
+        raise ArgumentTypeError(f"{name} must be an array, got {type(out).__name__}.")
     return library

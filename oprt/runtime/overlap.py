@@ -33,6 +33,15 @@ def require_fit(outs: Sequence[ArraySpec], graph: Graph) -> None:
             raise ArgumentValueError("out is a view whose elements share memory.")
 
 
+def share_memory(first: tuple[int, ArraySpec], second: tuple[int, ArraySpec]) -> bool:
+    if first[1].device != second[1].device:
+        return False
+    try:  # NumPy only does arithmetic on these addresses, so they may be a GPU's.
+        return np.shares_memory(numpy_view(*first), numpy_view(*second), max_work=_SEARCH_EFFORT)
+    except np.exceptions.TooHardError:
+        return True
+
+
 class OverlapCheck:
     """For arrays of which the last `outs` are written."""
 
@@ -67,12 +76,7 @@ class OverlapCheck:
         )
         if in_place and self._pointwise and other < self._inputs:
             return
-        # NumPy only does arithmetic on these addresses, so they may be a GPU's.
-        a, b = (numpy_view(addresses[at], self._specs[at]) for at in (out, other))
-        try:
-            shared = np.shares_memory(a, b, max_work=_SEARCH_EFFORT)
-        except np.exceptions.TooHardError:
-            shared = True
+        shared = share_memory((addresses[out], first), (addresses[other], second))
         if shared and other >= self._inputs:
             raise ArgumentValueError("two arrays in out overlap.")
         if shared:

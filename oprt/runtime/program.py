@@ -8,7 +8,7 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from oprt.graph.closure import Captured, Closure, Conversion
 from oprt.graph.ir import Graph, Parameters, Scalar, Value
 from oprt.graph.op import Op, as_outputs
 from oprt.graph.tracing import Values
+from oprt.runtime.targets import ClosedOver, Targets
 from oprt.specs import ArraySpec
 
 NUMBERS = frozenset({float, int, bool, type(None)})
@@ -37,6 +38,13 @@ class Traced:
     constants: list[Tensor]
     # Makes the caller's result from the graph's outputs and the call's parameters.
     rebuild: Callable[[Sequence[Any], Parameters], Any] | None = None
+    # The inputs that it writes. Their new values are the graph's last outputs.
+    targets: Targets = field(default_factory=dict)
+    closed_over: Sequence[ClosedOver] = ()  # If it has targets.
+
+    @property
+    def result_count(self) -> int:
+        return len(self.graph.outputs) - len(self.targets)
 
 
 class Snapshots:
@@ -107,6 +115,7 @@ class Program(abc.ABC):
     # The options of the latest call, and the executable that ran it.
     fast_path: tuple[Any, Any] = (None, None)
     replays = False  # Whether its launches may be captured as a CUDA graph.
+    mutates = False  # Whether its traces may have targets.
 
     @property
     def root(self) -> Program:

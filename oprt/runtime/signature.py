@@ -24,6 +24,7 @@ from oprt.runtime.collector import collector_paused
 from oprt.runtime.debug import run_checked
 from oprt.runtime.overlap import require_fit
 from oprt.runtime.program import OperandType, Program, Traced
+from oprt.runtime.targets import require_writable
 from oprt.settings import Options
 from oprt.specs import ArraySpec
 
@@ -69,8 +70,9 @@ class Signature:
             return known
         with on_device_of(self.stream), recording_into(None), collector_paused():
             traced = trace_of(self.program, self.types)
-            if self.outs:
-                with prefix_errors(self.program.name):
+            with prefix_errors(self.program.name):
+                require_writable(self.inputs, traced.targets)
+                if self.outs:
                     require_fit(self.outs, traced.graph)
             traced = replace(traced, constants=list(map(self._on_device, traced.constants)))
             target = Target(
@@ -84,7 +86,8 @@ class Signature:
             )
             fold = functools.partial(self._fold, traced, target) if traced.constants else None
             outs = [spec.layout for spec in self.outs]
-            plan = Plan(traced.graph, self._layouts(traced), outs, target, fold)
+            in_place = dict(enumerate(traced.targets, traced.result_count))
+            plan = Plan(traced.graph, self._layouts(traced), outs, target, fold, in_place)
         prepared: Prepared = caches.plans.add(key, Prepared(traced, plan))
         return prepared
 

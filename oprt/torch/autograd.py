@@ -18,6 +18,7 @@ from oprt.runtime import dispatch
 from oprt.runtime.executable import Executable, Runnable
 from oprt.runtime.operands import Operands
 from oprt.runtime.program import NUMBERS, Program
+from oprt.runtime.signature import trace_of
 from oprt.settings import this_thread
 from oprt.torch import custom_op
 from oprt.torch.bound_program import (
@@ -30,7 +31,7 @@ from oprt.torch.bound_program import (
     is_traced,
     needs_torch,
 )
-from oprt.torch.programs import ArraysFirst, Autocast, Batched, FixedTrace
+from oprt.torch.programs import ArraysFirst, Autocast, Batched, FixedTrace, Functional
 
 
 def intercept(program: Program, operands: Sequence[Any], device: Any) -> Program | Runnable:
@@ -44,6 +45,8 @@ def intercept(program: Program, operands: Sequence[Any], device: Any) -> Program
     with prefix_errors(program.name):
         if device is not None and device_name(device) != device_name(place):
             raise ArgumentValueError(f"device={device!r}, but a tensor is on {place}.")
+        if program.mutates:
+            return _WritesThroughTorch(program, operands, tensors)
         return _ThroughTorch(program, operands, tensors[0])
 
 
@@ -90,6 +93,51 @@ class _ThroughTorch(Runnable):
 
     def _bound(self, program: Program, numbers: Any) -> BoundProgram:
         return BoundProgram(program, numbers, this_thread.options, self._program.owner)
+
+
+class _WritesThroughTorch(Runnable):
+    """Where autograd follows a call with `mutates`, torch's own `copy_` makes each write."""
+
+    is_reusable = False
+
+    def __init__(self, program: Program, operands: Sequence[Any], tensors: Tensors) -> None:
+        if not all(map(is_plain, tensors)):
+            raise ArgumentValueError(
+                "mutates= cannot run under torch.func, or on the stand-ins of torch.export. "
+                "Return the new arrays instead."
+            )
+        self._program = program
+        self._functional = _ThroughTorch(Functional.of(program, None), operands, tensors[0])
+
+    def run(self, addresses: list[int], operands: Sequence[Any]) -> list[Any]:
+        with torch.no_grad():
+            checked = Operands(self._program, operands, None, ())
+        traced = trace_of(self._program, checked.signature.types)
+        checked.check_targets(traced)
+        operands = list(self._program.normalised(operands))
+        places = [at for at, x in enumerate(operands) if type(x) not in NUMBERS]
+        targets = {at: operands[places[at]] for at in traced.targets}
+        with prefix_errors(self._program.name):
+            for at, target in targets.items():
+                _require_recordable(target, traced.targets[at])
+                operands[places[at]] = target.clone()  # The backward pass reads its old contents.
+        ((result, written),) = self._functional.run([], operands)
+        for at, target in targets.items():
+            target.copy_(written[at])
+        return [result]
+
+
+def _require_recordable(target: Any, name: str) -> None:
+    if not isinstance(target, torch.Tensor):
+        raise ArgumentValueError(
+            f"cannot write to {name}, which is no torch tensor, while autograd follows the call. "
+            "Call under torch.no_grad()."
+        )
+    if (base := internals.base_of(target)).is_leaf and base.requires_grad:
+        raise ArgumentValueError(
+            f"cannot write to {name}, a leaf that requires grad or a view of one. As in torch, "
+            "call under torch.no_grad()."
+        )
 
 
 def _as_torch(array: Any, device: Any) -> Any:

@@ -13,7 +13,7 @@ from oprt.backends.registry import is_claimed_by_choice
 from oprt.dtypes import DType
 from oprt.graph import tracing
 from oprt.graph.closure import Closure
-from oprt.graph.ir import Graph, Value
+from oprt.graph.ir import Graph, Parameters, Value
 from oprt.graph.tracing import Values, current_trace
 from oprt.runtime import caches
 from oprt.runtime.program import OperandType, OpProgram, Program, Snapshots, Traced, record_on
@@ -32,6 +32,7 @@ class Derived(Program, Generic[Setting]):
     def __init__(self, base: Program, setting: Setting) -> None:
         self.base, self.setting = base, setting
         self.name, self.backend, self.replays = base.name, base.backend, base.replays
+        self.mutates = base.mutates
 
     @classmethod
     def of(cls, base: Program, setting: Setting) -> Self:
@@ -58,6 +59,25 @@ class Autocast(Derived[DType]):
 
     def trace(self, types: Sequence[OperandType]) -> Traced:
         return self.base.trace(types, functools.partial(autocast, self.setting))
+
+
+class Functional(Derived[None]):
+    """Writes nothing. It gives its base's result, and each target's new value by its position."""
+
+    def __init__(self, base: Program, setting: None) -> None:
+        super().__init__(base, setting)
+        self.mutates = False
+
+    def trace(self, types: Sequence[OperandType]) -> Traced:
+        traced = trace_of(self.base, types)
+        count, result_from = traced.result_count, traced.rebuild
+        assert result_from
+
+        def rebuild(arrays: Sequence[Any], parameters: Parameters) -> Any:
+            written = dict(zip(traced.targets, arrays[count:], strict=True))
+            return result_from(arrays[:count], parameters), written
+
+        return Traced(traced.graph, traced.constants, rebuild)
 
 
 class ArraysFirst(Derived[Flags]):
