@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -60,3 +61,12 @@ def offset_of(axes: Iterable[Affine | None], strides: Strides, rank: int) -> Aff
     """Where an array's element lies, given the position along each of its axes that has one."""
     terms = [(stride, axis) for axis, stride in zip(axes, strides, strict=True) if axis]
     return Affine.combining(0, terms, rank)
+
+
+def may_meet(first: Affine, its_shape: Shape, second: Affine, other_shape: Shape) -> bool:
+    """False only where they share no value: for different rows of an array, or columns."""
+    a, b = first.reach(its_shape), second.reach(other_shape)
+    spacing = math.gcd(*first.broadcast(its_shape, len(its_shape)).steps, *second.steps)
+    return (
+        a.start < b.stop and b.start < a.stop and not (first.start - second.start) % (spacing or 1)
+    )

@@ -181,12 +181,15 @@ class LoopNest:
         return [(size, stride) for axis, size, stride in zip(*axes, strict=True) if axis is None]
 
     def varies_along(self, value: Value, loop: Axis) -> bool:
-        if node := self.accesses.get(value):
-            if any(loop.strides[self.place[guard]] for guard in self.guards(value)):
-                return True
-            if any(self.varies_along(x, loop) for x in self.inputs_for([*Access.indices(node)])):
-                return True
-        return loop.strides[self.place[value]] != 0
+        sites = [value, *(self.guards(value) if value in self.accesses else ())]
+        is_moving = any(loop.strides[self.place[site]] for site in sites)
+        return is_moving or self.has_index_along(value, loop)
+
+    def has_index_along(self, value: Value, loop: Axis) -> bool:
+        """Whether it is reached through an index that varies along the loop."""
+        node = self.accesses.get(value)
+        sources = self.inputs_for(list(Access.indices(node))) if node else ()
+        return any(self.varies_along(source, loop) for source in sources)
 
     def nodes_for(self, values: list[Value], known: Iterable[Value] = ()) -> list[Node]:
         """The pointwise nodes that lead to `values` from the inputs, totals and `known` ones."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -143,10 +143,14 @@ def filled(shape: Shape, dtype: DType, number: float) -> Value:
 
 
 class Reduction(Primitive):
-    """Reduces the axes in its `axis` attribute with `ufunc`, beginning at `start(dtype)`."""
+    """Reduces the axes in its `axis` attribute with `join`, beginning at `start(dtype)`."""
 
-    ufunc: np.ufunc
+    join: Pointwise
     start: Callable[[DType], Any]
+
+    @property
+    def ufunc(self) -> np.ufunc:
+        return cast(np.ufunc, self.join.on_host)
 
 
 class View(Primitive):

@@ -7,6 +7,7 @@ from oprt.graph.ir import Value
 from oprt.graph.op import Composite, marked
 from oprt.layout import broadcasts_to, checked_axes
 from oprt.ops.define import builtin, internal
+from oprt.ops.indexing import take
 from oprt.ops.pointwise import exp, floating_dtype, log, rsqrt, stop_gradient, where
 from oprt.ops.reductions import reduce_max, reduce_mean, reduce_sum
 from oprt.ops.views import positions
@@ -52,9 +53,8 @@ def softmax_cross_entropy(logits: Value, labels: Value) -> Any:
     `labels` holds a class for each row, or probabilities of the logits' shape. A class out of range
     gives NaN.
     """
-    surprise = -_wide_log_softmax(logits, -1)
     if labels.dtype.is_floating and labels.shape == logits.shape:
-        loss = reduce_sum(where(labels == 0, 0, surprise) * labels, -1)
+        loss = reduce_sum(where(labels == 0, 0, -_wide_log_softmax(logits, -1)) * labels, -1)
     elif labels.shape != logits.shape[:-1]:
         raise ArgumentValueError(
             f"logits {logits.shape} need integer labels {logits.shape[:-1]}, or floating ones of "
@@ -63,11 +63,29 @@ def softmax_cross_entropy(logits: Value, labels: Value) -> Any:
     elif labels.dtype.is_floating:
         raise ArgumentTypeError(f"class labels must be integers, got {labels.dtype}.")
     else:
-        column = labels.reshape(*labels.shape, 1)
-        picked = reduce_sum(where(positions(logits, -1) == column, surprise, 0), -1, True)
-        known = (column >= 0) & (column < logits.shape[-1])
-        loss = where(known, picked, float("nan")).reshape(labels.shape)
+        loss = _surprise(logits, labels.reshape(*labels.shape, 1)).reshape(labels.shape)
     return loss.astype(floating_dtype(logits))
+
+
+def _is_a_class(label: Value, logits: Value) -> Any:
+    return (label >= 0) & (label < logits.shape[-1])
+
+
+@internal(Composite, "Surprise")
+def _surprise(logits: Value, label: Value) -> Any:
+    """-log_softmax at one class of each row. The row is swept only for its total."""
+    total = reduce_sum(_wide(exp(_shifted(logits, -1))), -1, True)
+    chosen = take(logits, label, axes=(*range(logits.ndim - 1), None))
+    loss = _wide(_peak(logits, -1)) - _wide(chosen) + log(total)
+    return where(_is_a_class(label, logits), loss, float("nan"))
+
+
+@_surprise.define_gradient
+def _(logits: Value, label: Value, dy: Value) -> Any:
+    grown, classes = _wide(exp(_shifted(logits, -1))), positions(logits, -1)
+    is_chosen = classes == label.astype(classes.dtype)
+    share = grown * (1 / reduce_sum(grown, -1, True))
+    return where(is_chosen, share - 1, share) * where(_is_a_class(label, logits), dy, 0), None
 
 
 def _deviation_and_scale(x: Value, centred: bool, axes: Any, epsilon: float) -> tuple[Any, Any]:

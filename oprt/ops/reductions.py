@@ -8,10 +8,10 @@ import numpy as np
 from oprt.dtypes import DType
 from oprt.graph.ir import Scalar, Value
 from oprt.graph.op import Composite, Inferred
-from oprt.graph.primitives import Reduction
+from oprt.graph.primitives import Pointwise, Reduction
 from oprt.layout import checked_axes
 from oprt.ops.define import builtin
-from oprt.ops.pointwise import floating_dtype, is_tie
+from oprt.ops.pointwise import add, floating_dtype, is_tie, maximum, minimum
 from oprt.ops.views import expand
 
 
@@ -51,9 +51,9 @@ def _range_of(dtype: DType) -> tuple[Any, Any]:
     return int(np.iinfo(dtype.numpy).min), int(np.iinfo(dtype.numpy).max)
 
 
-def complete(op: Reduction, ufunc: np.ufunc, start: Any, gradient: Any = None) -> None:
+def complete(op: Reduction, join: Pointwise, start: Any, gradient: Any = None) -> None:
     """`gradient(x, axes, dy)` gets a dy with x's rank. With none, the op selects an element."""
-    op.ufunc, op.start, op.selects = ufunc, start, gradient is None
+    op.join, op.start, op.selects = join, start, gradient is None
 
     @op.define_batching
     def _(batched: Any, x: Value, *, axis: Any, keepdims: bool) -> Any:
@@ -68,9 +68,9 @@ def complete(op: Reduction, ufunc: np.ufunc, start: Any, gradient: Any = None) -
         return chosen * (dy / reduce_sum(chosen, axis, True))
 
 
-complete(reduce_sum, np.add, lambda dtype: 0, lambda x, axes, dy: expand(dy, x.shape))
-complete(reduce_max, np.maximum, lambda dtype: _range_of(dtype)[0])
-complete(reduce_min, np.minimum, lambda dtype: _range_of(dtype)[1])
+complete(reduce_sum, add, lambda dtype: 0, lambda x, axes, dy: expand(dy, x.shape))
+complete(reduce_max, maximum, lambda dtype: _range_of(dtype)[0])
+complete(reduce_min, minimum, lambda dtype: _range_of(dtype)[1])
 
 
 @builtin(Composite, "ReduceMean", by_position=True)

@@ -10,7 +10,17 @@ from oprt.graph.ir import Scalar, Value
 from oprt.graph.op import Composite, Inferred
 from oprt.graph.primitives import Reduction
 from oprt.ops.define import builtin, internal
-from oprt.ops.pointwise import exp, floating_dtype, log, maximum, minimum, sqrt, stop_gradient, sub
+from oprt.ops.pointwise import (
+    exp,
+    floating_dtype,
+    log,
+    maximum,
+    minimum,
+    mul,
+    sqrt,
+    stop_gradient,
+    sub,
+)
 from oprt.ops.rearranging import along, flip, pad
 from oprt.ops.reductions import complete, reduce_max, reduce_min, reduce_sum, reduced, reduced_axes
 from oprt.ops.scans import scan
@@ -51,7 +61,7 @@ def _times_the_others(x: Value, axes: tuple[int, ...], dy: Value) -> Any:
     return dy * others.reshape(moved.shape).transpose(np.argsort(order))
 
 
-complete(reduce_prod, np.multiply, lambda dtype: 1, _times_the_others)
+complete(reduce_prod, mul, lambda dtype: 1, _times_the_others)
 
 
 @builtin(Composite, "Prod", by_position=True)

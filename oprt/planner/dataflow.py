@@ -7,11 +7,9 @@ from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
-from oprt.affine import offset_of
 from oprt.graph.indexing import WRITE, from_positions
 from oprt.graph.ir import Node, Value
 from oprt.graph.primitives import Reduction
-from oprt.layout import same_strides
 from oprt.planner.layouts import Placement
 
 
@@ -52,14 +50,6 @@ class Dataflow:
             for value in node.outputs
             if value in self.delivered or any(each not in inside for each in self.readers[value])
         )
-
-    def is_window_of(self, value: Value, write: Node) -> bool:
-        """Whether it is just the elements that the write replaces, in their order."""
-        axes, shape = write.attributes["axes"], write.attributes["shape"]
-        array, own = self.placement.places[write.inputs[0]], self.placement.places[value]
-        start, strides = offset_of(axes, array.strides, len(shape))
-        is_alike = value.shape == shape and same_strides(shape, strides, own.strides)
-        return None not in axes and is_alike and own.offset == array.offset + start
 
     def views_any(self, read: Iterable[Value], results: Collection[Value]) -> bool:
         """Whether one of `results` is read through a view, for which it must be in memory."""

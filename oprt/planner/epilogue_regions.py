@@ -71,6 +71,17 @@ def with_epilogue(anchors: Sequence[Node], flow: Dataflow, taken: Container[Node
     return nodes
 
 
+def masks_for(nodes: Sequence[Node], flow: Dataflow) -> list[Node]:
+    """The nodes that work out from positions what these read, so that it need not be stored."""
+    found: set[Node] = set()
+    pending = [x for node in nodes if node.pointwise for x in node.arrays]
+    while pending and len(found) <= MAX_EPILOGUE:
+        if (x := pending.pop()) in flow.from_positions and flow.producer[x] not in found:
+            found.add(flow.producer[x])
+            pending += flow.producer[x].arrays
+    return [] if pending else flow.in_order(found)
+
+
 def gated_layer(anchor: Node, flow: Dataflow, taken: Container[Node]) -> list[Node] | None:
     """With a later matmul of the same x, if their epilogues meet, as in act(x @ v) * (x @ w)."""
     if not anchor.op.contracted_axes:

@@ -9,7 +9,13 @@ from oprt.graph.ir import Node
 from oprt.graph.primitives import Reduction
 from oprt.planner import tuning
 from oprt.planner.dataflow import Dataflow
-from oprt.planner.epilogue_regions import Anchors, gated_layer, sums_beside, with_epilogue
+from oprt.planner.epilogue_regions import (
+    Anchors,
+    gated_layer,
+    masks_for,
+    sums_beside,
+    with_epilogue,
+)
 from oprt.planner.fusion import Group
 from oprt.planner.selection import Route, Selector, named_backend
 from oprt.planner.steps import Step
@@ -22,7 +28,7 @@ def fuse_epilogues(flow: Dataflow, anchors: Anchors, selector: Selector) -> dict
         if node in anchors and node not in taken:
             nodes, route = _Search(node, anchors[node], flow, selector, taken).longest()
             last = nodes[-1] if nodes[-1].pointwise else node
-            settled[Group(nodes, flow.position[last])] = route.steps
+            settled[Group(nodes, flow.position[last], masks=masks_for(nodes, flow))] = route.steps
             taken.update(nodes)
     return settled
 
@@ -64,11 +70,14 @@ class _Search:
         """Longest first, each with the nodes that a backend is shown."""
         anchor, context = self._anchor, (self._flow, self._taken)
         if gated := gated_layer(anchor, *context):
-            yield gated, gated
+            yield gated, self._with_masks(gated)
         for nodes in _prefixes(with_epilogue([anchor], *context), shortest=2):
-            yield nodes, nodes
+            yield nodes, self._with_masks(nodes)
         for total, restated in sums_beside(anchor, *context):
             yield [anchor, total], [anchor, restated]
+
+    def _with_masks(self, nodes: list[Node]) -> list[Node]:
+        return [nodes[0], *masks_for(nodes, self._flow), *nodes[1:]]
 
     def _saves_work(self, nodes: list[Node]) -> bool:
         """If not, only the backend that takes the bare anchor is asked."""

@@ -26,18 +26,27 @@ Axes = tuple[int, ...]
 
 
 class Group:
-    """Nodes for one kernel. `shape` is their index space, or None if nothing may join them."""
+    """Nodes for one kernel. `shape` is their index space, or None if nothing may join them.
 
-    def __init__(self, nodes: Iterable[Node], position: int, shape: Shape | None = None) -> None:
-        self.position, self.shape = position, shape
+    It works `masks` out for itself, whether or not another kernel does too.
+    """
+
+    def __init__(
+        self,
+        nodes: list[Node],
+        position: int,
+        shape: Shape | None = None,
+        masks: Iterable[Node] = (),
+    ) -> None:
+        self.position, self.shape, self.masks = position, shape, set(masks)
         self.nodes: set[Node] = set()
         self.reduced_axes: set[Axes] = set()
         self.inputs: set[Value] = set()
         self.results: set[Value] = set()
         self.primitives = self.exports = 0
         self.is_closed = False  # It ends in a write to part of an array, so only producers join.
-        self.add(nodes)
-        self.backend = next(iter(self.nodes)).origin.backend
+        self.add([*nodes, *self.masks])
+        self.backend = nodes[0].origin.backend
 
     def add(self, nodes: Iterable[Node]) -> None:
         for node in set(nodes) - self.nodes:
@@ -97,7 +106,7 @@ def _indexes_by_totals(target: Group, group: Group) -> bool:
 class Fuser:
     def __init__(self, flow: Dataflow, settled: Iterable[Group]) -> None:
         self._flow = flow
-        self._groups_of = {node: {group} for group in settled for node in group.nodes}
+        self._groups_of = {node: {group} for group in settled for node in group.nodes - group.masks}
         self._recomputed: set[Node] = set()
         self._last_readers: dict[Value, deque[Group]] = defaultdict(lambda: deque(maxlen=4))
 
@@ -105,7 +114,12 @@ class Fuser:
         """All groups, in an order in which they can run."""
         for node in reversed(self._flow.placement.nodes):
             if node not in self._groups_of:
-                self._groups_of[node] = self._sink(node)
+                readers = (each for y in node.outputs for each in self._flow.readers[y])
+                consumers = set().union(*(self._groups_of[reader] for reader in readers))
+                served = {group for group in consumers if node in group.masks}
+                is_needed = consumers != served or self._flow.delivered.intersection(node.outputs)
+                homes = self._sink(node, consumers - served) if is_needed or not served else set()
+                self._groups_of[node] = homes | served
         groups = sorted(set().union(*self._groups_of.values()), key=lambda group: group.position)
         for _ in range(2):  # A merge can give an earlier group the input that a later one shares.
             self._last_readers.clear()
@@ -118,11 +132,9 @@ class Fuser:
         readers = self._flow.readers
         return frozenset(v for node in repeated for v in node.outputs if len(readers[v]) > 1)
 
-    def _sink(self, node: Node) -> set[Group]:
+    def _sink(self, node: Node, consumers: set[Group]) -> set[Group]:
         """Put a pointwise node with its consumers, or else start a new group."""
         flow, shape = self._flow, node.outputs[0].shape
-        readers = [reader for value in node.outputs for reader in flow.readers[value]]
-        consumers = set().union(*(self._groups_of[reader] for reader in readers))
         if is_elementwise(node) and consumers:
             is_private = flow.delivered.isdisjoint(node.outputs)
             is_free = len(consumers) == 1 or self._is_worth_repeating(node, consumers)
@@ -170,7 +182,9 @@ class Fuser:
             write = flow.overwriter.get(flow.root(x))
             if write is None or not flow.position[node] < flow.position[write] <= group.position:
                 continue
-            if not (write in group.nodes and node.pointwise and flow.is_window_of(x, write)):
+            if not (
+                write in group.nodes and node.pointwise and flow.placement.is_safe_to_read(x, write)
+            ):
                 return True
         return False
 

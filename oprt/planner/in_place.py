@@ -41,7 +41,7 @@ def _with_writes_in_place(steps: list[Step], flow: Dataflow, copy: Copier) -> li
             is_free = old.root not in read_later and _fills_alike(placement, array.shape, old, new)
             if old.root in inputs:
                 is_free = is_free and (home not in delivered or home is replacing[old.root])
-            if not (is_free and _reads_only_what_it_writes(step, flow)):
+            if not (is_free and _reads_safely(step, flow)):
                 backwards += reversed(copy(array, old, new, write.origin))
             elif old.root in inputs:
                 homes[home] = old.root
@@ -94,14 +94,15 @@ def _is_same(shape: Shape, first: Place, second: Place) -> bool:
     return first.offset == second.offset and same_strides(shape, first.strides, second.strides)
 
 
-def _reads_only_what_it_writes(step: Step, flow: Dataflow) -> bool:
-    """Of the array that it writes to, and each element at the point that writes it."""
+def _reads_safely(step: Step, flow: Dataflow) -> bool:
+    """Of the array that it writes to."""
     *others, write = step.nodes
     reads = [(node, x) for node in others for x in node.arrays] + [
         (write, x) for x in write.arrays[1:]
     ]
     return all(
-        flow.is_window_of(x, write) and (node.op is not LOAD or x is not node.inputs[0])
+        flow.placement.is_safe_to_read(x, write)
+        and (node.op is not LOAD or x is not node.inputs[0])
         for node, x in reads
         if flow.root(x) is flow.root(write.inputs[0])
     )

@@ -72,7 +72,8 @@ class Inlining:
         if isinstance(op, View):
             if not isinstance(node.inputs[0], Scalar):
                 axes = positions_read(node)
-                if axes is not None and axes != identity(result.shape):
+                is_opaque = (result.shape, axes) == (node.inputs[0].shape, identity(result.shape))
+                if axes is not None and not is_opaque:
                     self.positions_read[node] = axes
             return
         if isinstance(op, Update):

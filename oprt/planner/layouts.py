@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from oprt.affine import offset_of
+from oprt.affine import Affine, may_meet, offset_of
 from oprt.graph.indexing import LOAD, WRITE, from_positions
 from oprt.graph.ir import Graph, Node, Origin, Scalar, Value
 from oprt.graph.primitives import Reshaping, View, copy_node
@@ -82,6 +82,18 @@ class Placement:
         offset = place.offset * place.root.dtype.itemsize
         return Layout(place.strides, alignment_of(self._alignments.get(place.root, 0), offset))
 
+    def is_safe_to_read(self, value: Value, write: Node) -> bool:
+        """Whether no point of the write changes an element of `value` that another point reads."""
+        axes, shape = write.attributes["axes"], write.attributes["shape"]
+        array, own = self.places[write.inputs[0]], self.places[value]
+        if own.root is not array.root or None in axes:
+            return own.root is not array.root
+        start, strides = offset_of(axes, array.strides, len(shape))
+        read, written = Affine(own.offset, own.strides), Affine(array.offset + start, strides)
+        if value.shape == shape and read.broadcast(shape, len(shape)) == written:
+            return True
+        return not may_meet(read, value.shape, written, shape)
+
     def _own(self, value: Value, layout: Layout) -> None:
         self.places[value] = Place(value, layout.strides)
         self._alignments[value] = layout.alignment
@@ -112,7 +124,7 @@ class Placement:
         (result,), (array, *operands) = node.outputs, node.inputs
         place = self.places[array]
         for at, x in enumerate(operands):  # As in x[1:] = x[:-1].
-            if x in node.arrays and self.places[x].root is place.root:
+            if not (isinstance(x, Scalar) or self.is_safe_to_read(x, node)):
                 operands[at] = self._copy(x, node.origin)
         self._run(
             replace(node, inputs=(array, *operands)), [memory_order(result.shape, place.strides)]

@@ -43,7 +43,11 @@ class Selector:
     ) -> None:
         self._flow, self.target, self._exact = flow, target, exact
         self._kernels = Kernels(target)
-        self._recomputed = set(repeated)  # Fusion adds more, once the epilogues are settled.
+        # Fusion adds more, once the epilogues are settled.
+        self._recomputed = {
+            *repeated,
+            *(v for v in flow.from_positions if len(flow.readers[v]) > 1),
+        }
         self.left_out: dict[Node, dict[str, str]] = {}  # Why an epilogue ended before a node.
 
     def steps_for(

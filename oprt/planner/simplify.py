@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import operator
 from collections.abc import Callable
 
@@ -10,9 +12,15 @@ from oprt.graph.primitives import Broadcast, Reduction, Reshaping, View, expande
 from oprt.graph.tracing import Rewrite, Values, current_trace, inline, repeat
 from oprt.layout import Shape
 
+# A reduction of so few terms is unrolled: along the last axis, and across it.
+FEW_NEIGHBOURS, FEW_ROWS = 4, 8
+
 
 def simplifying(is_claimed: Callable[[Node], bool]) -> Rewrite:
     def rewrite(node: Node, inputs: Values) -> Values:
+        if _is_short_reduction(node) and not (node.origin.backend or is_claimed(node)):
+            with current_trace().within(node.origin):
+                return (_unrolled(node, inputs[0]),)
         return (repeat if node.body and is_claimed(node) else _simplify)(node, inputs)
 
     return rewrite
@@ -124,3 +132,27 @@ def _reduction(node: Node, op: Reduction, x: Value) -> Value:
         return repeat(node, (x,))[0]
     total = op.emit(x, axis=axes, keepdims=True) if axes else x.astype(result.dtype)
     return reshaped(total, result.shape)
+
+
+def _is_short_reduction(node: Node) -> bool:
+    """Totals that keep a last axis are likely to be used along it, which their own kernel does."""
+    if not isinstance(node.op, Reduction) or not (x := node.inputs[0]).size:
+        return False
+    terms = x.size // node.outputs[0].size
+    if x.ndim - 1 in node.attributes["axis"]:
+        return 1 < terms <= FEW_NEIGHBOURS and not node.attributes["keepdims"]
+    return 1 < terms <= FEW_ROWS
+
+
+def _unrolled(node: Node, x: Value) -> Value:
+    """As pointwise work on windows, such as a sum over x, y and z, it fuses with anything."""
+    assert isinstance(node.op, Reduction)
+    (result,), axes = node.outputs, node.attributes["axis"]
+    windows = itertools.product(
+        *(
+            [range(at, at + 1) for at in range(size)] if axis in axes else [range(size)]
+            for axis, size in enumerate(x.shape)
+        )
+    )
+    terms = (x._windowed(each).astype(result.dtype.computed_in) for each in windows)
+    return reshaped(functools.reduce(node.op.join.emit, terms).astype(result.dtype), result.shape)

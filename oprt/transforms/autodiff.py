@@ -20,6 +20,7 @@ from oprt.graph.tracer import unwrap, wrap_all
 from oprt.graph.tracing import Environment, Values, as_value, current_trace
 from oprt.layout import Shape, broadcast_shapes, broadcasts_to, padded
 from oprt.pickling import portable
+from oprt.transforms.cotangents import Totals
 
 T = TypeVar("T")
 Cotangents = Sequence[Value | None]  # None stands for zeros.
@@ -55,7 +56,7 @@ def backward(
         if not active.isdisjoint(node.inputs):
             active.update(filter(_is_differentiable, node.outputs))
 
-    totals: dict[Value, Value] = {}
+    totals = Totals()
 
     def accumulate(values: Values, contributions: Cotangents) -> None:
         for value, contribution in zip(values, contributions, strict=True):
@@ -65,8 +66,7 @@ def backward(
                 contribution = _fitted(contribution, value)
             elif contribution.shape != elementwise:
                 raise _NotElementwiseError
-            contribution = contribution.astype(value.dtype)
-            totals[value] = totals[value] + contribution if value in totals else contribution
+            totals.add(value, contribution.astype(value.dtype))
 
     accumulate(graph.outputs, cotangents)
     for node in reversed(graph.nodes):

@@ -22,7 +22,8 @@ class Loops(NamedTuple):
 class Indexer:
     """For threads that walk `space`, each from its own point of `outer`, if there is one.
 
-    A pack runs along the loop `inner`, and only if it `straddles` on into the next row.
+    A pack runs along the loop `inner`, and only if it `straddles` on into the next row. If it is
+    `aligned`, it starts at a multiple of its width along that loop.
     """
 
     def __init__(
@@ -31,10 +32,13 @@ class Indexer:
         space: Loops,
         outer: Loops | None = None,
         inner: Axis | None = None,
+        *,
         straddles: bool = False,
+        aligned: bool = True,
     ) -> None:
         self._source, self._nest = source, source.nest
         self._space, self._outer, self._straddles = space, outer, straddles
+        self._is_aligned = aligned and not straddles
         self._inner = inner or space.axes[-1]
         self._locators: dict[Value, str] = {}
         self._declarations: list[str] = []
@@ -56,8 +60,7 @@ class Indexer:
             fields = self.base(value, row), strides, self._step(value)
             return f"Positions<{kind}, {self._multiple(value, width)}>", braced(*fields)
         locator = self._locator(value)
-        indices = nest.inputs_for(list(Access.indices(node)))
-        is_run = not any(nest.varies_along(index, self._inner) for index in indices)
+        is_run = self._step(value) == "1" and not nest.has_index_along(value, self._inner)
         settings = f"{straddles}, {str(is_run).lower()}, decltype({locator})"
         located = braced(self._array(value), locator, row)
         if node.op is LOAD:
@@ -74,7 +77,7 @@ class Indexer:
     def _multiple(self, iota: Value, width: int) -> int:
         at, loops = self._nest.place[iota], [*self._space.axes, *(self._outer or ("", ()))[1]]
         steps = [loop.strides[at] for loop in loops if loop is not self._inner]
-        if self._straddles or self._inner.strides[at] != 1:
+        if not self._is_aligned or self._inner.strides[at] != 1:
             return 1
         return width if math.gcd(self._nest.function(iota).start, *steps) % width == 0 else 1
 

@@ -20,6 +20,7 @@ from oprt.layout import Axis, dense_strides, same_strides
 from oprt.specs import DeviceInfo
 
 THREADS = 128
+SCATTERED_DEPTH = 4
 
 
 def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
@@ -27,11 +28,14 @@ def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
     source, count = Source(nest, "pointwise.cuh"), math.prod(nest.shape)
     formula, operands = source.formula("formula", nest.sweeps[0], {})
     loops = nest.loops(range(len(nest.shape)), rank=2)
-    width = pack_width(nest, operands, loops[-1])
+    # Where no pack could be one access, neighbouring threads had better take neighbouring points.
+    is_scattered = any(_jumps(nest, value, loops[-1]) for value in operands)
+    width = 1 if is_scattered else pack_width(nest, operands, loops[-1])
     steps = {value: _flat_step(nest, value, width) for value in operands}
     # 16-bit data takes twice the arithmetic for each byte, which a second load in flight hides.
     # Strided operands take many instructions to compile, so several of them do without.
     depth = 2 if width == 8 and list(steps.values()).count(None) < 2 else 1
+    depth = SCATTERED_DEPTH if is_scattered else depth
     index, straddles = source.index_type, loops[-1].size % width != 0 and loops[-2].size > 1
     if None not in steps.values():
         loops, index = [Axis(count, ())], DType.int64
@@ -43,20 +47,19 @@ def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
         elif value in nest.iotas or value in nest.accesses:
             holders.append("".join(indexer.holder(value, width, depth)))
         else:
-            place = braced(source.pointer(value), source.strides("space", loops, value))
-            if nest.varies_along(value, loops[-1]) or nest.is_output(value):
-                kind = "Strided" + source.holder(value, len(loops), width, depth)
-            elif straddles:
-                kind = "Repeated" + source.holder(value, len(loops), width, depth)
-            else:
-                holders.append(source.holder(value, len(loops), 1, depth) + place)
-                continue
-            holders.append(kind + braced(place))
+            holders.append(_strided_holder(source, value, loops, width, depth, straddles))
     body = [FOLLOW, source.space("space", loops, index), *indexer.take_declarations(), *formula]
     body += call(f"map<{THREADS}, {width}, {depth}>(space, formula", holders)
     entry = source.add_entry("map", f"__launch_bounds__({THREADS})", body)
     blocks = ceil_div(count, THREADS * width * depth)
     return source.kernel(device, Launch(entry, (blocks, 1), (THREADS, 1)))
+
+
+def _jumps(nest: LoopNest, value: Value, loop: Axis) -> bool:
+    """Whether its elements along the loop are not neighbours in memory."""
+    if value in nest.iotas:
+        return False
+    return loop.strides[nest.place[value]] not in (0, 1) or nest.has_index_along(value, loop)
 
 
 def _flat_step(nest: LoopNest, value: Value, width: int) -> int | None:
@@ -80,3 +83,18 @@ def _flat_holder(source: Source, value: Value, step: int, width: int, depth: int
         kind = f"Positions<{value.dtype}, 0, {width}, {depth}, false, {width}>"
         return kind + braced(source.start(value), strides, str(step))
     return source.holder(value, 0, width, depth) + braced(source.pointer(value), strides)
+
+
+def _strided_holder(
+    source: Source, value: Value, loops: list[Axis], width: int, depth: int, straddles: bool
+) -> str:
+    step, rank = loops[-1].strides[source.nest.place[value]], len(loops)
+    place = braced(
+        source.pointer(value), source.strides("space", loops, value, fix_inner=width > 1)
+    )
+    if width > 1 and step:
+        kind = source.holder(value, rank, width, depth).removesuffix(">")
+        return f"Strided{kind}, {str(straddles).lower()}>{braced(place)}"
+    if straddles:
+        return f"Repeated{source.holder(value, rank, width, depth)}{braced(place)}"
+    return source.holder(value, rank, 1, depth) + place

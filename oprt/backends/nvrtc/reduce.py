@@ -44,7 +44,9 @@ class _Writer:
         self.parts = walk.grid[0] // walk.blocks if nest.crossing else walk.grid[1]
         self.packs_along = (walk.reduced if walk.kind == "Rows" else walk.kept)[-1]
         spaces = Loops("reduced", walk.reduced), Loops("kept", walk.kept)
-        self.indexer = Indexer(self.source, *spaces, self.packs_along)
+        self.indexer = Indexer(
+            self.source, *spaces, self.packs_along, aligned=walk.ragged_like is None
+        )
 
     def kernel(self, device: DeviceInfo) -> GeneratedKernel:
         body = self._turns() if self.walk.takes_turns else self._one_turn()
@@ -72,11 +74,14 @@ class _Writer:
         if walk.kind == "Rows":
             team += f", {walk.blocks}, {len(self.direct)}, {str(walk.is_full).lower()}"
         shape = f"Space<{index}, {len(walk.reduced)}>, {team}, {walk.width}, {walk.depth}"
+        kind, rows = walk.kind, f"{kept}.count()"
+        if walk.ragged_like is not None:
+            kind, rows = "RaggedRows", f"{kept}, {self._kept_strides(walk.ragged_like)}"
         return [
             self.source.space(kept, walk.kept, index),
             self.source.space(reduced, walk.reduced, index),
-            f"using Walker = {walk.kind}<{shape}>;",
-            f"const Walker walk({reduced}, {kept}.count());",
+            f"using Walker = {kind}<{shape}>;",
+            f"const Walker walk({reduced}, {rows});",
         ]
 
     def _one_turn(self) -> list[str]:
@@ -138,7 +143,7 @@ class _Writer:
             if self.walk.is_one_batch:
                 late = [v for v in self.nest.inputs_for(sweep.values) if v not in self.walk.held]
                 late = [v for v in late if v in self.nest.iotas or not self.walk.takes_turns]
-                lines += [*self._read(late), f"walk.batch.apply({arguments});"]
+                lines += [*self._read(late), f"walk.apply({arguments});"]
             else:
                 lines.append(f"walk.sweep({arguments});")
             lines += [
@@ -194,34 +199,41 @@ class _Writer:
         return [*indexer.take_declarations(), *formula, *finish]
 
     def _holders(self, operands: Iterable[Value], prefix: str = "a") -> list[str]:
-        source, walk, lines = self.source, self.walk, []
+        lines = []
         for value in operands:
-            if value in self.nest.leaves:
-                kind, fields = self.indexer.holder(value, walk.width, walk.depth, "walk.loads_at")
-                lines += self.indexer.take_declarations()
-                lines.append(f"{kind} {self._name(value, prefix)}{fields};")
-                continue
-            at = self.nest.place[value]
-            width = walk.width if self.packs_along.strides[at] else 1
-            is_plain = walk.reduced[-1].strides[at] in (0, 1)
-            strides = source.strides("reduced", walk.reduced, value, fix_inner=is_plain)
-            holder = source.holder(value, len(walk.reduced), width, walk.depth)
-            place = braced(self._base(value), strides)
-            lines.append(f"{holder} {self._name(value, prefix)}{place};")
+            holder = "".join(self._holder(value))
+            holder = holder if self.walk.ragged_like is None else f"with_edge({holder})"
+            lines += [
+                *self.indexer.take_declarations(),
+                f"auto {self._name(value, prefix)} = {holder};",
+            ]
         return lines
+
+    def _holder(self, value: Value) -> tuple[str, str]:
+        source, walk, at = self.source, self.walk, self.nest.place[value]
+        if value in self.nest.leaves:
+            return self.indexer.holder(value, walk.width, walk.depth, "walk.loads_at")
+        width = walk.width if self.packs_along.strides[at] else 1
+        is_plain = walk.reduced[-1].strides[at] in (0, 1)
+        strides = source.strides("reduced", walk.reduced, value, fix_inner=is_plain)
+        kind = source.holder(value, len(walk.reduced), width, walk.depth)
+        return kind, braced(self._base(value), strides)
 
     def _base(self, value: Value, walker: str = "walk") -> str:
         if value in self.nest.leaves:
             return self.indexer.base(value, f"{walker}.loads_at")
-        kept = self.walk.kept
-        strides = f"Strides<{len(kept)}>{braced(self.source.strides('kept', kept, value))}"
-        base = f"{self.source.pointer(value)} + {strides}.offset(kept, {walker}.loads_at)"
+        offset = f"{self._kept_strides(value)}.offset(kept, {walker}.loads_at)"
+        base = f"{self.source.pointer(value)} + {offset}"
         is_one_word = self.walk.width * value.dtype.itemsize <= 4
         return f"opaque({base})" if self.walk.sets_team_at_launch and is_one_word else base
 
+    def _kept_strides(self, value: Value) -> str:
+        kept = self.walk.kept
+        return f"Strides<{len(kept)}>{braced(self.source.strides('kept', kept, value))}"
+
     def _read(self, inputs: Sequence[Value], prefix: str = "a", walker: str = "walk") -> list[str]:
         names = ", ".join(self._name(value, prefix) for value in inputs)
-        return [f"{walker}.batch.read({names});"] if inputs else []
+        return [f"{walker}.read({names});"] if inputs else []
 
     def _running(self, node: Node, lanes: str = "Walker::lanes") -> str:
         assert isinstance(node.op, Reduction)

@@ -18,6 +18,7 @@ HELD_ELEMENTS = 32  # Of each input's row, that a thread keeps in registers.
 # A thread's share of a row is rounded up to one of these, so that lengths have kernels in common.
 SHARES = (8, 16, 20, 24, 28, HELD_ELEMENTS)
 SHORT_ROW = 512  # Up to this length they have more in common, as a team's size is set at launch.
+PACKS_TO_BE_RAGGED = 64  # Such a row has enough threads for one element each of its edges.
 # A longer row goes to a cluster. One large block would leave its multiprocessor idle between the
 # row's loads and its stores.
 TEAM_BLOCK, MAX_CLUSTER = 128, 8
@@ -43,6 +44,7 @@ class Walk:
     is_full: bool = False  # Whether the row also fills them exactly.
     takes_turns: bool = False  # Whether each block takes many rows.
     held: Sequence[Value] = ()  # The inputs that stay there for all the sweeps.
+    ragged_like: Value | None = None  # An operand whose rows start between packs, as all do.
 
 
 def _count(loops: Sequence[Axis]) -> int:
@@ -89,6 +91,20 @@ def _widest_pack(nest: LoopNest, loops: list[Axis]) -> int:
     return min(width, 8)
 
 
+def _row_packs(nest: LoopNest, kept: list[Axis], reduced: list[Axis]) -> tuple[int, Value | None]:
+    """The width, and `ragged_like` where that allows a wider one."""
+    aligned = _widest_pack(nest, kept + reduced)
+    width = min(pack_width(nest, nest.swept_operands, reduced[-1]), 8)
+    is_long = len(reduced) == 1 and reduced[0].size >= PACKS_TO_BE_RAGGED * width
+    if aligned == width or not is_long or nest.crossing:
+        return aligned, None
+    operands = [v for v in nest.swept_operands if v not in nest.leaves]
+    moving = [value for value in operands if nest.varies_along(value, reduced[0])]
+    shifts = {tuple(loop.strides[nest.place[v]] % width for loop in kept) for v in moving}
+    are_alike = len(shifts) == 1 and all(_can_pack(nest, v, reduced, width) for v in moving)
+    return (width, moving[0]) if are_alike else (aligned, None)
+
+
 def _row_walk(
     kept: list[Axis], reduced: list[Axis], threads: int, width: int, depth: int, blocks: int = 1
 ) -> Walk:
@@ -98,11 +114,11 @@ def _row_walk(
 
 
 def _rows(nest: LoopNest, kept: list[Axis], reduced: list[Axis]) -> Walk:
-    width = _widest_pack(nest, kept + reduced)
+    width, ragged_like = _row_packs(nest, kept, reduced)
     depth = DEPTH if width == pack_width(nest, nest.swept_operands, reduced[-1]) else 2 * DEPTH
     threads = min(power_of_two_from(ceil_div(_count(reduced), width * depth)), THREADS)
     walk = _row_walk(kept, reduced, threads, width, depth)
-    return replace(walk, sets_team_at_launch=1 < threads < WARP)
+    return replace(walk, sets_team_at_launch=1 < threads < WARP, ragged_like=ragged_like)
 
 
 def _differs_by_row(nest: LoopNest, operand: Value, kept: list[Axis]) -> bool:
@@ -112,7 +128,7 @@ def _differs_by_row(nest: LoopNest, operand: Value, kept: list[Axis]) -> bool:
 
 def _held_rows(nest: LoopNest, kept: list[Axis], reduced: list[Axis], device: DeviceInfo) -> Walk:
     """Each row is read once, into the registers of as many threads as that takes."""
-    width, length = _widest_pack(nest, kept + reduced), _count(reduced)
+    (width, ragged_like), length = _row_packs(nest, kept, reduced), _count(reduced)
     inputs = nest.swept_inputs
     held = [v for v in inputs if _differs_by_row(nest, v, kept)]
     # Up to a warp, narrow packs get a larger team, which uses more of each sector that it touches.
@@ -121,7 +137,8 @@ def _held_rows(nest: LoopNest, kept: list[Axis], reduced: list[Axis], device: De
     team = power_of_two_from(team)
     blocks = min(ceil_div(team, TEAM_BLOCK), MAX_CLUSTER) if device.capability >= (9, 0) else 1
     if team // blocks > 1024 and not nest.crossing:
-        return _row_walk(kept, reduced, 1024, width, DEPTH)  # Too long: read it for each sweep.
+        # Too long: read it for each sweep.
+        return replace(_row_walk(kept, reduced, 1024, width, DEPTH), ragged_like=ragged_like)
     threads = min(team // blocks, 1024)
     share = ceil_div(length, threads * blocks)
     is_tiny = length <= small_share // 2  # Such lengths are few, so each gets a kernel that fits.
@@ -133,11 +150,13 @@ def _held_rows(nest: LoopNest, kept: list[Axis], reduced: list[Axis], device: De
         sets_team_at_launch=not is_tiny and length <= min(WARP * small_share, SHORT_ROW),
         is_one_batch=True,
         held=held,
+        ragged_like=ragged_like,
     )
 
     # Vectors as long as a cluster's row fall out of the L1 cache, so blocks keep them in registers.
-    takes_turns = bool(nest.crossing) or (blocks > 1 and len(held) < len(inputs))
-    if not takes_turns and len(held) < 2:
+    has_vectors = any(nest.varies_along(v, reduced[-1]) for v in inputs if v not in held)
+    takes_turns = bool(nest.crossing) or (blocks > 1 and has_vectors and ragged_like is None)
+    if not takes_turns and sum(nest.varies_along(v, reduced[-1]) for v in held) < 2:
         # Not full: its branches make it recompute, and the registers saved are worth more. There
         # is then room to load a norm's two vectors with the row, which saves a wait for memory.
         has_room = len(inputs) <= 3 and threads <= TEAM_BLOCK
@@ -146,6 +165,7 @@ def _held_rows(nest: LoopNest, kept: list[Axis], reduced: list[Axis], device: De
     # A tiny row has one thread, which just stops.
     has_spares = not is_tiny and _count(kept) % walk.block[1] != 0
     is_full = length == threads * blocks * width * depth and not (nest.crossing and has_spares)
+    is_full = is_full and ragged_like is None
     budget = THREADS_TAKING_TURNS if takes_turns else THREADS_HOLDING_SEVERAL
     if nest.crossing:  # Each thread also keeps a sum for each of its columns.
         budget = min(ELEMENTS_CROSSING // (width * depth), budget)
@@ -167,7 +187,9 @@ def _column_walk(kept: list[Axis], reduced: list[Axis], across: int, width: int)
 
 def _columns(nest: LoopNest, kept: list[Axis], reduced: list[Axis]) -> Walk:
     width = _widest_pack(nest, reduced + kept)
-    return _column_walk(kept, reduced, min(power_of_two_from(_count(kept) // width), 32), width)
+    walk = _column_walk(kept, reduced, min(power_of_two_from(_count(kept) // width), 32), width)
+    narrowness = pack_width(nest, nest.swept_operands, kept[-1]) // width
+    return replace(walk, depth=DEPTH * min(narrowness, 4))
 
 
 def walk_over_parts(kept: list[Axis], parts: int) -> Walk:

@@ -191,6 +191,16 @@ template <class T> struct PlainOutput : Operand {
   }
 };
 
+// Positions, as a mask is made of.
+template <class T> struct Iota : Operand {
+  int64 start, down, across;
+
+  template <class Share> INLINE T at(Share share, int piece, int pair, int side) const {
+    const auto [row, column] = share.element(piece, pair, side);
+    return T(start) + row * T(down) + column * T(across);
+  }
+};
+
 // A thread's sums for a whole tile. A gated layer has its two matmuls side by side.
 template <class Share, int Matmuls> struct Sums {
   float bands[Share::pieces / Share::across][Matmuls * Share::across * 2 * PAIRS];

@@ -49,38 +49,28 @@ INLINE Computed<T> fetch(const T* array, Spot<Index> spot, Computed<T> missing) 
 }
 
 // `locate(base, at, lane)` gives the Spot that is `lane` places along the row from a point. In a
-// `Run`, the indices that are read from memory are the same for a whole row, so the first and the
-// last lane of a pack tell where the others lie.
+// `Run`, a row's elements are neighbours, so a pack's first and last lane tell where all lie.
 template <class T, int Width, bool Straddles, bool Run, class Locate> struct Located {
   T* array;
   Locate locate;
   int64 base;
 
-  // Calls whole(address) if the pack is one access, or else each(lane, address, is inside).
+  // Calls whole(address) and gives true if the pack is in one piece, or else each(lane, its Spot).
   template <class Space, class Whole, class Each>
   INLINE bool visit(const Space& space, typename Space::Index at, Whole whole, Each each) const {
     if constexpr (Run && Width > 1) {
       const auto first = locate(base, at, 0), last = locate(base, at, Width - 1);
       const bool is_in_one_row = !Straddles || space.left_in_row(at) >= Width;
-      if (is_in_one_row && !(first.outside | last.outside)) {
-        T* const start = array + first.offset;
-        const auto step = locate(base, at, 1).offset - first.offset;
-        if (sizeof(T) * Width <= 16 && step == 1 && is_aligned<Width>(start)) return whole(start), true;
-#pragma unroll
-        for (int lane = 0; lane < Width; ++lane) each(lane, start + lane * step, true);
-        return false;
-      }
+      if (is_in_one_row && !(first.outside | last.outside)) return whole(array + first.offset), true;
       if (is_in_one_row && first.outside & last.outside) {
 #pragma unroll
-        for (int lane = 0; lane < Width; ++lane) each(lane, array, false);
+        for (int lane = 0; lane < Width; ++lane) each(lane, decltype(first){0, 1});
         return false;
       }
     }
 #pragma unroll
-    for (int lane = 0; lane < Width; ++lane) {
-      const auto spot = Straddles ? locate(base, at + lane, 0) : locate(base, at, lane);
-      each(lane, array + spot.offset, !spot.outside);
-    }
+    for (int lane = 0; lane < Width; ++lane)
+      each(lane, Straddles ? locate(base, at + lane, 0) : locate(base, at, lane));
     return false;
   }
 };
@@ -92,12 +82,10 @@ struct Gathered : Located<const T, Width, Straddles, Run, Locate> {
 
   template <class Space> INLINE void read(int depth, const Space& space, typename Space::Index at) {
     T elements[Width];
-    const auto whole = [&](const T* start) INLINE_LAMBDA {
-      if constexpr (sizeof(T) * Width <= 16) packs[depth] = load<Pack<T, Width>>(start);
-    };
-    const auto each = [&](int lane, const T* element, bool is_inside) INLINE_LAMBDA {
+    const auto whole = [&](const T* start) INLINE_LAMBDA { packs[depth] = load_anywhere<T, Width>(start); };
+    const auto each = [&](int lane, auto spot) INLINE_LAMBDA {
       elements[lane] = narrow<T>(missing);
-      if (is_inside) elements[lane] = *element;
+      if (!spot.outside) elements[lane] = this->array[spot.offset];
     };
     if (!this->visit(space, at, whole, each)) packs[depth].assemble(elements);
   }
@@ -115,9 +103,9 @@ struct Scattered : Located<T, Width, Straddles, Run, Locate> {
   template <class Space> INLINE void read(int, const Space&, typename Space::Index) {}
   INLINE Computed<T>& lane(int, int lane) { return values[lane % Width]; }
   template <class Space> INLINE void write(const Space& space, typename Space::Index at) {
-    const auto whole = [&](T* start) INLINE_LAMBDA { store_pack(start, values); };
-    const auto each = [&](int lane, T* element, bool is_inside) INLINE_LAMBDA {
-      if (is_inside) *element = narrow<T>(values[lane]);
+    const auto whole = [&](T* start) INLINE_LAMBDA { store_anywhere(start, values); };
+    const auto each = [&](int lane, auto spot) INLINE_LAMBDA {
+      if (!spot.outside) this->array[spot.offset] = narrow<T>(values[lane]);
     };
     this->visit(space, at, whole, each);
   }

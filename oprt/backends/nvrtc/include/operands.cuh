@@ -63,10 +63,46 @@ template <int Width, class T> INLINE bool is_aligned(T* address) {
   return uint32(uint64(address)) % (sizeof(T) * Width) == 0;
 }
 
+// A pack at any address. Narrow elements come from the two aligned accesses that hold them, since
+// loading them singly would take the L1 cache four times as long.
+template <class T, int Width> INLINE Pack<T, Width> load_anywhere(const T* address) {
+  Pack<T, Width> pack;
+  if constexpr (sizeof(pack) <= 16) {
+    if (is_aligned<Width>(address)) return load<Pack<T, Width>>(address);
+  }
+  if constexpr (sizeof(pack) == 16 && sizeof(T) < 4) {
+    const uint32 shift = uint32(uint64(address)) % 16;
+    const uint4* aligned = reinterpret_cast<const uint4*>(address - shift / sizeof(T));
+    const uint4 low = aligned[0], high = aligned[1];
+    uint32 words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+    for (int at = 0; at < 6; ++at) words[at] = shift & 8 ? words[at + 2] : words[at];
+#pragma unroll
+    for (int at = 0; at < 5; ++at) words[at] = shift & 4 ? words[at + 1] : words[at];
+#pragma unroll
+    for (int at = 0; at < 4; ++at) words[at] = __funnelshift_r(words[at], words[at + 1], 8 * shift);
+    memcpy(&pack, words, 16);
+  } else {
+    T elements[Width];
+#pragma unroll
+    for (int lane = 0; lane < Width; ++lane) elements[lane] = address[lane];
+    pack.assemble(elements);
+  }
+  return pack;
+}
+
 template <class T, int Width> INLINE void store_pack(T* address, const Computed<T> (&values)[Width]) {
   Pack<T, Width> pack;
   pack.fill(values);
   store(address, pack);
+}
+
+template <class T, int Width> INLINE void store_anywhere(T* address, const Computed<T> (&values)[Width]) {
+  if constexpr (sizeof(T) * Width <= 16) {
+    if (is_aligned<Width>(address)) return store_pack(address, values);
+  }
+#pragma unroll
+  for (int lane = 0; lane < Width; ++lane) address[lane] = narrow<T>(values[lane]);
 }
 
 // One thread's share of an input: `Depth` packs of `Width` lanes. An input that is broadcast along

@@ -5,42 +5,31 @@
 
 namespace oprt {
 
-// The addresses of one pack of an array with any strides. Kernels find out as they run whether it
-// is a single access, so that a new size or alignment needs no new kernel.
-template <class T, int Rank, int Width, class Space> struct Lanes {
-  using Index = typename Space::Index;
-  T* base;
-  const Strides<Rank>& strides;
-  const Space& space;
-  Index index;
-
-  INLINE T* first() const { return base + strides.offset(space, index); }
-  INLINE Index step() const { return Index(strides.along[Rank - 1]); }
-  INLINE bool in_one_row() const { return space.left_in_row(index) >= Width; }
-  INLINE bool is_one_access() const { return in_one_row() && step() == 1 && is_aligned<Width>(first()); }
-
-  template <class Visit> INLINE void for_each(Visit visit) const {
-    if (in_one_row()) {
-#pragma unroll
-      for (int lane = 0; lane < Width; ++lane) visit(lane, first()[lane * step()]);
-    } else {
-#pragma unroll
-      for (int lane = 0; lane < Width; ++lane) visit(lane, base[strides.offset(space, index + lane)]);
+// These two are for arrays whose rows have no gaps, but may start anywhere. Kernels find out as they
+// run whether a pack is a single access, so that a new alignment needs no new kernel.
+template <class T, int Rank, int Width, int Depth, bool Straddles>
+struct StridedInput : Input<T, Rank, Width, Depth> {
+  template <class Space> INLINE void read(int depth, const Space& space, typename Space::Index at) {
+    if (!Straddles || space.left_in_row(at) >= Width) {
+      this->packs[depth] = load_anywhere<T, Width>(this->base + this->strides.offset(space, at));
+      return;
     }
+    T elements[Width];
+#pragma unroll
+    for (int lane = 0; lane < Width; ++lane) elements[lane] = this->base[this->strides.offset(space, at + lane)];
+    this->packs[depth].assemble(elements);
   }
 };
 
-template <class T, int Rank, int Width, int Depth>
-struct StridedInput : Input<T, Rank, Width, Depth> {
-  template <class Space> INLINE void read(int depth, const Space& space, typename Space::Index at) {
-    const Lanes<const T, Rank, Width, Space> lanes{this->base, this->strides, space, at};
-    if (lanes.is_one_access()) {
-      this->packs[depth] = load<Pack<T, Width>>(lanes.first());
-    } else {
-      T elements[Width];
-      lanes.for_each([&](int lane, const T& element) { elements[lane] = element; });
-      this->packs[depth].assemble(elements);
+template <class T, int Rank, int Width, bool Straddles> struct StridedOutput : Output<T, Rank, Width> {
+  template <class Space> INLINE void write(const Space& space, typename Space::Index at) {
+    if (!Straddles || space.left_in_row(at) >= Width) {
+      store_anywhere(this->base + this->strides.offset(space, at), this->values);
+      return;
     }
+#pragma unroll
+    for (int lane = 0; lane < Width; ++lane)
+      this->base[this->strides.offset(space, at + lane)] = narrow<T>(this->values[lane]);
   }
 };
 
@@ -60,16 +49,6 @@ template <class T, int Rank, int Width, int Depth> struct RepeatedInput : Input<
     }
   }
   INLINE Computed<T> lane(int depth, int lane) const { return values[depth][lane % Width]; }
-};
-
-template <class T, int Rank, int Width> struct StridedOutput : Output<T, Rank, Width> {
-  template <class Space> INLINE void write(const Space& space, typename Space::Index at) {
-    const Lanes<T, Rank, Width, Space> lanes{this->base, this->strides, space, at};
-    if (lanes.is_one_access())
-      Output<T, Rank, Width>::write(space, at);
-    else
-      lanes.for_each([&](int lane, T& element) { element = narrow<T>(this->values[lane]); });
-  }
 };
 
 // Each thread takes `Depth` packs, a block apart. The first block also takes what is left over.

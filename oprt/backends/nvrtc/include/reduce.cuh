@@ -52,6 +52,11 @@ template <class Space, int Width, int Depth, bool Full = false> struct Walk {
   Index answers_for;                 // The kept point whose total it gets.
   bool writes;                       // Whether it is the one to write that total.
 
+  // For a thread whose whole share is one batch.
+  template <class... Operands> INLINE void read(Operands&... operands) const { batch.read(operands...); }
+  template <class Formula, class... Operands>
+  INLINE void apply(Formula formula, Operands&... operands) const { batch.apply(formula, operands...); }
+
   template <class Formula, class... Operands>
   INLINE void sweep(Formula formula, Operands&... operands) const {
     const Index stride = batch.step * Depth * Index(gridDim.y);
@@ -128,6 +133,47 @@ struct Rows : Walk<Space, Width, Depth, Full> {
         parts[at] = value;
       }
     }
+  }
+};
+
+template <class Holder> struct WithEdge {
+  Holder packs;
+  decltype(packs.singly()) edge;
+};
+template <class Holder> INLINE WithEdge<Holder> with_edge(Holder packs) { return {packs, packs.singly()}; }
+
+// For rows that do not begin and end on a pack's boundary. Packs cover the aligned part of a row,
+// and the team's first threads also take one element each of what is left at its edges.
+template <class Space, int Threads, int Blocks, int Totals, bool Full, int Width, int Depth>
+struct RaggedRows : Rows<Space, Threads, Blocks, Totals, Full, Width, Depth> {
+  using Aligned = Rows<Space, Threads, Blocks, Totals, Full, Width, Depth>;
+  using Index = typename Space::Index;
+  Batch<Space, 1, 1> edges;
+
+  template <class Kept, int Rank>
+  INLINE RaggedRows(const Space& reduced, const Kept& kept, Strides<Rank> strides)
+      : Aligned(reduced, kept.count()), edges{reduced, 0, 0, this->batch.end} {
+    const Index head = -strides.offset(kept, this->loads_at) & (Width - 1);
+    const Index length = (reduced.count() - head) & -Width, member = this->batch.first / Width;
+    edges.first = member < head ? member : member + length;
+    this->batch.first += head;
+    this->batch.end = min(this->batch.end, head + length);
+  }
+
+  template <class... Operands> INLINE void read(Operands&... operands) const {
+    Aligned::read(operands.packs...);
+    edges.read(operands.edge...);
+  }
+  template <class Formula, class... Operands>
+  INLINE void apply(Formula formula, Operands&... operands) const {
+    Aligned::apply(formula, operands.packs...);
+    edges.apply(formula, operands.edge...);
+  }
+  template <class Formula, class... Operands>
+  INLINE void sweep(Formula formula, Operands&... operands) const {
+    edges.read(operands.edge...);
+    Aligned::sweep(formula, operands.packs...);
+    edges.apply(formula, operands.edge...);
   }
 };
 

@@ -5,7 +5,7 @@ The times are microseconds on one multiprocessor for 128 x 128 results, fitted o
 
 from collections.abc import Callable
 
-from oprt.backends.nvrtc.matmul.problem import Problem
+from oprt.backends.nvrtc.matmul.problem import Access, Problem
 from oprt.backends.nvrtc.matmul.tilings import Tiling
 from oprt.backends.nvrtc.source import ceil_div
 from oprt.specs import DeviceInfo
@@ -48,7 +48,9 @@ def _estimate_large(problem: Problem, tiling: Tiling, device: DeviceInfo) -> Est
     """The library is credited with filling the GPU perfectly, so a close call goes to it."""
     matmuls, waves = len(problem.bs), tiling.waves(problem, device)
     multiplying = PER_K * problem.k * matmuls
-    matrices = {matrix for matrix, _ in problem.operands if matrix.is_full}
+    matrices = {
+        matrix for matrix, how in problem.operands if matrix.is_full and how is not Access.Iota
+    }
     moved = 2 * matmuls + sum(matrix.value.dtype.itemsize / 2 for matrix in matrices)
     second = max(PER_OPERAND * moved, PER_INSTRUCTION * min(problem.instructions, 50))
     tiles = problem.m * problem.n / TILE / device.multiprocessors

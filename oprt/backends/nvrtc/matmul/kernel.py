@@ -57,6 +57,8 @@ class MatmulKernel(Kernel):
         if access in (Access.TiledInput, Access.TiledOutput):
             fields = [f"maps.of[{len(self._mapped)}]"]
             self._mapped.append((matrix, PIECE_ROWS))
+        elif access is Access.Iota:
+            fields = [source.start(value), stride("down"), stride("across")]
         else:
             self._pointed.append(value)
             if access is Access.RowVector:

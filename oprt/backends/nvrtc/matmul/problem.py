@@ -56,6 +56,7 @@ class Access(enum.Enum):
     TiledOutput = enum.auto()
     PlainInput = enum.auto()
     PlainOutput = enum.auto()
+    Iota = enum.auto()
 
     @property
     def is_plain(self) -> bool:
@@ -76,7 +77,7 @@ class Problem:
     a: Factor
     bs: list[Factor]  # Two in a gated layer.
     epilogue: LoopNest  # Its first inputs are the sums of each matmul.
-    operands: list[tuple[Matrix, Access]]  # The rest of its inputs, and then its outputs.
+    operands: list[tuple[Matrix, Access]]  # The rest of its inputs, its iotas, then its outputs.
 
     @property
     def instructions(self) -> int:
@@ -115,7 +116,15 @@ def read_problem(region: Region) -> Problem:
     if len({each.along_k for each in rights}) > 1:
         raise Unsupported("both weights of a gated layer must lie the same way")
     matrices = [_matrix(region, value, shape) for value in epilogue.operands[len(bs) :]]
-    return Problem(region, m, n, k, left, rights, epilogue, _accesses(region, matrices, shape))
+    operands, inputs = _accesses(region, matrices, shape), len(epilogue.graph.inputs) - len(bs)
+    operands[inputs:inputs] = [
+        (
+            _laid_out(iota, Layout(epilogue.strides(iota)[len(shape) - iota.ndim :]), shape),
+            Access.Iota,
+        )
+        for iota in epilogue.iotas
+    ]
+    return Problem(region, m, n, k, left, rights, epilogue, operands)
 
 
 def _epilogue(region: Region) -> LoopNest:
@@ -132,7 +141,7 @@ def _epilogue(region: Region) -> LoopNest:
 
     formula = Graph((*sums, *graph.inputs), tuple(nodes), graph.outputs)
     nest = LoopNest.of(replace(region, graph=formula, layouts=layouts))
-    used = tuple(nest.inputs_for([value for sweep in nest.sweeps for value in sweep.values]))
+    used = tuple(value for value in nest.swept_inputs if value in set(formula.inputs))
     if used[: len(sums)] != tuple(sums):
         raise Unsupported("the formula does not use the matmul")
     region = replace(nest.region, graph=replace(formula, inputs=used))
@@ -140,8 +149,12 @@ def _epilogue(region: Region) -> LoopNest:
 
 
 def _matrix(region: Region, value: Value, shape: Shape) -> Matrix:
+    return _laid_out(value, region.layouts[value], shape)
+
+
+def _laid_out(value: Value, layout: Layout, shape: Shape) -> Matrix:
     """`value`, broadcast to `shape`."""
-    strides, alignment = region.layouts[value]
+    strides, alignment = layout
     *_, across = strides = broadcast_strides(value.shape, strides, len(shape))
     loops = collapse(shape, [strides], range(len(shape) - 1))
     if len(loops) > 1 and value.shape == shape:
