@@ -14,6 +14,7 @@ from oprt.backends.nvrtc.source import (
     ceil_div,
     pack_width,
 )
+from oprt.backends.nvrtc.transpose import Tiling, inputs_to_stage
 from oprt.dtypes import DType
 from oprt.graph.ir import Value
 from oprt.layout import Axis, dense_strides, same_strides
@@ -28,14 +29,16 @@ def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
     source, count = Source(nest, "pointwise.cuh"), math.prod(nest.shape)
     formula, operands = source.formula("formula", nest.sweeps[0], {})
     loops = nest.loops(range(len(nest.shape)), rank=2)
+    staged = inputs_to_stage(nest, loops, operands)
     # Where no pack could be one access, neighbouring threads had better take neighbouring points.
-    is_scattered = any(_jumps(nest, value, loops[-1]) for value in operands)
+    is_scattered = any(_jumps(nest, value, loops[-1]) for value in operands if value not in staged)
     width = 1 if is_scattered else pack_width(nest, operands, loops[-1])
     steps = {value: _flat_step(nest, value, width) for value in operands}
+    tiling = Tiling(source, loops, staged, width, device) if staged else None
     # 16-bit data takes twice the arithmetic for each byte, which a second load in flight hides.
     # Strided operands take many instructions to compile, so several of them do without.
     depth = 2 if width == 8 and list(steps.values()).count(None) < 2 else 1
-    depth = SCATTERED_DEPTH if is_scattered else depth
+    depth = 1 if tiling else SCATTERED_DEPTH if is_scattered else depth
     index, straddles = source.index_type, loops[-1].size % width != 0 and loops[-2].size > 1
     if None not in steps.values():
         loops, index = [Axis(count, ())], DType.int64
@@ -44,11 +47,15 @@ def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
     for value, step in steps.items():
         if step is not None:
             holders.append(_flat_holder(source, value, step, width, depth))
+        elif tiling and value in staged:
+            holders.append(tiling.holder(value))
         elif value in nest.iotas or value in nest.accesses:
             holders.append("".join(indexer.holder(value, width, depth)))
         else:
             holders.append(_strided_holder(source, value, loops, width, depth, straddles))
     body = [FOLLOW, source.space("space", loops, index), *indexer.take_declarations(), *formula]
+    if tiling:
+        return tiling.kernel(body, holders)
     body += call(f"map<{THREADS}, {width}, {depth}>(space, formula", holders)
     entry = source.add_entry("map", f"__launch_bounds__({THREADS})", body)
     blocks = ceil_div(count, THREADS * width * depth)

@@ -100,7 +100,7 @@ class Source:
         self.nest = nest
         self.expressions = Expressions(nest.graph.nodes, _passed_literals(nest))
         self.numbers: dict[str, int] = {}  # Sizes and strides: arguments, so that they may change.
-        self._header = header
+        self.header = header
         self._entries: list[tuple[str, str, list[str]]] = []
         # Only letters, digits and underscores from an op's name reach the source.
         names = [
@@ -234,7 +234,7 @@ class Source:
         ]
         rows = [", ".join(parameters[at : at + 4]) for at in range(0, len(parameters), 4)]
         signature = "    " + ",\n    ".join(rows)
-        lines = [f'#include "{self._header}"', "using namespace oprt;"]
+        lines = [f'#include "{self.header}"', "using namespace oprt;"]
         for name, bounds, body in self._entries:
             lines += ["", f'extern "C" __global__ void {bounds} {name}(']
             lines += [f"{signature}) {{", *indented(body), "}"]
