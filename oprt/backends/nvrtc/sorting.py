@@ -20,7 +20,6 @@ THREADS, ITEMS = 256, 16  # As in sort.cuh.
 TILE = THREADS * ITEMS
 LONGEST_COLUMN = TILE // 8  # A tile of fewer columns would use only part of each sector it reads.
 MOST_CHUNK_BITS = 7  # A warp reads that many elements at once, in any dtype.
-RESIDENT_BLOCKS = {1: 4, 2: 3, 3: 2}  # By the words in an entry.
 
 # Microseconds on an H100, estimated from instruction counts. They only choose the chunks' size.
 LAUNCH, PER_BYTE, PER_CHUNK = 2.0, 4e-7, 4e-6
@@ -43,12 +42,14 @@ def sort_kernel(region: Region, device: DeviceInfo) -> LaunchSequence:
     axis, kept, descending = map(node.argument, ("axis", "kept", "descending"))
     kernel, length = LaunchSequence(region, device, "sort.cuh"), source.shape[axis]
     x, values, positions = operands = rows_of(kernel, region, axis)
-    if x.are_columns and length > LONGEST_COLUMN and axis == source.ndim - 1:
-        raise Unsupported("its long rows lie across memory", unless_dense=region.not_contiguous())
+    is_radix = length > TILE and len(kept) > TILE // 2
+    is_across = x.are_columns and length > LONGEST_COLUMN and axis == source.ndim - 1
+    if is_across or (is_radix and any(each.step != 1 for each in operands)):
+        raise Unsupported("its long rows are strided", unless_dense=region.not_contiguous())
     count, dtype, bits = source.size // length, source.dtype, node.argument("key_bits")
     all_bits = 1 if dtype is DType.bool_ else 8 * dtype.itemsize
     bits = all_bits if bits is None else min(max(bits, 1), all_bits)
-    if length > TILE and len(kept) > TILE // 2:
+    if is_radix:
         keys = sort_keys(dtype, bits, descending)
         add_radix_sort(kernel, operands, keys, bits, count, length, kept)
         return kernel
@@ -107,6 +108,8 @@ class _Selection:
         offsets = (each * itemsize for each in (x.outer, x.inner, length, 2**chunk_bits))
         is_packed = x.step == 1 and alignment_of(alignment, *offsets) == FULL_ALIGNMENT
         width, depth = (FULL_ALIGNMENT // itemsize, 2) if is_packed else (1, 8)
+        if 2**chunk_bits >= 8 * width * depth:  # Four lanes still read whole sectors together.
+            depth *= 2
         team_bits = max(chunk_bits - _bits_for(width * depth), 0)
         bests = new_rows(self.kernel, x.base, self.count, chunks)
         best = "Greatest" if self.descending else "Least"
@@ -141,7 +144,7 @@ class _Selection:
         row_bits, result = tile_bits - span_bits, positions if positions.base.is_set else values
         self.kernel.add(
             f"sort_tiles<{self.words}, {x.base.type}, {positions.base.type}>",
-            f"{THREADS}, {RESIDENT_BLOCKS[self.words]}",
+            f"{THREADS}, {2 if self.words == 3 else 3}",
             ceil_div(self.count, 2**row_bits),
             2**tile_bits // ITEMS,
             x=x,

@@ -1,5 +1,5 @@
 // One pass of a radix sort of long rows: each tile counts its digits, and then moves its elements
-// to their places. No block waits for another.
+// to their places. No block waits for another. Rows of elements and of positions have a step of 1.
 #pragma once
 #include "scan.cuh"
 #include "sort_keys.cuh"
@@ -27,7 +27,7 @@ template <int Items> struct RadixTile {
   static INLINE int slot(int item) { return threadIdx.x / 32 * 32 * Items + 32 * item + threadIdx.x % 32; }
 
   template <class T> INLINE void read(RowView<const T> rows, T (&elements)[Items]) const {
-    const Row<const T> mine{&rows[row][first + slot(0)], rows.step};
+    const T* const mine = rows[row].first + first + slot(0);
 #pragma unroll
     for (int item = 0; item < Items; ++item) {
       elements[item] = {};
@@ -56,8 +56,9 @@ INLINE int rank_in_warp(int digit, int32 (&seen)[RADIX]) {
   uint32 peers = ~0u;
 #pragma unroll
   for (int bit = 1; bit < RADIX; bit *= 2) {
-    const uint32 have_it = __ballot_sync(~0u, digit & bit);
-    peers &= digit & bit ? have_it : ~have_it;
+    uint32 has_it;  // Written as `digit & bit`, it would take twice the instructions.
+    asm("and.b32 %0, %1, %2;" : "=r"(has_it) : "r"(digit), "r"(bit));
+    peers &= __ballot_sync(~0u, has_it) ^ (has_it ? 0 : ~0u);
   }
   const int earlier_turns = seen[digit], earlier_lanes = __popc(peers & ((1u << threadIdx.x % 32) - 1));
   __syncwarp();
@@ -107,11 +108,7 @@ INLINE void move_by_digit(RowView<const T> x, RowView<const int32> origins, RowV
     }
   }
 
-  // Slots past the end take the last digit, and so stay past the end.
-  const auto digit_of = [&](int item) INLINE_LAMBDA {
-    return tile.slot(item) < tile.count ? pass.digit(elements[item]) : RADIX - 1;
-  };
-  const bool warp_has_elements = warp * 32 * Items < tile.count;
+  const bool warp_has_elements = __any_sync(~0u, tile.slot(0) < tile.count);
   int32 ranks[Items];
 #pragma unroll
   for (int each = 0; each < RADIX; each += 32) of_warps[warp][each + threadIdx.x % 32] = 0;
@@ -119,7 +116,8 @@ INLINE void move_by_digit(RowView<const T> x, RowView<const int32> origins, RowV
   if (warp_has_elements) {
 #pragma unroll
     for (int item = 0; item < Items; ++item) {
-      const int own = digit_of(item);
+      // Slots past the end take the last digit, and so stay past the end.
+      const int own = pass.digit(elements[item]) | (tile.slot(item) < tile.count ? 0 : RADIX - 1);
       ranks[item] = rank_in_warp(own, of_warps[warp]) * RADIX + own;  // Both in one register.
     }
   }
@@ -152,8 +150,8 @@ INLINE void move_by_digit(RowView<const T> x, RowView<const int32> origins, RowV
   }
   __syncthreads();
 
-  const Row<T> row_of_values = values[tile.row];
-  const Row<Index> row_of_positions = positions[tile.row];
+  T* const row_of_values = values[tile.row].first;
+  Index* const row_of_positions = positions[tile.row].first;
 #pragma unroll 4
   for (int slot = threadIdx.x; slot < tile.count; slot += RADIX) {
     const T element = staged[slot];

@@ -145,20 +145,20 @@ INLINE void scan_columns(Total start, RowView<const X> x, RowView<Y> y, RowView<
   const int64 segment = columns.quotient(thread_in_grid()), column = thread_in_grid() - segment * columns.size;
   const int64 first = segment * segment_length, end = min(first + segment_length, length);
   if (first >= length) return;
-  const Row<const X> from = x[column];
-  const Row<Y> to = y[column];
+  const X* from = &x[column][first];
+  Y* to = &y[column][first];
   Total before = y && segment ? totals[column][segment - 1] : start;
   for (int64 batch = first; batch < end; batch += DEPTH) {
     const int count = int(min(end - batch, int64(DEPTH)));
     X elements[DEPTH] = {};
 #pragma unroll
-    for (int at = 0; at < DEPTH; ++at)
-      if (at < count) elements[at] = from[batch + at];
+    for (int at = 0; at < DEPTH; ++at, from += x.step)
+      if (at < count) elements[at] = *from;
     Total within = start;
 #pragma unroll
-    for (int at = 0; at < DEPTH; ++at) {
+    for (int at = 0; at < DEPTH; ++at, to += y.step) {
       if (at < count) within = Op::join(within, Total(widen(elements[at])));
-      if (at < count && y) to[batch + at] = narrow<Y>(Computed<Y>(Op::join(before, within)));
+      if (at < count && y) *to = narrow<Y>(Computed<Y>(Op::join(before, within)));
     }
     before = Op::join(before, within);
   }
