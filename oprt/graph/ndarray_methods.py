@@ -36,7 +36,7 @@ class NdarrayMethods(Value):
     cumsum, cumprod = _method("cumsum"), _method("cumprod")
     clip, round, choose = _method("clip"), _method("round"), _method("choose")
     dot, trace, diagonal = _method("dot"), _method("trace"), _method("diagonal")
-    copy, ravel, squeeze = _method("copy"), _method("ravel"), _method("squeeze")
+    ravel, squeeze = _method("ravel"), _method("squeeze")
     swapaxes, repeat, take = _method("swapaxes"), _method("repeat"), _method("take")
     put, nonzero, compress = _method("put"), _method("nonzero"), _method("compress")
     conj = conjugate = _method("real")

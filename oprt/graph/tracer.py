@@ -13,7 +13,7 @@ import numpy as np
 
 from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, ArgumentValueError, IndexingError, OprtError
-from oprt.graph import subscripts
+from oprt.graph import seam, subscripts
 from oprt.graph.ir import Scalar, Value, held_in, users_line
 from oprt.graph.ndarray_methods import NdarrayMethods
 from oprt.graph.operators import Operators
@@ -53,7 +53,9 @@ class Tracer(NdarrayMethods):
         self.value, self._trace = value, this_thread.trace
         self.shape, self.dtype, self.weak = value.shape, value.dtype, value.weak
 
-    def astype(self, dtype: Any) -> Any:
+    def astype(self, dtype: Any, **options: Any) -> Any:
+        if options:  # Such as copy=False.
+            return seam.numpy.call("astype", (self, dtype), options)
         is_same = dtype is self.dtype and not self.weak
         return wrap(self.value) if is_same else Operators.astype(self, dtype)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from oprt import ops
 from oprt.dtypes import DType
@@ -20,6 +19,7 @@ from oprt.numpy_dispatch.table import (
     one_axis,
     require_one_of,
     require_vectors,
+    size_at_launch,
 )
 from oprt.ops.rearranging import along, resized
 
@@ -85,21 +85,27 @@ def _derivative(f: Array, spacing: Array, axis: int, edge_order: int) -> Array:
         raise ArgumentValueError(
             f"axis {axis} of {f.shape} needs {edge_order + 1} samples or more."
         )
-    steps = _steps(spacing, f, axis) if spacing.ndim else spacing
-    chords = _diff(f, axis=axis) / steps
     if spacing.ndim:
-        (left, right), (h0, h1) = _neighbours(chords, axis), _neighbours(steps, 0)
-        inner = (h1 * left + h0 * right) / (h0 + h1)
-    else:
-        before, after = _neighbours(f, axis, 2)
-        inner = (after - before) / (2 * steps)
-    first, last = (
-        along(chords, axis, end)
-        if edge_order == 1
-        else 2 * along(chords, axis, end) - along(inner, axis, end)
-        for end in (slice(1), slice(-1, None))
-    )
-    return np.concatenate([first, inner, last], axis, dtype=f.dtype)
+        _steps(spacing, f, axis)  # It checks the length.
+
+    def chords(part: slice) -> Array:
+        samples = along(f, axis, part)
+        steps = _steps(spacing[part], samples, axis) if spacing.ndim else spacing
+        return _diff(samples, axis=axis) / steps
+
+    def central(part: slice) -> Array:
+        samples = along(f, axis, part)
+        if not spacing.ndim:
+            before, after = _neighbours(samples, axis, 2)
+            return (after - before) / (2 * spacing)
+        left, right = _neighbours(chords(part), axis)
+        h0, h1 = _neighbours(_steps(spacing[part], samples, axis), 0)
+        return (h1 * left + h0 * right) / (h0 + h1)
+
+    first, last = chords(slice(2)), chords(slice(-2, None))
+    if edge_order == 2:
+        first, last = 2 * first - central(slice(3)), 2 * last - central(slice(-3, None))
+    return np.concatenate([first, central(slice(None)), last], axis, dtype=f.dtype)
 
 
 @converts("convolve")
@@ -110,13 +116,19 @@ def _convolve(a: Array, v: Array, mode: str = "full") -> Array:
     if not (a.size and v.size):
         raise ArgumentValueError(f"needs elements in both, got shapes {a.shape} and {v.shape}.")
     dtype, (a, v) = common_dtype(a, v), (a, v) if len(a) >= len(v) else (v, a)
-    taps, weights = len(v), v[::-1].astype(dtype.computed_in)
-    margins = {"full": taps - 1, "same": (taps // 2, (taps - 1) // 2), "valid": 0}[mode]
-    a = np.pad(a, margins).astype(dtype.computed_in)
+    taps, a, weights = len(v), a.astype(dtype.computed_in), v[::-1].astype(dtype.computed_in)
+    overhang = {"full": 2 * (taps - 1), "same": taps - 1, "valid": 0}[mode]
+    length, first = len(a) - taps + 1 + overhang, -overhang // 2
+    # Products are padded, and not the samples, as 0 times an infinite weight would be NaN.
     if taps > MOST_UNROLLED_TAPS:
-        return (sliding_window_view(a, taps) * weights).sum(1).astype(dtype)
-    first, *terms = (a[at : len(a) - taps + 1 + at] * weights[at] for at in range(taps))
-    return sum(terms, first).astype(dtype)
+        at = ops.arange(first, first + length)[:, None] + ops.arange(taps)
+        is_inside = (at >= 0) & (at < size_at_launch(len(a)))
+        return np.where(is_inside, ops.gather(a, at) * weights, False).sum(1).astype(dtype)
+    terms = []
+    for start, weight in enumerate(weights, first):
+        products, before = a[max(start, 0) : start + length] * weight, max(-start, 0)
+        terms.append(np.pad(products, (before, length - before - len(products))))
+    return sum(terms[1:], terms[0]).astype(dtype)
 
 
 @converts("correlate")

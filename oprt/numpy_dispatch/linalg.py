@@ -18,10 +18,10 @@ from oprt.numpy_dispatch.table import (
     convert_all,
     converts,
     fresh,
+    read_only,
     require_one_of,
     widened,
 )
-from oprt.ops.contraction import einsum
 from oprt.ops.pointwise import floating_dtype
 
 convert_all(
@@ -52,12 +52,17 @@ def _tensordot(a: Array, b: Array, axes: Any = 2) -> Array:
 @converts("vecdot", "linalg.vecdot")
 def _vecdot(x1: Array, x2: Array, *, axis: int = -1) -> Array:
     rows, columns = np.moveaxis(x1, axis, -1), np.moveaxis(x2, axis, -1)
-    return (rows[..., None, :] @ columns[..., None])[..., 0, 0]
+    return fresh((rows[..., None, :] @ columns[..., None])[..., 0, 0])
 
 
 @converts("einsum")
 def _einsum(*operands: Any, dtype: Any = None, optimize: Any = False) -> Array:
-    return einsum(*operands, dtype=dtype)
+    result = ops.einsum(*operands, dtype=dtype)
+    if len(operands) == 2 and isinstance(operands[0], str) and result.ndim:
+        probe = np.zeros((1,) * operands[1].ndim)
+        if np.shares_memory(np.einsum(operands[0], probe), probe):
+            return read_only(result, "np.einsum's result is no view while tracing.")
+    return result
 
 
 @converts("linalg.multi_dot")
@@ -98,7 +103,7 @@ def _diagonal(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Arra
     *batch, rows, columns = a.shape
     top, left = max(-offset, 0), max(offset, 0)
     flat = a.reshape(*batch, rows * columns)[..., top * columns + left :: columns + 1]
-    return flat[..., : max(min(rows - top, columns - left), 0)]
+    return read_only(flat[..., : max(min(rows - top, columns - left), 0)])
 
 
 @converts("trace")

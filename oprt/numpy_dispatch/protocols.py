@@ -50,6 +50,8 @@ class Dispatcher:
             inputs[0][...] = self.call(f"{name}.at", inputs, kwargs)
             return None
         if method not in ("__call__", "outer"):
+            if name.startswith("logical") and kwargs.get("dtype") is bool:  # As np.any passes it.
+                del kwargs["dtype"]
             kwargs = {"axis": 0, **kwargs, "out": outs[0] if outs else None}
             return self.call(f"{name}.{method}", inputs, kwargs)
         if name not in CONVERTERS:

@@ -131,6 +131,8 @@ def _average(
     *,
     keepdims: bool = False,
 ) -> Any:
+    if weights is None and not returned:
+        return _mean(a, axis, keepdims=keepdims)
     weights = np.ones_like(a) if weights is None else weights
     if weights.shape != a.shape:
         if weights.ndim != 1 or axis is None or np.ndim(axis) or len(weights) != a.shape[axis]:

@@ -29,6 +29,7 @@ from oprt.numpy_dispatch.table import (
     fresh,
     is_traced,
     one_axis,
+    read_only,
     require_one_of,
 )
 from oprt.ops.rearranging import along
@@ -118,7 +119,7 @@ convert_all(**{f"atleast_{rank}d": _each_at_least(rank) for rank in (1, 2, 3)})
 def _broadcast_to(array: Array, shape: Any) -> Array:
     if not broadcasts_to(array.shape, shape := checked_shape(shape)):
         raise ArgumentValueError(f"cannot broadcast shape {array.shape} to {shape}.")
-    return ops.expand(array, shape)
+    return read_only(ops.expand(array, shape))
 
 
 @converts("broadcast_arrays")
@@ -138,7 +139,7 @@ def _sliding_window_view(x: Array, window_shape: Any, axis: Any = None) -> Array
     for at, width in zip(axes, widths, strict=True):
         starts = ops.arange(x.shape[at] - width + 1)
         x = _moveaxis(ops.gather(x, starts[:, None] + ops.arange(width), at), at + 1, -1)
-    return x
+    return read_only(fresh(x))
 
 
 @converts("concatenate")

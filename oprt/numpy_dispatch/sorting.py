@@ -21,6 +21,7 @@ from oprt.numpy_dispatch.table import (
     as_array,
     convert_all,
     converts,
+    fresh,
     is_traced,
     one_axis,
     require_one_of,
@@ -98,7 +99,7 @@ def _quantile(
         result = np.where(is_valid, result, math.nan).astype(floating_dtype(a))
     if keepdims:
         rest = [1 if at in axes else size for at, size in enumerate(a.shape)]
-    return result.T.reshape(*q.shape, *rest)
+    return fresh(result.T.reshape(*q.shape, *rest))
 
 
 def _convert_quantiles(prefix: str) -> None:

@@ -28,7 +28,12 @@ Converter = TypeVar("Converter", bound=Callable[..., Any])
 
 CONVERTERS: dict[str, Callable[..., Any]] = {}  # By names such as "linalg.norm" and "add.reduce".
 # With these values, or None, a keyword changes no result, and no converter need take it.
-_IDLE = {"order": ("C", "K"), "subok": (False, True), "overwrite_input": (False, True)}
+_IDLE = {
+    "order": ("C", "K"),
+    "casting": ("unsafe",),
+    "subok": (False, True),
+    "overwrite_input": (False, True),
+}
 _LEFT_OUT = getattr(np, "_NoValue", object())  # A default of NumPy's, which wrappers hand on.
 
 
@@ -95,6 +100,11 @@ def is_traced(x: Any) -> bool:
 def fresh(x: Array) -> Array:
     """A copy of x, which costs nothing: writes to either do not reach the other."""
     return wrap(as_value(x))
+
+
+def read_only(x: Array, reason: str = "it is read-only, as in NumPy.") -> Array:
+    x.read_only = f"{reason} Write to a copy."
+    return x
 
 
 def size_at_launch(size: int) -> Array:
