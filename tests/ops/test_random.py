@@ -10,6 +10,7 @@ import scipy.stats
 
 import oprt
 from oprt import ops
+from oprt.backends.nvrtc.source import HEADERS
 from oprt.ops.random import philox
 from oprt.random import bernoulli, categorical, key, normal, split, uniform
 from tests.support import FLOATS, assert_close, plan_on_gpu, random, spec, wide
@@ -230,6 +231,18 @@ def test_bias_activation_and_dropout_are_one_kernel_each_way():
     inputs = x, spec(1024, dtype="bfloat16"), spec(2, dtype="int32")
     for plan in (plan_on_gpu(layer, *inputs), plan_on_gpu(backward, *inputs, x)):
         assert (len(plan.steps), plan.arena_bytes) == (1, 0)
+
+
+@pytest.mark.parametrize(("dtype", "packs"), [("bfloat16", 2), ("float32", 1)])
+def test_the_lanes_of_a_pack_share_one_call_of_philox(dtype, packs):
+    pytest.importorskip("cuda.bindings")
+    from oprt.cuda.compiler import compile_cubin
+
+    inputs = spec(16384, 4096, dtype=dtype), spec(2, dtype="int32")
+    (step,) = plan_on_gpu(lambda x, key: ops.dropout(x, key, rate=0.1), *inputs).steps
+    uses = compile_cubin(step.kernel.source, (9, 0), HEADERS).count(b"\x53\x1f\x51\xd2")
+    # A call uses that multiplier about ten times. One more call is for the array's last elements.
+    assert 8 <= uses <= 12 * (packs + 1)
 
 
 def test_no_mask_is_stored_between_the_passes():

@@ -23,7 +23,11 @@ template <class T, int Rank, int Width, int Depth, bool Straddles, int Multiple>
         values[depth][lane] = T(base) + T(strides.offset(space, at + lane));
     }
   }
-  INLINE T lane(int depth, int lane) const { return values[depth][lane % Width]; }
+  // The compiler forgets how lanes are related at the branch around a read, so say it again.
+  INLINE T lane(int depth, int lane) const {
+    if (Straddles || Multiple < Width || step != 1) return values[depth][lane % Width];
+    return (values[depth][0] & -Multiple) | lane % Width;
+  }
   template <class Space> INLINE void write(const Space&, typename Space::Index) {}
   INLINE Positions<T, Rank, 1, 1, false, 1> singly() const { return {base, strides, step}; }
 };
