@@ -14,7 +14,7 @@ from oprt.ops.define import builtin, internal
 from oprt.ops.scans import along_one_axis
 
 MAX_LENGTH = 2**31 - 2**16  # Kernels count positions in int32, and pad a row to whole tiles.
-MOST_SELECTED = 256  # A window that reaches no further into a longer sort is worth selecting alone.
+MOST_SELECTED = 2048  # A window that reaches no further into a sort is worth selecting alone.
 
 Kind = Literal[None, "stable", "quicksort", "mergesort", "heapsort"]
 
@@ -96,9 +96,12 @@ def _selected(node: Node, x: Value) -> Value | None:
     axis = source.attributes["axis"]
     length, wanted = source.inputs[0].shape[axis], _within(source.attributes["kept"], ranges[axis])
     low, high = sorted((wanted[0], wanted[-1]))
-    kept = min(range(high + 1), range(low, length), key=len)
-    if len(kept) > min(MOST_SELECTED, x.shape[axis] // 2):
+    reach = min(high + 1, length - low)
+    if reach > len(wanted):  # So that a loop over `order[:, i]` shares a few selections.
+        reach = 1 << (reach - 1).bit_length()
+    if reach > min(MOST_SELECTED, x.shape[axis] // 2):
         return None
+    kept = range(reach) if high < reach else range(length - reach, length)
     results = source.op.emit(*source.inputs, **{**source.attributes, "kept": kept})
     ranges[axis] = _within(range(-kept.start, length), wanted)
     window: Value = node.op.emit(results[source.outputs.index(x)], ranges=tuple(ranges))
