@@ -1,7 +1,6 @@
 """A GPU operator runtime: write an op once, as a formula, and run it on the fastest backend."""
 
 from oprt import backends, nn, onnx, ops, random, testing
-from oprt import numpy_dispatch as _numpy_dispatch  # noqa: F401  It hooks into tracers.
 from oprt import old_paths as _old_paths  # noqa: F401  Released pickles need them.
 from oprt.api.arrays import asarray, empty, zeros
 from oprt.api.checkpoint import checkpoint

@@ -14,7 +14,7 @@ from oprt.graph.operators import array_ufunc
 
 
 def _method(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: seam.numpy.call(name, (self, *args), kwargs)
+    return lambda self, *args, **kwargs: seam.numpy_dispatch().call(name, (self, *args), kwargs)
 
 
 def _in_place(name: str) -> Callable[..., None]:
@@ -27,7 +27,7 @@ class NdarrayMethods(Value):
     __array_ufunc__ = array_ufunc  # type: ignore[assignment]
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return seam.numpy.function(function, args, kwargs)
+        return seam.numpy_dispatch().array_function(function, args, kwargs)
 
     all, any, prod = _method("all"), _method("any"), _method("prod")
     std, var = _method("std"), _method("var")
@@ -48,7 +48,7 @@ class NdarrayMethods(Value):
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
         if options:
-            return seam.numpy.call(
+            return seam.numpy_dispatch().call(
                 "reshape", (self, shape[0] if len(shape) == 1 else shape), options
             )
         return super().reshape(*shape)

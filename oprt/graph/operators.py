@@ -35,14 +35,16 @@ def _equality(name: str) -> Callable[[Any, Any], Any]:
 def _reduction(name: str, in_numpy: str) -> Callable[..., Any]:
     def reduce(self: Any, axis: Any = None, keepdims: bool = False, **options: Any) -> Any:
         if options:  # Such as dtype=, out= and where=.
-            return seam.numpy.call(in_numpy, (self, axis), {"keepdims": keepdims, **options})
+            return seam.numpy_dispatch().call(
+                in_numpy, (self, axis), {"keepdims": keepdims, **options}
+            )
         return self._op(name)(self, axis=axis, keepdims=keepdims)
 
     return reduce
 
 
 def array_ufunc(self: Any, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
-    return seam.numpy.ufunc(ufunc, method, inputs, kwargs)
+    return seam.numpy_dispatch().array_ufunc(ufunc, method, inputs, kwargs)
 
 
 class Operators:

@@ -1,8 +1,9 @@
-"""The links from this layer upward. The layers above fill them in when oprt is imported."""
+"""The links from this layer upward. The runtime fills in `evaluator` when oprt is imported."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import importlib
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 if TYPE_CHECKING:
@@ -25,16 +26,10 @@ class Evaluator(Protocol):
         """Any array as a tensor, with no copy."""
 
 
-class NumPyDispatcher(Protocol):
-    def call(self, name: str, args: Sequence[Any], kwargs: Any) -> Any:
-        """Record or run the NumPy function of this name, such as "linalg.norm"."""
-
-    def function(self, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        """`__array_function__`."""
-
-    def ufunc(self, ufunc: Any, method: str, inputs: Sequence[Any], kwargs: Any) -> Any:
-        """`__array_ufunc__`."""
-
-
 evaluator = cast(Evaluator, None)
-numpy = cast(NumPyDispatcher, None)
+
+
+@functools.cache
+def numpy_dispatch() -> Any:
+    """The package that converts NumPy's functions. It is loaded when the first is called."""
+    return importlib.import_module("oprt.numpy_dispatch")

@@ -55,7 +55,7 @@ class Tracer(NdarrayMethods):
 
     def astype(self, dtype: Any, **options: Any) -> Any:
         if options:  # Such as copy=False.
-            return seam.numpy.call("astype", (self, dtype), options)
+            return seam.numpy_dispatch().call("astype", (self, dtype), options)
         is_same = dtype is self.dtype and not self.weak
         return wrap(self.value) if is_same else Operators.astype(self, dtype)
 

@@ -1,6 +1,5 @@
 """NumPy's functions on traced values, and its ufuncs on tensors: a table of converters onto ops."""
 
-from oprt.graph import seam
 from oprt.numpy_dispatch import (  # noqa: F401  Each adds its converters to the table.
     calculus,
     creation,
@@ -12,6 +11,6 @@ from oprt.numpy_dispatch import (  # noqa: F401  Each adds its converters to the
     ufuncs,
     writes,
 )
-from oprt.numpy_dispatch.protocols import Dispatcher
+from oprt.numpy_dispatch.protocols import array_function, array_ufunc, call
 
-seam.numpy = Dispatcher()
+__all__ = ["array_function", "array_ufunc", "call"]

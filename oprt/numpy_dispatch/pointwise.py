@@ -7,7 +7,6 @@ import math
 import operator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from oprt import ops
@@ -76,13 +75,19 @@ def _round(a: Array, decimals: int = 0) -> Array:
     return ops.round(a * scale) / scale if decimals and a.dtype.is_floating else ops.round(a)
 
 
+def _largest(dtype: DType) -> float:
+    """From the bits below infinity's, as `np.finfo` does not know bfloat16."""
+    bits = np.array(math.inf, dtype.numpy).view(f"i{dtype.itemsize}")
+    return float((bits - 1).view(dtype.numpy))
+
+
 @converts("nan_to_num")
 def _nan_to_num(
     x: Array, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Array:
     result = fresh(x)
     if x.dtype.is_floating:
-        largest = float(ml_dtypes.finfo(x.dtype.numpy).max)
+        largest = _largest(x.dtype)
         high, low = (
             (largest if posinf is None else posinf),
             (-largest if neginf is None else neginf),

@@ -23,46 +23,48 @@ _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_
 _convert_and_run = jit(convert)
 
 
-class Dispatcher:
-    def function(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
-        name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
-        return self.call(name, args, kwargs)
+def array_function(function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
+    name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+    return call(name, args, kwargs)
 
-    def call(self, name: str, args: Sequence[Any], kwargs: Any) -> Any:
-        if name not in CONVERTERS:
-            raise refusal(name, _shown(name))
-        with prefix_errors(_shown(name)):
-            kwargs = dict(kwargs)
-            out = kwargs.pop("out", None)
-            result = _evaluate(name, args, kwargs)
-            if out is None:
-                return result
-            require_writable(out)
-            if out.shape != result.shape:
-                raise ArgumentValueError(f"out has shape {out.shape}, not {result.shape}.")
-            return write(out, result)
 
-    def ufunc(self, ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: Any) -> Any:
-        name, outs = _name_of(ufunc), kwargs.pop("out", ())
-        if method == "at":
-            with prefix_errors(_shown(f"{name}.at")):
-                require_writable(inputs[0])
-            inputs[0][...] = self.call(f"{name}.at", inputs, kwargs)
-            return None
-        if method not in ("__call__", "outer"):
-            if name.startswith("logical") and kwargs.get("dtype") is bool:  # As np.any passes it.
-                del kwargs["dtype"]
-            kwargs = {"axis": 0, **kwargs, "out": outs[0] if outs else None}
-            return self.call(f"{name}.{method}", inputs, kwargs)
-        if name not in CONVERTERS:
-            raise refusal(name, _shown(name))
-        if name in _COMPARISONS and type(inputs[0]) is np.ndarray and not inputs[0].ndim:
-            inputs = inputs[0][()], inputs[1]  # A NumPy scalar's `<` makes an array of it.
-        if method == "outer":
-            a, b = (x if hasattr(x, "reshape") else np.asarray(x) for x in inputs)
-            inputs = a.reshape(a.shape + (1,) * b.ndim), b
-        with prefix_errors(_shown(name)):
-            return _apply_ufunc(name, inputs, outs, **kwargs)
+def call(name: str, args: Sequence[Any], kwargs: Any) -> Any:
+    """Record or run the NumPy function of this name, such as "linalg.norm"."""
+    if name not in CONVERTERS:
+        raise refusal(name, _shown(name))
+    with prefix_errors(_shown(name)):
+        kwargs = dict(kwargs)
+        out = kwargs.pop("out", None)
+        result = _evaluate(name, args, kwargs)
+        if out is None:
+            return result
+        require_writable(out)
+        if out.shape != result.shape:
+            raise ArgumentValueError(f"out has shape {out.shape}, not {result.shape}.")
+        return write(out, result)
+
+
+def array_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: Any) -> Any:
+    name, outs = _name_of(ufunc), kwargs.pop("out", ())
+    if method == "at":
+        with prefix_errors(_shown(f"{name}.at")):
+            require_writable(inputs[0])
+        inputs[0][...] = call(f"{name}.at", inputs, kwargs)
+        return None
+    if method not in ("__call__", "outer"):
+        if name.startswith("logical") and kwargs.get("dtype") is bool:  # As np.any passes it.
+            del kwargs["dtype"]
+        kwargs = {"axis": 0, **kwargs, "out": outs[0] if outs else None}
+        return call(f"{name}.{method}", inputs, kwargs)
+    if name not in CONVERTERS:
+        raise refusal(name, _shown(name))
+    if name in _COMPARISONS and type(inputs[0]) is np.ndarray and not inputs[0].ndim:
+        inputs = inputs[0][()], inputs[1]  # A NumPy scalar's `<` makes an array of it.
+    if method == "outer":
+        a, b = (x if hasattr(x, "reshape") else np.asarray(x) for x in inputs)
+        inputs = a.reshape(a.shape + (1,) * b.ndim), b
+    with prefix_errors(_shown(name)):
+        return _apply_ufunc(name, inputs, outs, **kwargs)
 
 
 def _name_of(ufunc: np.ufunc) -> str:

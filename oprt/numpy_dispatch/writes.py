@@ -65,16 +65,16 @@ def _putmask(a: Any, mask: Array, values: Array) -> None:
 
 
 @converts("put")
-def _put(a: Any, ind: Array, v: Array, mode: str = "raise") -> None:
+def _put(a: Any, ind: Any, v: Array, mode: str = "raise") -> None:
     require_writable(a)
     require_one_of("mode", mode, "raise")
     flat = a.flatten()
-    flat[ind] = np.resize(v, ind.shape)
+    flat[ind] = np.resize(v, np.shape(ind))
     write(a, flat.reshape(a.shape))
 
 
 @converts("put_along_axis")
-def _put_along_axis(arr: Any, indices: Array, values: Array, axis: int) -> None:
+def _put_along_axis(arr: Any, indices: Any, values: Array, axis: int) -> None:
     require_writable(arr)
     if indices.ndim != arr.ndim:
         raise ArgumentValueError(f"indices {indices.shape} need the rank of arr {arr.shape}.")

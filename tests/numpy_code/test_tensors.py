@@ -5,6 +5,7 @@ import pytest
 
 import oprt
 from tests.numpy_code.running import as_function, assert_same
+from tests.support import run_python
 
 
 def with_and_without_tensors(line):
@@ -64,3 +65,8 @@ def test_a_traced_function_cannot_write_to_a_tensor_that_it_closes_over(device):
     with pytest.raises(oprt.OprtError, match="untraced Tensor"):
         oprt.jit(lambda x: np.add(total, x, out=total))(np.ones(2, np.float32))
     assert not total.numpy().any()
+
+
+def test_importing_oprt_loads_no_converter():
+    slow = "{'oprt.numpy_dispatch', 'ml_dtypes', 'scipy.special'}"
+    assert run_python(f"import sys, oprt; print(sorted({slow} & set(sys.modules)))") == "[]"
