@@ -8,6 +8,8 @@ from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Scalar, Value
 
+LONG_SUM = 2**14  # Terms. From here, one more launch costs less than a matmul on a few blocks.
+
 
 @dataclass
 class Matmul:
@@ -35,6 +37,8 @@ def read_matmul(region: Region) -> Matmul:
                 raise Unsupported("it sums an operand only in the matmul's dtype")
             if 1 in matmul.result.shape:
                 raise Unsupported("its sums can be wrong beside a result of one row or column")
+            if matmul.a.shape[-1] >= max(matmul.result.size, LONG_SUM):
+                raise Unsupported("so small a result needs split-K, which its sums may rule out")
             # The matmul is issued transposed, so our b, summed down its rows, is cuBLASLt's A.
             matmul.epilogue = Epilogue["BGRADA" if node.attributes["axis"] == (0,) else "BGRADB"]
             matmul.vector = node.outputs[0]
