@@ -66,10 +66,14 @@ def no_timing(monkeypatch):
 
 
 def shrunk(case):
-    """With small inputs, whose sizes are still equal, or multiples of 8, where they were."""
+    """With small inputs, whose sizes are still equal, or halves, where they were."""
+    sizes = {size for array in case.inputs for size in array.shape}
+    limit = 32 if max(len(array.shape) for array in case.inputs) < 4 else 8
 
     def small(size):
-        return size if size <= 32 else 32 + size % 8
+        if size <= limit:
+            return size
+        return small(2 * size) // 2 if 2 * size in sizes else limit + size % 8
 
     def shrink(array):
         bound = array.bound and small(array.bound)

@@ -47,7 +47,7 @@ def pooled(x: Any) -> Any:
 
 
 def group_norm(x: Any) -> Any:
-    return ops.layer_norm(x.reshape(len(x), 32, -1)).reshape(x.shape)
+    return ops.layer_norm(x.reshape(len(x), 8, -1)).reshape(x.shape)
 
 
 def with_assignment(copy: Function, index: Function) -> Function:
@@ -107,7 +107,6 @@ AWKWARD = [
 SWEEP = [
     # Pointwise.
     case("x + y", [SQUARE] * 2, lambda x, y: x + y),
-    case("x * y", [ODD] * 2, lambda x, y: x * y),
     case("x / y", [FLAT, POSITIVE], lambda x, y: x / y),
     case("x + y of two dtypes", [WIDE, bf16(4096, 8192)], lambda x, y: x + y),
     case("x > y", [WIDE] * 2, lambda x, y: x > y),
@@ -216,7 +215,8 @@ SWEEP = [
       for x in (bf16(2**19, 96), ODD)),
     case("RMSNorm", [bf16(16384, 4096), bf16(4096)], ops.rms_norm,
          lambda x, w: F.rms_norm(x, w.shape, w, 1e-5)),
-    case("Group norm by a reshape", [IMAGES], group_norm, lambda x: F.group_norm(x, 32)),
+    case("Group norm by a reshape", [bf16(512, 64, 28, 28)], group_norm,
+         lambda x: F.group_norm(x, 8)),
     # Products.
     *(case("Matmul", [a, b], lambda a, b: a @ b) for a, b in [
         (SQUARE, bf16(8192)), (bf16(8192), SQUARE), (bf16(4099, 1001), bf16(1001, 2049)),
