@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -190,6 +191,14 @@ def reshaped_strides(shape: Shape, strides: Strides, new: Shape) -> Strides | No
     return tuple(reversed(result))
 
 
+def is_basic(index: Any) -> bool:
+    """Whether it holds no array and no traced integer."""
+    if isinstance(index, tuple):
+        return all(map(is_basic, index))
+    item = index.start if isinstance(index, slice) else index
+    return item is None or item is ... or isinstance(item, numbers.Integral)
+
+
 def parse_index(shape: Shape, index: Any) -> tuple[tuple[range, ...], Shape]:
     """A basic index as one range for each axis, and the shape of the result."""
     items = list(index) if isinstance(index, tuple) else [index]
@@ -220,7 +229,8 @@ def taken_by(item: Any, size: int) -> range:
         raise IndexingError(f"index {item} is out of range for size {size}.") from None
     except (TypeError, ValueError):
         raise IndexingError(
-            f"an index is made of integers, slices, None, ... and arrays, got {item!r}."
+            f"an index is made of integers, slices, None and ..., got {item!r}. A traced array "
+            "also takes arrays of integers or bool."
         ) from None
     return taken if isinstance(taken, range) else range(taken, taken + 1)
 

@@ -51,8 +51,8 @@ def device(request, monkeypatch, compile_later):
         def prepare_and_compile(signature, vetoes):
             prepared = prepare(signature, vetoes)
             if signature.program.backend != "numpy":
-                graph = prepared.traced.graph
-                support.compile_for_gpus(graph, signature.inputs, signature.outs, compile_later)
+                traced, operands = prepared.traced, (signature.inputs, signature.outs)
+                support.compile_for_gpus(traced.graph, *operands, compile_later, traced.in_place)
             return prepared
 
         monkeypatch.setattr(Signature, "prepare", prepare_and_compile)

@@ -99,10 +99,10 @@ def assert_compiles(source, capability):
     assert compile_cubin(source, capability, HEADERS).startswith(b"\x7fELF")
 
 
-def compile_for_gpus(graph, inputs, outs, compile_source=assert_compiles):
+def compile_for_gpus(graph, inputs, outs, compile_source=assert_compiles, in_place=None):
     layouts = _layouts(graph, inputs), [each.layout for each in outs]
     for info in (AMPERE, HOPPER):
-        for step in Plan(graph, *layouts, Target(info)).steps:
+        for step in Plan(graph, *layouts, Target(info), None, in_place).steps:
             if step.backend == "nvrtc":
                 compile_source(step.kernel.source, info.capability)
 

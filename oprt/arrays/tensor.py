@@ -18,6 +18,8 @@ from oprt.graph import seam
 from oprt.graph.op import Composite
 from oprt.graph.operators import Operators, array_ufunc
 from oprt.graph.registry import builtins
+from oprt.graph.tracer import wrap
+from oprt.graph.tracing import as_value
 from oprt.layout import Shape, Strides
 from oprt.settings import this_thread
 from oprt.specs import ArraySpec, numpy_view
@@ -118,6 +120,10 @@ class Tensor(Operators):
     def _windowed(self, ranges: tuple[range, ...]) -> Tensor:
         strides, offset = layout.sliced(self._spec.strides, ranges)
         return self._view(tuple(map(len, ranges)), strides, offset)
+
+    def __getitem__(self, index: Any) -> Any:
+        is_traced = this_thread.trace is not None and not layout.is_basic(index)
+        return (wrap(as_value(self)) if is_traced else super()).__getitem__(index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         ranges, shape = layout.parse_index(self.shape, index)

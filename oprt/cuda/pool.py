@@ -30,7 +30,7 @@ Spares = dict[int, list[int]]
 class Block:
     """Device memory, which is freed or reused in the order of its stream."""
 
-    __slots__ = ("_address", "_spares", "_stream")
+    __slots__ = ("__weakref__", "_address", "_spares", "_stream")
 
     def __init__(self, address: int, spares: list[int] | None, stream: Stream) -> None:
         self._address, self._spares, self._stream = address, spares, stream

@@ -127,8 +127,6 @@ class Reshaped(NamedTuple):
         return _reshaped(x, self.shape)
 
     def write(self, x: Value, values: Value) -> Value:
-        if values.shape != self.shape:
-            values = _emit("Expand", values, shape=self.shape)
         return _reshaped(values, self.source)
 
     def strides(self, source: Strides) -> Strides | None:

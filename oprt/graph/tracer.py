@@ -1,25 +1,22 @@
-"""What formulas and traced functions hold in place of arrays and numbers.
-
-The IR's values never change. A write makes a new one, which the tracer then stands for.
-"""
+"""What formulas and traced functions hold in place of arrays and numbers."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import numpy as np
 
-from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, ArgumentValueError, IndexingError, OprtError
 from oprt.graph import seam, subscripts
 from oprt.graph.ir import Scalar, Value, held_in, users_line
 from oprt.graph.ndarray_methods import NdarrayMethods
 from oprt.graph.operators import Operators
 from oprt.graph.registry import builtins
-from oprt.graph.selection import Reshaped, Selection, Step, fitted, numpy_order
+from oprt.graph.selection import Reshaped, Selection, Step, fitted
 from oprt.graph.subscripts import Mask
+from oprt.graph.writable import Writable, misfit
 from oprt.layout import Strides, checked_permutation, dense_strides
 from oprt.settings import this_thread
 
@@ -27,31 +24,15 @@ _AN_ARGUMENT = (
     "the array is an argument, and the caller's changes only if jit(fn, mutates=...) names its "
     "parameter. Name it there, or write to x.copy() and return that."
 )
-_FROM_OUTSIDE = (
-    "the array comes from outside this grad, vmap, checkpoint or op, which mutates= does not reach "
-    "into. Write to x.copy() and return that."
-)
 
 
-def _in_place(name: str) -> Callable[[Any, Any], Any]:
-    return lambda self, other: self._updated(builtins[name](self, other))
-
-
-class Tracer(NdarrayMethods):
+class Tracer(Writable, NdarrayMethods):
     """It stands for a value of the IR, and behaves as an array: `==` compares elements."""
 
     __eq__, __ne__, __hash__ = Operators.__eq__, Operators.__ne__, object.__hash__
-    read_only: str | None = None  # The reason, if it may not be written.
-    is_mutated = False  # The caller will see its writes, so `+=` may not rebind.
-    _first: Value | None = None  # Its value before any write.
-    _refusal: OprtError | None = None  # If `+=` made it where NumPy raises, that error.
 
     def _op(self, name: str) -> Any:
         return builtins[name]
-
-    def __init__(self, value: Value) -> None:
-        self.value, self._trace = value, this_thread.trace
-        self.shape, self.dtype, self.weak = value.shape, value.dtype, value.weak
 
     def astype(self, dtype: Any, **options: Any) -> Any:
         if options:  # Such as copy=False.
@@ -91,10 +72,6 @@ class Tracer(NdarrayMethods):
 
     def _view(self, value: Value, step: Step) -> Any:
         return wrap(value) if self._is_number() else ViewTracer(value, self, step)
-
-    def _is_number(self) -> bool:
-        """Whether NumPy would have a scalar in its place, which has no views and never changes."""
-        return not (self.shape or self.read_only or type(self) is ViewTracer or self.is_mutated)
 
     def _recorded(self, op: str, /, **attributes: Any) -> Value:
         self._require_a_trace()
@@ -145,56 +122,6 @@ class Tracer(NdarrayMethods):
             held_in(self.dtype, values)
         return unwrap(builtins["Cast"](_stacked(values), dtype=self.dtype))
 
-    __iadd__, __isub__, __imul__ = _in_place("Add"), _in_place("Sub"), _in_place("Mul")
-    __itruediv__, __ifloordiv__ = _in_place("Div"), _in_place("FloorDivide")
-    __imod__, __ipow__, __imatmul__ = _in_place("Mod"), _in_place("Pow"), _in_place("MatMul")
-    __iand__, __ior__ = _in_place("BitwiseAnd"), _in_place("BitwiseOr")
-    __ixor__ = _in_place("BitwiseXor")
-    __ilshift__, __irshift__ = _in_place("LeftShift"), _in_place("RightShift")
-
-    def _updated(self, result: Tracer) -> Tracer:
-        """What an in-place operator gives: itself or, where it cannot be written, `result`."""
-        if self._is_number():
-            return result
-        obstacle, refusal = self._obstacle(), _misfit(self, result)
-        if not (obstacle or refusal):
-            adopts_dtype = self.weak and type(self) is Tracer
-            self._replace(result.value if adopts_dtype else result.value.astype(self.dtype))
-            return self
-        if self.is_mutated and self._trace is this_thread.trace:
-            raise refusal or self._unwritable(obstacle)
-        result._refusal = refusal
-        this_thread.trace.rebound.append((result.value, users_line(), obstacle or str(refusal)))
-        return result
-
-    def _obstacle(self) -> str | None:
-        """Why it cannot be written."""
-        if self._trace is not this_thread.trace:
-            return _FROM_OUTSIDE
-        return self.read_only
-
-    def _unwritable(self, obstacle: str | None) -> OprtError:
-        return ArgumentValueError(f"cannot write to {self!r}: {obstacle}")
-
-    def _require_writable(self) -> None:
-        if obstacle := self._obstacle():
-            raise self._unwritable(obstacle)
-
-    def _replace(self, value: Value) -> None:
-        self._write(Reshaped(self.shape, self.shape), value)
-
-    def _write(self, step: Step, values: Value) -> None:
-        if self._first is None:
-            self._first = self.value
-        self.value = value = step.write(self.value, values)
-        self.dtype, self.weak = value.dtype, value.weak
-        self._trace.writes += 1
-
-    def _strides(self) -> Strides:
-        """Those that NumPy's array would have."""
-        first = self.value if self._first is None else self._first
-        return dense_strides(self.shape, numpy_order(first, self._trace.producers))
-
 
 class ViewTracer(Tracer):
     """Elements of another tracer. A write goes on to that one, and a read sees its writes."""
@@ -233,17 +160,25 @@ class ViewTracer(Tracer):
     def is_view_of(self, parent: Tracer, selection: Selection) -> bool:
         return self._parent is parent and self._step == selection
 
+    def _is_number(self) -> bool:
+        return False
+
     def _obstacle(self) -> str | None:
         return super()._obstacle() or (self._parent._obstacle() if self._shares_memory else None)
 
     def _write(self, step: Step, values: Value) -> None:
-        if not self._shares_memory:
-            self._value = step.write(self._value, values)
-            self._trace.writes += 1
-        elif type(step) is type(self._step) is Selection and (both := self._step.then(step)):
+        own = self._step
+        if type(own) is Selection and type(step) is Selection and (both := own.then(step)):
             self._parent._write(both, values)
         else:
-            self._parent._write(self._step, step.write(self.value, values))
+            super()._write(step, values)
+
+    def _replace(self, value: Value) -> None:
+        if self._shares_memory:
+            self._parent._write(self._step, value.astype(self.dtype))
+        else:
+            self._value = value.astype(self.dtype)
+            self._trace.writes += 1
 
     def _strides(self) -> Strides:
         return self._step.strides(self._parent._strides()) or dense_strides(self.shape)
@@ -287,7 +222,7 @@ class MaskedTracer(Tracer):
         return f"{self.elements!r}[mask]"
 
     def _updated(self, result: Any) -> Tracer:
-        if refusal := _misfit(self.elements, result.elements):
+        if refusal := misfit(self.elements, result.elements):
             raise refusal
         self.elements = result.elements.astype(self.dtype)
         return self
@@ -302,16 +237,6 @@ def beside_mask(operand: Any, mask: Mask) -> Any:
     if set(shape[: max(len(shape) - mask.trailing, 0)]) - {1}:
         raise MaskedError
     return operand
-
-
-def _misfit(target: Value, result: Value) -> OprtError | None:
-    """NumPy's objection to an in-place operator's result."""
-    if result.shape != target.shape:
-        return ArgumentValueError(f"a result of shape {result.shape} does not fit in {target!r}.")
-    ours, theirs = ((x.dtype.is_floating, x.dtype is not DType.bool_) for x in (target, result))
-    if theirs > ours:
-        return ArgumentTypeError(f"a {result.dtype} result does not fit in {target!r}. Cast one.")
-    return None
 
 
 def _stacked(item: Any) -> Any:
@@ -357,9 +282,9 @@ def as_arguments(items: Iterable[Any]) -> tuple[Any, ...]:
     return tuple([_argument(Tracer(x)) if type(x) is Value else wrap(x) for x in items])
 
 
-def as_shared_argument(item: Any) -> Any:
+def as_shared_argument(item: Tracer) -> Tracer:
     """An argument that may yet be allowed to write to `item`, and that sees the writes to it."""
-    if isinstance(item, Scalar) or not isinstance(item, Tracer):
+    if isinstance(item, Scalar) and item.weak:  # A Python number.
         return item
     return _argument(
         ViewTracer(item.value, item, Selection.transposing(item.shape, tuple(range(item.ndim))))

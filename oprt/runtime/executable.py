@@ -109,7 +109,9 @@ class Executable(Runnable):
         is_plain = len(self._allocators) == 1 and not (self._other_streams or self.constants)
         is_watched = signature.options.is_profiled or signature.options.debug
         # With one GPU, no other's context can be current.
-        is_direct = is_plain and stream and stream.gpu.is_alone and not is_watched
+        is_direct = (
+            is_plain and stream and stream.gpu.is_alone and not (is_watched or traced.targets)
+        )
         self._sole_launch = self.plan.sole_launch if is_direct else None
         self._scalars_in = self._scalar_picker() if self._sole_launch else None
         replays = signature.program.replays and cuda_graphs.suits(self.plan, signature.options)
@@ -252,8 +254,7 @@ class MutatingExecutable(Executable):
 
     def __init__(self, signature: Signature) -> None:
         super().__init__(signature)
-        self._sole_launch, targets = None, self.traced.targets
-        self._check = TargetCheck(signature.inputs, targets, self.traced.closed_over)
+        self._check = TargetCheck(signature.inputs, self.traced.targets, self.traced.closed_over)
 
     def run(
         self,

@@ -43,8 +43,9 @@ class Traced:
     closed_over: Sequence[ClosedOver] = ()  # If it has targets.
 
     @property
-    def result_count(self) -> int:
-        return len(self.graph.outputs) - len(self.targets)
+    def in_place(self) -> dict[int, int]:
+        """For each of those outputs, the input that it replaces."""
+        return dict(enumerate(self.targets, len(self.graph.outputs) - len(self.targets)))
 
 
 class Snapshots:

@@ -86,8 +86,7 @@ class Signature:
             )
             fold = functools.partial(self._fold, traced, target) if traced.constants else None
             outs = [spec.layout for spec in self.outs]
-            in_place = dict(enumerate(traced.targets, traced.result_count))
-            plan = Plan(traced.graph, self._layouts(traced), outs, target, fold, in_place)
+            plan = Plan(traced.graph, self._layouts(traced), outs, target, fold, traced.in_place)
         prepared: Prepared = caches.plans.add(key, Prepared(traced, plan))
         return prepared
 

@@ -70,12 +70,12 @@ class Functional(Derived[None]):
 
     def trace(self, types: Sequence[OperandType]) -> Traced:
         traced = trace_of(self.base, types)
-        count, result_from = traced.result_count, traced.rebuild
+        result_from, in_place = traced.rebuild, traced.in_place
         assert result_from
 
         def rebuild(arrays: Sequence[Any], parameters: Parameters) -> Any:
-            written = dict(zip(traced.targets, arrays[count:], strict=True))
-            return result_from(arrays[:count], parameters), written
+            written = {target: arrays[at] for at, target in in_place.items()}
+            return result_from(arrays[: len(arrays) - len(written)], parameters), written
 
         return Traced(traced.graph, traced.constants, rebuild)
 

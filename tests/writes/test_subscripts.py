@@ -57,6 +57,12 @@ def test_a_traced_index_out_of_range_reads_nan_and_writes_nothing(device):
     np.testing.assert_array_equal(read, [6, 7, np.nan])
 
 
+def test_a_closed_over_tensor_takes_the_same_subscripts(device):
+    table = oprt.asarray(X)
+    y = oprt.jit(lambda rows, p: table[rows, COLUMNS] + table[0, p : p + 3])(ROWS, np.array(1))
+    np.testing.assert_array_equal(y, X[ROWS, COLUMNS] + X[0, 1:4])
+
+
 def test_evenly_spaced_indices_are_not_stored():
     plan = plan_on_gpu(lambda x, at: x[np.arange(64), at], spec(64, 9), spec(64, dtype="int32"))
     assert [len(step.inputs) for step in plan.steps] == [2]
