@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from onnx import FunctionProto, ModelProto
 
-from oprt.dtypes import DType
+from oprt.dtypes import DType, as_dtype
 from oprt.errors import ArgumentValueError, Unsupported
 from oprt.graph.ir import Binding, Node, Scalar, Value
-from oprt.graph.op import as_outputs
+from oprt.graph.op import Composite, as_outputs
+from oprt.graph.primitives import Pointwise
 from oprt.graph.registry import builtins
 from oprt.graph.tracing import Values
 from oprt.layout import Shape
@@ -59,7 +60,10 @@ class Call(NamedTuple):
             for name, value in zip(node.names, node.inputs, strict=True)
         )
         builtin = builtins.get(node.op.name) is node.op and node.is_all_builtin
-        return cls(node.op.name, builtin and not has_weak_array, operands, dict(node.attributes))
+        attributes = dict(node.attributes)
+        if builtin and attributes.get("dtype") is not None:  # It may be a class, or torch's.
+            attributes["dtype"] = as_dtype(attributes["dtype"])
+        return cls(node.op.name, builtin and not has_weak_array, operands, attributes)
 
     @classmethod
     def of_function(cls, function: FunctionProto) -> Call | None:
@@ -71,6 +75,8 @@ class Call(NamedTuple):
             if sum(len(operand) == 1 for operand in call.operands) != len(function.input):
                 raise ValueError("its operands are not the function's inputs")
             attributes = {name: _decoded(value) for name, value in call.attributes.items()}
+            if call.builtin and attributes.get("dtype") in tuple(DType):
+                attributes["dtype"] = DType(attributes["dtype"])
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise ArgumentValueError(f"{CALL_KEY} of {function.name} is damaged: {error}") from None
         name = str(call.name)
@@ -82,31 +88,35 @@ class Call(NamedTuple):
 
     @property
     def is_at_hand(self) -> bool:
-        """A later release may have saved a built-in op that this one lacks."""
-        return self.builtin and self.name in builtins
+        """Whether we have the op that was saved, and can take a file's word for its arguments.
+
+        If not, the function's body is read, which is checked like any other ONNX.
+        """
+        op = builtins.get(self.name) if self.builtin else None
+        if self.name == "ScatterAdd" and "size" in self.attributes:
+            return False  # In released files, another op had this name.
+        is_checked = self.name in ("MatMul", "ReduceSum", "ConcatPad")
+        return op is not None and (is_checked or isinstance(op, Composite | Pointwise))
 
     def record(self, inputs: Sequence[Value]) -> Values:
         op, arrays = builtins[self.name], iter(inputs)
         names = tuple(name for name, *_ in self.operands)
         operands = tuple(_scalar(*rest) if rest else next(arrays) for _, *rest in self.operands)
-        if not _stays_in_bounds(self.name, operands, self.attributes):
+        if self.name == "ConcatPad" and not _stays_in_bounds(operands, self.attributes):
             raise ArgumentValueError(f"{CALL_KEY} is damaged: it does not fit {operands}.")
         positional, keywords = op.schema.arguments(Binding(operands, names, self.attributes))
         return as_outputs(op(*positional, **keywords))
 
 
-def _stays_in_bounds(name: str, inputs: Values, attributes: dict[str, Any]) -> bool:
-    """The internal primitives trust their callers, so what a file asks of them is checked here."""
-    match name, inputs, attributes:
-        case "ConcatPad", parts, {"shape": tuple(shape), "windows": tuple(windows)}:
-            return len(parts) == len(windows) and all(
+def _stays_in_bounds(parts: Values, attributes: dict[str, Any]) -> bool:
+    """ConcatPad trusts its callers, so what a file asks of it is checked here."""
+    match attributes:
+        case {"shape": tuple(shape), "windows": tuple(windows)} if len(parts) == len(windows):
+            return all(
                 part.dtype is parts[0].dtype and _is_window(window, shape, part.shape)
                 for part, window in zip(parts, windows, strict=True)
             )
-        case "Take" | "ScatterAdd", (array, indices), _ if (array.ndim, indices.ndim) == (4, 2):
-            count = indices.shape[1] if name == "Take" else array.shape[2]
-            return indices.dtype in ("int32", "int64") and indices.shape == (len(array), count)
-    return name not in ("ConcatPad", "Take", "ScatterAdd", "Window")
+    return False
 
 
 def _is_window(window: Any, whole: Shape, part: Shape) -> bool:

@@ -13,9 +13,11 @@ from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph import tracing
 from oprt.graph.ir import Graph, Node, Scalar, Value
+from oprt.graph.op import as_outputs
 from oprt.graph.operators import Operators
 from oprt.graph.primitives import Pointwise
 from oprt.onnx import calls
+from oprt.onnx.formulas import FORMULAS, VERBATIM
 from oprt.onnx.tensors import ELEMENT_TYPES, Array
 
 OPSETS = (helper.make_opsetid("", 21), helper.make_opsetid(calls.DOMAIN, calls.VERSION))
@@ -83,18 +85,25 @@ class Writer:
 
     def _node(self, node: Node) -> Sequence[str]:
         name = node.builtin or ""
-        if body := node.body:
-            return self._call(node, lambda inner: inner.graph(body, node.inputs))
-        if isinstance(node.op, Pointwise) and callable(node.op.onnx):
-            formula = _traced(node.op.onnx, node, node.op.operand_dtypes(node))
-            return self._call(node, lambda inner: inner.graph(formula, node.inputs))
+        if node.op is VERBATIM:
+            return self._verbatim(node, **node.attributes)
         if name in _STANDARD and _means_the_same(node):
             return [_STANDARD[name](self, node)]
+        if body := _formula(node) or node.body:
+            if not node.arrays:
+                return self.graph(body, node.inputs)
+            return self._call(node, lambda inner: inner.graph(body, node.inputs))
         if name in _OUR_OWN:
             return self._call(node, lambda inner: [_OUR_OWN[name](inner, node)])
         if isinstance(node.op, Pointwise):
             return [_pointwise(self, node, str(node.op.onnx))]
         raise Unsupported(f"{node.op.name} has no formula, so ONNX cannot express it.")
+
+    def _verbatim(self, node: Node, op_type: str, types: Any, settings: Any) -> list[str]:
+        inputs = list(map(self.read, node.inputs))
+        results = [f"%{len(self.nodes)}.{at}" for at in range(len(types))]
+        self.nodes.append(helper.make_node(op_type, inputs, results, **settings))
+        return results
 
     def _call(self, node: Node, write_body: Callable[[Writer], list[str]]) -> list[str]:
         inputs = [f"x{at}" for at in range(len(node.arrays))]
@@ -118,7 +127,7 @@ def _means_the_same(node: Node) -> bool:
     match node.builtin:
         case "MatMul":  # They round the sums of 16-bit inputs.
             return not node.attributes["dtype"]
-        case "ReduceSum":  # onnxruntime adds integers in float64.
+        case "ReduceSum" | "ReduceProd":  # onnxruntime works out integers in float64.
             return result.dtype.is_floating or x.dtype is DType.bool_ or not x.size
         case "Cast":  # A float that an integer cannot hold is undefined there.
             return not x.dtype.is_floating or result.dtype not in (DType.int32, DType.int64)
@@ -130,11 +139,19 @@ def _number(scalar: Scalar) -> Array:
         return np.asarray(scalar.evaluate(()))
 
 
-def _traced(formula: Callable[..., Any], node: Node, dtypes: list[DType]) -> Graph:
-    def widened(*inputs: Value) -> list[Value]:
-        return [formula(*map(Operators.astype, inputs, dtypes)).astype(node.outputs[0].dtype)]
+def _formula(node: Node) -> Graph | None:
+    """The node in ops that ONNX has, if a formula says how."""
+    op, formula, dtypes = node.op, FORMULAS.get(node.builtin or ""), [x.dtype for x in node.inputs]
+    if isinstance(op, Pointwise):
+        formula, dtypes = op.onnx if callable(op.onnx) else formula, op.operand_dtypes(node)
+    if formula is None:
+        return None
 
-    return tracing.trace_formula(widened, node.inputs)
+    def typed(*inputs: Value) -> list[Value]:
+        results = as_outputs(formula(*map(Operators.astype, inputs, dtypes), **node.attributes))
+        return [y.astype(own.dtype) for y, own in zip(results, node.outputs, strict=True)]
+
+    return tracing.trace_formula(typed, node.inputs)
 
 
 _TAKE_BOOL = ("And", "Or", "Xor", "Not", "Identity")
@@ -170,14 +187,6 @@ def _reduction(writer: Writer, node: Node) -> str:
     keepdims = int(node.attributes["keepdims"])
     total = writer.emit(node.op.name, x, axes, keepdims=keepdims, noop_with_empty_axes=1)
     return writer.cast(total, dtype, result)
-
-
-def _integer_sum(writer: Writer, node: Node) -> str:
-    total = writer.read(node.inputs[0], DType.int64)
-    for axis in node.attributes["axis"]:
-        running = writer.emit("CumSum", total, writer.constant(axis))
-        total = writer.emit("Gather", running, writer.constant([-1]), axis=axis)
-    return _reshape(writer, total, node.outputs[0].shape)
 
 
 def _saturating_cast(writer: Writer, node: Node) -> str:
@@ -229,35 +238,17 @@ def _concat_pad(writer: Writer, node: Node) -> str:
 def _spread(writer: Writer, part: str, window: Sequence[range], shape: Sequence[int]) -> str:
     """`part` in its window, among zeros. Pad alone could not leave gaps between its elements."""
     for axis, (taken, size) in enumerate(zip(window, shape, strict=True)):
-        if taken != range(size):
+        if taken == range(size):
+            continue
+        if taken and taken.step == 1:
+            pads = writer.constant([taken.start, size - taken.stop])
+            part = writer.emit("Pad", part, pads, "", writer.constant([axis]))
+        else:
             sources = np.full(size, len(taken))
             sources[taken] = range(len(taken))
             padded = writer.emit("Pad", part, writer.constant([0, 1]), "", writer.constant([axis]))
             part = writer.emit("Gather", padded, writer.constant(sources), axis=axis)
     return part
-
-
-def _index_of_each(writer: Writer, indices: Value, rows: Value) -> str:
-    column = _reshape(writer, writer.read(indices), (len(indices), 1, indices.shape[1], 1))
-    return writer.emit("Expand", column, writer.constant(rows.shape))
-
-
-def _take(writer: Writer, node: Node) -> str:
-    (table, indices), (rows,) = node.inputs, node.outputs
-    if len(indices) == 1:
-        flat = _reshape(writer, writer.read(indices), [indices.size])
-        return writer.emit("Gather", writer.read(table), flat, axis=2)
-    each = _index_of_each(writer, indices, rows)
-    return writer.emit("GatherElements", writer.read(table), each, axis=2)
-
-
-def _scatter_add(writer: Writer, node: Node) -> str:
-    (rows, indices), (table,) = node.inputs, node.outputs
-    dtype = table.dtype.computed_in
-    zeros = writer.emit("Expand", writer.constant(0, dtype), writer.constant(table.shape))
-    each, terms = _index_of_each(writer, indices, rows), writer.read(rows, dtype)
-    sums = writer.emit("ScatterElements", zeros, each, terms, axis=2, reduction="add")
-    return writer.cast(sums, dtype, table.dtype)
 
 
 Spelling = Callable[[Writer, Node], str]
@@ -274,16 +265,11 @@ _STANDARD: dict[str, Spelling] = {
     ),
     "Window": _window,
     "MatMul": _matmul,
-    "ReduceSum": _reduction,
-    "ReduceMax": _reduction,
-    "ReduceMin": _reduction,
+    **dict.fromkeys(["ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin"], _reduction),
 }
 # These are written as functions, so that they come back as one primitive.
 _OUR_OWN: dict[str, Spelling] = {
     "ConcatPad": _concat_pad,
-    "Take": _take,
-    "ScatterAdd": _scatter_add,
     "MatMul": _matmul,
-    "ReduceSum": _integer_sum,
     "Cast": _saturating_cast,
 }

@@ -10,8 +10,8 @@ from oprt.graph.ir import Scalar, Value
 from oprt.graph.op import Composite
 from oprt.graph.primitives import filled
 from oprt.layout import broadcasts_to, checked_shape
-from oprt.ops import views
 from oprt.ops.define import builtin, internal
+from oprt.ops.views import expand, iota
 
 
 @builtin(Composite, "Arange", by_position=True)
@@ -28,7 +28,7 @@ def arange(*, start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None
         raise ArgumentValueError(f"cannot count from {start} to {stop} in steps of {step}.")
     is_whole = all(isinstance(each, int) for each in bounds)
     count = -((start - stop) // step) if is_whole else math.ceil((stop - start) / step)
-    counted = views.positions(Value(checked_shape(max(count, 0)), DType.int32), 0)
+    counted = iota(*checked_shape(max(count, 0)))
     counted = counted.astype(DType.int64 if is_whole else DType.float64)
     if (start, step) != (0, 1):  # No literals, or each range would compile a kernel.
         counted = counted * Scalar.of(step, key="step") + Scalar.of(start, key="start")
@@ -42,7 +42,7 @@ def _full(fill_value: Value, *, shape: Any, dtype: Any) -> Any:
     if dtype is None:
         is_number = fill_value.weak and fill_value.dtype.is_floating
         dtype = DType.float32 if is_number else fill_value.dtype
-    return views.expand(fill_value.astype(dtype), shape)
+    return expand(fill_value.astype(dtype), shape)
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, **options: Any) -> Any:

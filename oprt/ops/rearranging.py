@@ -11,14 +11,12 @@ from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph.ir import Scalar, Value
 from oprt.graph.op import Composite
 from oprt.graph.primitives import filled
-from oprt.graph.registry import builtins
 from oprt.layout import Shape, as_integers, broadcasts_to, checked_axes, checked_shape, padded
-from oprt.ops import indexing, views
 from oprt.ops.define import builtin, internal
-from oprt.ops.indexing import concat, gather
+from oprt.ops.indexing import concat, concat_pad, gather, take
 from oprt.ops.pointwise import minimum, mod, where
 from oprt.ops.scans import along_one_axis
-from oprt.ops.views import expand, positions, unsqueeze
+from oprt.ops.views import expand, iota, positions, unsqueeze
 
 PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
@@ -134,7 +132,7 @@ def take_along_axis(x: Value, indices: Value, *, axis: Any = -1) -> Any:
         )
     if not indices.dtype.startswith("int"):
         raise ArgumentTypeError(f"indices must be integers, got {indices.dtype}.")
-    return indexing.take(x, indices, axes=tuple(None if at == axis else at for at in range(x.ndim)))
+    return take(x, indices, axes=tuple(None if at == axis else at for at in range(x.ndim)))
 
 
 def pad(
@@ -159,7 +157,7 @@ def _pad(x: Value, constant_values: Value | None = None, *, pad_width: Any, mode
     elif mode == "constant":
         shape = tuple(n + sum(pair) for n, pair in zip(x.shape, widths, strict=True))
         window = tuple(range(at, at + n) for n, (at, _) in zip(x.shape, widths, strict=True))
-        return builtins["ConcatPad"](x, shape=checked_shape(shape), windows=(window,))
+        return concat_pad(x, shape=checked_shape(shape), windows=(window,))
     for axis, (before, after) in enumerate(widths):
         if constant_values is not None:
             pair = expand(constant_values, (x.ndim, 2))[axis] if constant_values.ndim else None
@@ -203,7 +201,7 @@ def _extended(x: Value, axis: int, before: int, after: int, mode: str) -> Any:
         cuts = slice(size - skipped - before, size - skipped), slice(skipped, skipped + after)
         return _between(x, axis, before, after, [along(neighbour, axis, cut) for cut in cuts])
     period = size if mode == "wrap" else 2 * (size - skipped)
-    phase = mod(views.positions(Value((before + size + after,), x.dtype), 0) - before, period)
+    phase = mod(iota(before + size + after) - before, period)
     return gather(
         x, phase if mode == "wrap" else minimum(phase, period - 1 + skipped - phase), axis
     )

@@ -9,10 +9,11 @@ from oprt.errors import ArgumentValueError
 from oprt.graph.ir import Value
 from oprt.graph.op import Composite
 from oprt.graph.primitives import Pointwise, Typing, filled
-from oprt.ops import on_host, views
+from oprt.ops import on_host
 from oprt.ops.define import builtin
 from oprt.ops.pointwise import isnan, where
 from oprt.ops.reductions import reduce_max, reduce_min, reduced, reduced_axes
+from oprt.ops.views import iota
 
 
 def _keyed(x: Value, position: Value, *, dtype: Any) -> Typing:
@@ -39,12 +40,10 @@ def _position_of_best(x: Value, axis: int | None, keepdims: bool, *, largest: bo
     if count == 1:
         return filled(reduced(x, axes, keepdims, x.dtype).shape, DType.int64, 0)
     # x is not flattened, so that it is read in the order of its memory.
-    position = views.positions(Value((count,), x.dtype), 0).reshape(
-        [n if at in axes else 1 for at, n in enumerate(x.shape)]
-    )
+    position = iota(count).reshape([n if at in axes else 1 for at, n in enumerate(x.shape)])
     if position.dtype is DType.int64 or x.dtype.itemsize == 8:  # No key has room for both.
-        first = reduce_min(where(is_best(x, axes, largest), position, count), axes, keepdims)
-        return first.astype(DType.int64)
+        is_best = (x == (reduce_max if largest else reduce_min)(x, axes, True)) | isnan(x)
+        return reduce_min(where(is_best, position, count), axes, keepdims).astype(DType.int64)
     if not x.dtype.is_floating:
         x = x.astype(DType.int32)
     if not largest:
@@ -53,10 +52,6 @@ def _position_of_best(x: Value, axis: int | None, keepdims: bool, *, largest: bo
     dtype = DType.int32 if is_small else DType.int64
     best = reduce_max(_ranking(x, position, dtype=dtype), axes, keepdims)
     return (~best & on_host.POSITION_MASKS[dtype]).astype(DType.int64)
-
-
-def is_best(x: Value, axis: Any, largest: bool) -> Any:
-    return (x == (reduce_max if largest else reduce_min)(x, axis, True)) | isnan(x)
 
 
 @builtin(Composite, "ArgMax", by_position=True)
@@ -71,9 +66,7 @@ def argmin(x: Value, *, axis: int | None = None, keepdims: bool = False) -> Any:
     return _position_of_best(x, axis, keepdims, largest=False)
 
 
-def _of_batch(
-    op: Composite, batched: Any, x: Value, *_: Value, axis: int | None, keepdims: bool
-) -> Any:
+def _of_batch(op: Composite, batched: Any, x: Value, *, axis: int | None, keepdims: bool) -> Any:
     """The op stays whole, as ONNX has no spelling for its keys."""
     if axis is not None:
         return op(x, axis + (axis >= 0), keepdims)

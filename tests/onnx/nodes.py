@@ -48,6 +48,12 @@ def uses(n, c, h, w, dtype):
     yield use("Pow", positive(h, w), positive(w))
     yield use("Pow", x, Y=np.array(5))
     yield from (use("Mod", x.astype("int32"), np.int32([-3]), fmod=fmod) for fmod in (0, 1))
+    yield use("Mod", x, positive(w), fmod=1)
+    yield use("BitwiseNot", x.astype("int32"))
+    for name in ("BitwiseAnd", "BitwiseOr", "BitwiseXor"):
+        yield use(name, x.astype("int32"), data(w).astype("int32"))
+    for way in ("LEFT", "RIGHT"):
+        yield use("BitShift", x.astype("int32"), np.int32([2]), direction=way)
     yield use("Clip", x, number(-1), number(2))
     yield use("Clip", x, max=number(2))
     yield use("Clip", number(3), number([-1]), number([2]))
@@ -67,12 +73,16 @@ def uses(n, c, h, w, dtype):
     for name in ("CumSum", "CumProd"):
         yield use(name, x, axis=np.array(1))
         yield use(name, x, axis=np.array(-1), exclusive=1, reverse=1)
+    yield use("TopK", x.round(), K=[w // 2], outputs=2)
+    yield use("TopK", x, K=[c], axis=1, largest=0, outputs=2)
     for name in ("Softmax", "LogSoftmax", "Hardmax"):
         yield use(name, x)
         yield use(name, x, axis=2)
 
     yield use("MatMul", x, data(w, c))
     yield use("MatMul", x, data(w))
+    if x.size:  # Otherwise onnxruntime divides by zero.
+        yield use("Einsum", x, data(c, w), equation="n...hw,kw->hk...")
     yield use("Gemm", matrix, data(c, w), data(c), alpha=0.5, beta=2.0, transB=1)
     yield use("Gemm", matrix, data(h, n), transA=1)
     yield use("Attention", x, data(n, c, 5, w), data(n, c, 5, 2), is_causal=1)
@@ -127,3 +137,9 @@ def uses(n, c, h, w, dtype):
     yield use("GatherElements", x, indices(w, n, c, h, w), axis=3)
     yield use("GatherND", x, indices(min(n, c), min(n, c), 2))
     yield use("GatherND", x, indices(c, n, c, 1), batch_dims=1)
+    yield use("ScatterElements", x, indices(w, n, c, h, w), -x, axis=3)
+    yield use("ScatterElements", x, indices(c, n, c, h, w), -x, axis=1, reduction="add")
+    yield use("ScatterND", x, indices(min(n, c), min(n, c), 2), data(min(n, c), h, w))
+    yield use("ScatterND", x, indices(n, n, 1), -x, reduction="max")
+    yield use("Scatter", x, indices(w, n, c, h, w), -x, axis=3)
+    yield use("TensorScatter", x, data(n, c, min(h, 2), w), np.arange(n), mode="circular")

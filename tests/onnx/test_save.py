@@ -49,7 +49,8 @@ def test_each_op_and_its_gradient_run_in_onnxruntime_and_come_back(sample, dtype
 
 
 def test_each_primitive_has_a_spelling():
-    spelled = {*exporting._STANDARD, *exporting._OUR_OWN}
+    spelled = {*exporting._STANDARD, *exporting._OUR_OWN, *exporting.FORMULAS}
+    spelled |= {"ReduceByKey", "ReduceRuns"}  # Only planning makes these.
     for name, op in builtins.items():
         if isinstance(op, Primitive) and name not in spelled:
             assert isinstance(op, Pointwise)

@@ -10,6 +10,7 @@ from oprt import ops
 from oprt.dtypes import DType
 from oprt.graph.ir import Value
 from oprt.onnx.constants import filled
+from oprt.ops import ufuncs
 
 Axes = tuple[int, ...]
 
@@ -24,22 +25,7 @@ def _signs_differ(x: Value, y: Value) -> Any:
 
 
 def divide(x: Value, y: Value) -> Any:
-    def estimate(numerator: Value) -> Any:
-        return (real(numerator) / real(y)).astype(x.dtype)
-
-    quotient = estimate(x)
-    if x.dtype is DType.int32:
-        return quotient
-    # float64 holds 53 bits, so what is left over is divided again. That can overshoot by one.
-    quotient = quotient + estimate(x - quotient * y)
-    overshot = _signs_differ(x - quotient * y, x)
-    return ops.where(overshot, quotient - ops.sign(x) * ops.sign(y), quotient)
-
-
-def remainder(x: Value, y: Value, *, floored: bool) -> Any:
-    """It has the sign of x, or of y if the quotient is `floored`."""
-    rest = ops.where(y == -1, 0, x - divide(x, y) * y)  # The least integer / -1 does not fit.
-    return ops.where(_signs_differ(rest, y), rest + y, rest) if floored else rest
+    return (x - ufuncs.fmod(x, y)) // y
 
 
 def power(x: Value, y: Value) -> Any:

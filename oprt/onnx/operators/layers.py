@@ -13,7 +13,7 @@ from oprt.onnx.tensors import dtype_of
 from oprt.ops.attention import HEADS_INSIDE
 from oprt.ops.matmul import swapped
 
-convert_all(MatMul=lambda a, b: a @ b)
+convert_all(MatMul=lambda a, b: a @ b, Einsum=lambda *xs, equation: ops.einsum(equation, *xs))
 
 
 @converts("Gemm")

@@ -7,18 +7,20 @@ from typing import Any
 
 from oprt import ops
 from oprt.dtypes import DType
-from oprt.errors import Unsupported
+from oprt.errors import ArgumentValueError, Unsupported
 from oprt.graph.ir import Scalar, Value
 from oprt.graph.registry import builtins
 from oprt.onnx.constants import filled
 from oprt.onnx.operators import integers
 from oprt.onnx.operators.table import convert_all, converts
 from oprt.onnx.tensors import dtype_of
+from oprt.ops import ufuncs
 
 SAME_AS_OURS = """
-    Abs Add And Atan Ceil Celu Cos Cosh Elu Equal Exp Expm1 Floor Gelu Greater GreaterOrEqual
-    HardSigmoid HardSwish IsNaN LeakyRelu Less LessOrEqual Log Log1p Mish Mul Neg Not Or Reciprocal
-    Round Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Tan Tanh Where Xor
+    Abs Acos Acosh Add And Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil
+    Celu Cos Cosh Elu Equal Exp Expm1 Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish IsNaN
+    LeakyRelu Less LessOrEqual Log Log1p Mish Mul Neg Not Or Reciprocal Round Selu Sigmoid Sign Sin
+    Sinh Softplus Softsign Sqrt Sub Tan Tanh Where Xor
 """
 FLOAT8_ATTRIBUTES = ("saturate", "round_mode")
 
@@ -39,24 +41,8 @@ convert_all(
     Relu=lambda x: ops.relu(x) if x.dtype.is_floating else ops.maximum(x, 0),
     Swish=lambda x, *, alpha: ops.swish(x, beta=alpha),
     PRelu=lambda x, slope: ops.where(x < 0, slope * x, x),
-    Asin=lambda x: ops.atan(x * ops.rsqrt((1 - x) * (1 + x))),
-    Acos=lambda x: 2 * ops.atan(ops.sqrt((1 - x) / (1 + x))),
-    Atanh=lambda x: (ops.log1p(x) - ops.log1p(-x)) / 2,
+    Mod=lambda x, y, *, fmod: ufuncs.fmod(x, y) if fmod else x % y,
 )
-
-
-@converts("Asinh")
-def _asinh(x: Value) -> Any:
-    sign = ops.where(x < 0, -1, 1)  # Unlike abs, this has a slope at 0.
-    size = sign * x
-    near = ops.minimum(size, 1e9)  # Beyond this the square would overflow, and 1 is lost beside it.
-    small = ops.log1p(near + near * near / (1 + ops.sqrt(1 + near * near)))
-    return sign * ops.where(size > 1e9, ops.log(ops.maximum(size, 1)) + math.log(2), small)
-
-
-@converts("Acosh")
-def _acosh(x: Value) -> Any:
-    return 2 * _asinh(ops.sqrt((x - 1) / 2))
 
 
 @converts("Cast", ignoring=FLOAT8_ATTRIBUTES)
@@ -69,11 +55,11 @@ def _cast_like(x: Value, like: Value) -> Any:
     return x.astype(like.dtype)
 
 
-@converts("Mod")
-def _remainder(x: Value, y: Value, *, fmod: int) -> Any:
-    if x.dtype.is_floating:  # x - trunc(x / y) * y is wrong once the quotient is large.
-        raise Unsupported(f"oprt does not support Mod on {x.dtype}.")
-    return integers.remainder(x, y, floored=not fmod)
+@converts("BitShift")
+def _bit_shift(x: Value, y: Value, *, direction: str) -> Any:
+    if direction not in ("LEFT", "RIGHT"):
+        raise ArgumentValueError(f"direction must be LEFT or RIGHT, got {direction!r}.")
+    return x << y if direction == "LEFT" else x >> y
 
 
 @converts("Pow")

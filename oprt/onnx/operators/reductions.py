@@ -1,17 +1,17 @@
 """Reductions, scans and softmax."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 from oprt import ops
 from oprt.graph.ir import Value
 from oprt.layout import checked_axes
-from oprt.onnx.constants import filled
 from oprt.onnx.operators import integers
-from oprt.onnx.operators.shapes import along, reversed_along
-from oprt.onnx.operators.table import convert_all
+from oprt.onnx.operators.table import convert_all, converts
+from oprt.onnx.tensors import Array
 from oprt.ops.matmul import as_matrix
+from oprt.ops.rearranging import along
+from oprt.ops.scans import scan
 from oprt.ops.views import positions
 
 Function = Callable[..., Any]
@@ -32,54 +32,31 @@ def _wide(x: Value) -> Any:
     return x.astype(x.dtype.computed_in)
 
 
-def _product(x: Value, axes: tuple[int, ...], keepdims: bool) -> Any:
-    """By halves, as there is no primitive for it."""
-    x = _wide(x)
-    for axis in axes:
-        while (size := x.shape[axis]) != 1:
-            if size % 2 or not size:
-                one = filled((*x.shape[:axis], 1, *x.shape[axis + 1 :]), 1, x.dtype)
-                x = ops.concat([x, one], axis)
-            else:
-                x = along(x, axis, slice(size // 2)) * along(x, axis, slice(size // 2, None))
-    return x if keepdims else ops.squeeze(x, axes)
-
-
-def _log_sum_exp(x: Value, axes: tuple[int, ...], keepdims: bool) -> Any:
-    x = _wide(x)
-    peak = ops.stop_gradient(x.max(axes, True))
-    shift = ops.where(abs(peak) == math.inf, 0, peak)
-    result = ops.log(ops.exp(x - shift).sum(axes, True)) + shift
-    return result if keepdims else ops.squeeze(result, axes)
-
-
-def _position_of(extreme: Function) -> Function:
+def _position_of(best: Function) -> Function:
     def convert(x: Value, *, axis: int, keepdims: int, select_last_index: int = 0) -> Any:
-        is_best = (x == extreme(x, axis, True)) | ops.isnan(x)
         if not select_last_index:
-            return ops.argmax(is_best, axis, bool(keepdims))
-        return x.shape[axis] - 1 - ops.argmax(reversed_along(is_best, axis), axis, bool(keepdims))
+            return best(x, axis, bool(keepdims))
+        return x.shape[axis] - 1 - best(ops.flip(x, axis), axis, bool(keepdims))
 
     return convert
 
 
-def _scan(combine: Function, start: int) -> Function:
-    """In log2(n) steps, each of which doubles the span that an element covers."""
-
+def _scan(by: str, start: int) -> Function:
     def convert(x: Value, *, axis: Any, exclusive: int, reverse: int) -> Any:
         (axis,) = checked_axes(axis, x.ndim)
-
-        def shifted(y: Value, distance: int) -> Any:
-            front = filled(along(y, axis, slice(distance)).shape, start, y.dtype)
-            return ops.concat([front, along(y, axis, slice(-distance))], axis)
-
-        total = _wide(reversed_along(x, axis) if reverse else x)
-        total = shifted(total, 1) if exclusive else total
-        for step in range(max(x.shape[axis] - 1, 0).bit_length()):
-            total = combine(total, shifted(total, 2**step))
-        return (reversed_along(total, axis) if reverse else total).astype(x.dtype)
+        terms = ops.flip(x, axis) if reverse else x
+        if exclusive:
+            widths = [(int(at == axis), 0) for at in range(x.ndim)]
+            terms = along(ops.pad(terms, widths, constant_values=start), axis, slice(-1))
+        total = scan(terms, axis=axis, by=by).astype(x.dtype)
+        return ops.flip(total, axis) if reverse else total
 
     return convert
+
+
+@converts("TopK", ignoring=["sorted"])
+def _top_k(x: Value, *, K: Array, axis: int, largest: int) -> Any:  # noqa: N803
+    return ops.topk(x, K.item(), axis, bool(largest))
 
 
 def _along_rows(op: Function) -> Function:
@@ -111,16 +88,16 @@ convert_all(
     ReduceMean=_reduction(ops.reduce_mean, integers.mean),
     ReduceMax=_reduction(ops.reduce_max),
     ReduceMin=_reduction(ops.reduce_min),
-    ReduceProd=_reduction(_product),
+    ReduceProd=_reduction(lambda x, axes, keepdims: ops.prod(x, axes, keepdims=keepdims)),
     ReduceL1=_reduction(lambda x, *how: abs(x).sum(*how)),
     ReduceL2=_reduction(lambda x, *how: ops.sqrt((_wide(x) ** 2).sum(*how)), integers.norm),
     ReduceSumSquare=_reduction(lambda x, *how: (_wide(x) ** 2).sum(*how)),
     ReduceLogSum=_reduction(lambda x, *how: ops.log(integers.real(x).sum(*how))),
-    ReduceLogSumExp=_reduction(_log_sum_exp, integers.log_sum_exp),
-    ArgMax=_position_of(ops.reduce_max),
-    ArgMin=_position_of(ops.reduce_min),
-    CumSum=_scan(ops.add, 0),
-    CumProd=_scan(ops.mul, 1),
+    ReduceLogSumExp=_reduction(ops.logsumexp, integers.log_sum_exp),
+    ArgMax=_position_of(ops.argmax),
+    ArgMin=_position_of(ops.argmin),
+    CumSum=_scan("add", 0),
+    CumProd=_scan("multiply", 1),
     Softmax=_along_rows(ops.softmax),
     LogSoftmax=_along_rows(_log_softmax),
     Hardmax=_along_rows(_hardmax),

@@ -9,12 +9,13 @@ import numpy as np
 from oprt import ops
 from oprt.dtypes import DType, as_dtype
 from oprt.errors import ArgumentValueError, Unsupported
-from oprt.graph.ir import Scalar, Value
-from oprt.layout import checked_axes, dense_strides
+from oprt.graph.ir import Value
+from oprt.layout import checked_axes
 from oprt.onnx.constants import constant, filled
 from oprt.onnx.operators.table import convert_all, converts
 from oprt.onnx.tensors import Array, dtype_of
 from oprt.ops.matmul import as_matrix
+from oprt.ops.rearranging import PAD_MODES
 from oprt.ops.views import positions
 
 convert_all(
@@ -26,15 +27,8 @@ convert_all(
     Flatten=lambda x, *, axis: as_matrix(x, axis),
     Expand=ops.expand,
     Concat=ops.concat,
+    Trilu=lambda x, *, upper, k=0: (ops.triu if upper else ops.tril)(x, np.asarray(k).item()),
 )
-
-
-def along(x: Value, axis: int, index: int | slice) -> Any:
-    return x[(*[slice(None)] * checked_axes(axis, x.ndim)[0], index)]
-
-
-def reversed_along(x: Value, axis: int) -> Any:
-    return along(x, axis, slice(None, None, -1))
 
 
 @converts("Constant")
@@ -62,27 +56,12 @@ def _constant_of_shape(*, input: Any, value: Any = None) -> Any:
 
 @converts("Range", ignoring=["stash_type"])
 def _range(*, start: Array, limit: Array, delta: Array) -> Any:
-    first, end, step = start.item(), limit.item(), delta.item()
-    if not step or not math.isfinite(end - first):
-        raise ArgumentValueError(f"cannot count from {first} to {end} in steps of {step}.")
-    if isinstance(step, int):  # NumPy would count them in float64.
-        return constant(first + step * np.arange(len(range(first, end, step))), start.dtype)
-    return constant(np.arange(first, end, step).astype(start.dtype))
-
-
-def _diagonals(x: Value) -> Any:
-    return (positions(x, -1) - positions(x, -2)).astype(DType.int64)
+    return ops.arange(start.item(), limit.item(), delta.item(), start.dtype)
 
 
 @converts("EyeLike")
 def _eye_like(x: Value, *, k: int, dtype: int | None = None) -> Any:
-    return (_diagonals(x) == k).astype(dtype_of(dtype) if dtype else x.dtype)
-
-
-@converts("Trilu")
-def _triangle(x: Value, *, upper: int, k: Any = 0) -> Any:
-    diagonal = _diagonals(x)
-    return ops.where(diagonal >= k if upper else diagonal <= k, x, filled((), 0, x.dtype))
+    return ops.tril(ops.triu(ops.ones_like(x, dtype_of(dtype) if dtype else None), k), k)
 
 
 @converts("OneHot")
@@ -150,9 +129,7 @@ def _split(
 def _tile(x: Value, *, repeats: list[int]) -> Any:
     if len(repeats) != x.ndim:
         raise ArgumentValueError(f"needs one repeat for each axis of {x.shape}, got {repeats}.")
-    pairs = list(zip(repeats, x.shape, strict=True))
-    spaced = ops.unsqueeze(x, tuple(range(0, 2 * x.ndim, 2)))
-    return ops.expand(spaced, list(itertools.chain(*pairs))).reshape(list(map(math.prod, pairs)))
+    return ops.tile(x, repeats)
 
 
 @converts("Pad")
@@ -160,49 +137,12 @@ def _pad(x: Value, fill: Value | None = None, *, pads: Any, mode: Any, axes: Any
     axes = checked_axes(range(x.ndim) if axes is None else axes, x.ndim)
     if len(pads) != 2 * len(axes):
         raise ArgumentValueError(f"needs {2 * len(axes)} pads, got {pads}.")
-    if mode not in ("constant", "edge", "reflect", "wrap"):
+    if mode not in PAD_MODES:
         raise Unsupported(f"oprt does not support Pad in mode {mode}.")
-    fill = filled((), 0, x.dtype) if fill is None else fill.reshape(())
-    for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
-        widths = max(before, 0), max(after, 0)
-        kept = slice(max(-before, 0), min(after, 0) or None)
-        if not any(widths):
-            x = along(x, axis, kept)
-        elif mode == "constant":
-            ends = [ops.expand(fill, (*x.shape[:axis], n, *x.shape[axis + 1 :])) for n in widths]
-            x = along(ops.concat([ends[0], x, ends[1]], axis), axis, kept)
-        else:
-            x = ops.gather(x, constant(np.pad(np.arange(x.shape[axis])[kept], widths, mode)), axis)
-    return x
-
-
-@converts("Gather")
-def _gather(x: Value, indices: Value, *, axis: int) -> Any:
-    if isinstance(indices, Scalar) and indices.literal:
-        return along(x, axis, int(indices.evaluate(())))
-    return ops.gather(x, indices, axis)
-
-
-def _at_coordinates(x: Value, coordinates: list[Any]) -> Any:
-    """x[*coordinates]. As in Gather, a coordinate that is out of range gives NaN, or 0."""
-    leading = x.shape[: len(coordinates)]
-    rows, row, is_inside = math.prod(leading), filled((), 0, DType.int64), True
-    for at, size, stride in zip(coordinates, leading, dense_strides(leading), strict=True):
-        row = row + ops.where(at < 0, at + size, at).astype(DType.int64) * stride
-        is_inside = is_inside & (at >= -size) & (at < size)
-    return ops.gather(x.reshape(rows, *x.shape[len(leading) :]), ops.where(is_inside, row, rows))
-
-
-@converts("GatherElements")
-def _gather_elements(x: Value, indices: Value, *, axis: int) -> Any:
-    (axis,) = checked_axes(axis, x.ndim)
-    coordinates = [indices if at == axis else positions(indices, at) for at in range(x.ndim)]
-    return _at_coordinates(x, coordinates)
-
-
-@converts("GatherND")
-def _gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Any:
-    if not indices.shape[-1]:
-        raise ArgumentValueError(f"indices {indices.shape} must hold at least one coordinate each.")
-    columns = [indices[..., at] for at in range(indices.shape[-1])]
-    return _at_coordinates(x, [*(positions(columns[0], at) for at in range(batch_dims)), *columns])
+    widths = np.zeros((x.ndim, 2), int)
+    widths[list(axes)] = np.reshape(pads, (2, -1)).T
+    added = np.maximum(widths, 0)
+    kept = tuple(slice(-before, after or None) for before, after in (widths - added).tolist())
+    if mode != "constant":
+        return ops.pad(x[kept], added, mode)
+    return ops.pad(x, added, constant_values=None if fill is None else fill.reshape(()))[kept]
