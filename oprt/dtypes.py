@@ -70,7 +70,7 @@ class DType(enum.StrEnum):
     __hash__ = str.__hash__
 
     # What NumPy code asks of a dtype.
-    name = enum.property(str)  # type: ignore[assignment]
+    name = enum.property(str)
     kind = property(lambda self: "f" if self.is_floating else self.numpy.kind)
     type = property(lambda self: self.numpy.type)
 

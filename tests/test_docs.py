@@ -22,6 +22,7 @@ def blocks_of(page):
     [
         "README.md",
         "docs/guide.md",
+        "docs/numpy.md",
         "docs/pipelines.md",
         "docs/random.md",
         "docs/onnx.md",

@@ -24,15 +24,6 @@ from oprt.numpy_dispatch.table import (
 )
 from oprt.ops.pointwise import floating_dtype
 
-convert_all(
-    dot=lambda a, b: _tensordot(a, b, (-1, max(b.ndim - 2, 0))) if a.ndim and b.ndim else a * b,
-    inner=lambda a, b: _tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b,
-    vdot=lambda a, b: a.ravel() @ b.ravel(),
-    outer=lambda a, b: a.ravel()[:, None] * b.ravel(),
-    matvec=lambda a, b: (a @ b[..., None])[..., 0],
-    vecmat=lambda a, b: (a[..., None, :] @ b)[..., 0, :],
-)
-
 
 @converts("tensordot", "linalg.tensordot")
 def _tensordot(a: Array, b: Array, axes: Any = 2) -> Array:
@@ -137,3 +128,13 @@ def _vector_norm(x: Array, *, axis: Any = None, keepdims: bool = False, ord: Any
         norm = np.sum(abs(wide) ** ord if ord else wide != 0, axis, keepdims=keepdims)
         norm = norm ** (1 / ord) if ord else norm
     return norm.astype(floating_dtype(x))
+
+
+convert_all(
+    dot=lambda a, b: _tensordot(a, b, (-1, max(b.ndim - 2, 0))) if a.ndim and b.ndim else a * b,
+    inner=lambda a, b: _tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b,
+    vdot=lambda a, b: a.ravel() @ b.ravel(),
+    outer=lambda a, b: a.ravel()[:, None] * b.ravel(),
+    matvec=lambda a, b: (a @ b[..., None])[..., 0],
+    vecmat=lambda a, b: (a[..., None, :] @ b)[..., 0, :],
+)

@@ -34,20 +34,6 @@ from oprt.numpy_dispatch.table import (
 )
 from oprt.ops.rearranging import along
 
-convert_all(
-    transpose=lambda a, axes=None: a.transpose(axes),
-    matrix_transpose=lambda x: np.swapaxes(x, -1, -2),
-    ravel=lambda a, order="C": _reshape(a, a.size, order),
-    squeeze=lambda a, axis=None: a.reshape(ops.squeeze(a, axis).shape),
-    fliplr=lambda m: _flip(m, 1),
-    flipud=lambda m: _flip(m, 0),
-    unstack=lambda x, *, axis=0: tuple(np.moveaxis(x, axis, 0)),
-    tile=lambda A, reps=1: ops.tile(A, reps),  # noqa: N803
-    roll=lambda a, shift=0, axis=None: ops.roll(a, shift, axis),
-    take_along_axis=lambda arr, indices, axis=-1: ops.take_along_axis(arr, indices, axis),
-    append=lambda arr, values, axis=None: _concatenate([arr, values], axis),
-)
-
 
 @converts("reshape")
 def _reshape(a: Array, shape: Any = None, order: str = "C", *, newshape: Any = None) -> Array:
@@ -223,7 +209,7 @@ def _pad(
 def _take(a: Array, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Array:
     require_one_of("mode", mode, "raise", "wrap", "clip")
     a, axis = (a.ravel(), 0) if axis is None else (a, one_axis(axis, a.ndim))
-    at = np.asarray(indices) if isinstance(indices, int | list | tuple | range) else indices
+    at: Any = np.asarray(indices) if isinstance(indices, int | list | tuple | range) else indices
     at = at.astype(DType.int64) if at.dtype == DType.bool_ else at  # They are no mask.
     if mode != "raise":
         at = at % a.shape[axis] if mode == "wrap" else np.clip(at, 0, a.shape[axis] - 1)
@@ -265,3 +251,18 @@ def _apply_along_axis(func1d: Any, axis: int, arr: Array, *args: Any) -> Array:
     results = results.reshape(rows.shape[:-1] + results.shape[1:])
     own = range(arr.ndim - 1, results.ndim)
     return _moveaxis(results, own, range(axis, axis + len(own)))
+
+
+convert_all(
+    transpose=lambda a, axes=None: a.transpose(axes),
+    matrix_transpose=lambda x: np.swapaxes(x, -1, -2),
+    ravel=lambda a, order="C": _reshape(a, a.size, order),
+    squeeze=lambda a, axis=None: a.reshape(ops.squeeze(a, axis).shape),
+    fliplr=lambda m: _flip(m, 1),
+    flipud=lambda m: _flip(m, 0),
+    unstack=lambda x, *, axis=0: tuple(np.moveaxis(x, axis, 0)),
+    tile=lambda A, reps=1: ops.tile(A, reps),  # noqa: N803
+    roll=lambda a, shift=0, axis=None: ops.roll(a, shift, axis),
+    take_along_axis=lambda arr, indices, axis=-1: ops.take_along_axis(arr, indices, axis),
+    append=lambda arr, values, axis=None: _concatenate([arr, values], axis),
+)

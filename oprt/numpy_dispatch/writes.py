@@ -19,6 +19,7 @@ from oprt.numpy_dispatch.table import (
     require_one_of,
     size_at_launch,
 )
+from oprt.ops.views import positions
 from oprt.settings import this_thread
 
 
@@ -78,7 +79,7 @@ def _put_along_axis(arr: Any, indices: Any, values: Array, axis: int) -> None:
     require_writable(arr)
     if indices.ndim != arr.ndim:
         raise ArgumentValueError(f"indices {indices.shape} need the rank of arr {arr.shape}.")
-    index = list(np.meshgrid(*map(ops.arange, arr.shape), indexing="ij", sparse=True))
+    index = [positions(arr, at) for at in range(arr.ndim)]
     index[one_axis(axis, arr.ndim)] = indices
     arr[tuple(index)] = values
 
@@ -88,9 +89,8 @@ def _fill_diagonal(a: Any, val: Array) -> None:
     require_writable(a)
     if a.ndim != 2:
         raise ArgumentValueError(f"needs a matrix, got shape {a.shape}.")
-    rows, columns = a.shape
-    values = val.reshape(()) if val.size == 1 else np.resize(val, (rows, 1))
-    write(a, values, ops.arange(rows)[:, None] == ops.arange(columns))  # It fuses, as a mask.
+    values = val.reshape(()) if val.size == 1 else np.resize(val, (len(a), 1))
+    write(a, values, positions(a, 0) == positions(a, 1))  # It fuses, as a mask.
 
 
 # A ufunc's `at` gives the array's new contents.

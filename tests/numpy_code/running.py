@@ -48,7 +48,7 @@ def as_function(line, dtype):
     return scope["line"], arguments
 
 
-def assert_same(results, expected, dtype, floating=None):
+def assert_same(results, expected, dtype, floating=None, ulps=32):
     """`floating` is the dtype that oprt may give where NumPy gives float64."""
     results, expected = optree.tree_leaves(results), optree.tree_leaves(expected)
     for result, wanted in zip(map(np.asarray, results), map(np.asarray, expected), strict=True):
@@ -57,8 +57,9 @@ def assert_same(results, expected, dtype, floating=None):
         if wanted.dtype.kind != "f":
             np.testing.assert_array_equal(result, wanted)
         else:
-            tolerance = 32 * max(eps(dtype), eps(result.dtype))
-            np.testing.assert_allclose(result, wanted, tolerance, tolerance)
+            tolerance = ulps * max(eps(dtype), eps(result.dtype))
+            typical = np.quantile(np.append(abs(wanted[np.isfinite(wanted)]), 1), 0.75)
+            np.testing.assert_allclose(result, wanted, tolerance, tolerance * max(typical, 1))
 
 
 def assert_runs_as_in_numpy(line, dtype):

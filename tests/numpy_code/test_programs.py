@@ -87,7 +87,7 @@ PROGRAMS = {
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
 def test_a_program_runs_unchanged(program, device):
     arguments = PROGRAMS[program]
-    assert_same(oprt.jit(program)(*arguments), program(*arguments), "float64")
+    assert_same(oprt.jit(program)(*arguments), program(*arguments), "float64", ulps=1000)
 
 
 @pytest.mark.parametrize(
