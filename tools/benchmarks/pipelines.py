@@ -112,7 +112,7 @@ def scale(compilers: bool) -> Iterator[Result]:
 
     plan(2)
     seconds = {
-        "oprt": plan(5000),
+        "oprt": min(plan(5000) for _ in range(3)),
         "500 nodes": min(plan(500) for _ in range(3)),
     }
     yield Result("Planning 5,000 nodes", seconds, "500 nodes", 12, "ms")
