@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -75,6 +76,18 @@ class Trace:
             self.nodes[key] = node
             for output in outputs:
                 self.producers[output] = node
+        return node.outputs
+
+    def keep(self, node: Node, inputs: Values) -> Values:
+        """Add a node of the graph that is being patched, with the results that it had there.
+
+        That is quicker than recording it again, and leaves its readers as they are.
+        """
+        if any(map(operator.is_not, inputs, node.inputs)):
+            node = replace(node, inputs=inputs)
+        self.nodes[node] = node
+        for output in node.outputs:
+            self.producers[output] = node
         return node.outputs
 
     def within(self, origin: Origin) -> contextlib.AbstractContextManager[None]:

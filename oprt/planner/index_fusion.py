@@ -16,7 +16,7 @@ from oprt.graph.ir import Graph, Node, Scalar, Value
 from oprt.graph.positions import Position, Positions, Space, all_of, as_array, number_in, select
 from oprt.graph.precision import exact_values
 from oprt.graph.primitives import Concatenation, Reduction, View, expanded, filled
-from oprt.graph.tracing import Environment, Values, current_trace, repeat, trace
+from oprt.graph.tracing import Environment, Values, current_trace, trace
 from oprt.layout import Shape
 from oprt.planner.inlining import Inlining, is_written_in_one_loop
 from oprt.planner.simplify import remapped
@@ -65,22 +65,28 @@ class _Rewriter:
     def outputs(self, *_: Value) -> Values:
         current_trace().add_checks(self._graph.checks)
         for node in self._graph.nodes:
-            if node.outputs[0] not in self._inlining.inlined:
+            if node.outputs[0] in self._inlining.inlined:
+                continue
+            if isinstance(node.op, _INDEXING):
                 with current_trace().within(node.origin):
-                    self._whole.update(zip(node.outputs, self._rewritten(node), strict=True))
+                    self._whole[node.outputs[0]] = self._lowered(node)
+            else:
+                self._kept(node)
         return tuple(map(self._stored, self._graph.outputs))
 
-    def _rewritten(self, node: Node) -> Values:
-        result = node.outputs[0]
-        if isinstance(node.op, _INDEXING) and not result.size:
-            return (filled(result.shape, result.dtype, 0),)
+    def _kept(self, node: Node) -> Values:
+        fuses = node.pointwise or isinstance(node.op, Reduction) or is_written_in_one_loop(node)
+        inputs = tuple(map(self._operand if fuses else self._stored, node.inputs))
+        return current_trace().keep(node, inputs)
+
+    def _lowered(self, node: Node) -> Value:
+        (result,) = node.outputs
+        if not result.size:
+            return filled(result.shape, result.dtype, 0)
         if node in self._inlining.selected or isinstance(node.op, Gather | Iota):
             (value,) = self._evaluated(node, Space(result.shape), identity(result.shape))
-            return (expanded(value, result.shape),)
-        if isinstance(node.op, Scatter | Update):
-            return (self._written(node),)
-        fuses = node.pointwise or isinstance(node.op, Reduction) or is_written_in_one_loop(node)
-        return repeat(node, tuple(map(self._operand if fuses else self._stored, node.inputs)))
+            return expanded(value, result.shape)
+        return self._written(node) if isinstance(node.op, Scatter | Update) else self._kept(node)[0]
 
     def _operand(self, value: Value) -> Value:
         """All of it, for a node that can share its kernel."""

@@ -70,9 +70,10 @@ class Inlining:
         if not result.size or node.origin.backend:
             return
         if isinstance(op, View):
-            if not isinstance(node.inputs[0], Scalar):
+            x = node.inputs[0]
+            if x in self._costs or self._producers.get(x) in self.positions_read:
                 axes = positions_read(node)
-                is_opaque = (result.shape, axes) == (node.inputs[0].shape, identity(result.shape))
+                is_opaque = (result.shape, axes) == (x.shape, identity(result.shape))
                 if axes is not None and not is_opaque:
                     self.positions_read[node] = axes
             return
@@ -146,6 +147,8 @@ class Inlining:
             self._in_memory.add(x)
 
     def _use(self, value: Value, uses: Uses, through: Hashable = None) -> None:
+        if value not in self._costs and self._producers.get(value) not in self.positions_read:
+            return
         known = self._uses[value]
         for path, (points, depth) in uses.items():
             path = path if through is None else (through, path)

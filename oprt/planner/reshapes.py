@@ -5,13 +5,14 @@ A group norm reduces (N, G, L) and scales (N, C, H, W). Both are views of (N, G,
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
 from collections import defaultdict
 
 from oprt.graph.indexing import Gather, Update
-from oprt.graph.ir import Graph, Node, Scalar, Value
+from oprt.graph.ir import Graph, Node, Value
 from oprt.graph.primitives import Concatenation, Reduction, Reshaping, View
 from oprt.graph.tracing import Rewrite, Values, current_trace, rewritten
 from oprt.layout import MAX_RANK, Shape, padded
@@ -26,10 +27,12 @@ def refine_reshapes(graph: Graph, simplify: Rewrite) -> Graph:
         return graph
 
     def rewrite(node: Node, inputs: Values) -> Values:
-        if node not in cuts:
+        if node in cuts:
+            with current_trace().within(node.origin):
+                return _refined(node, inputs, _factors(_space(node), cuts[node]))
+        if (node.pointwise or isinstance(node.op, View)) and inputs != node.inputs:
             return tuple(simplify(node, inputs))
-        with current_trace().within(node.origin):
-            return _refined(node, inputs, _factors(_space(node), cuts[node]))
+        return current_trace().keep(node, inputs)
 
     return rewritten(graph, rewrite)
 
@@ -38,10 +41,12 @@ def _space(node: Node) -> Shape:
     return (node.outputs if node.pointwise else node.inputs)[0].shape
 
 
+@functools.lru_cache(maxsize=1024)
 def _cuts(shape: Shape) -> Cuts:
     return frozenset(itertools.accumulate(reversed(shape), operator.mul, initial=1))
 
 
+@functools.lru_cache(maxsize=1024)
 def _factors(shape: Shape, cuts: Cuts) -> list[list[int]]:
     """The axes that each axis is split into."""
     suffixes = [math.prod(shape[axis:]) for axis in range(len(shape) + 1)]
@@ -54,11 +59,10 @@ def _factors(shape: Shape, cuts: Cuts) -> list[list[int]]:
 def _refined(node: Node, inputs: Values, factors: list[list[int]]) -> Values:
     def split(x: Value) -> Value:
         pairs = zip(padded(x.shape, len(factors)), factors, strict=True)
-        shape = tuple(part if size > 1 else 1 for size, parts in pairs for part in parts)
-        return x if isinstance(x, Scalar) or not x.shape else reshaped(x, shape)
+        return reshaped(x, tuple(n if size > 1 else 1 for size, parts in pairs for n in parts))
 
     if node.pointwise:
-        results = remapped(node, tuple(map(split, inputs)))
+        results = remapped(node, tuple(split(x) if x.shape else x for x in inputs))
     else:
         owners = [axis for axis, parts in enumerate(factors) for _ in parts]
         axes = tuple(at for at, axis in enumerate(owners) if axis in node.attributes["axis"])
