@@ -31,7 +31,8 @@ class Closure:
     parameters: list[Any] | None = None
     # If this is set, it may convert the operands of each call of an op, as autocast does.
     convert: Conversion | None = None
-    # Built-in ops' bodies and gradients, by their operands' types. A model's layers are alike.
+    # Built-in ops' bodies and gradients by their operands' types, as a model's layers are alike,
+    # and known indices by their contents.
     traced: dict[Hashable, Any] = field(default_factory=dict)
     arrays: dict[Hashable, Captured] = field(default_factory=dict)
     originals: dict[int, Any] = field(default_factory=dict)  # The user's arrays, by their ids.

@@ -97,7 +97,7 @@ def parse(source: Shape, items: Sequence[Any]) -> Subscript:
 
 def _is_array(item: Any) -> bool:
     """Whether it makes an advanced index. One integer does not."""
-    if item.dtype != "bool" and "int" not in str(item.dtype):
+    if item.dtype.kind not in "biu":
         raise IndexingError(f"an array in an index holds integers or bool, got {item.dtype}.")
     return bool(item.ndim or item.dtype == "bool")
 
@@ -138,8 +138,7 @@ def _add_indices(
                 free_axes.discard(part.along)
                 parts[axis] = part
                 continue
-            index = index.astype(np.int32 if source[axis] < 2**31 else np.int64)
-            index = this_thread.trace.capture(index)
+            index = _captured(index.astype(np.int32 if source[axis] < 2**31 else np.int64))
         if not source[axis] and 0 not in joint:
             raise IndexingError(f"axis {axis} of shape {source} has no elements to index.")
         spaced = index.reshape(index.shape + (1,) * trailing) if index.ndim else index
@@ -155,6 +154,15 @@ def _from_start(index: np.ndarray[Any, Any], size: int) -> np.ndarray[Any, Any]:
         taken_by(int(extreme), size)
     index = index.astype(np.int64)
     return np.where(index < 0, index + size, index)
+
+
+def _captured(index: np.ndarray[Any, Any]) -> Value:
+    """Once for each content, since a loop uses the same index at each step."""
+    known, key = this_thread.trace.closure.traced, (index.shape, index.dtype, index.tobytes())
+    if key not in known:
+        known[key] = this_thread.trace.capture(index)
+    value: Value = known[key]
+    return value
 
 
 def _evenly_spaced(index: np.ndarray[Any, Any], end: int) -> Part | None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from oprt.errors import ArgumentTypeError, ArgumentValueError, IndexingError, OprtError
 from oprt.graph import seam, subscripts
-from oprt.graph.ir import Scalar, Value, held_in, users_line
+from oprt.graph.ir import Scalar, Value, users_line
 from oprt.graph.ndarray_methods import NdarrayMethods
 from oprt.graph.operators import Operators
 from oprt.graph.registry import builtins
@@ -118,8 +118,10 @@ class Tracer(Writable, NdarrayMethods):
 
     def _as_elements(self, values: Any) -> Value:
         """Assignment converts any dtype, but refuses a number that does not fit."""
-        if type(values) is int:
-            held_in(self.dtype, values)
+        if type(values) in (int, float) and self.dtype.kind == "i":
+            limits = np.iinfo(self.dtype.numpy)
+            if not limits.min <= values <= limits.max:
+                raise ArgumentValueError(f"the number {values} does not fit in {self.dtype}.")
         return unwrap(builtins["Cast"](_stacked(values), dtype=self.dtype))
 
 
@@ -259,12 +261,11 @@ def _index_item(item: Any) -> Any:
         return slice(*map(_index_item, (item.start, item.stop, item.step)))
     if isinstance(item, list | tuple | range):
         item = _stacked(list(item)) if item else np.empty(0, int)
-    if isinstance(item, np.integer | np.ndarray):
-        return item if item.ndim or item.dtype.kind not in "iu" else int(item)
+    if isinstance(item, np.generic | np.ndarray):
+        return item if item.ndim else item.item()
     if isinstance(item, Value):
         return unwrap(item)
-    is_array = hasattr(item, "shape") and not isinstance(item, np.generic)
-    return this_thread.trace.capture(item) if is_array else item
+    return this_thread.trace.capture(item) if hasattr(item, "shape") else item
 
 
 def wrap(item: Any) -> Any:

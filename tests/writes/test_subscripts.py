@@ -20,6 +20,7 @@ INDICES = [
     "np.ix_([0, 2], [3, 0, 1])",
     "[0, 0, 1], [1, 1, 1]",
     "X[:, :, 0] % 3 == 0",
+    "np.array([2, 0, 1], '>i2')",
     "[], 1",
     "p, ..., 1",
     ":, p : p + 2",
@@ -96,6 +97,7 @@ def test_a_bad_index_is_refused(index, message):
         "y[y < 7] = 0",
         "y[y > 7] *= 2",
         "y[m] = s * y[m] - x.max() + x[m] ** 2",
+        "y[m] = np.where(x[m] > 9, np.clip(y[m], 0, 20), 1)",
         "y[y[:, 0, 0] > 0] = x[0]",
         "y[1:, x[0, :, 0] > 0, 2] -= 1",
         "y[m[..., 0]] /= x[..., 1][m[..., 0], None] * 0 + 2",
@@ -103,7 +105,7 @@ def test_a_bad_index_is_refused(index, message):
 )
 def test_assignment_under_a_traced_mask(statement, device):
     def function(x, m, s):
-        exec(statement, scope := {"x": x, "y": x.copy(), "m": m, "s": s})
+        exec(statement, globals(), scope := {"x": x, "y": x.copy(), "m": m, "s": s})
         return scope["y"]
 
     assert_as_numpy(function, X, X % 3 == 0, np.array(2, np.float32))

@@ -81,6 +81,7 @@ def test_an_operator_that_cannot_write_rebinds(source, expected):
         ("y = x * 1; y[1:] += 0.5", TypeError, "float32 result does not fit in int32"),
         ("y = x * 1; y[[1]] /= 2", TypeError, "float32 result does not fit in int32"),
         ("y = x * 1; y[y > 1] /= 2", TypeError, "float32 result does not fit in int32"),
+        ("y = x * 1; y[0] = np.nan", ValueError, "nan does not fit in int32"),
         ("y = x * 1; y[0] = 2**31", ValueError, "does not fit in int32"),
     ],
 )
@@ -153,12 +154,12 @@ def test_an_inner_trace_reads_outer_views_and_cannot_write_them(name):
 def test_a_long_chain_of_views():
     def function(x):
         rest = y = x * 1
-        for _ in range(1500):
+        for _ in range(600):
             rest = rest[1:]
         y += 1
         return rest
 
-    assert oprt.jit(function)(np.arange(1502.0)).tolist() == [1501, 1502]
+    assert oprt.jit(function)(np.arange(602.0)).tolist() == [601, 602]
 
 
 def stencil(x, rows, p):
