@@ -62,10 +62,20 @@ def test_views_as_parts(dtype, axis, device):
     )
 
 
+def test_constants_and_repeats_as_parts(device):
+    def joined(x, xp):
+        filler = xp.zeros_like(x) + 2
+        return [part for size in range(1, 8) for part in (x, filler[:, :size], xp.zeros_like(x))]
+
+    x = random(5, 9)
+    result = oprt.jit(lambda x: ops.concat(joined(x, ops), axis=1))(x)
+    np.testing.assert_array_equal(result, np.concatenate(joined(x, np), 1))
+
+
 def test_only_the_window_of_out_is_written(device):
     parts = [random(9, size) for size in range(1, 15)]
     whole, expected = oprt.zeros((11, 220)), np.zeros((11, 220), "float32")
-    ops.concat(parts, axis=1, out=whole[1:10, 3:213:2])
+    ops.concat([*map(oprt.asarray, parts)], axis=1, out=whole[1:10, 3:213:2])
     expected[1:10, 3:213:2] = np.concatenate(parts, 1)
     np.testing.assert_array_equal(whole, expected)
 
@@ -90,8 +100,11 @@ def test_a_hundred_unequal_parts_take_one_launch(axis):
     assert launches_of(steps_of(shapes, axis)) == 1
 
 
-def test_a_thousand_rows_take_a_few_launches():
-    assert launches_of(steps_of([(1, 64)] * 1000, 0)) == 6
+def test_the_gradient_of_a_thousand_rows_takes_a_few_launches():
+    def pulled_back(x, *rows):
+        return oprt.vjp(lambda x: tuple(x[i] for i in range(1000)), x)[1](rows)
+
+    assert launches_of(plan_on_gpu(pulled_back, spec(1000, 64), *[spec(64)] * 1000).steps) == 6
 
 
 def test_new_sizes_need_no_new_kernel():

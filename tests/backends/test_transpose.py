@@ -96,13 +96,13 @@ def test_positions_and_gathers_beside_a_tile(device):
 def test_an_output_that_is_an_input_is_updated_once(device):
     x, y = numbered(131, 67), numbered(67, 131, seed=1)
     total = oprt.asarray(x.copy())
-    ops.add(total, y.T, out=total)
+    ops.add(total, oprt.asarray(y).T, out=total)
     np.testing.assert_array_equal(total, x + y.T)
 
 
 def test_only_the_window_of_out_is_written(device):
     x, whole, expected = numbered(67, 131), oprt.zeros((140, 80)), np.zeros((140, 80), "float32")
-    ops.neg(x.T, out=whole[2:133, 5:72])
+    ops.neg(oprt.asarray(x).T, out=whole[2:133, 5:72])
     expected[2:133, 5:72] = -x.T
     np.testing.assert_array_equal(whole, expected)
 

@@ -18,6 +18,7 @@ THREADS = 256
 PACKS = 5  # The most for each thread. Four make a square tile, and the fifth lets odd sizes fit.
 BLOCKS_PER_SM = 4  # Tiles shrink until there are as many.
 CHUNK = 16  # The bytes of one copy to shared memory.
+SECTOR = 32  # The bytes that the L2 cache moves at once.
 BANK_ROW = 128  # The bytes of all the banks.
 COALESCED_BYTES = 64  # So much in a row, in the output's order, is read well enough directly.
 FEWEST_ELEMENTS = 4096  # A smaller input stays in the L1 cache, in whatever order it is read.
@@ -92,10 +93,10 @@ def _swizzle(lane_bytes: int) -> tuple[int, int]:
     return (max(period, BANK_ROW) // CHUNK).bit_length() - 1, min(period, BANK_ROW) - CHUNK
 
 
-def _doubled(extent: int, size: int) -> int:
-    """About twice the extent, so that the axis splits evenly, and at whole sectors."""
+def _doubled(extent: int, size: int, itemsize: int) -> int:
+    """About twice the extent, so that the axis splits evenly, and at whole sectors or chunks."""
     even = ceil_div(size, ceil_div(size, 2 * extent))
-    step = min(2 * extent, 16)
+    step = min(2 * extent, (CHUNK if size * itemsize % SECTOR else SECTOR) // itemsize)
     return min(ceil_div(even, step) * step, size)
 
 
@@ -127,7 +128,8 @@ class Tiling:
     def _grown(self) -> Shape:
         """Doubles the shortest of the arrays' rows, as long as any can grow."""
         sizes, outputs = self._sizes, self._source.nest.region.graph.outputs
-        width = CHUNK // max(x.dtype.itemsize for x in (*self._strides, *outputs))
+        itemsizes = [x.dtype.itemsize for x in (*self._strides, *outputs)]
+        width = CHUNK // max(itemsizes)
         fair_share = math.prod(sizes) // (BLOCKS_PER_SM * self._device.multiprocessors)
         most = min(max(fair_share, 2 * THREADS * width), PACKS * THREADS * width)
         orders = [(outputs[0].dtype.itemsize, [*reversed(range(len(sizes)))])]
@@ -139,7 +141,7 @@ class Tiling:
                 for axis in order:
                     row_bytes *= extents[axis]
                     if extents[axis] < sizes[axis]:
-                        longer = _doubled(extents[axis], sizes[axis])
+                        longer = _doubled(extents[axis], sizes[axis], min(itemsizes))
                         yield row_bytes, (*extents[:axis], longer, *extents[axis + 1 :])
                         break
 

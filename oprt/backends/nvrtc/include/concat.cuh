@@ -45,8 +45,7 @@ INLINE void copy_block(const Part<Rank> part, const void* source, void* result, 
   using Unit = typename Access<Bytes>::Type;
   constexpr int depth = Bytes > 4 ? 64 / Bytes : 16;
   const int32 first = block * (Threads * depth) + threadIdx.x, left = part.units - first;
-  // In whole registers. Packed, each load would wait for the one before.
-  typename Access<(Bytes > 4 ? Bytes : 4)>::Type units[depth] = {};
+  Unit units[depth] = {};
   int32 targets[depth];
 #pragma unroll
   for (int at = 0; at < depth; ++at) {
