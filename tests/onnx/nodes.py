@@ -141,5 +141,4 @@ def uses(n, c, h, w, dtype):
     yield use("ScatterElements", x, indices(c, n, c, h, w), -x, axis=1, reduction="add")
     yield use("ScatterND", x, indices(min(n, c), min(n, c), 2), data(min(n, c), h, w))
     yield use("ScatterND", x, indices(n, n, 1), -x, reduction="max")
-    yield use("Scatter", x, indices(w, n, c, h, w), -x, axis=3)
     yield use("TensorScatter", x, data(n, c, min(h, 2), w), np.arange(n), mode="circular")

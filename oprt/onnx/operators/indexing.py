@@ -39,7 +39,6 @@ def _gather_elements(x: Value, indices: Value, *, axis: int) -> Any:
     return take(window(x, ranges=ranges), indices, axes=axes)
 
 
-@converts("Scatter")
 @converts("ScatterElements")
 def _scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none"
