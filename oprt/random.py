@@ -44,6 +44,7 @@ def uniform(
     key: Any, shape: Any = (), dtype: Any = "float32", minval: Any = 0.0, maxval: Any = 1.0
 ) -> Any:
     """Uniform in [0, 1), or scaled to other limits, where rounding may reach `maxval`."""
+    minval, maxval = _from_list(minval), _from_list(maxval)
     return _ops.sample_uniform(key, shape=shape, dtype=dtype, minval=minval, maxval=maxval)
 
 
@@ -54,7 +55,7 @@ def normal(key: Any, shape: Any = (), dtype: Any = "float32") -> Any:
 
 def bernoulli(key: Any, p: Any = 0.5, shape: Any = None) -> Any:
     """True with probability `p`, rounded up to a multiple of 2**-24. `shape` defaults to p's."""
-    return _ops.sample_bernoulli(key, p=p, shape=shape)
+    return _ops.sample_bernoulli(key, p=_from_list(p), shape=shape)
 
 
 def categorical(key: Any, logits: Any, axis: int = -1, shape: Any = None) -> Any:
@@ -63,3 +64,8 @@ def categorical(key: Any, logits: Any, axis: int = -1, shape: Any = None) -> Any
     `shape` defaults to that of the other axes, which must broadcast to it.
     """
     return _ops.sample_categorical(key, logits, axis=axis, shape=shape)
+
+
+def _from_list(parameter: Any) -> Any:
+    """An op's float attribute may be a number or an array, but not a list."""
+    return np.array(parameter) if isinstance(parameter, list | tuple) else parameter

@@ -132,6 +132,8 @@ def sample_uniform(key: Value, *, shape: Any, dtype: Any, minval: float, maxval:
     low, high = (_in_full_precision(limit) for limit in (minval, maxval))
     shape = _shape_for(shape, minval=low.shape, maxval=high.shape)
     require(low <= high, "minval must not exceed maxval, got {} and {}.", low, high)
+    widest = float(np.finfo(dtype.computed_in.numpy).max)
+    require(high - low <= widest, "the range from {} to {} overflows. Narrow it.", low, high)
     # The identity keeps a GPU from contracting these, which would give other bits than the CPU's.
     return (identity(_unit_interval(key, shape, dtype) * (high - low)) + low).astype(dtype)
 

@@ -161,7 +161,7 @@ def test_bernoulli_takes_a_chance_for_each_column(device):
     hits = np.asarray(bernoulli(key(6), p, (DRAWS, 4)))
     assert hits.dtype == bool
     assert all(abs(hits.mean(0) - p) <= 4 * np.sqrt(p * (1 - p) / DRAWS))
-    assert bernoulli(key(6), p).shape == (4,)
+    np.testing.assert_array_equal(bernoulli(key(6), p.tolist()), hits[0])
 
 
 @pytest.mark.parametrize("axis", [0, -1])
@@ -277,6 +277,7 @@ ONES = np.ones(3, "float32")
         (lambda k: uniform(k, -1), ValueError, "negative"),
         (lambda k: uniform(k, 3, "int32"), TypeError, "floating"),
         (lambda k: uniform(k, 3, minval=2), ValueError, "minval must not exceed maxval"),
+        (lambda k: uniform(k, 3, minval=-3e38, maxval=3e38), ValueError, "overflows"),
         (lambda k: uniform(k, 2, maxval=ONES), ValueError, "maxval of shape"),
         (lambda k: bernoulli(k, 1.5), ValueError, r"p must be in \[0, 1\]"),
         (lambda k: categorical(k, ONES, 1), ValueError, "axis"),
