@@ -195,7 +195,7 @@ class Fuser:
         producers = set().union(*(self._groups_of[node] for node in writers))
         before = producers | self._readers_of_replaced(group)
         earliest = max((each.position for each in before), default=-1)
-        shared = [value for value in group.inputs if value.shape == group.shape]
+        shared = {flow.root(value) for value in group.inputs if value.shape == group.shape}
         siblings = {reader for value in shared for reader in self._last_readers[value]}
         candidates = sorted(producers | siblings, key=lambda each: each.position)
         able = (c for c in candidates if c.position >= earliest and self._can_merge(c, group))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from oprt.backends.contract import Backend, Kernel, Region
 from oprt.backends.registry import BUILT_IN, get_backend, preferred, ranked
 from oprt.errors import ArgumentValueError
+from oprt.graph.indexing import LOAD, WRITE
 from oprt.graph.ir import Node, Value
 from oprt.layout import Shape
 from oprt.planner.layouts import Place
@@ -99,8 +100,19 @@ class Step:
 
     @property
     def bytes(self) -> int:
-        """The size of its operands. A broadcast one counts once."""
-        roots = [(math.prod(shape), place.root) for shape, place in self.operands]
+        """The size of its operands. A broadcast one counts once, and an indexed one in part."""
+        sizes = {value: value.size for value in self.region.layouts}
+        for node in self.nodes:
+            if node.op is WRITE:
+                sizes[node.inputs[0]], sizes[node.outputs[0]] = (
+                    0,
+                    math.prod(node.attributes["shape"]),
+                )
+            elif node.op is LOAD:
+                sizes[node.inputs[0]] = node.outputs[0].size
+        roots = zip(
+            sizes.values(), (place.root for place in self.inputs + self.outputs), strict=True
+        )
         return sum(min(size, root.size) * root.dtype.itemsize for size, root in roots)
 
     @property

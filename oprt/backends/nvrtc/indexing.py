@@ -56,7 +56,7 @@ class Indexer:
         straddles = str(self._straddles).lower()
         if (node := nest.accesses.get(value)) is None:
             kind = f"{value.dtype}, {len(self._space.axes)}, {width}, {depth}, {straddles}"
-            strides = source.strides(self._space.name, self._space.axes, value)
+            strides = self._strides(value, self._space)
             fields = self.base(value, row), strides, self._step(value)
             return f"Positions<{kind}, {self._multiple(value, width)}>", braced(*fields)
         locator = self._locator(value)
@@ -94,13 +94,15 @@ class Indexer:
             else self._source.number(f"p{at}_{self._space.name}_step", step)
         )
 
+    def _strides(self, site: Site, loops: Loops) -> str:
+        is_plain = loops.axes[-1].strides[self._nest.place[site]] in (0, 1)
+        return self._source.strides(loops.name, loops.axes, site, fix_inner=is_plain)
+
     def _offset(self, site: Site, loops: Loops | None, point: str) -> list[str]:
         at = self._nest.place[site]
         if loops is None or not any(axis.strides[at] for axis in loops.axes):
             return []
-        is_plain = loops.axes[-1].strides[at] in (0, 1)
-        strides = self._source.strides(loops.name, loops.axes, site, fix_inner=is_plain)
-        index = self._source.index_type
+        strides, index = self._strides(site, loops), self._source.index_type
         return [
             f"Strides<{len(loops.axes)}>{braced(strides)}.offset({loops.name}, {index}({point}))"
         ]

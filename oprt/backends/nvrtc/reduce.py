@@ -216,7 +216,8 @@ class _Writer:
         width = walk.width if self.packs_along.strides[at] else 1
         is_plain = walk.reduced[-1].strides[at] in (0, 1)
         strides = source.strides("reduced", walk.reduced, value, fix_inner=is_plain)
-        kind = source.holder(value, len(walk.reduced), width, walk.depth)
+        depth = walk.depth if any(loop.strides[at] for loop in walk.reduced) else 1
+        kind = source.holder(value, len(walk.reduced), width, depth)
         return kind, braced(self._base(value), strides)
 
     def _base(self, value: Value, walker: str = "walk") -> str:

@@ -10,23 +10,22 @@ template <class T, int Rank, int Width, int Depth, bool Straddles, int Multiple>
   int64 base;
   Strides<Rank> strides;
   int64 step;  // From lane to lane.
-  T values[Depth][Width];
+  T values[Depth][Straddles ? Width : 1];
 
   template <class Space> INLINE void read(int depth, const Space& space, typename Space::Index at) {
-    const T first = (T(base) + T(strides.offset(space, at))) & -Multiple;
-#pragma unroll
-    for (int lane = 0; lane < Width; ++lane) values[depth][lane] = first + lane * T(step);
+    const auto position = [&](int lane) { return T(base) + T(strides.offset(space, at + lane)); };
+    values[depth][0] = position(0);
     if constexpr (Straddles) {
-      if (space.left_in_row(at) >= Width) return;
+      const bool is_in_one_row = space.left_in_row(at) >= Width;
 #pragma unroll
-      for (int lane = 1; lane < Width; ++lane)
-        values[depth][lane] = T(base) + T(strides.offset(space, at + lane));
+      for (int lane = 1; lane < Width; ++lane) values[depth][lane] = values[depth][0] + lane * T(step);
+#pragma unroll
+      for (int lane = 1; lane < Width && !is_in_one_row; ++lane) values[depth][lane] = position(lane);
     }
   }
-  // The compiler forgets how lanes are related at the branch around a read, so say it again.
   INLINE T lane(int depth, int lane) const {
-    if (Straddles || Multiple < Width || step != 1) return values[depth][lane % Width];
-    return (values[depth][0] & -Multiple) | lane % Width;
+    if constexpr (Straddles) return values[depth][lane];
+    else return (values[depth][0] & -Multiple) + lane % Width * T(step);
   }
   template <class Space> INLINE void write(const Space&, typename Space::Index) {}
   INLINE Positions<T, Rank, 1, 1, false, 1> singly() const { return {base, strides, step}; }

@@ -107,15 +107,16 @@ template <class T, int Width> INLINE void store_anywhere(T* address, const Compu
 
 // One thread's share of an input: `Depth` packs of `Width` lanes. An input that is broadcast along
 // the pack has a Width of 1, whatever the kernel's, and gives that element for every lane.
+// Likewise its Depth is 1 if it is the same for all of a thread's packs.
 template <class T, int Rank, int Width, int Depth> struct Input {
   const T* base;
   Strides<Rank> strides;
   Pack<T, Width> packs[Depth];
 
   template <class Space> INLINE void read(int depth, const Space& space, typename Space::Index at) {
-    packs[depth] = load<Pack<T, Width>>(base + strides.offset(space, at));
+    if (depth < Depth) packs[depth] = load<Pack<T, Width>>(base + strides.offset(space, at));
   }
-  INLINE Computed<T> lane(int depth, int lane) const { return packs[depth][lane % Width]; }
+  INLINE Computed<T> lane(int depth, int lane) const { return packs[depth % Depth][lane % Width]; }
   template <class Space> INLINE void write(const Space&, typename Space::Index) {}
   INLINE Input<T, Rank, 1, 1> singly() const { return {base, strides}; }
 };
