@@ -102,7 +102,8 @@ def _selected(node: Node, x: Value) -> Value | None:
     if reach > min(MOST_SELECTED, x.shape[axis] // 2):
         return None
     kept = range(reach) if high < reach else range(length - reach, length)
-    results = source.op.emit(*source.inputs, **{**source.attributes, "kept": kept})
+    with current_trace().instead_within(source.origin):
+        results = source.op.emit(*source.inputs, **{**source.attributes, "kept": kept})
     ranges[axis] = _within(range(-kept.start, length), wanted)
     window: Value = node.op.emit(results[source.outputs.index(x)], ranges=tuple(ranges))
     return window

@@ -157,6 +157,7 @@ def test_a_window_near_either_end_is_selected(device, window):
     order = order_of(x)[window]
     assert_same_bits(oprt.jit(lambda x: ops.argsort(x)[window])(x), order)
     steps = plan_on_gpu(lambda x: ops.argsort(x)[window], spec(4096, 100_000)).steps
+    assert steps[0].ops == ("ArgSort",)
     assert sum(step.bytes + step.kernel.workspace_bytes for step in steps) < 1.1 * 4096 * 400_000
 
 

@@ -45,7 +45,7 @@ def rows_of(kernel: LaunchSequence, region: Region, axis: int) -> list[RowView]:
             reason = "its rows must lie along at most two strides"
             raise Unsupported(reason, unless_dense=region.not_contiguous())
         outer, inner, *_ = *loops, Axis(1, (0,)), Axis(1, (0,))
-        steps = strides[axis], *outer.strides, *inner.strides
+        steps = strides[axis], outer.strides[0], inner.strides[0]
         return RowView(kernel.pointer_to(value), *steps, divisor(inner.size))
 
     return list(map(rows, (x, *node.outputs)))

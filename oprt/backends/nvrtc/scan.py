@@ -9,6 +9,7 @@ from oprt.backends.nvrtc.rows import RowView, new_rows, rows_of
 from oprt.backends.nvrtc.sequence import LaunchSequence, Pointer, null
 from oprt.backends.nvrtc.source import ceil_div, divisor, power_of_two_from
 from oprt.dtypes import DType
+from oprt.graph.primitives import Reduction
 from oprt.graph.registry import builtins
 from oprt.layout import FULL_ALIGNMENT
 from oprt.specs import DeviceInfo
@@ -48,7 +49,9 @@ class Scan:
 
     @classmethod
     def of(cls, kernel: LaunchSequence, by: str, dtype: DType) -> "Scan":
-        total, start = null(dtype), builtins[JOINS[by]].start(dtype)
+        reduction = builtins[JOINS[by]]
+        assert isinstance(reduction, Reduction)
+        total, start = null(dtype), reduction.start(dtype)
         if dtype.is_floating and by == "add":
             start = -0.0  # Adding 0.0 would change a -0.0.
         if dtype.is_floating and by == "multiply":

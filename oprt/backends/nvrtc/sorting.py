@@ -40,9 +40,10 @@ def sort_kernel(region: Region, device: DeviceInfo) -> LaunchSequence:
     (node,) = region.graph.nodes
     (source,) = node.inputs
     axis, kept, descending = map(node.argument, ("axis", "kept", "descending"))
-    kernel, length = LaunchSequence(region, device, "sort.cuh"), source.shape[axis]
-    x, values, positions = operands = rows_of(kernel, region, axis)
+    length = source.shape[axis]
     is_radix = length > TILE and len(kept) > TILE // 2
+    kernel = LaunchSequence(region, device, "radix_sort.cuh" if is_radix else "sort.cuh")
+    x, values, positions = operands = rows_of(kernel, region, axis)
     is_across = x.are_columns and length > LONGEST_COLUMN and axis == source.ndim - 1
     if is_across or (is_radix and any(each.step != 1 for each in operands)):
         raise Unsupported("its long rows are strided", unless_dense=region.not_contiguous())

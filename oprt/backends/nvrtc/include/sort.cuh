@@ -5,7 +5,8 @@
 // not depend on the data. Chunks are contiguous, so that ties between them go by position too.
 #pragma once
 #include "bitonic.cuh"
-#include "radix_sort.cuh"
+#include "rows.cuh"
+#include "sort_keys.cuh"
 
 namespace oprt {
 
