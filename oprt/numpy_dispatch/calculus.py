@@ -123,7 +123,8 @@ def _convolve(a: Array, v: Array, mode: str = "full") -> Array:
     if taps > MOST_UNROLLED_TAPS:
         at = ops.arange(first, first + length)[:, None] + ops.arange(taps)
         is_inside = (at >= 0) & (at < size_at_launch(len(a)))
-        return np.where(is_inside, ops.gather(a, at) * weights, False).sum(1).astype(dtype)
+        samples = np.where(is_inside, ops.gather(a, at), False)
+        return (samples * np.where(is_inside, weights, False)).sum(1).astype(dtype)
     terms = []
     for start, weight in enumerate(weights, first):
         products, before = a[max(start, 0) : start + length] * weight, max(-start, 0)

@@ -12,6 +12,7 @@ from oprt import ops
 from oprt.api.jit import jit
 from oprt.dtypes import DType, as_dtype
 from oprt.errors import ArgumentValueError, prefix_errors
+from oprt.graph.ir import Value
 from oprt.graph.op import Op
 from oprt.layout import broadcasts_to
 from oprt.numpy_dispatch.refusals import refusal
@@ -87,6 +88,10 @@ def _evaluate(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return CONVERTERS[name](*args) if is_one_op else _convert_and_run(name, *args, **kwargs)
 
 
+def _may_have_a_gradient(x: Any) -> bool:
+    return isinstance(x, Value) and x.dtype.is_floating and not x.weak
+
+
 def _apply_ufunc(
     name: str,
     inputs: Sequence[Any],
@@ -101,6 +106,8 @@ def _apply_ufunc(
         for x in inputs:
             require_castable(x, dtype, casting)
         inputs = [ops.cast(x, dtype=dtype) if hasattr(x, "astype") else x for x in inputs]
+    if where is not True and outs:  # What is left out must put no NaN in a gradient.
+        inputs = [ops.where(where, x, 1) if _may_have_a_gradient(x) else x for x in inputs]
     result = _evaluate(name, inputs, others)
     if not outs:
         return result  # Where `where` is false, NumPy leaves the result undefined.

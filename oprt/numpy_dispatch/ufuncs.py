@@ -48,8 +48,8 @@ convert_all(
     rint=lambda x: ops.round(as_floating(x)),
     divmod=lambda x, y: divmod(x, y),
     modf=lambda x: (np.copysign(np.where(np.isinf(x), 0, x - np.trunc(x)), x), np.trunc(x * 1.0)),
-    fmin=lambda x, y: np.where(np.isnan(x), y, np.where(np.isnan(y), x, np.minimum(x, y))),
-    fmax=lambda x, y: np.where(np.isnan(x), y, np.where(np.isnan(y), x, np.maximum(x, y))),
+    fmin=lambda x, y: np.minimum(_unless_nan(x, y), _unless_nan(y, x)),
+    fmax=lambda x, y: np.maximum(_unless_nan(x, y), _unless_nan(y, x)),
     heaviside=lambda x, y: np.where(x == 0, y, np.maximum(np.sign(as_floating(x)), 0)),
     deg2rad=lambda x: x * (math.pi / 180),
     radians=lambda x: np.deg2rad(x),
@@ -67,6 +67,10 @@ convert_all(
 )
 
 
+def _unless_nan(x: Array, otherwise: Array) -> Array:
+    return np.where(np.isnan(x), otherwise, x)
+
+
 def _gap(x: Array, y: Array) -> Array:
     """|x - y|, which is 0 for equal infinities."""
     return np.where(x == y, 0, abs(x - y))
@@ -80,11 +84,8 @@ def _times(x: Array, logarithm: Array, y: Array) -> Array:
 @converts("scipy.special.logit")
 def _logit(p: Array) -> Array:
     is_central = abs(p - 0.5) < 0.25  # There the logarithm of the odds would cancel.
-    return np.where(is_central, 2 * np.arctanh(np.where(is_central, 2 * p - 1, 0)), _log_odds(p))
-
-
-def _log_odds(p: Array) -> Array:
-    return np.log(p / (1 - p))
+    central = 2 * np.arctanh(np.where(is_central, 2 * p - 1, 0))
+    return np.where(is_central, central, np.log(p / (1 - p)))
 
 
 @converts("scipy.special.rel_entr")
