@@ -50,7 +50,7 @@ class Indexer:
 
     def holder(self, value: Value, width: int, depth: int, row: str = "0") -> tuple[str, str]:
         """Its type and its initializer. `row` is the thread's point of the outer space."""
-        nest, source = self._nest, self._source
+        nest = self._nest
         if not (self._straddles or nest.varies_along(value, self._inner)):
             width = 1
         straddles = str(self._straddles).lower()
