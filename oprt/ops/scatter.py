@@ -11,9 +11,9 @@ from typing import Any
 from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph.indexing import indexed_shape
-from oprt.graph.ir import Node, Value
-from oprt.graph.op import Composite, Inferred, Primitive
-from oprt.graph.primitives import filled
+from oprt.graph.ir import Node, Scalar, Value
+from oprt.graph.op import Composite, Inferred, Primitive, marked
+from oprt.graph.primitives import filled, read_as
 from oprt.graph.registry import builtins
 from oprt.graph.tracer import unwrap, wrap_all
 from oprt.layout import broadcasts_to, checked_axes
@@ -43,6 +43,9 @@ def _scattering(name: str, lowered: Callable[..., Any], gradients: Callable[...,
             )
         if not (x.size and math.prod(shape)):
             return x
+        if isinstance(values, Scalar) and (values.dtype, x.dtype) == (DType.int64, DType.int32):
+            values = read_as(values, x.dtype)  # A cast would wrap a number that does not fit.
+            return op(x, values, *indices, axes=axes)
         if values.dtype is not x.dtype or values.weak:
             return op(x, values.astype(x.dtype), *indices, axes=axes)
         if x.dtype is DType.bool_ and name != "Put":  # Kernels keep no totals of one byte.
@@ -110,7 +113,8 @@ def _extreme_gradients(
 
 def _reducing(name: str, reduction: Any, combine: Any, gradients: Any = None) -> Primitive:
     lowered = functools.partial(lowered_reduction, reduction=reduction, combine=combine)
-    return _scattering(name, lowered, gradients or functools.partial(_extreme_gradients, name))
+    op = _scattering(name, lowered, gradients or functools.partial(_extreme_gradients, name))
+    return marked("is_worth_saving")(op)
 
 
 # x after `x[indices] = values`, where the last of an element's updates wins.
@@ -124,16 +128,17 @@ minimum_at = _reducing("MinimumAt", reduce_min, pointwise.minimum)
 
 def _along_axis(op: Primitive, x: Value, indices: Value, values: Value, axis: int) -> Any:
     if indices.dtype not in (DType.int32, DType.int64):
-        raise ArgumentTypeError(f"indices must be integers, got {indices.dtype}. Cast them.")
+        raise ArgumentTypeError(f"indices must be integers, got {indices.dtype}.")
     (axis,) = checked_axes(axis, x.ndim)
     if indices.ndim == x.ndim:
         pairs = zip(resized(x.shape, axis), resized(indices.shape, axis), strict=True)
-        if any(size not in (1, full) for full, size in pairs):
+        if values.ndim > x.ndim or any(size not in (1, full) for full, size in pairs):
             raise ArgumentValueError(
-                f"indices {indices.shape} have the rank of x {x.shape}, so they must broadcast to "
-                f"it on every axis but {axis}. To index whole slices, flatten them."
+                f"indices {indices.shape} have the rank of x {x.shape}, so they name single "
+                f"elements, and they and the values must broadcast to x on every axis but {axis}. "
+                "To index whole slices, flatten the indices."
             )
-        return op(x, values, indices, axes=resized(tuple(range(x.ndim)), axis, None))
+        return op(x, values, indices, axes=[None if at == axis else at for at in range(x.ndim)])
     index, axes = slices_at(x, indices, axis)
     return op(x, values, index, axes=axes)
 

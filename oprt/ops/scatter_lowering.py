@@ -78,9 +78,8 @@ def is_at_end(keyed: Keyed, *, last: bool) -> Any:
     beside = (at + 1 if last else at - 1).reshape(1, count)
     differs = take(keys, beside, axes=(0, None)) != keys
     is_end = differs | (at == size_at_launch(count - 1 if last else 0))
-    return keyed.as_keys(
-        store(filled(keys.shape, DType.bool_, False), is_end, order, axes=(0, None))
-    )
+    unsorted = store(filled(keys.shape, DType.bool_, False), is_end, order, axes=(0, None))
+    return keyed.as_keys(unsorted)
 
 
 def lowered_put(keyed: Keyed, x: Value, values: Value) -> Any:

@@ -8,7 +8,7 @@ from oprt import ops
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.ops.scatter import add_at, maximum_at, minimum_at, multiply_at, put
 from oprt.ops.views import iota
-from tests.support import assert_rounded_once, random, wide
+from tests.support import assert_rounded_once, plan_on_gpu, random, spec, wide
 
 UFUNCS = {add_at: np.add, multiply_at: np.multiply, maximum_at: np.maximum, minimum_at: np.minimum}
 
@@ -253,9 +253,48 @@ def test_vmap_of_the_gradient_for_the_last_write(device):
     [
         (np.zeros(2), 1.0, ArgumentTypeError, "indices must be integers, got float64"),
         (np.zeros(2, int), np.ones((3, 4)), ArgumentValueError, r"\(3, 4\) to \(2, 4\)"),
-        (np.zeros((2, 3), int), 1.0, ArgumentValueError, "on every axis but 0.* flatten them"),
+        (np.zeros((2, 3), int), 1, ArgumentValueError, "on every axis but 0.* flatten the indices"),
+        (np.zeros((2, 4), int), np.ones((2, 4, 4)), ArgumentValueError, "flatten the indices"),
+        (1, 2**40, ArgumentValueError, "does not fit in int32"),
     ],
 )
 def test_bad_operands(indices, values, error, message):
     with pytest.raises(error, match=message):
-        ops.scatter_add(np.zeros((5, 4)), indices, values)
+        ops.scatter_add(np.zeros((5, 4), "int32"), indices, values)
+
+
+def kernels_of(function, *specs):
+    return [[node.op.name for node in step.nodes] for step in plan_on_gpu(function, *specs).steps]
+
+
+def test_few_keys_need_no_sort_and_no_pass_over_the_indices():
+    def sums(labels, x):
+        return ops.scatter_add(ops.zeros_like(x[:64]), labels, x)
+
+    assert kernels_of(sums, spec(2**22, dtype="int64"), spec(2**22, 16)) == [["ReduceByKey"]]
+
+
+def test_the_gradient_for_one_index_in_each_row_is_pointwise():
+    gradient = oprt.grad(lambda x, labels: ops.take_along_axis(ops.exp(x), labels, 1).sum())
+    (kernel,) = kernels_of(gradient, spec(4096, 50257), spec(4096, 1, dtype="int64"))
+    assert "Exp" in kernel
+
+
+def test_a_write_at_consecutive_positions_is_one_kernel(device):
+    def append(cache, position, rows):
+        cache[...] = ops.scatter(cache, position + ops.arange(len(rows)), rows)
+
+    plan = oprt.explain(oprt.jit(append, mutates="cache"), random(64, 8), np.array(3), random(4, 8))
+    assert (len(plan.steps), plan.scratch_bytes) == (1, 0)
+
+
+@pytest.mark.parametrize("count", [16, 1000])
+@pytest.mark.parametrize("op", [ops.scatter, ops.scatter_add])
+def test_a_few_updates_make_no_pass_over_a_large_target(op, count):
+    def updated(x, indices, values):
+        return op(x * 2, indices, values)
+
+    plan = plan_on_gpu(updated, spec(2**20, 64), spec(count, dtype="int64"), spec(count, 64))
+    nodes = [node for step in plan.steps for node in step.nodes]
+    assert [node.op.name for node in nodes if node.outputs[0].size > 2**20] == ["Mul", "Write"]
+    assert plan.arena_bytes < 2**20

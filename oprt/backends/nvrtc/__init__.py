@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from oprt.backends.contract import Backend, Kernel, Region
 from oprt.backends.loop_nest import LoopNest
-from oprt.backends.nvrtc import concat, scan, scatter, sorting
+from oprt.backends.nvrtc import concat, histogram, runs, scan, sorting
 from oprt.backends.nvrtc.matmul import matmul_kernel
 from oprt.backends.nvrtc.pointwise import pointwise_kernel
 from oprt.backends.nvrtc.reduce import reduction_kernel
@@ -21,7 +21,7 @@ class NvrtcBackend(Backend):
     def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
         if obstacle := obstacle_in_card(device.name, device.capability):
             raise Unsupported(f"{obstacle}, so move the arrays to the CPU or to a newer card")
-        kernels = concat.KERNELS | scan.KERNELS | scatter.KERNELS | sorting.KERNELS
+        kernels = concat.KERNELS | scan.KERNELS | histogram.KERNELS | runs.KERNELS | sorting.KERNELS
         if kernel := kernels.get(region.graph.nodes[0].builtin or ""):
             return kernel(region, device)
         if region.graph.nodes[0].builtin == "MatMul":

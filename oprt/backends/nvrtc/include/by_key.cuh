@@ -6,7 +6,8 @@
 namespace oprt {
 
 // A thread's running results for `Width` neighbouring columns.
-template <class Op, class T, int Width> struct alignas(sizeof(T) * Width > 16 ? 16 : sizeof(T) * Width) Totals {
+template <class Op, class T, int Width>
+struct alignas(sizeof(T) * Width > 16 ? 16 : sizeof(T) * Width) Totals {
   static constexpr int width = Width;
   T lanes[Width];
 
@@ -51,7 +52,8 @@ template <class T, int Width, int Piece> struct Matrices {
       found.pieces[at] = load<Pack<T, Piece>>(address(batch, row, column + at * Piece));
     return found;
   }
-  template <class Totals> INLINE void write(int64 batch, int64 row, int64 column, const Totals& totals) const {
+  template <class Totals>
+  INLINE void write(int64 batch, int64 row, int64 column, const Totals& totals) const {
 #pragma unroll
     for (int at = 0; at < Width / Piece; ++at) {
       Computed<T> values[Piece];

@@ -9,7 +9,7 @@ constexpr int BLOCK_WARPS = 4;
 // A task is one batch, one tile of the columns and one split of the rows. A team of 2^team_bits
 // threads does it, of which the first `warps` warps keep tables.
 struct Histogram {
-  int64 batch, count, size, width, key_batch_stride, key_stride;
+  int64 batch, rows, size, width, key_batch_stride, key_stride;
   Divisor<int64> tiles, splits;
   int64 split_rows, team_bits, warps;
   int64 lane_bits;  // A row takes 2^lane_bits lanes, so a warp does several rows at each step.
@@ -18,13 +18,14 @@ struct Histogram {
   int64 key_bits;   // How many tell the sharers' keys apart.
 };
 
-// Gives the lowest of each set of peers the total of them all, by pointer jumping: five rounds at most.
+// Gives the lowest of each set of peers their total, by pointer jumping: five rounds at most.
 template <class Totals> INLINE void join_peers(Totals& totals, uint32 peers) {
   int next = __ffs(peers & (~1u << threadIdx.x % 32)) - 1;
   while (__any_sync(~0u, next >= 0)) {
     Totals other;
 #pragma unroll
-    for (int lane = 0; lane < Totals::width; ++lane) other.lanes[lane] = __shfl_sync(~0u, totals[lane], next & 31);
+    for (int lane = 0; lane < Totals::width; ++lane)
+      other.lanes[lane] = __shfl_sync(~0u, totals[lane], next & 31);
     const int after = __shfl_sync(~0u, next, next & 31);
     if (next >= 0) totals.join(other), next = after;
   }
@@ -32,7 +33,8 @@ template <class Totals> INLINE void join_peers(Totals& totals, uint32 peers) {
 
 // Adds `Depth` steps' rows to a warp's table. A negative key stands for no row.
 template <int Depth, class Totals, class Row>
-INLINE void add_to_table(Totals* table, const int (&keys)[Depth], const Row (&rows)[Depth], const Histogram& plan) {
+INLINE void add_to_table(Totals* table, const int (&keys)[Depth], const Row (&rows)[Depth],
+                         const Histogram& plan) {
   const int lane = threadIdx.x % 32, slots = plan.slots, slot = lane & (slots - 1);
   const auto add = [&](int key, const auto& row) INLINE_LAMBDA {
     Totals entry = load<Totals>(table + key * slots + slot);
@@ -88,7 +90,7 @@ INLINE void histogram(Values values, const Key* keys, Result result, int64 start
   const int64 column = (tile * lanes + (thread & (lanes - 1))) * Totals::width;
   if (batch < plan.batch && warp < warps) {
     const int step = 32 >> lane_bits, own_row = thread % 32 >> lane_bits;
-    const int64 end = min(plan.count, (split + 1) * plan.split_rows);
+    const int64 end = min(plan.rows, (split + 1) * plan.split_rows);
     const int64 key_step = step * plan.key_stride, row_step = step * values.row_stride;
     int64 first = split * plan.split_rows + warp * Depth * step;
     keys += batch * plan.key_batch_stride + (first + own_row) * plan.key_stride;
@@ -132,7 +134,8 @@ INLINE void histogram(Values values, const Key* keys, Result result, int64 start
 
 // Joins the splits' results, of `count` elements each. A block does 2^width_bits of those.
 template <class Totals, class Total, class T>
-INLINE void join_splits(const Total* partials, T* result, int64 start_bits, int64 count, int splits, int width_bits) {
+INLINE void join_splits(const Total* partials, T* result, int64 start_bits, int64 count,
+                        int splits, int width_bits) {
   __shared__ Totals parts[1024];
   const int width = 1 << width_bits, across = threadIdx.x & (width - 1);
   const int64 at = int64(blockIdx.x) * width + across;

@@ -40,7 +40,7 @@ template <class Totals, class Values, class Key, class Tree> struct Runs {
   INLINE Key last_key(int level, int node) const { return keys[((node + 1) << LEVEL_BITS * level) - 1]; }
 
   template <int Depth, class Read> static INLINE void join_rows(Totals& totals, int count, Read read) {
-    decltype(read(0)) rows[Depth] = {};
+    decltype(read(0)) rows[Depth] = {};  // Left unset, they would hold registers across callers' loops.
 #pragma unroll
     for (int depth = 0; depth < Depth; ++depth)
       if (depth < count) rows[depth] = read(depth);
@@ -55,8 +55,8 @@ template <class Totals, class Values, class Key, class Tree> struct Runs {
       int32 rows[IN_FLIGHT];
 #pragma unroll
       for (int at = 0; at < IN_FLIGHT; ++at) rows[at] = at < count ? positions[first + at] : 0;
-      join_rows<IN_FLIGHT>(totals, count, [&](int at) INLINE_LAMBDA { return values.read(batch, rows[at], column); });
-      return;
+      const auto row = [&](int at) INLINE_LAMBDA { return values.read(batch, rows[at], column); };
+      return join_rows<IN_FLIGHT>(totals, count, row);
     }
     constexpr int depth = sizeof(Totals) > 16 ? IN_FLIGHT / 2 : IN_FLIGHT;  // In as many registers.
 #pragma unroll 1
@@ -72,7 +72,8 @@ template <class Totals, class Values, class Key, class Tree> struct Runs {
     const Key key = last_key(level, node);
     if (key >= size || keys[node << LEVEL_BITS * level] != key) return;
 #pragma unroll 1
-    for (int child = 0; child < FAN_IN; child += IN_FLIGHT) join_nodes(totals, level - 1, node * FAN_IN + child, IN_FLIGHT);
+    for (int child = 0; child < FAN_IN; child += IN_FLIGHT)
+      join_nodes(totals, level - 1, node * FAN_IN + child, IN_FLIGHT);
     tree.write(batch, tree_row(level, node), column, totals);
   }
 
@@ -100,7 +101,8 @@ template <class Totals, class Values, class Key, class Tree> struct Runs {
 
   // The items are the rows or, where it `searches`, the keys. In a result that `is_compact`, a
   // run's total goes to the position of its first row, and not to its key.
-  template <class Result> INLINE void reduce(const Items& items, Result result, bool searches, bool is_compact) {
+  template <class Result>
+  INLINE void reduce(const Items& items, Result result, bool searches, bool is_compact) {
     const int item = begin(items);
     if (item < 0) return;
     const int first = searches ? lower_bound(item) : item;
@@ -136,7 +138,8 @@ template <int Depth, class T> INLINE void fill(T* array, int64 end, int64 block,
 // Each level's launch also fills a share of the result, with its last blocks, while the first wait
 // for their loads.
 template <int FillDepth, class Totals, class Runs, class T>
-INLINE void build_level(Runs runs, Items items, int level, int64 start_bits, T* share, int64 share_size, int first_filler) {
+INLINE void build_level(Runs runs, Items items, int level, int64 start_bits, T* share,
+                        int64 share_size, int first_filler) {
   const Totals start = Totals::from_bits(start_bits);
   if (blockIdx.x < first_filler) runs.build(items, level, start);
   else fill<FillDepth>(share, share_size, blockIdx.x - first_filler, start[0]);
