@@ -37,8 +37,11 @@ def call(
     given = inspect.signature(function).bind(*args, **kwargs).arguments
     before, names = {}, {}
     for name in filter(given.__contains__, mutates):
-        paths, *before[name] = optree.tree_flatten_with_path(given[name], namespace=trees.NAMESPACE)
-        for path, leaf in zip(paths, before[name][0], strict=True):
+        paths, leaves, structure = optree.tree_flatten_with_path(
+            given[name], namespace=trees.NAMESPACE
+        )
+        before[name] = leaves, structure
+        for path, leaf in zip(paths, leaves, strict=True):
             if isinstance(leaf, Tracer) and not isinstance(leaf, Scalar):
                 leaf.read_only, leaf.is_mutated = None, True
                 names[id(leaf)] = name + "".join(f"[{key!r}]" for key in path)

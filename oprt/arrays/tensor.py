@@ -122,8 +122,9 @@ class Tensor(Operators):
         return self._view(tuple(map(len, ranges)), strides, offset)
 
     def __getitem__(self, index: Any) -> Any:
-        is_traced = this_thread.trace is not None and not layout.is_basic(index)
-        return (wrap(as_value(self)) if is_traced else super()).__getitem__(index)
+        if this_thread.trace is None or layout.is_basic(index):
+            return super().__getitem__(index)
+        return wrap(as_value(self))[index]
 
     def __setitem__(self, index: Any, value: Any) -> None:
         ranges, shape = layout.parse_index(self.shape, index)

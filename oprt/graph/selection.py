@@ -143,7 +143,7 @@ def numpy_order(value: Value, producers: Mapping[Value, Node]) -> tuple[int, ...
     """
     row_major = tuple(range(value.ndim))
     orders: set[tuple[int, ...]] = set()
-    pending, seen = [(value, row_major)], set()
+    pending, seen = [(value, row_major)], {(value, row_major)}
     while pending and row_major not in orders:
         value, axes = pending.pop()  # With the axis that each of its own has become.
         node, sources = producers.get(value), []

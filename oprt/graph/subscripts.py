@@ -206,7 +206,7 @@ def _difference(first: Value, second: Value) -> int | None:
     factors[second] -= 1
     while factors := collections.Counter({x: factor for x, factor in factors.items() if factor}):
         # The latest first, so that what the two have in common cancels and is not looked into.
-        value = max(factors, key=lambda x: np.inf if isinstance(x, Scalar) else x.key)
+        value = max(factors, key=_recency)
         factor, node = factors.pop(value), producers.get(value)
         if (number := _literal(value)) is not None:
             constant += factor * number
@@ -224,6 +224,10 @@ def _difference(first: Value, second: Value) -> int | None:
 
 
 _SLOPES = {"Add": (1, 1), "Sub": (1, -1), "Neg": (-1,), "Identity": (1,)}
+
+
+def _recency(value: Value) -> Any:
+    return np.inf if isinstance(value, Scalar) else value.key  # An array's is a serial number.
 
 
 def _literal(value: Value) -> Any:

@@ -21,8 +21,8 @@ from oprt.layout import Strides, checked_permutation, dense_strides
 from oprt.settings import this_thread
 
 _AN_ARGUMENT = (
-    "the array is an argument, and the caller's changes only if jit(fn, mutates=...) names its "
-    "parameter. Name it there, or write to x.copy() and return that."
+    "the array is an argument. The caller's changes only if jit(fn, mutates=...) names its "
+    "parameter, and never from inside grad, vmap or an op. Or write to x.copy(), and return that."
 )
 
 
@@ -133,8 +133,8 @@ class ViewTracer(Tracer):
         self._trace = recording = this_thread.trace
         self._writes, self.shape, self.is_mutated = recording.writes, value.shape, parent.is_mutated
 
-    dtype = property(lambda self: self.value.dtype)  # type: ignore[assignment]
-    weak = property(lambda self: self.value.weak)  # type: ignore[assignment]
+    dtype = property(lambda self: self.value.dtype)
+    weak = property(lambda self: self.value.weak)
 
     @property
     def value(self) -> Value:  # type: ignore[override]
@@ -217,7 +217,7 @@ class MaskedTracer(Tracer):
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise MaskedError
 
-    value = shape = property(_refuse)  # type: ignore[assignment]
+    value = shape = property(_refuse)
     __array__ = __bool__ = _refuse
 
     def __repr__(self) -> str:

@@ -50,7 +50,7 @@ class Writable(Value):
         if not (obstacle or refusal):
             self._replace(result.value)
             return self
-        if self.is_mutated and self._trace is this_thread.trace:
+        if self.is_mutated:
             self._require_writable()
             assert refusal
             raise refusal

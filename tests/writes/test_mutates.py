@@ -152,6 +152,17 @@ def test_a_bad_target_is_refused_and_no_other_is_written(device):
     assert not good.any()
 
 
+def test_a_write_that_a_transform_would_lose_is_refused():
+    def loss(w, total):
+        total += 1
+        return (w * total).sum()
+
+    with pytest.raises(ValueError, match="comes from outside this grad"):
+        oprt.jit(oprt.grad(loss), mutates="total")(np.ones(2), np.ones(2))
+    with pytest.raises(ValueError, match="never from inside grad"):
+        oprt.jit(oprt.grad(shift), mutates="x")(np.ones(2), np.ones(2))
+
+
 def test_only_what_is_written_must_be_writable():
     p = {"w": np.zeros(2), "frozen": np.broadcast_to(1.0, 2)}
     oprt.jit(lambda p: shift(p["w"], p["frozen"]), mutates="p")(p)
