@@ -12,7 +12,7 @@ from oprt.errors import ArgumentTypeError, ArgumentValueError, Unsupported
 from oprt.graph.ir import Value
 from oprt.graph.op import Composite
 from oprt.graph.primitives import Pointwise, Typing
-from oprt.graph.tracing import require
+from oprt.graph.tracing import as_value, require
 from oprt.layout import Shape, broadcasts_to, checked_axes, checked_shape
 from oprt.ops.define import builtin, internal
 from oprt.ops.pointwise import floating_dtype, identity, log, log1p, round, where
@@ -70,7 +70,7 @@ def _generator(bits: int, stream: Stream = Stream.SAMPLES) -> Pointwise:
 
     on_host = functools.partial(_bits_on_host, bits, stream)
     cuda = f"{{dtype}}(random_bits<{bits}, {stream}>({{}}, {{}}, {{}}))"
-    traits = {"cuda": cuda, "instructions": 50, "onnx": _refuse_export}
+    traits: dict[str, Any] = {"cuda": cuda, "instructions": 50, "onnx": _refuse_export}
     return Pointwise("Philox", typing, on_host, "Random bits.", **traits)
 
 
@@ -204,7 +204,7 @@ def _dropout_at(x: Value, key0: Value, key1: Value, position: Value, *, rate: fl
 def dropout(x: Value, key: Value, *, rate: float) -> Any:
     """0 with probability `rate`, rounded to a multiple of 2**-16, and otherwise x / (1 - rate)."""
     require((rate >= 0) & (rate <= 1), "rate must be in [0, 1], got {}.", rate)
-    _shape_for(x.shape, rate=rate.shape)
+    _shape_for(x.shape, rate=as_value(rate).shape)
     return _dropout_at(x.astype(floating_dtype(x)), *_words_and_positions(key, x.shape), rate=rate)
 
 
