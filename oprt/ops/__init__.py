@@ -9,7 +9,7 @@ from oprt.ops import define
 from oprt.ops.contraction import einsum
 from oprt.ops.creation import full
 from oprt.ops.layers import fused_linear, fused_linear_activation, fused_matmul_bias
-from oprt.ops.rearranging import pad
+from oprt.ops.padding import pad
 from oprt.pickling import publish as _publish
 
 _modules = [f"{__name__}.{each.name}" for each in _pkgutil.iter_modules(__path__)]

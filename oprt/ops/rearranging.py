@@ -8,17 +8,15 @@ from typing import Any
 import numpy as np
 
 from oprt.errors import ArgumentTypeError, ArgumentValueError
-from oprt.graph.ir import Scalar, Value
+from oprt.graph.ir import Value
 from oprt.graph.op import Composite
 from oprt.graph.primitives import filled
-from oprt.layout import Shape, as_integers, broadcasts_to, checked_axes, checked_shape, padded
-from oprt.ops.define import builtin, internal
-from oprt.ops.indexing import concat, concat_pad, gather, take
-from oprt.ops.pointwise import minimum, mod, where
+from oprt.layout import Shape, as_integers, checked_axes, checked_shape, padded
+from oprt.ops.define import builtin
+from oprt.ops.indexing import concat, gather, take
+from oprt.ops.pointwise import where
 from oprt.ops.scans import along_one_axis
-from oprt.ops.views import expand, iota, positions, unsqueeze
-
-PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+from oprt.ops.views import expand, positions, size_at_launch, unsqueeze
 
 
 def along(x: Value, axis: int, index: int | slice) -> Any:
@@ -99,8 +97,7 @@ def _triangle(x: Value, k: int, *, upper: bool) -> Any:
     if not x.ndim:
         raise ArgumentValueError("needs a vector, a matrix or a batch of them, got shape ().")
     x = expand(x, x.shape * 2) if x.ndim == 1 else x
-    # No literal, or each diagonal would compile a kernel.
-    diagonal = Scalar.of(min(max(k, -x.shape[-2]), x.shape[-1]), key="diagonal")
+    diagonal = size_at_launch(min(max(k, -x.shape[-2]), x.shape[-1]))
     offsets = positions(x, -1) - positions(x, -2)
     return where(offsets >= diagonal if upper else offsets <= diagonal, x, filled((), x.dtype, 0))
 
@@ -133,75 +130,3 @@ def take_along_axis(x: Value, indices: Value, *, axis: Any = -1) -> Any:
     if not indices.dtype.startswith("int"):
         raise ArgumentTypeError(f"indices must be integers, got {indices.dtype}.")
     return take(x, indices, axes=tuple(None if at == axis else at for at in range(x.ndim)))
-
-
-def pad(
-    x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = None, **options: Any
-) -> Any:
-    """`numpy.pad`, in the modes constant, edge, reflect, symmetric and wrap."""
-    return _pad(x, constant_values, pad_width=pad_width, mode=mode, **options)
-
-
-@internal(Composite, "Pad")
-def _pad(x: Value, constant_values: Value | None = None, *, pad_width: Any, mode: Any) -> Any:
-    if mode not in PAD_MODES:
-        raise ArgumentValueError(f"mode must be one of {', '.join(PAD_MODES)}, got {mode!r}.")
-    widths = _pad_widths(pad_width, x.ndim)
-    if constant_values is not None:
-        if mode != "constant" or not broadcasts_to(constant_values.shape, (x.ndim, 2)):
-            raise ArgumentValueError(
-                "constant_values is one number, one pair or a pair for each axis, in mode "
-                f"constant. Got shape {constant_values.shape} in mode {mode}."
-            )
-        constant_values = constant_values.astype(x.dtype)
-    elif mode == "constant":
-        shape = tuple(n + sum(pair) for n, pair in zip(x.shape, widths, strict=True))
-        window = tuple(range(at, at + n) for n, (at, _) in zip(x.shape, widths, strict=True))
-        return concat_pad(x, shape=checked_shape(shape), windows=(window,))
-    for axis, (before, after) in enumerate(widths):
-        if constant_values is not None:
-            pair = expand(constant_values, (x.ndim, 2))[axis] if constant_values.ndim else None
-            x = _between(x, axis, before, after, [constant_values] * 2 if pair is None else pair)
-        elif before or after:
-            x = _extended(x, axis, before, after, mode)
-    return x
-
-
-def _pad_widths(pad_width: Any, rank: int) -> list[list[int]]:
-    try:
-        widths = np.broadcast_to(pad_width, (rank, 2))
-        if widths.size and (widths.dtype.kind not in "iu" or widths.min() < 0):
-            raise ValueError
-    except ValueError:
-        raise ArgumentValueError(
-            f"pad_width is one count, one pair or a pair for each of the {rank} axes, with none "
-            f"negative, got {pad_width!r}."
-        ) from None
-    return list(widths.tolist())
-
-
-def _between(x: Value, axis: int, before: int, after: int, ends: Any) -> Any:
-    """x between two ends, which are broadcast to these widths."""
-    front, back = (
-        [expand(end, resized(x.shape, axis, width))] if width else []
-        for end, width in zip(ends, (before, after), strict=True)
-    )
-    return concat([*front, x, *back], axis) if front or back else x
-
-
-def _extended(x: Value, axis: int, before: int, after: int, mode: str) -> Any:
-    if not (size := x.shape[axis]):
-        raise ArgumentValueError(f"axis {axis} of {x.shape} has no elements for mode {mode}.")
-    if mode == "edge" or size == 1:
-        edges = along(x, axis, slice(1)), along(x, axis, slice(-1, None))
-        return _between(x, axis, before, after, edges)
-    skipped = int(mode == "reflect")  # A reflection does not repeat the element at the edge.
-    if max(before, after) <= size - skipped:
-        neighbour = x if mode == "wrap" else flip(x, axis)
-        cuts = slice(size - skipped - before, size - skipped), slice(skipped, skipped + after)
-        return _between(x, axis, before, after, [along(neighbour, axis, cut) for cut in cuts])
-    period = size if mode == "wrap" else 2 * (size - skipped)
-    phase = mod(iota(before + size + after) - before, period)
-    return gather(
-        x, phase if mode == "wrap" else minimum(phase, period - 1 + skipped - phase), axis
-    )

@@ -13,7 +13,7 @@ from oprt.ops import on_host
 from oprt.ops.define import builtin
 from oprt.ops.pointwise import isnan, where
 from oprt.ops.reductions import reduce_max, reduce_min, reduced, reduced_axes
-from oprt.ops.views import iota
+from oprt.ops.views import iota, size_at_launch
 
 
 def _keyed(x: Value, position: Value, *, dtype: Any) -> Typing:
@@ -43,7 +43,9 @@ def _position_of_best(x: Value, axis: int | None, keepdims: bool, *, largest: bo
     position = iota(count).reshape([n if at in axes else 1 for at, n in enumerate(x.shape)])
     if position.dtype is DType.int64 or x.dtype.itemsize == 8:  # No key has room for both.
         is_best = (x == (reduce_max if largest else reduce_min)(x, axes, True)) | isnan(x)
-        return reduce_min(where(is_best, position, count), axes, keepdims).astype(DType.int64)
+        return reduce_min(where(is_best, position, size_at_launch(count)), axes, keepdims).astype(
+            DType.int64
+        )
     if not x.dtype.is_floating:
         x = x.astype(DType.int32)
     if not largest:

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from oprt.dtypes import DType
-from oprt.graph.ir import Scalar, Value
+from oprt.graph.ir import Value
 from oprt.graph.op import Composite, Inferred
 from oprt.graph.primitives import Reduction
 from oprt.ops.define import builtin, internal
+from oprt.ops.padding import pad
 from oprt.ops.pointwise import (
     exp,
     floating_dtype,
@@ -19,13 +20,22 @@ from oprt.ops.pointwise import (
     mul,
     sqrt,
     stop_gradient,
-    sub,
 )
-from oprt.ops.rearranging import along, flip, pad
-from oprt.ops.reductions import complete, reduce_max, reduce_min, reduce_sum, reduced, reduced_axes
+from oprt.ops.rearranging import along, flip
+from oprt.ops.reductions import (
+    complete,
+    reduce_max,
+    reduce_mean,
+    reduce_min,
+    reduce_sum,
+    reduced,
+    reduced_axes,
+)
 from oprt.ops.scans import scan
+from oprt.ops.views import size_at_launch
 
 LONGEST_HELD_ROW = 2**15  # A kernel keeps such a row in registers, for a second pass over it.
+SAMPLED_ONE_IN = 16
 
 
 @builtin(Composite, "Any", by_position=True)
@@ -72,24 +82,29 @@ def prod(x: Value, *, axis: Any = None, dtype: Any = None, keepdims: bool = Fals
 
 
 def _squared_deviations(x: Value, axes: tuple[int, ...]) -> Any:
-    """Their sum. The sum of squares less the squared sum would cancel, if it were taken of x."""
-    length = math.prod(x.shape[at] for at in axes)
-    count = Scalar.of(length, key="count")
-    is_held = length <= LONGEST_HELD_ROW and length == math.prod(x.shape[min(axes, default=0) :])
-    if is_held or x.dtype.itemsize == 8 or not x.size:
-        x = x.astype(x.dtype.computed_in if x.dtype.is_floating else DType.float64)
-        return reduce_sum((x - reduce_sum(x, axes, True) / count) ** 2, axes, True)
-    # In one pass. Around one of the elements, the terms exceed their difference at most `length`
-    # times, which float64 has the digits for.
-    first = x[tuple(slice(1 if at in axes else None) for at in range(x.ndim))]
-    offsets = x.astype(DType.float64) - stop_gradient(first).astype(DType.float64)
-    return reduce_sum(offsets**2, axes, True) - reduce_sum(offsets, axes, True) ** 2 / count
+    """Their sum, in little more than one pass: from the sums of offsets and of their squares.
+
+    Offsets from the mean of one part in n have at most n times the deviations' sum of squares. So
+    the subtraction loses at most log2(n) bits, and on ordinary data none.
+    """
+    length = _count(x, axes)
+    sample = x = x.astype(x.dtype.computed_in if x.dtype.is_floating else DType.float64)
+    if axes and not length == math.prod(x.shape[axes[0] :]) <= LONGEST_HELD_ROW:
+        # The outermost axis that is long enough, so that the part lies together in memory.
+        axis = max(axes, key=lambda at: min(x.shape[at], 4 * SAMPLED_ONE_IN))
+        sample = along(x, axis, slice(-(-x.shape[axis] // SAMPLED_ONE_IN)))
+    offsets = x - stop_gradient(reduce_mean(sample, axes, True))
+    mean = reduce_mean(offsets, axes, True)
+    return maximum(reduce_sum(offsets**2, axes, True) - mean**2 * size_at_launch(length), 0)
+
+
+def _count(x: Value, axes: tuple[int, ...]) -> int:
+    return math.prod(x.shape[at] for at in axes)
 
 
 def _spread(x: Value, axis: Any, dtype: Any, ddof: float, keepdims: bool, *, root: bool) -> Any:
     x, axes = x if dtype is None else x.astype(dtype), reduced_axes(x, axis)
-    count = Scalar.of(math.prod(x.shape[at] for at in axes), key="count")
-    variance = _squared_deviations(x, axes) / maximum(sub(count, ddof), 0)
+    variance = _squared_deviations(x, axes) / maximum(size_at_launch(_count(x, axes)) - ddof, 0)
     result = (sqrt(variance) if root else variance).astype(floating_dtype(x))
     return result.reshape(reduced(x, axes, keepdims, x.dtype).shape)
 

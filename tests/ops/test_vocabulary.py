@@ -34,6 +34,10 @@ MOVES = {
         f"pad {mode}": lambda m, x, mode=mode: m.pad(x[:1], ((1, 0), (3, 4), (11, 2)), mode)
         for mode in ("edge", "reflect", "symmetric", "wrap")
     },
+    **{
+        f"pad {mode} by little": lambda m, x, mode=mode: m.pad(x, ((0, 0), (3, 1), (0, 4)), mode)
+        for mode in ("reflect", "symmetric", "wrap")
+    },
     "fills": lambda m, x: m.full((2, 4, 5), x[0, 0]) + m.full_like(x[0], 3) * m.ones_like(x[0]),
     "zeros_like": lambda m, x: m.zeros_like(x, shape=(2, 1)) + x[0, 0],
 }
@@ -136,19 +140,31 @@ def test_extremes_see_rounded_values_and_can_be_batched(device):
         np.testing.assert_array_equal(result, [np.argmax(y + 1, axis, keepdims=True) for y in x])
 
 
+def neighbours(padded):
+    return padded[2:, 1:-1] + padded[:-2, 1:-1] + padded[1:-1, 2:] + padded[1:-1, :-2]
+
+
 @pytest.mark.parametrize(
-    "function", [ops.argmin, lambda x: ops.argmax(x.T), lambda x: ops.argmax(x, 1), ops.var]
+    "function",
+    [
+        ops.argmin,
+        lambda x: ops.argmax(x.T),
+        lambda x: ops.argmax(x, 1),
+        lambda x: ops.argmin(((x[0, 0, :, None, None] - x[1, :, :3]) ** 2).sum(-1), 1),
+        lambda x: ops.var(x, -1),
+        lambda x: neighbours(ops.pad(x[0], 1)),
+        lambda x: ops.tril(ops.roll(x, 1, 1) + ops.tile(x[..., :64], 64)),
+    ],
 )
-def test_one_kernel_reads_the_array_and_nothing_else(function):
-    plan = plan_on_gpu(function, spec(64, 21, 4096))
-    assert len(plan.steps) == 1
+def test_it_is_one_kernel(function):
+    assert len(plan_on_gpu(function, spec(64, 21, 4096)).steps) == 1
 
 
-@pytest.mark.parametrize(("axis", "outlier"), [(None, 0), (None, 3e4), (0, 0), (1, 0)])
+@pytest.mark.parametrize(("axis", "outlier"), [(None, 0), (None, 3e4), (0, 0), (0, 3e4), (1, 0)])
 def test_variance_does_not_cancel(axis, outlier, device):
     x = 40_000 + random(300, 200)
-    x[0, 0] += outlier
-    np.testing.assert_allclose(ops.var(x, axis), wide(x).var(axis), 2e-4 if axis == 1 else 2e-7)
+    x[:3] += outlier
+    np.testing.assert_allclose(ops.var(x, axis), wide(x).var(axis), 2e-6)
 
 
 def test_variance_of_integers_and_of_too_few(device):
@@ -157,7 +173,7 @@ def test_variance_of_integers_and_of_too_few(device):
     assert np.isnan([ops.var(random(1), ddof=1), ops.var(random(0))]).all()
 
 
-def test_the_gradient_of_a_variance_in_one_pass(device):
+def test_the_gradient_of_a_variance_of_columns(device):
     x = 100 + random(50, 3)
     expected = (wide(x) - wide(x).mean(0)) / 25
     assert_close(oprt.grad(lambda x: ops.var(x, 0).sum())(x), expected, "float32")

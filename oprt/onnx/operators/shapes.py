@@ -15,7 +15,7 @@ from oprt.onnx.constants import constant, filled
 from oprt.onnx.operators.table import convert_all, converts
 from oprt.onnx.tensors import Array, dtype_of
 from oprt.ops.matmul import as_matrix
-from oprt.ops.rearranging import PAD_MODES
+from oprt.ops.padding import PAD_MODES
 from oprt.ops.views import positions
 
 convert_all(
