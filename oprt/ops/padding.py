@@ -77,9 +77,9 @@ def _extended(x: Value, *, widths: Any, mode: str) -> Any:
     """One load for each element. Concats would have a case for each edge and corner."""
     axes = tuple(None if any(pair) else axis for axis, pair in enumerate(widths))
     indices = [
-        _sources(x.shape[axis], *pair, mode).reshape(resized((1,) * x.ndim, axis, -1))
-        for axis, pair in enumerate(widths)
-        if any(pair)
+        _sources(x.shape[axis], before, after, mode).reshape(resized((1,) * x.ndim, axis, -1))
+        for axis, (before, after) in enumerate(widths)
+        if before or after
     ]
     return take(x, *indices, axes=axes) if indices else x
 
