@@ -115,7 +115,9 @@ def program_for(
         inputs, keywords = operands, _ = schema.attributes_by_name(args, kwargs)
         for name, value in keywords.items():
             if name in schema.attributes and schema.attributes[name].kind is not float:
-                static[name] = value
+                # A tensor of sizes hashes by identity, which would hide a change to its contents.
+                is_array = op.builtin and hasattr(type(value), "__dlpack__")
+                static[name] = value.tolist() if is_array else value
             else:
                 operands += (value,)
         key = (op, backend, len(kwargs), len(inputs), *keywords, *map(frozen, static.values()))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from oprt.errors import ArgumentValueError
+from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph.ir import Value
 from oprt.graph.op import Composite
 from oprt.layout import broadcasts_to, checked_shape
@@ -51,6 +51,8 @@ def _pad(x: Value, constant_values: Value | None = None, *, pad_width: Any, mode
 
 
 def _pad_widths(pad_width: Any, rank: int) -> list[list[int]]:
+    if isinstance(pad_width, Value):
+        raise ArgumentTypeError("pad_width sets the result's shape, so it cannot be traced.")
     try:
         widths = np.broadcast_to(pad_width, (rank, 2))
         if widths.size and (widths.dtype.kind not in "iu" or widths.min() < 0):

@@ -234,12 +234,22 @@ def test_einsum_keeps_its_intermediates_small():
     assert plan.arena_bytes < 4 * 4096 * 4096
 
 
+def test_counts_in_a_tensor_are_read_at_each_call(torch):
+    x, counts, shift = np.arange(3), torch.tensor([1, 0, 2]), torch.tensor(1)
+    for _ in range(2):
+        assert ops.repeat(x, counts).tolist() == np.repeat(x, counts.tolist()).tolist()
+        assert ops.roll(x, shift).tolist() == np.roll(x, shift.item()).tolist()
+        counts += 1
+        shift += 1
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda x: ops.arange(0, 5, 0), "in steps of 0"),
         (oprt.jit(lambda x: ops.arange(x[0, 0])), "must be plain numbers"),
         (lambda x: ops.full((2,), x), r"cannot broadcast fill_value \(2, 3\)"),
+        (oprt.jit(lambda x: ops.pad(x, x[0, 0])), "cannot be traced"),
         (lambda x: ops.pad(x, -1), "none negative"),
         (lambda x: ops.pad(x, (1, 2, 3)), "a pair for each of the 2 axes"),
         (lambda x: ops.pad(x, 1, "mean"), "mode must be one of"),
