@@ -100,8 +100,8 @@ def _row_major(coordinates: Sequence[Value], shape: Shape) -> Any:
     return ops.where(is_inside, row, math.prod(shape))
 
 
-def _as_table(x: Value, indices: Sequence[Value], axes: Axes, spare: float) -> tuple[Any, Any]:
-    """x's leading axes as one, with a spare row for what is out of range, and the rows to reach."""
+def _as_table(x: Value, indices: Sequence[Value], axes: Axes) -> tuple[Any, Any]:
+    """x with its leading axes as one, and the rows to reach. Out of range is one past the last."""
     shape = indexed_shape(x, indices, axes)
     varying = padded(broadcast_shapes((), *(index.shape for index in indices)), len(shape))
     whole = 0  # How many of the last axes are reached whole.
@@ -114,46 +114,53 @@ def _as_table(x: Value, indices: Sequence[Value], axes: Axes, spare: float) -> t
     ]
     outer = shape[: len(shape) - whole]
     rows = ops.expand(_row_major(coordinates, leading), outer + (1,) * whole).reshape(outer)
-    table = x.reshape(math.prod(leading), *row_shape)
-    return ops.concat([table, filled((1, *row_shape), x.dtype, spare)]), rows
+    return x.reshape(math.prod(leading), *row_shape), rows
+
+
+def _for_whole_rows(each: Value, table: Value) -> Any:
+    """What there is one of for each row, broadcast along the rows."""
+    column = each.reshape(each.shape + (1,) * (table.ndim - 1))
+    return ops.expand(column, each.shape + table.shape[1:])
+
+
+def _rows_of(table: Value, rows: Value) -> Any:
+    return _standard("Gather", rows.shape + table.shape[1:], table, rows)
 
 
 def _take(x: Value, *indices: Value, axes: Axes) -> Any:
-    return _gather(*_as_table(x, indices, axes, math.nan if x.dtype.is_floating else 0))
-
-
-def _gather(x: Value, indices: Value, *, axis: int = 0) -> Any:
     """Other runtimes refuse an index that is out of range."""
-    shape = resized(x.shape, axis % x.ndim, *indices.shape)
-    return _standard("Gather", shape, x, indices, axis=axis)
+    table, rows = _as_table(x, indices, axes)
+    is_inside = rows < len(table)
+    missing = filled((), x.dtype, math.nan if x.dtype.is_floating else 0)
+    found = _rows_of(table, ops.where(is_inside, rows, 0)) if len(table) else missing
+    return ops.where(_for_whole_rows(is_inside, table), found, missing)
 
 
 def _scattered(table: Value, rows: Value, values: Value, reduction: str) -> Any:
     """Not by ScatterND, whose rows onnxruntime writes at the same time, even if they repeat."""
-    shape = rows.shape + table.shape[1:]
-    rows, values = (
-        ops.expand(each, shape).reshape(rows.size, *table.shape[1:])
-        for each in (rows.reshape(rows.shape + (1,) * (table.ndim - 1)), values)
-    )
+    rows, shape = _for_whole_rows(rows, table), (rows.size, *table.shape[1:])
+    rows, values = rows.reshape(shape), ops.expand(values, rows.shape).reshape(shape)
     return _standard("ScatterElements", table.shape, table, rows, values, reduction=reduction)
 
 
-def _is_last_of(rows: Value, count: int) -> Any:
+def _is_last_of(rows: Value, spare: int) -> Any:
     turns = iota(rows.size).reshape(rows.shape)
-    return _gather(_scattered(filled((count,), turns.dtype, 0), rows, turns, "max"), rows) == turns
+    latest = _scattered(filled((spare + 1,), turns.dtype, 0), rows, turns, "max")
+    return _rows_of(latest, rows) == turns
 
 
 def _is_last(x: Value, *indices: Value, axes: Axes) -> Any:
-    table, rows = _as_table(x, indices, axes, 0)
-    is_last = _is_last_of(rows, len(table)).reshape(rows.shape + (1,) * (table.ndim - 1))
-    return ops.expand(is_last, rows.shape + table.shape[1:])
+    table, rows = _as_table(x, indices, axes)
+    return _for_whole_rows(_is_last_of(rows, len(table)), table)
 
 
 def _scatter(how: str, x: Value, values: Value, *indices: Value, axes: Axes) -> Any:
     """`how` is one of ONNX's reductions, or "last", as ONNX gives repeats no order."""
-    table, rows = _as_table(_for_arithmetic(x), indices, axes, 0)
+    table, rows = _as_table(_for_arithmetic(x), indices, axes)
+    spare = len(table)  # A further row, for the updates that are dropped.
+    table = ops.concat([table, filled((1, *table.shape[1:]), table.dtype, 0)])
     if how == "last":
-        how, rows = "none", ops.where(_is_last_of(rows, len(table)), rows, len(table) - 1)
+        how, rows = "none", ops.where(_is_last_of(rows, spare), rows, spare)
     written = _scattered(table, rows, values.astype(table.dtype), how)
     if how in ("max", "min") and x.dtype.is_floating:
         ours, theirs = (ops.isnan(each).astype(DType.int32) for each in (table, values))
@@ -234,7 +241,6 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "RightShift": functools.partial(_shift, left=False),
     "Iota": _iota,
     "Index": _take,
-    "Gather": _gather,
     "Store": functools.partial(_scatter, "none"),
     "Put": functools.partial(_scatter, "last"),
     "AddAt": functools.partial(_scatter, "add"),
