@@ -52,7 +52,9 @@ def _coordinates(x: Value, indices: Value, batch: int = 0) -> tuple[list[Value],
     """The last axis of `indices` holds them, for the axes of x after its `batch` ones."""
     *outer, count = indices.shape
     if not 0 < count <= x.ndim - batch or tuple(outer[:batch]) != x.shape[:batch]:
-        raise ArgumentValueError(f"indices {indices.shape} hold no coordinates in {x.shape}.")
+        raise ArgumentValueError(
+            f"indices {indices.shape} must hold at least one coordinate each, and fit {x.shape}."
+        )
     inner = range(len(outer), len(outer) + x.ndim - batch - count)
     columns = [indices[..., at].reshape(outer + [1] * len(inner)) for at in range(count)]
     return columns, (*range(batch), *[None] * count, *inner)
