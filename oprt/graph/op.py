@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TypeVar
 from oprt.caching import enrol
 from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, OprtError
-from oprt.graph import masks, registry, seam, tracing
+from oprt.graph import registry, seam, tracing
 from oprt.graph.ir import Binding, Check, Graph, Node, Origin, Scalar, Value, frozen
 from oprt.graph.schema import Schema
-from oprt.graph.tracer import MaskedError, as_arguments, unwrap, wrap, wrap_all
+from oprt.graph.tracer import MaskedError, as_arguments, masks, unwrap, wrap, wrap_all
 from oprt.graph.tracing import Values, as_value, current_trace
 from oprt.layout import Shape, broadcasts_to, checked_shape
 from oprt.pickling import portable, reduced

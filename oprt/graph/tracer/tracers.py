@@ -9,14 +9,14 @@ from typing import Any, NoReturn
 import numpy as np
 
 from oprt.errors import ArgumentTypeError, ArgumentValueError, IndexingError, OprtError
-from oprt.graph import seam, subscripts
+from oprt.graph import seam
 from oprt.graph.ir import Scalar, Value, users_line
-from oprt.graph.ndarray_methods import NdarrayMethods
 from oprt.graph.operators import Operators
 from oprt.graph.registry import builtins
-from oprt.graph.selection import Reshaped, Selection, Step, fitted
-from oprt.graph.subscripts import Mask
-from oprt.graph.writable import Writable, misfit
+from oprt.graph.tracer.ndarray_methods import NdarrayMethods
+from oprt.graph.tracer.selection import Reshaped, Selection, Step, fitted
+from oprt.graph.tracer.subscripts import Mask, Subscript, parse
+from oprt.graph.tracer.writable import Writable, misfit
 from oprt.layout import Strides, checked_permutation, dense_strides
 from oprt.settings import this_thread
 
@@ -82,10 +82,10 @@ class Tracer(Writable, NdarrayMethods):
             raise
         return value
 
-    def _subscript(self, index: Any) -> subscripts.Subscript:
+    def _subscript(self, index: Any) -> Subscript:
         self._require_a_trace()
         items = index if isinstance(index, tuple) else (index,)
-        return subscripts.parse(self.shape, list(map(_index_item, items)))
+        return parse(self.shape, list(map(_index_item, items)))
 
     def _require_a_trace(self) -> None:
         if this_thread.trace is None:

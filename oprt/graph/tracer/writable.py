@@ -9,7 +9,7 @@ from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
 from oprt.graph.ir import Value, users_line
 from oprt.graph.registry import builtins
-from oprt.graph.selection import Step, numpy_order
+from oprt.graph.tracer.selection import Step, numpy_order
 from oprt.layout import Strides, dense_strides
 from oprt.settings import this_thread
 

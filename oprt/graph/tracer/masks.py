@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from oprt.graph.ir import Value
-from oprt.graph.tracer import MaskedError, MaskedTracer, Tracer, beside_mask, wrap
+from oprt.graph.tracer.tracers import MaskedError, MaskedTracer, Tracer, beside_mask, wrap
 from oprt.graph.tracing import current_trace
 
 

@@ -16,7 +16,7 @@ from oprt.dtypes import DType
 from oprt.errors import ArgumentValueError, IndexingError
 from oprt.graph.ir import Scalar, Value
 from oprt.graph.registry import builtins
-from oprt.graph.selection import Part, Selection
+from oprt.graph.tracer.selection import Part, Selection
 from oprt.layout import Shape, broadcast_shapes, padded, taken_by
 from oprt.settings import this_thread
 
