@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from oprt.dtypes import DType
 from oprt.layout import Shape, Strides, broadcast_strides, extent
 
 
@@ -46,6 +47,11 @@ class Affine(NamedTuple):
         """From its least value over the space to its greatest."""
         low, end = extent(shape, self.steps)
         return range(self.start + low, self.start + end)
+
+    def dtype_over(self, shape: Shape) -> DType:
+        """The narrower of those that hold all its values."""
+        reach = self.reach(shape)
+        return DType.int32 if max(-reach.start, reach.stop) < 2**31 else DType.int64
 
     def stays_below(self, size: int, shape: Shape) -> bool:
         """Whether it always is a position on an axis of this size."""

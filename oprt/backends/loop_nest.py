@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from oprt.affine import Affine, offset_of
@@ -15,7 +15,10 @@ from oprt.graph.indexing import LOAD, WRITE, Access, Iota, is_elementwise
 from oprt.graph.ir import Graph, Node, Value
 from oprt.graph.precision import in_primitives
 from oprt.graph.primitives import Reduction
+from oprt.graph.registry import builtins
 from oprt.layout import Axis, Shape, Strides, collapse, memory_order
+
+MAX_LEAF_DEPTH = 2  # Of loads, each at an index that the one before gave.
 
 
 class Store(NamedTuple):
@@ -55,6 +58,7 @@ class LoopNest:
     sweep uses their totals.
 
     A sweep's formula starts from the region's inputs, and from the results of iotas and loads.
+    Only a load that is deep in a chain of them, as in a binary search, is a step of the formula.
     """
 
     region: Region
@@ -78,7 +82,7 @@ class LoopNest:
             shape = last.attributes["shape"]
         axes = max((node.attributes["axis"] for node in reductions), default=())
 
-        graph = in_primitives(region.graph, region.recomputed, region.exact)
+        graph, chained = _with_chains(in_primitives(region.graph, region.recomputed, region.exact))
         ready_after: dict[Value, int] = defaultdict(int)  # How many sweeps a value waits for.
         sweeps: dict[int, Sweep] = defaultdict(Sweep)
         for node in graph.nodes:
@@ -90,7 +94,7 @@ class LoopNest:
         final_stores: list[Store] = []
         crossing_stores: list[Store] = []
         iotas = {node.outputs[0]: node for node in graph.nodes if isinstance(node.op, Iota)}
-        accesses = {node.outputs[0]: node for node in graph.nodes if node.op is LOAD}
+        accesses = {n.outputs[0]: n for n in graph.nodes if n.op is LOAD and n not in chained}
         for store in map(Store, region.graph.outputs, graph.outputs):
             if last.op is WRITE and store.output is last.outputs[0]:
                 write = accesses[store.output] = next(n for n in graph.nodes if n.op is WRITE)
@@ -110,13 +114,13 @@ class LoopNest:
 
     @functools.cached_property
     def leaves(self) -> list[Value]:
-        """The results of the iotas and the loads."""
+        """The results of the iotas and the loads that formulas start from."""
         return [*self.iotas, *(value for value, node in self.accesses.items() if node.op is LOAD)]
 
     @functools.cached_property
     def indexed_arrays(self) -> set[Value]:
         """The inputs that do not lie over the index space."""
-        return {node.inputs[0] for node in self.accesses.values()}
+        return {node.inputs[0] for node in self.graph.nodes if isinstance(node.op, Access)}
 
     @functools.cached_property
     def place(self) -> dict[Site, int]:
@@ -151,7 +155,8 @@ class LoopNest:
             return iota.broadcast(site.shape, rank)
         if node := self.accesses.get(site):
             axes, shape = node.attributes["axes"], node.attributes["shape"]
-            return offset_of(axes, self._array_strides(site), len(shape)).broadcast(shape, rank)
+            strides = self.region.layouts[self.array_of(site)].strides
+            return offset_of(axes, strides, len(shape)).broadcast(shape, rank)
         if site in self.indexed_arrays:
             return Affine.constant(0, rank)
         return Affine(0, self.region.layouts[site].strides).broadcast(site.shape, rank)
@@ -160,9 +165,10 @@ class LoopNest:
         """Along each axis of the index space."""
         return self.function(site).steps
 
-    def _array_strides(self, accessed: Value) -> Strides:
+    def array_of(self, accessed: Value) -> Value:
+        """The operand that an access reaches into."""
         node = self.accesses[accessed]
-        return self.region.layouts[node.inputs[0] if node.op is LOAD else accessed].strides
+        return node.inputs[0] if node.op is LOAD else accessed
 
     def guards(self, accessed: Value) -> list[Guard]:
         """For the axes along which an access is affine, and can leave its array."""
@@ -173,12 +179,6 @@ class LoopNest:
             for axis, size in zip(axes, node.inputs[0].shape, strict=True)
             if axis and not axis.stays_below(size, shape)
         ]
-
-    def indexed(self, accessed: Value) -> list[tuple[int, int]]:
-        """The size and the stride of each axis along which an access has an index."""
-        node = self.accesses[accessed]
-        axes = node.attributes["axes"], node.inputs[0].shape, self._array_strides(accessed)
-        return [(size, stride) for axis, size, stride in zip(*axes, strict=True) if axis is None]
 
     def varies_along(self, value: Value, loop: Axis) -> bool:
         sites = [value, *(self.guards(value) if value in self.accesses else ())]
@@ -192,12 +192,13 @@ class LoopNest:
         return any(self.varies_along(source, loop) for source in sources)
 
     def nodes_for(self, values: list[Value], known: Iterable[Value] = ()) -> list[Node]:
-        """The pointwise nodes that lead to `values` from the inputs, totals and `known` ones."""
+        """The nodes that lead to `values` from the inputs, leaves, totals and `known` ones."""
         totals = (node.outputs[0] for node in self.reductions)
         return self.graph.needed_for(values, [*known, *totals, *self.leaves])
 
     def inputs_for(self, values: list[Value]) -> list[Value]:
         used = {*values, *(value for node in self.nodes_for(values) for value in node.inputs)}
+        used -= self.indexed_arrays
         return [value for value in (*self.graph.inputs, *self.leaves) if value in used]
 
     @functools.cached_property
@@ -217,3 +218,34 @@ class LoopNest:
         candidates = (*self.operands, *self.accesses) if self.axes else self.region.graph.outputs
         largest = max(map(self.strides, candidates), key=lambda strides: sum(map(bool, strides)))
         return memory_order(self.shape, largest)
+
+
+def _with_chains(graph: Graph) -> tuple[Graph, set[Node]]:
+    """The graph, and its loads that are too deep to be leaves. These get an index for every axis.
+
+    Each leaf works out its own indices, which along a chain would take exponential time.
+    """
+    depths: dict[Value, int] = defaultdict(int)
+    nodes, chained = list[Node](), set[Node]()
+    for node in graph.nodes:
+        depth = max((depths[x] for x in node.arrays), default=0) + (node.op is LOAD)
+        depths[node.outputs[0]] = depth
+        if node.op is LOAD and depth > MAX_LEAF_DEPTH:
+            *iotas, node = _fully_indexed(node)
+            nodes += iotas
+            chained.add(node)
+        nodes.append(node)
+    return replace(graph, nodes=tuple(nodes)) if chained else graph, chained
+
+
+def _fully_indexed(load: Node) -> list[Node]:
+    """An iota for each of its affine axes, and then the load."""
+    (array, *indices), space, iotas = load.inputs, load.attributes["shape"], []
+    for at, axis in enumerate(load.attributes["axes"]):
+        if axis:
+            index = Value(axis.varying_shape(space), axis.dtype_over(space))
+            attributes = {"function": axis, "shape": index.shape, "dtype": index.dtype}
+            iotas.append(Node(builtins["Iota"], (), (), attributes, (index,)))
+            indices.insert(at, index)
+    attributes = {**load.attributes, "axes": (None,) * array.ndim}
+    return [*iotas, replace(load, inputs=(array, *indices), attributes=attributes)]

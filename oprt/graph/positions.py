@@ -76,8 +76,7 @@ class Space:
     def value_of(self, position: Position, dtype: DType | None = None) -> Value:
         if isinstance(position, Value):
             return position.astype(dtype or position.dtype)
-        reach, shape = position.reach(self.shape), position.varying_shape(self.shape)
-        dtype = dtype or (DType.int32 if max(-reach.start, reach.stop) < 2**31 else DType.int64)
+        shape, dtype = position.varying_shape(self.shape), dtype or position.dtype_over(self.shape)
         iota: Value = builtins["Iota"].emit(function=position, shape=shape, dtype=dtype)
         return iota
 

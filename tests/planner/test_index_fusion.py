@@ -124,6 +124,48 @@ def test_the_copies_of_an_inlined_value_agree(formula, dtype, device):
     assert are_equal.all()
 
 
+def hops(table, start):
+    """Each index depends on all the loads before it."""
+    rows = np.arange(len(table))[:, None]
+    for _ in range(20):
+        start = (start + np.take_along_axis(table, start, 1) + rows) % table.shape[1]
+    return start
+
+
+def pointer_chase(table, start):
+    for _ in range(300):
+        start = table[2, start]
+    return start
+
+
+@pytest.mark.parametrize(
+    "function", [hops, pointer_chase, lambda *xs: hops(*xs).max(1), lambda *xs: hops(*xs).max(0)]
+)
+def test_a_long_chain_of_loads_is_worked_out_once(function, device):
+    table, start = np.random.default_rng(0).integers(0, 37, (2, 5, 37), np.int32)
+    for step in plan_on_gpu(function, *[spec(5, 37, dtype="int32")] * 2).steps:
+        assert step.kernel.source.count("fetch(") <= 2 * len(step.nodes)
+        assert step.kernel.source.count("const auto locate") <= 4
+    np.testing.assert_array_equal(oprt.jit(function)(table, start), function(table, start))
+
+
+def test_a_binary_search_loads_once_for_each_halving(device):
+    steps = plan_on_gpu(np.searchsorted, spec(2**16), spec(1000)).steps
+    assert sum(step.kernel.source.count("fetch(") for step in steps) <= 17
+    edges, x = np.sort(random(2**16)), random(1000, seed=1)
+    found = oprt.jit(lambda edges, x: np.searchsorted(edges, x))(edges, x)
+    np.testing.assert_array_equal(found, np.searchsorted(edges, x))
+
+
+def test_no_kernel_has_more_arguments_than_a_launch_takes():
+    def lookups(x, at):
+        return sum(x[:, at + shift, :, at - shift] for shift in range(60))
+
+    for step in plan_on_gpu(lookups, spec(3, 9, 5, 9, 4), spec(7, 1, 2, dtype="int32")).steps:
+        parameters = step.kernel.source.partition("_map(")[2].partition(")")[0]
+        assert 0 < parameters.count(",") < 512
+
+
 def test_an_iterated_stencil_is_not_inlined_into_itself():
     plan = plan_on_gpu(lambda u: stencil(stencil(stencil(u))), spec(512, 512))
     assert len({step.kernel.source for step in plan.steps}) == 1

@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oprt.backends.contract import Kernel, Region
-from oprt.backends.nvrtc.source import HEADERS, Launch, ceil_div, divisor, should_launch_dependent
+from oprt.backends.nvrtc.source import (
+    ARGUMENT_BYTES,
+    HEADERS,
+    Launch,
+    ceil_div,
+    divisor,
+    should_launch_dependent,
+)
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph.ir import Scalar, Value
@@ -19,7 +26,6 @@ from oprt.layout import Axis, alignment_of, collapse, extent, memory_order, slic
 from oprt.specs import DeviceInfo
 
 THREADS = 128
-ARGUMENT_BYTES = 4096  # CUDA's limit for a launch.
 SLAB_BYTES = 8 << 20  # What one row of the grid writes. It must stay in the L2 cache meanwhile.
 LARGE_PART_BYTES = 1 << 20  # From here on, tiles save more time than a launch takes.
 MAX_EXTENT = 2**30  # Offsets have 32 bits, with room for the threads that start past the end.

@@ -1,10 +1,11 @@
 """Pointwise primitives as C++ statements."""
 
 import math
-from collections.abc import Container, Hashable, Iterable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 
 from oprt.dtypes import DType
 from oprt.graph.bounds import Bounds
+from oprt.graph.indexing import LOAD
 from oprt.graph.ir import Node, Scalar, Value
 from oprt.graph.primitives import Pointwise, read_as
 
@@ -21,11 +22,24 @@ def literal(number: float, dtype: DType) -> str:
     return f"({text})" if text.startswith("-") else text
 
 
-class Expressions:
-    """Writes statements, and collects the scalars that they take from the host."""
+def missing(load: Node) -> str:
+    """What it gives out of range."""
+    return literal(math.nan if load.attributes["or_nan"] else 0, load.outputs[0].dtype.computed_in)
 
-    def __init__(self, nodes: Iterable[Node], passed_literals: Container[Value]) -> None:
-        self._passed_literals = passed_literals
+
+class Expressions:
+    """Writes statements, and collects the scalars that they take from the host.
+
+    `fetch` spells a load, given the variables in scope.
+    """
+
+    def __init__(
+        self,
+        nodes: Iterable[Node],
+        passed_literals: Container[Value],
+        fetch: Callable[[Node, Mapping[Value, str]], str],
+    ) -> None:
+        self._passed_literals, self._fetch = passed_literals, fetch
         self._producers = {node.outputs[0]: node for node in nodes}
         self._scalars: dict[Hashable, tuple[str, Scalar]] = {}
 
@@ -38,19 +52,26 @@ class Expressions:
         bounds: dict[Value, Bounds] = {}
         lines: list[str] = []
         for node in nodes:
-            assert isinstance(node.op, Pointwise)
-            (result,), dtypes = node.outputs, node.op.operand_dtypes(node)
-            operands = [
-                self.read(v, dtype, names) for v, dtype in zip(node.inputs, dtypes, strict=True)
-            ]
-            limits = [bounds.setdefault(value, _own_bounds(value)) for value in node.inputs]
-            if result.dtype.is_floating and node.op.bounds:
-                bounds[result] = node.op.bounds(*limits)
-            expression = self._contracted(node, operands, names)
-            expression = expression or _spelling(node.op, node, limits).format(*operands)
+            (result,) = node.outputs
+            if node.op is LOAD:
+                expression = self._fetch(node, names)
+            else:
+                expression = self._arithmetic(node, names, bounds)
             names[result] = f"v{len(names)}"
             lines.append(f"const {result.dtype.computed_in} {names[result]} = {expression};")
         return lines
+
+    def _arithmetic(
+        self, node: Node, names: Mapping[Value, str], bounds: dict[Value, Bounds]
+    ) -> str:
+        assert isinstance(node.op, Pointwise)
+        (result,), dtypes = node.outputs, node.op.operand_dtypes(node)
+        operands = [self.read(*each, names) for each in zip(node.inputs, dtypes, strict=True)]
+        limits = [bounds.setdefault(value, _own_bounds(value)) for value in node.inputs]
+        if result.dtype.is_floating and node.op.bounds:
+            bounds[result] = node.op.bounds(*limits)
+        contracted = self._contracted(node, operands, names)
+        return contracted or _spelling(node.op, node, limits).format(*operands)
 
     def _contracted(
         self, node: Node, operands: list[str], names: Mapping[Value, str]

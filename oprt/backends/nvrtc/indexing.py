@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from oprt.backends.loop_nest import Site
-from oprt.backends.nvrtc.expressions import literal
+from oprt.backends.nvrtc.expressions import missing
 from oprt.backends.nvrtc.source import Source, braced, indented
 from oprt.graph.indexing import LOAD, Access
-from oprt.graph.ir import Node, Value
+from oprt.graph.ir import Value
 from oprt.layout import Axis
 
 
@@ -65,7 +65,7 @@ class Indexer:
         located = braced(self._array(value), locator, row)
         if node.op is LOAD:
             kind = f"Gathered<{value.dtype}, {width}, {depth}, {settings}>"
-            return kind, braced(located, _missing(node))
+            return kind, braced(located, missing(node))
         return f"Scattered<{value.dtype}, {width}, {settings}>", braced(located)
 
     def base(self, value: Value, row: str) -> str:
@@ -82,8 +82,7 @@ class Indexer:
         return width if math.gcd(self._nest.function(iota).start, *steps) % width == 0 else 1
 
     def _array(self, value: Value) -> str:
-        node = self._nest.accesses[value]
-        return self._source.pointer(node.inputs[0] if node.op is LOAD else value)
+        return self._source.pointer(self._nest.array_of(value))
 
     def _step(self, site: Site) -> str:
         at = self._nest.place[site]
@@ -120,7 +119,7 @@ class Indexer:
         """Inside a locator, which reads its indices one at a time."""
         if node := self._nest.accesses.get(value):
             spot = f"{self._locator(value)}(row, at, lane)"
-            return f"fetch({self._array(value)}, {spot}, {_missing(node)})"
+            return f"fetch({self._array(value)}, {spot}, {missing(node)})"
         if value in self._nest.iotas:
             return self._position(value)
         return f"widen({self._source.pointer(value)}[{self._position(value)}])"
@@ -137,20 +136,9 @@ class Indexer:
         spot = [f"return Spot<{index}>{braced(self._position(value))}"]
         for guard in nest.guards(value):
             size = source.number(f"p{nest.place[guard]}_size", guard.size)
-            spot.append(f"    .within({self._position(guard)}, {size})")
-        for number, (x, (size, stride)) in enumerate(
-            zip(indices, nest.indexed(value), strict=True)
-        ):
-            sizes = source.number(f"p{at}_size{number}", size)
-            strides = source.number(f"p{at}_jump{number}", stride)
-            spot.append(
-                f"    .indexed({source.expressions.read(x, x.dtype, names)}, {sizes}, {strides})"
-            )
+            spot.append(f".within({self._position(guard)}, {size})")
+        spot += source.indexings(node, nest.array_of(value), names)
         name = self._locators[value] = f"locate{at}_in_{self._space.name}"
         head = f"const auto {name} = [&](int64 row, {index} at, int lane) INLINE_LAMBDA {{"
-        self._declarations += [head, *indented([*body, "\n".join(spot) + ";"]), "};"]
+        self._declarations += [head, *indented([*body, "\n    ".join(spot) + ";"]), "};"]
         return name
-
-
-def _missing(load: Node) -> str:
-    return literal(math.nan if load.attributes["or_nan"] else 0, load.outputs[0].dtype.computed_in)

@@ -7,16 +7,17 @@ import math
 import operator
 import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from oprt.backends.contract import Kernel
 from oprt.backends.loop_nest import LoopNest, Site, Sweep
-from oprt.backends.nvrtc.expressions import Expressions
+from oprt.backends.nvrtc.expressions import Expressions, missing
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
-from oprt.graph.ir import Scalar, Value
+from oprt.graph.indexing import Access
+from oprt.graph.ir import Node, Scalar, Value
 from oprt.layout import FULL_ALIGNMENT, Axis, extent
 from oprt.specs import DeviceInfo
 
@@ -24,7 +25,7 @@ HEADERS = Path(__file__).parent / "include"
 FOLLOW = "if (is_dependent) follow_previous_kernel();"
 # Programmatic dependent launch saves a microsecond or two, but then starts only a block in 1.2 ns.
 FEW_BLOCKS, BUSY_BLOCK_BYTES = 2048, 8192
-MAX_GRID = (2**31 - 1, 2**16 - 1)
+MAX_GRID, ARGUMENT_BYTES = (2**31 - 1, 2**16 - 1), 4096  # CUDA's limits for a launch.
 _INT32_REACH = 2**31 - 2**26  # Leaves room for the threads that start past the end.
 
 
@@ -98,7 +99,7 @@ class Source:
 
     def __init__(self, nest: LoopNest, header: str) -> None:
         self.nest = nest
-        self.expressions = Expressions(nest.graph.nodes, _passed_literals(nest))
+        self.expressions = Expressions(nest.graph.nodes, _passed_literals(nest), self._fetch)
         self.numbers: dict[str, int] = {}  # Sizes and strides: arguments, so that they may change.
         self.header = header
         self._entries: list[tuple[str, str, list[str]]] = []
@@ -149,6 +150,22 @@ class Source:
         at, nest = self.nest.place[site], self.nest
         is_plain = at < len(nest.operands) and site not in nest.accesses
         return "0" if is_plain else self.number(f"p{at}_start", nest.function(site).start)
+
+    def indexings(self, access: Node, array: Value, names: Mapping[Value, str]) -> list[str]:
+        """The calls that move a `Spot` along each axis of `array` that has an index."""
+        pointer, strides = self.pointer(array), self.nest.region.layouts[array].strides
+        axes = [at for at, axis in enumerate(access.attributes["axes"]) if axis is None]
+        return [
+            f".indexed({self.expressions.read(index, index.dtype, names)}, "
+            f"{self.number(f'{pointer}_size{axis}', array.shape[axis])}, "
+            f"{self.number(f'{pointer}_jump{axis}', strides[axis])})"
+            for axis, index in zip(axes, Access.indices(access), strict=True)
+        ]
+
+    def _fetch(self, load: Node, names: Mapping[Value, str]) -> str:
+        array = load.inputs[0]
+        spot = "".join([f"Spot<{self.index_type}>{{0}}", *self.indexings(load, array, names)])
+        return f"fetch({self.pointer(array)}, {spot}, {missing(load)})"
 
     def formula(
         self, name: str, sweep: Sweep, known: dict[Value, str]
@@ -272,6 +289,8 @@ class GeneratedKernel(Kernel):
         self._capability, self._launches, self._numbers = device.capability, launches, numbers
         self._types = [DType.int64] * operands + [scalar.dtype for scalar in scalars]
         self._types.append(DType.int64)  # The workspace.
+        if 8 * (count := len(self._types) + len(numbers)) > ARGUMENT_BYTES:
+            raise Unsupported(f"it would need {count} arguments, past CUDA's limit")
 
     def load(self, device: str) -> None:
         from oprt.cuda.compiler import load_module
