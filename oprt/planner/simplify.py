@@ -14,11 +14,12 @@ from oprt.layout import Shape
 
 # A reduction of so few terms is unrolled: along the last axis, and across it.
 FEW_NEIGHBOURS, FEW_ROWS = 4, 8
+MAX_ANCESTORS = 32  # That are searched for the kernel that a value comes from.
 
 
 def simplifying(is_claimed: Callable[[Node], bool]) -> Rewrite:
     def rewrite(node: Node, inputs: Values) -> Values:
-        if _is_short_reduction(node) and not (node.origin.backend or is_claimed(node)):
+        if _is_worth_unrolling(node, inputs) and not (node.origin.backend or is_claimed(node)):
             with current_trace().within(node.origin):
                 return (_unrolled(node, inputs[0]),)
         return (repeat if node.body and is_claimed(node) else _simplify)(node, inputs)
@@ -93,13 +94,12 @@ def _before_reshape(node: Node, inputs: Values) -> Values | None:
         if source is value or value.shape != shape or producer is None:
             continue
         only_unit_axes = [n for n in shape if n != 1] == [n for n in source.shape if n != 1]
-        is_a_layer = [x.ndim for x in producer.inputs[-1:]] == [2] and shape[-1:] == source.shape[
-            -1:
-        ]
+        keeps_rows = shape[-1:] == source.shape[-1:]
+        is_a_layer = keeps_rows and [x.ndim for x in producer.inputs[-1:]] == [2]
         fuses = producer.pointwise or isinstance(producer.op, Reduction)
         if not (fuses or (producer.op.takes_epilogue and (only_unit_axes or is_a_layer))):
             continue
-        unchanged = [(), *[shape[-1:]] * (shape[-1:] == source.shape[-1:])]
+        unchanged = [(), *[shape[-1:]] * keeps_rows]
         if all(x.shape == shape or x.shape in unchanged for x in inputs):
             moved = tuple(
                 x if x.shape != shape or isinstance(x, Scalar) else reshaped(x, source.shape)
@@ -134,14 +134,30 @@ def _reduction(node: Node, op: Reduction, x: Value) -> Value:
     return reshaped(total, result.shape)
 
 
-def _is_short_reduction(node: Node) -> bool:
+def _is_worth_unrolling(node: Node, inputs: Values) -> bool:
     """Totals that keep a last axis are likely to be used along it, which their own kernel does."""
     if not isinstance(node.op, Reduction) or not (x := node.inputs[0]).size:
         return False
     terms = x.size // node.outputs[0].size
     if x.ndim - 1 in node.attributes["axis"]:
         return 1 < terms <= FEW_NEIGHBOURS and not node.attributes["keepdims"]
-    return 1 < terms <= FEW_ROWS
+    return 1 < terms <= FEW_ROWS and not _is_made_whole(inputs[0])
+
+
+def _is_made_whole(x: Value) -> bool:
+    """Whether it comes from a matmul or from its rows' totals, so that windows would store it."""
+    producers, ancestors = current_trace().producers, [x]
+    for value in itertools.islice(ancestors, MAX_ANCESTORS):
+        if (node := producers.get(value)) is None:
+            continue
+        if node.pointwise:
+            ancestors += node.arrays
+        elif isinstance(node.op, Reduction) and x.ndim - 1 in node.attributes["axis"]:
+            if node.inputs[0].shape == x.shape:
+                return True
+        elif node.op.takes_epilogue and value.shape == x.shape:
+            return True
+    return False
 
 
 def _unrolled(node: Node, x: Value) -> Value:

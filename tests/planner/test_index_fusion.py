@@ -142,8 +142,8 @@ def pointer_chase(table, start):
     "function", [hops, pointer_chase, lambda *xs: hops(*xs).max(1), lambda *xs: hops(*xs).max(0)]
 )
 def test_a_long_chain_of_loads_is_worked_out_once(function, device):
-    table, start = np.random.default_rng(0).integers(0, 37, (2, 5, 37), np.int32)
-    for step in plan_on_gpu(function, *[spec(5, 37, dtype="int32")] * 2).steps:
+    table, start = np.random.default_rng(0).integers(0, 37, (2, 9, 37), np.int32)
+    for step in plan_on_gpu(function, *[spec(9, 37, dtype="int32")] * 2).steps:
         assert step.kernel.source.count("fetch(") <= 2 * len(step.nodes)
         assert step.kernel.source.count("const auto locate") <= 4
     np.testing.assert_array_equal(oprt.jit(function)(table, start), function(table, start))
@@ -164,6 +164,16 @@ def test_no_kernel_has_more_arguments_than_a_launch_takes():
     for step in plan_on_gpu(lookups, spec(3, 9, 5, 9, 4), spec(7, 1, 2, dtype="int32")).steps:
         parameters = step.kernel.source.partition("_map(")[2].partition(")")[0]
         assert 0 < parameters.count(",") < 512
+
+
+def test_a_short_sum_is_not_unrolled_where_that_would_store_its_terms():
+    def mixture(x, experts, gates):
+        return (gates * ops.gelu(x @ experts)).sum(0)
+
+    mixed = plan_on_gpu(mixture, spec(512, 64), spec(8, 64, 64), spec(8, 512, 1))
+    gradients = oprt.grad(lambda x, g: (ops.layer_norm(x, g, g) ** 2).sum(), argnums=(0, 1))
+    assert mixed.arena_bytes == 8 * 512 * 64 * 4
+    assert len(plan_on_gpu(gradients, spec(8, 4096), spec(4096)).steps) == 1
 
 
 def test_an_iterated_stencil_is_not_inlined_into_itself():
