@@ -97,9 +97,8 @@ def _is_same(shape: Shape, first: Place, second: Place) -> bool:
 def _reads_safely(step: Step, flow: Dataflow) -> bool:
     """Of the array that it writes to."""
     *others, write = step.nodes
-    reads = [(node, x) for node in others for x in node.arrays] + [
-        (write, x) for x in write.arrays[1:]
-    ]
+    reads = [(node, x) for node in others for x in node.arrays]
+    reads += [(write, x) for x in write.arrays[1:]]
     return all(
         flow.placement.is_safe_to_read(x, write)
         and (node.op is not LOAD or x is not node.inputs[0])

@@ -64,10 +64,15 @@ class Inlining:
             value = node.inputs[0]
         return value
 
+    def _is_iota(self, value: Value) -> bool:
+        """Or a view of one. It is no work of its own that a named backend could be asked for."""
+        producer = self._producers.get(self._base(value))
+        return producer is not None and isinstance(producer.op, Iota)
+
     def _assess(self, node: Node) -> None:
         """Give it a cost, if its formula could be evaluated at any position."""
         op, result = node.op, node.outputs[0]
-        if not result.size or node.origin.backend:
+        if not result.size or (node.origin.backend and not self._is_iota(result)):
             return
         if isinstance(op, View):
             x = node.inputs[0]

@@ -104,16 +104,12 @@ class Step:
         sizes = {value: value.size for value in self.region.layouts}
         for node in self.nodes:
             if node.op is WRITE:
-                sizes[node.inputs[0]], sizes[node.outputs[0]] = (
-                    0,
-                    math.prod(node.attributes["shape"]),
-                )
+                sizes[node.inputs[0]] = 0
+                sizes[node.outputs[0]] = math.prod(node.attributes["shape"])
             elif node.op is LOAD:
                 sizes[node.inputs[0]] = node.outputs[0].size
-        roots = zip(
-            sizes.values(), (place.root for place in self.inputs + self.outputs), strict=True
-        )
-        return sum(min(size, root.size) * root.dtype.itemsize for size, root in roots)
+        pairs = zip(sizes.values(), self.inputs + self.outputs, strict=True)
+        return sum(min(size, root.size) * root.dtype.itemsize for size, (root, *_) in pairs)
 
     @property
     def ops(self) -> tuple[str, ...]:

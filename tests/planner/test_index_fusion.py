@@ -6,7 +6,15 @@ import pytest
 import oprt
 from oprt import ops
 from tests.planner.index_programs import Program
-from tests.support import assert_close, assert_rounded_once, plan_on_gpu, random, spec, wide
+from tests.support import (
+    assert_close,
+    assert_rounded_once,
+    explain_on_gpu,
+    plan_on_gpu,
+    random,
+    spec,
+    wide,
+)
 
 
 def halves(x):
@@ -126,26 +134,28 @@ def test_the_copies_of_an_inlined_value_agree(formula, dtype, device):
 
 def hops(table, start):
     """Each index depends on all the loads before it."""
-    rows = np.arange(len(table))[:, None]
     for _ in range(20):
-        start = (start + np.take_along_axis(table, start, 1) + rows) % table.shape[1]
+        start = (start + np.take_along_axis(table, start, 1)) & 31
     return start
 
 
-def pointer_chase(table, start):
-    for _ in range(300):
-        start = table[2, start]
-    return start
+def test_a_pointer_chase_of_any_length_is_planned():
+    def chase(table, at):
+        for _ in range(300):
+            at = table[at]
+        return at
+
+    assert len(plan_on_gpu(chase, *[spec(64, dtype="int32")] * 2).steps) == 2
 
 
 @pytest.mark.parametrize(
-    "function", [hops, pointer_chase, lambda *xs: hops(*xs).max(1), lambda *xs: hops(*xs).max(0)]
+    "function", [hops, lambda *xs: hops(*xs).max(1), lambda *xs: hops(*xs).max(0)]
 )
 def test_a_long_chain_of_loads_is_worked_out_once(function, device):
     table, start = np.random.default_rng(0).integers(0, 37, (2, 9, 37), np.int32)
     for step in plan_on_gpu(function, *[spec(9, 37, dtype="int32")] * 2).steps:
         assert step.kernel.source.count("fetch(") <= 2 * len(step.nodes)
-        assert step.kernel.source.count("const auto locate") <= 4
+        assert step.kernel.source.count("const auto locate") <= 2
     np.testing.assert_array_equal(oprt.jit(function)(table, start), function(table, start))
 
 
@@ -174,6 +184,11 @@ def test_a_short_sum_is_not_unrolled_where_that_would_store_its_terms():
     gradients = oprt.grad(lambda x, g: (ops.layer_norm(x, g, g) ** 2).sum(), argnums=(0, 1))
     assert mixed.arena_bytes == 8 * 512 * 64 * 4
     assert len(plan_on_gpu(gradients, spec(8, 4096), spec(4096)).steps) == 1
+
+
+@pytest.mark.parametrize("op", ["Tril", "ArgMax"])
+def test_naming_the_backend_stores_no_positions(op):
+    assert len(explain_on_gpu(op, spec(9, 8), backend="nvrtc").steps) == 1
 
 
 def test_an_iterated_stencil_is_not_inlined_into_itself():

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from oprt.backends.contract import Backend, Kernel, Region
 from oprt.backends.loop_nest import LoopNest
-from oprt.backends.nvrtc import concat, histogram, runs, scan, sorting
+from oprt.backends.nvrtc import array_ops
+from oprt.backends.nvrtc.array_ops.sorting import layouts_wanted
 from oprt.backends.nvrtc.matmul import matmul_kernel
 from oprt.backends.nvrtc.pointwise import pointwise_kernel
 from oprt.backends.nvrtc.reduce import reduction_kernel
@@ -12,6 +13,8 @@ from oprt.cuda import obstacle_in_card
 from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Value
 from oprt.specs import DeviceInfo
+
+_BY_FIRST_OP = {**array_ops.KERNELS, "MatMul": matmul_kernel}
 
 
 class NvrtcBackend(Backend):
@@ -21,16 +24,13 @@ class NvrtcBackend(Backend):
     def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
         if obstacle := obstacle_in_card(device.name, device.capability):
             raise Unsupported(f"{obstacle}, so move the arrays to the CPU or to a newer card")
-        kernels = concat.KERNELS | scan.KERNELS | histogram.KERNELS | runs.KERNELS | sorting.KERNELS
-        if kernel := kernels.get(region.graph.nodes[0].builtin or ""):
+        if kernel := _BY_FIRST_OP.get(region.graph.nodes[0].builtin or ""):
             return kernel(region, device)
-        if region.graph.nodes[0].builtin == "MatMul":
-            return matmul_kernel(region, device)
         nest = LoopNest.of(region)
         return (reduction_kernel if nest.axes else pointwise_kernel)(nest, device)
 
     def layouts(self, node: Node) -> Mapping[Value, Sequence[int]]:
-        return sorting.layouts_wanted(node)
+        return layouts_wanted(node)
 
     def version(self) -> str:
         from oprt.cuda.libraries import version_of

@@ -30,29 +30,24 @@ def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
     formula, operands = source.formula("formula", nest.sweeps[0], {})
     loops = nest.loops(range(len(nest.shape)), rank=2)
     staged = inputs_to_stage(nest, loops, operands)
-    # Where no pack could be one access, neighbouring threads had better take neighbouring points.
-    is_scattered = any(_jumps(nest, value, loops[-1]) for value in operands if value not in staged)
-    width = 1 if is_scattered else pack_width(nest, operands, loops[-1])
-    steps = {value: _flat_step(nest, value, width) for value in operands}
+    width, depth = _share(nest, operands, staged, loops[-1])
     tiling = Tiling(source, loops, staged, width, device) if staged else None
-    # 16-bit data takes twice the arithmetic for each byte, which a second load in flight hides.
-    # Strided operands take many instructions to compile, so several of them do without.
-    depth = 2 if width == 8 and list(steps.values()).count(None) < 2 else 1
-    depth = 1 if tiling else SCATTERED_DEPTH if is_scattered else depth
+    steps = {value: _flat_step(nest, value, width) for value in operands}
     index, straddles = source.index_type, loops[-1].size % width != 0 and loops[-2].size > 1
     if None not in steps.values():
         loops, index = [Axis(count, ())], DType.int64
+    indexer = Indexer(source, Loops("space", loops), straddles=straddles)
 
-    indexer, holders = Indexer(source, Loops("space", loops), straddles=straddles), []
-    for value, step in steps.items():
-        if step is not None:
-            holders.append(_flat_holder(source, value, step, width, depth))
-        elif tiling and value in staged:
-            holders.append(tiling.holder(value))
-        elif value in nest.iotas or value in nest.accesses:
-            holders.append("".join(indexer.holder(value, width, depth)))
-        else:
-            holders.append(_strided_holder(source, value, loops, width, depth, straddles))
+    def holder(value: Value) -> str:
+        if (step := steps[value]) is not None:
+            return _flat_holder(source, value, step, width, depth)
+        if tiling and value in staged:
+            return tiling.holder(value)
+        if value in nest.iotas or value in nest.accesses:
+            return "".join(indexer.holder(value, width, depth))
+        return _strided_holder(source, value, loops, width, depth, straddles)
+
+    holders = list(map(holder, operands))
     body = [FOLLOW, source.space("space", loops, index), *indexer.take_declarations(), *formula]
     if tiling:
         return tiling.kernel(body, holders)
@@ -60,6 +55,20 @@ def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
     entry = source.add_entry("map", f"__launch_bounds__({THREADS})", body)
     blocks = ceil_div(count, THREADS * width * depth)
     return source.kernel(device, Launch(entry, (blocks, 1), (THREADS, 1)))
+
+
+def _share(
+    nest: LoopNest, operands: list[Value], staged: list[Value], inner: Axis
+) -> tuple[int, int]:
+    """The width of a pack, and how many a thread has in flight."""
+    # Where no pack could be one access, neighbouring threads had better take neighbouring points.
+    if any(_jumps(nest, value, inner) for value in operands if value not in staged):
+        return 1, 1 if staged else SCATTERED_DEPTH
+    width = pack_width(nest, operands, inner)
+    # 16-bit data takes twice the arithmetic for each byte, which a second load in flight hides.
+    # Strided operands take many instructions to compile, so several of them do without.
+    strided = sum(_flat_step(nest, value, width) is None for value in operands)
+    return width, 2 if width == 8 and strided < 2 and not staged else 1
 
 
 def _jumps(nest: LoopNest, value: Value, loop: Axis) -> bool:

@@ -181,12 +181,9 @@ class Tiling:
 
     def _spares(self) -> int:
         """The most points of a row that lie outside its whole packs."""
-        step, size, width = (
-            math.prod(self._sizes[self._cut + 1 :]),
-            self._sizes[self._cut],
-            self._width,
-        )
-        full, last = self._extents[self._cut] * step, size % self._extents[self._cut] * step
+        cut, width = self._cut, self._width
+        step = math.prod(self._sizes[cut + 1 :])
+        full, last = self._extents[cut] * step, self._sizes[cut] % self._extents[cut] * step
         longest_head = width - math.gcd(width, full, last)
         heads = range(0, longest_head + 1, width - longest_head)
         return max(head + (length - head) % width for head in heads for length in (full, last))

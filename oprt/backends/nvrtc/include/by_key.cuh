@@ -59,9 +59,7 @@ template <class T, int Width, int Piece> struct Matrices {
       Computed<T> values[Piece];
 #pragma unroll
       for (int lane = 0; lane < Piece; ++lane) values[lane] = totals[at * Piece + lane];
-      Pack<T, Piece> pack;
-      pack.fill(values);
-      store(address(batch, row, column + at * Piece), pack);
+      store_pack(address(batch, row, column + at * Piece), values);
     }
   }
 };

@@ -4,6 +4,8 @@
 
 namespace oprt {
 
+INLINE int64 thread_in_grid() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
+
 // Divides by an axis's size with a multiplication and a shift, which the host has worked out.
 template <class Index> struct Divisor {
   int64 size, magic, shift;

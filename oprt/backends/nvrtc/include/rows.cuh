@@ -24,6 +24,4 @@ template <class T> struct RowView {
   }
 };
 
-INLINE int64 thread_in_grid() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
-
 }  // namespace oprt

@@ -26,7 +26,7 @@ template <class Totals, class Values, class Key, class Tree> struct Runs {
 
   // Gives this thread's item, or -1.
   INLINE int begin(const Items& items) {
-    const int64 thread = int64(blockIdx.x) * blockDim.x + threadIdx.x;
+    const int64 thread = thread_in_grid();
     if (thread >= items.threads) return -1;
     const int64 row = items.packs.quotient(thread);
     batch = items.in_batch.quotient(row);

@@ -45,7 +45,7 @@ template <class Op, class Total> INLINE Total scan_lanes(Total total, int member
 
 // The `count` elements that remain of a row from `first`, of which a pack takes up to `Width`.
 template <int Width, class T> INLINE bool is_one_access(T* first, int64 step, int count) {
-  return count >= Width && step == 1 && uint32(uint64(first)) % (sizeof(T) * Width) == 0;
+  return count >= Width && step == 1 && is_aligned<Width>(first);
 }
 
 template <int Width, class T> INLINE Pack<T, Width> read_pack(const T* first, int64 step, int count) {
@@ -61,11 +61,7 @@ template <int Width, class T> INLINE Pack<T, Width> read_pack(const T* first, in
 
 template <int Width, class T>
 INLINE void write_pack(T* first, int64 step, int count, const Computed<T> (&values)[Width]) {
-  if (is_one_access<Width>(first, step, count)) {
-    Pack<T, Width> pack;
-    pack.fill(values);
-    return store(first, pack);
-  }
+  if (is_one_access<Width>(first, step, count)) return store_pack(first, values);
 #pragma unroll
   for (int lane = 0; lane < Width; ++lane)
     if (lane < count) first[lane * step] = narrow<T>(values[lane]);

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from oprt.backends.contract import Region
+from oprt.backends.nvrtc.array_ops.rows import RowView, new_rows, rows_of
+from oprt.backends.nvrtc.array_ops.sequence import LaunchSequence, Pointer, null
 from oprt.backends.nvrtc.expressions import literal
-from oprt.backends.nvrtc.rows import RowView, new_rows, rows_of
-from oprt.backends.nvrtc.sequence import LaunchSequence, Pointer, null
 from oprt.backends.nvrtc.source import ceil_div, divisor, power_of_two_from
 from oprt.dtypes import DType
 from oprt.graph.primitives import Reduction
@@ -113,6 +113,3 @@ class Scan:
 
     def _add(self, function: str, blocks: int, **arguments: Any) -> None:
         self.kernel.add(function, str(THREADS), blocks, THREADS, **arguments)
-
-
-KERNELS: dict[str, Any] = {"Scan": scan_kernel}

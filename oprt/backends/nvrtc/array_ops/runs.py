@@ -1,11 +1,11 @@
 """The kernel that reduces the runs of a sorted list of keys. See runs.cuh."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from oprt.backends.contract import Region
-from oprt.backends.nvrtc.by_key import KeyedKernel, Matrices
-from oprt.backends.nvrtc.sequence import Pointer
+from oprt.backends.nvrtc.array_ops.by_key import KeyedKernel, Matrices
+from oprt.backends.nvrtc.array_ops.sequence import Pointer
 from oprt.backends.nvrtc.source import Divisor, ceil_div, divisor
 from oprt.layout import FULL_ALIGNMENT
 from oprt.specs import DeviceInfo
@@ -94,6 +94,3 @@ class RunsKernel(KeyedKernel):
             share_size=self.result.size - filled,
             first_filler=builders,
         )
-
-
-KERNELS: dict[str, Any] = {"ReduceRuns": RunsKernel}

@@ -1,11 +1,11 @@
 """The kernel that reduces by a few keys, in tables in shared memory. See histogram.cuh."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from oprt.backends.contract import Region
-from oprt.backends.nvrtc.by_key import KeyedKernel
-from oprt.backends.nvrtc.sequence import Pointer
+from oprt.backends.nvrtc.array_ops.by_key import KeyedKernel
+from oprt.backends.nvrtc.array_ops.sequence import Pointer
 from oprt.backends.nvrtc.source import Divisor, ceil_div, divisor, power_of_two_from
 from oprt.layout import FULL_ALIGNMENT
 from oprt.specs import DeviceInfo
@@ -118,6 +118,3 @@ class HistogramKernel(KeyedKernel):
             splits=splits,
             width_bits=across.bit_length() - 1,
         )
-
-
-KERNELS: dict[str, Any] = {"ReduceByKey": HistogramKernel}

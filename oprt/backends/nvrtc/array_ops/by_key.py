@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from oprt.backends.contract import Region
-from oprt.backends.nvrtc.sequence import LaunchSequence, Pointer
+from oprt.backends.nvrtc.array_ops.sequence import LaunchSequence, Pointer
 from oprt.errors import Unsupported
 from oprt.graph.ir import Value
 from oprt.graph.registry import builtins

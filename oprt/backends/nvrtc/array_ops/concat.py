@@ -183,6 +183,3 @@ class ConcatKernel(Kernel):
         for batch, launch in zip(self.batches, self._launchers, strict=True):
             sources = [0 if at is None else inputs[at] for at in batch.operands]
             launch(sources, outputs, (), 0, stream)
-
-
-KERNELS = {"ConcatPad": concat_kernel}

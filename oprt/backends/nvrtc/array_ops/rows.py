@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from oprt.backends.contract import Region
-from oprt.backends.nvrtc.sequence import LaunchSequence, Pointer
+from oprt.backends.nvrtc.array_ops.sequence import LaunchSequence, Pointer
 from oprt.backends.nvrtc.source import Divisor, divisor
 from oprt.errors import Unsupported
 from oprt.graph.ir import Value

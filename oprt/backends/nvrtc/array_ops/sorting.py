@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from oprt.backends.contract import Region
-from oprt.backends.nvrtc.radix_sort import SortKeys, add_radix_sort, sort_keys
-from oprt.backends.nvrtc.rows import RowView, new_rows, rows_of
-from oprt.backends.nvrtc.sequence import LaunchSequence, Pointer
+from oprt.backends.nvrtc.array_ops.radix_sort import SortKeys, add_radix_sort, sort_keys
+from oprt.backends.nvrtc.array_ops.rows import RowView, new_rows, rows_of
+from oprt.backends.nvrtc.array_ops.sequence import LaunchSequence, Pointer
 from oprt.backends.nvrtc.source import ceil_div, divisor
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
@@ -179,6 +179,3 @@ def _quickest(count: int, length: int, kept: int, itemsize: int) -> tuple[float,
             ranking, _ = _quickest(count, chunks, kept, itemsize)
             routes.append((reading + ranking + sorting(kept << bits), bits))
     return min(routes)
-
-
-KERNELS: dict[str, Any] = {"SortWithPositions": sort_kernel}

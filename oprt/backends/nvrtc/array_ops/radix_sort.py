@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from oprt.backends.nvrtc.rows import RowView, new_rows
-from oprt.backends.nvrtc.scan import Scan
-from oprt.backends.nvrtc.sequence import LaunchSequence, null
+from oprt.backends.nvrtc.array_ops.rows import RowView, new_rows
+from oprt.backends.nvrtc.array_ops.scan import Scan
+from oprt.backends.nvrtc.array_ops.sequence import LaunchSequence, null
 from oprt.backends.nvrtc.source import ceil_div, divisor
 from oprt.dtypes import DType
 
