@@ -235,6 +235,12 @@ def taken_by(item: Any, size: int) -> range:
     return taken if isinstance(taken, range) else range(taken, taken + 1)
 
 
+def within(outer: range, inner: range) -> range:
+    """The items of `outer` at the positions `inner`."""
+    start, step = outer.start + inner.start * outer.step, outer.step * inner.step
+    return range(start, start + len(inner) * step, step)
+
+
 def sliced(strides: Strides, ranges: Sequence[range]) -> tuple[Strides, int]:
     """The strides and the element offset of the view that takes `ranges`."""
     pairs = list(zip(ranges, strides, strict=True))

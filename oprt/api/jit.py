@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from oprt.api import mutation, trees
+from oprt.api.draws import warning_of_draws
 from oprt.api.torch_hooks import intercept, is_being_compiled, without_gradients
 from oprt.caching import BoundedCache, enrol
 from oprt.dtypes import as_result_dtype
@@ -25,6 +26,8 @@ from oprt.runtime.program import OperandType, Program, Snapshots, Traced, record
 from oprt.runtime.targets import watched
 from oprt.settings import this_thread
 from oprt.specs import ArraySpec
+
+_DECORATED: Any = ...  # The function, where it has yet to be given.
 
 
 def name_of(function: Any) -> str:
@@ -57,7 +60,8 @@ class FunctionProgram(Program):
             tracers = as_arguments(operands)
             arrays = [(x, x.value) for x in tracers if not isinstance(x, Scalar)]
             args, kwargs = self._arguments.fill(tracers)
-            result, names = mutation.call(owner._function, owner._mutates, args, kwargs)
+            with warning_of_draws(owner._function, (*args, *kwargs.values())):
+                result, names = mutation.call(owner._function, owner._mutates, args, kwargs)
             outputs, rebuild = trees.traced_results(result)
             for at, (array, given) in enumerate(arrays, -len(arrays)):
                 if array.value is not given:
@@ -171,14 +175,19 @@ def _shared(array: Any) -> Any:
     return as_shared_argument(array)
 
 
-def jit(function: Callable[..., Any], mutates: str | Sequence[str] = ()) -> Callable[..., Any]:
+def jit(
+    function: Callable[..., Any] = _DECORATED, mutates: str | Sequence[str] = ()
+) -> Callable[..., Any]:
     """Trace `function` once for each set of shapes and dtypes, and run it fused.
 
     Arrays and floats, in any nesting of dicts, tuples and lists, may change between calls. A new
     value of any other argument traces again. Arrays that `function` closes over are copied once.
 
     `mutates` names the parameters whose arrays it may write, as in `x[i] = y` or `x += y`.
+    As a decorator, that is `@jit(mutates="x")`.
     """
+    if function is _DECORATED:
+        return functools.partial(jit, mutates=mutates)
     if not callable(function):
         raise ArgumentTypeError(f"jit takes a function, got {function!r}.")
     names = mutation.checked_names(function, mutates)

@@ -16,7 +16,7 @@ from oprt.dtypes import DType
 from oprt.errors import ArgumentValueError
 from oprt.graph import seam
 from oprt.graph.op import Composite
-from oprt.graph.operators import Operators, array_ufunc
+from oprt.graph.operators import ArrayUfunc, Operators
 from oprt.graph.registry import builtins
 from oprt.graph.tracer import wrap
 from oprt.graph.tracing import as_value
@@ -56,7 +56,7 @@ class Tensor(Operators):
     # All work on the memory is ordered on `_stream`, which is also where it is freed.
     __slots__ = ("__weakref__", "_address", "_owner", "_spec", "_stream")
     # There is no __array_function__, so NumPy's other functions read it as a NumPy array.
-    __array_ufunc__ = array_ufunc  # type: ignore[assignment]
+    __array_ufunc__ = ArrayUfunc()  # type: ignore[assignment]
 
     def __init__(self, address: int, spec: ArraySpec, owner: object, stream: Stream | None) -> None:
         self._address = address

@@ -43,7 +43,18 @@ def _reduction(name: str, in_numpy: str) -> Callable[..., Any]:
     return reduce
 
 
-def array_ufunc(self: Any, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+class ArrayUfunc:
+    """`__array_ufunc__`, which is None on an instance.
+
+    NumPy looks it up on the type, and hands over its ufuncs. CuPy and masked arrays look at the
+    instance, and so leave `theirs + ours` to our operator, with its dtypes and its stream.
+    """
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        return _array_ufunc if instance is None else None
+
+
+def _array_ufunc(self: Any, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
     return seam.numpy_dispatch().array_ufunc(ufunc, method, inputs, kwargs)
 
 

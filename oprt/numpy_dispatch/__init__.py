@@ -9,6 +9,7 @@ from oprt.numpy_dispatch import (  # noqa: F401  Each adds its converters to the
     shapes,
     sorting,
     ufuncs,
+    views,
     writes,
 )
 from oprt.numpy_dispatch.protocols import array_function, array_ufunc, call

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
 from oprt import ops
 from oprt.dtypes import DType
-from oprt.errors import ArgumentValueError
+from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph.ir import common_dtype
 from oprt.layout import checked_axes
 from oprt.numpy_dispatch.table import (
@@ -19,9 +20,9 @@ from oprt.numpy_dispatch.table import (
     one_axis,
     require_one_of,
     require_vectors,
-    size_at_launch,
 )
 from oprt.ops.rearranging import along, resized
+from oprt.ops.views import size_at_launch
 
 MOST_UNROLLED_TAPS = 16  # Each is an operand of one pointwise kernel. More make a reduction.
 
@@ -45,6 +46,24 @@ def _diff(
         before, after = _neighbours(a, axis)
         a = after != before if a.dtype is DType.bool_ else after - before
     return a
+
+
+@converts("ediff1d")
+def _ediff1d(ary: Array, to_end: Array = None, to_begin: Array = None) -> Array:
+    parts = [x for x in (to_begin, _diff(ary.ravel()), to_end) if x is not None]
+    return np.concatenate(parts, axis=None, dtype=ary.dtype)
+
+
+@converts("unwrap")
+def _unwrap(p: Array, discont: Any = None, axis: int = -1, *, period: Any = math.tau) -> Array:
+    if not p.dtype.is_floating:
+        raise ArgumentTypeError(f"takes floats, got {p.dtype}. Cast it.")
+    jumps, result = _diff(p, axis=axis), p.copy()
+    turns = np.sign(jumps) * np.ceil(abs(jumps) / period - 0.5)  # Half a period is no turn.
+    is_smooth = abs(jumps) < (period / 2 if discont is None else discont)
+    later = along(result, axis, slice(1, None))
+    later -= period * np.cumsum(np.where(is_smooth, 0, turns), axis)
+    return result
 
 
 def _steps(coordinates: Array, y: Array, axis: int) -> Array:
@@ -123,7 +142,7 @@ def _convolve(a: Array, v: Array, mode: str = "full") -> Array:
     if taps > MOST_UNROLLED_TAPS:
         at = ops.arange(first, first + length)[:, None] + ops.arange(taps)
         is_inside = (at >= 0) & (at < size_at_launch(len(a)))
-        samples = np.where(is_inside, ops.gather(a, at), False)
+        samples = np.where(is_inside, ops.gather(a, np.where(is_inside, at, 0)), False)
         return (samples * np.where(is_inside, weights, False)).sum(1).astype(dtype)
     terms = []
     for start, weight in enumerate(weights, first):

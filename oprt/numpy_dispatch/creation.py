@@ -24,8 +24,8 @@ from oprt.numpy_dispatch.table import (
     fresh,
     require_one_of,
     require_vectors,
-    size_at_launch,
 )
+from oprt.ops.views import size_at_launch
 
 convert_all(
     shape=lambda a: a.shape,
@@ -42,6 +42,9 @@ convert_all(
     ),
     tril=lambda m, k=0: ops.tril(m, k),
     triu=lambda m, k=0: ops.triu(m, k),
+    diag_indices_from=lambda arr: np.diag_indices(len(arr), arr.ndim),
+    tril_indices_from=lambda arr, k=0: np.tril_indices(len(arr), k, arr.shape[-1]),
+    triu_indices_from=lambda arr, k=0: np.triu_indices(len(arr), k, arr.shape[-1]),
 )
 
 
@@ -59,9 +62,14 @@ def _array(object: Array, dtype: Any = None, *, copy: bool | None = True, ndmin:
     return x.reshape((1,) * (ndmin - x.ndim) + x.shape) if x.ndim < ndmin else x
 
 
-@converts("asarray", "asanyarray", "ascontiguousarray")
+@converts("asarray", "asanyarray")
 def _asarray(a: Array, dtype: Any = None, *, copy: bool | None = None) -> Array:
     return _array(a, dtype, copy=copy)
+
+
+@converts("ascontiguousarray")
+def _ascontiguousarray(a: Array, dtype: Any = None) -> Array:
+    return _asarray(a, dtype)._contiguous(a.shape or (1,))
 
 
 @converts("astype")
@@ -145,6 +153,14 @@ def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str =
     ]
     grids = grids if sparse else list(np.broadcast_arrays(*grids))
     return tuple(map(fresh, grids) if copy else grids)
+
+
+@converts("ix_")
+def _ix(*args: Any) -> Any:
+    indices = list(map(as_array, args))
+    if any(x.ndim != 1 or x.dtype.kind != "i" for x in indices):
+        raise ArgumentValueError(f"takes vectors of integers, got {indices}.")
+    return _meshgrid(*indices, copy=False, sparse=True, indexing="ij")
 
 
 @converts("vander")

@@ -1,4 +1,4 @@
-"""Products, norms and diagonals."""
+"""Products and norms."""
 
 from __future__ import annotations
 
@@ -18,7 +18,6 @@ from oprt.numpy_dispatch.table import (
     convert_all,
     converts,
     fresh,
-    read_only,
     require_one_of,
     widened,
 )
@@ -44,16 +43,6 @@ def _tensordot(a: Array, b: Array, axes: Any = 2) -> Array:
 def _vecdot(x1: Array, x2: Array, *, axis: int = -1) -> Array:
     rows, columns = np.moveaxis(x1, axis, -1), np.moveaxis(x2, axis, -1)
     return fresh((rows[..., None, :] @ columns[..., None])[..., 0, 0])
-
-
-@converts("einsum")
-def _einsum(*operands: Any, dtype: Any = None, optimize: Any = False) -> Array:
-    result = ops.einsum(*operands, dtype=dtype)
-    if len(operands) == 2 and isinstance(operands[0], str) and result.ndim:
-        probe = np.zeros((1,) * operands[1].ndim)
-        if np.shares_memory(np.einsum(operands[0], probe), probe):
-            return read_only(result, "np.einsum's result is no view while tracing.")
-    return result
 
 
 @converts("linalg.multi_dot")
@@ -88,18 +77,9 @@ def _cross(a: Array, b: Array, *, axis: int = -1) -> Array:
     return ops.stack([a1 * b2 - a2 * b1, a2 * b0 - a0 * b2, a0 * b1 - a1 * b0], axis)
 
 
-@converts("diagonal")
-def _diagonal(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
-    a = np.moveaxis(a, (axis1, axis2), (-2, -1))
-    *batch, rows, columns = a.shape
-    top, left = max(-offset, 0), max(offset, 0)
-    flat = a.reshape(*batch, rows * columns)[..., top * columns + left :: columns + 1]
-    return read_only(flat[..., : max(min(rows - top, columns - left), 0)])
-
-
 @converts("trace")
 def _trace(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Array:
-    return np.sum(_diagonal(a, offset, axis1, axis2), -1, dtype)
+    return np.sum(np.diagonal(a, offset, axis1, axis2), -1, dtype)
 
 
 @converts("linalg.norm")

@@ -29,9 +29,6 @@ convert_all(
     fix=lambda x: np.trunc(x),
     isposinf=lambda x: x == math.inf,
     isneginf=lambda x: x == -math.inf,
-    isin=lambda element, test_elements, assume_unique=False, invert=False: (
-        (element[..., None] == test_elements.ravel()).any(-1) ^ bool(invert)
-    ),
 )
 
 
@@ -49,6 +46,21 @@ def _select(condlist: Any, choicelist: Any, default: Array = 0) -> Array:
     for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
         default = ops.where(as_array(condition), as_array(choice), default)
     return default
+
+
+@converts("piecewise")
+def _piecewise(x: Array, condlist: Any, funclist: Any, *args: Any) -> Array:
+    """By masked assignment, which refuses a function that is not elementwise."""
+    masks = as_bool(as_array(condlist))
+    masks = list(masks) if masks.ndim > x.ndim else [masks]
+    if len(funclist) == len(masks) + 1:
+        masks.append(~functools.reduce(operator.or_, masks))
+    if len(funclist) != len(masks):
+        raise ArgumentValueError(f"got {len(masks)} conditions for {len(funclist)} functions.")
+    y = np.zeros_like(x)
+    for mask, piece in zip(masks, funclist, strict=True):
+        y[mask] = piece(x[mask], *args) if callable(piece) else piece
+    return y
 
 
 @converts("choose")
@@ -117,15 +129,16 @@ def _allclose(
 
 @converts("array_equal")
 def _array_equal(a1: Array, a2: Array, equal_nan: bool = False) -> Any:
-    if a1.shape != a2.shape:
+    if a1 is None or a2 is None or a1.shape != a2.shape:
         return False
     return ((a1 == a2) | (np.isnan(a1) & np.isnan(a2) & bool(equal_nan))).all()
 
 
 @converts("sinc")
 def _sinc(x: Array) -> Array:
-    angle = math.pi * np.where(x == 0, 1, widened(x))
-    return np.where(x == 0, 1, np.sin(angle) / angle).astype((x * 1.0).dtype)
+    angle = math.pi * widened(x)
+    divisor, series = np.where(x == 0, 1, angle), 1 - angle * angle / 6  # It has the curvature.
+    return np.where(x == 0, series, np.sin(divisor) / divisor).astype((x * 1.0).dtype)
 
 
 @converts("polyval")

@@ -19,12 +19,12 @@ from oprt.numpy_dispatch.table import (
     cast,
     convert_all,
     converts,
-    size_at_launch,
     widened,
 )
 from oprt.ops.pointwise import floating_dtype
 from oprt.ops.reductions import reduced_axes
 from oprt.ops.scans import accumulate
+from oprt.ops.views import size_at_launch
 
 
 def _masked(a: Array, where: Any, fill: Any) -> Array:

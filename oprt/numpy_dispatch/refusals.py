@@ -15,7 +15,6 @@ _SIZED_BY_DATA = {
     "repeat": "Pass repeats that are not traced.",
 }
 _INSTEAD = {
-    "piecewise": "Use np.select",
     "place": "Use np.where",
     "add.reduceat": "Use np.add.at",
     "maximum.reduceat": "Use np.maximum.at",

@@ -18,7 +18,7 @@ from oprt import ops
 from oprt.api.vmap import vmap
 from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, ArgumentValueError
-from oprt.layout import as_integers, broadcast_shapes, broadcasts_to, checked_axes, checked_shape
+from oprt.layout import as_integers, checked_axes, checked_shape, padded
 from oprt.numpy_dispatch.refusals import sized_by_data
 from oprt.numpy_dispatch.table import (
     Array,
@@ -29,7 +29,6 @@ from oprt.numpy_dispatch.table import (
     fresh,
     is_traced,
     one_axis,
-    read_only,
     require_one_of,
 )
 from oprt.ops.rearranging import along
@@ -40,6 +39,12 @@ def _reshape(a: Array, shape: Any = None, order: str = "C", *, newshape: Any = N
     require_one_of("order", order, "C", "F")  # The others depend on how the memory lies.
     shape = as_integers(newshape if shape is None else shape, "shape")
     return a.reshape(shape) if order == "C" else a.T.reshape(shape[::-1]).T
+
+
+@converts("ravel")
+def _ravel(a: Array, order: str = "C") -> Array:
+    require_one_of("order", order, "C", "F")
+    return (a if order == "C" else a.T)._contiguous((a.size,))
 
 
 @converts("resize")
@@ -101,33 +106,6 @@ def _each_at_least(rank: int) -> Callable[..., Any]:
 convert_all(**{f"atleast_{rank}d": _each_at_least(rank) for rank in (1, 2, 3)})
 
 
-@converts("broadcast_to")
-def _broadcast_to(array: Array, shape: Any) -> Array:
-    if not broadcasts_to(array.shape, shape := checked_shape(shape)):
-        raise ArgumentValueError(f"cannot broadcast shape {array.shape} to {shape}.")
-    return read_only(ops.expand(array, shape))
-
-
-@converts("broadcast_arrays")
-def _broadcast_arrays(*args: Any) -> tuple[Array, ...]:
-    arrays = list(map(as_array, args))
-    shape = broadcast_shapes(*(x.shape for x in arrays))
-    return tuple(x if x.shape == shape else _broadcast_to(x, shape) for x in arrays)
-
-
-@converts("lib.stride_tricks.sliding_window_view")
-def _sliding_window_view(x: Array, window_shape: Any, axis: Any = None) -> Array:
-    widths = as_integers(window_shape, "window_shape")
-    axes = range(x.ndim) if axis is None else checked_axes(axis, x.ndim)
-    fits = all(0 <= width <= x.shape[at] for at, width in zip(axes, widths, strict=False))
-    if len(axes) != len(widths) or not fits:
-        raise ArgumentValueError(f"windows {widths} do not fit axes {tuple(axes)} of {x.shape}.")
-    for at, width in zip(axes, widths, strict=True):
-        starts = ops.arange(x.shape[at] - width + 1)
-        x = _moveaxis(ops.gather(x, starts[:, None] + ops.arange(width), at), at + 1, -1)
-    return read_only(fresh(x))
-
-
 @converts("concatenate")
 def _concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Array:
     parts = [cast(as_array(x), dtype) for x in arrays]
@@ -158,6 +136,22 @@ def _dstack(tup: Any) -> Array:
 @converts("column_stack")
 def _column_stack(tup: Any) -> Array:
     return _concatenate([x if np.ndim(x) > 1 else _at_least(2, x).T for x in tup], 1)
+
+
+@converts("block")
+def _block(arrays: Any) -> Array:
+    def joined(part: Any) -> tuple[Array, int]:
+        """The part as one array, and how deeply its lists nest."""
+        if not isinstance(part, list):
+            return as_array(part), 0
+        blocks, depths = zip(*map(joined, part), strict=True) if part else ((), ())
+        if len(set(depths)) != 1:
+            raise ArgumentValueError("the lists must nest equally deep, and none may be empty.")
+        depth = depths[0] + 1
+        rank = max(depth, *(x.ndim for x in blocks))
+        return _concatenate([x.reshape(padded(x.shape, rank)) for x in blocks], -depth), depth
+
+    return fresh(joined(arrays)[0])
 
 
 @converts("array_split")
@@ -191,6 +185,27 @@ def _vsplit(ary: Array, indices_or_sections: Any) -> list[Array]:
     return _split(ary, indices_or_sections, 0)
 
 
+@converts("roll")
+def _roll(a: Array, shift: Any, axis: Any = None) -> Array:
+    if not is_traced(shift):
+        return ops.roll(a, shift, axis)
+    if np.ndim(as_array(shift)):
+        raise ArgumentTypeError("a traced shift is one integer. Roll each axis in turn.")
+    length = a.size if axis is None else a.shape[one_axis(axis, a.ndim)]
+    return _take(a, ops.arange(length) - shift, axis, mode="wrap").reshape(a.shape)
+
+
+def _centring(sign: int) -> Callable[..., Array]:
+    def converter(x: Array, axes: Any = None) -> Array:
+        axes = checked_axes(range(x.ndim) if axes is None else axes, x.ndim)
+        return ops.roll(x, [sign * (x.shape[at] // 2) for at in axes], axes)
+
+    return converter
+
+
+convert_all(**{"fft.fftshift": _centring(1), "fft.ifftshift": _centring(-1)})
+
+
 @converts("repeat")
 def _repeat(a: Array, repeats: Any, axis: int | None = None) -> Array:
     if is_traced(repeats):
@@ -210,7 +225,8 @@ def _take(a: Array, indices: Any, axis: int | None = None, *, mode: str = "raise
     require_one_of("mode", mode, "raise", "wrap", "clip")
     a, axis = (a.ravel(), 0) if axis is None else (a, one_axis(axis, a.ndim))
     at: Any = np.asarray(indices) if isinstance(indices, int | list | tuple | range) else indices
-    at = at.astype(DType.int64) if at.dtype == DType.bool_ else at  # They are no mask.
+    if at.dtype == DType.bool_ or not at.size:  # They are no mask, and NumPy reads [] as floats.
+        at = at.astype(DType.int64)
     if mode != "raise":
         at = at % a.shape[axis] if mode == "wrap" else np.clip(at, 0, a.shape[axis] - 1)
     return fresh(along(a, axis, at))
@@ -233,7 +249,7 @@ def _insert(arr: Array, obj: Any, values: Array, axis: int | None = None) -> Arr
     if not -len(rows) <= obj <= len(rows):
         raise ArgumentValueError(f"index {obj} is out of range for size {len(rows)}.")
     new = values.reshape((1,) * (arr.ndim - values.ndim) + values.shape).astype(arr.dtype)
-    new = _moveaxis(_broadcast_to(new, (len(new), *rows.shape[1:])), 0, axis)
+    new = _moveaxis(np.broadcast_to(new, (len(new), *rows.shape[1:])), 0, axis)
     before, after = _array_split(arr, [obj], axis)
     return ops.concat([before, new, after], axis)
 
@@ -242,6 +258,22 @@ def _insert(arr: Array, obj: Any, values: Array, axis: int | None = None) -> Arr
 def _unravel_index(indices: Array, shape: Any) -> tuple[Array, ...]:
     sizes, indices = checked_shape(shape), indices.astype(DType.int64)
     return tuple(indices // math.prod(sizes[at + 1 :]) % size for at, size in enumerate(sizes))
+
+
+@converts("ravel_multi_index")
+def _ravel_multi_index(multi_index: Any, dims: Any, mode: str = "raise") -> Array:
+    """Where NumPy would raise, the result is past the end, and so is no other element's index."""
+    require_one_of("mode", mode, "raise", "wrap", "clip")
+    indices, sizes = list(map(as_array, multi_index)), checked_shape(dims)
+    if len(indices) != len(sizes) or any(at.dtype.is_floating for at in indices):
+        raise ArgumentValueError(f"needs integers for each axis of {sizes}, got {indices}.")
+    flat, is_inside = 0, True
+    for at, size in zip(indices, sizes, strict=True):
+        at = at.astype(DType.int64)
+        if mode != "raise":
+            at = at % size if mode == "wrap" else np.clip(at, 0, size - 1)
+        flat, is_inside = flat * size + at, is_inside & (at >= 0) & (at < size)
+    return np.where(is_inside, flat, math.prod(sizes))
 
 
 @converts("apply_along_axis")
@@ -256,13 +288,11 @@ def _apply_along_axis(func1d: Any, axis: int, arr: Array, *args: Any) -> Array:
 convert_all(
     transpose=lambda a, axes=None: a.transpose(axes),
     matrix_transpose=lambda x: np.swapaxes(x, -1, -2),
-    ravel=lambda a, order="C": _reshape(a, a.size, order),
     squeeze=lambda a, axis=None: a.reshape(ops.squeeze(a, axis).shape),
     fliplr=lambda m: _flip(m, 1),
     flipud=lambda m: _flip(m, 0),
     unstack=lambda x, *, axis=0: tuple(np.moveaxis(x, axis, 0)),
     tile=lambda A, reps=1: ops.tile(A, reps),  # noqa: N803
-    roll=lambda a, shift=0, axis=None: ops.roll(a, shift, axis),
     take_along_axis=lambda arr, indices, axis=-1: ops.take_along_axis(arr, indices, axis),
     append=lambda arr, values, axis=None: _concatenate([arr, values], axis),
 )

@@ -26,12 +26,14 @@ from oprt.numpy_dispatch.table import (
     one_axis,
     require_one_of,
     require_vectors,
-    size_at_launch,
     widened,
 )
 from oprt.ops.pointwise import floating_dtype
 from oprt.ops.reductions import reduced_axes
 from oprt.ops.scatter import add_at
+from oprt.ops.views import size_at_launch
+
+MOST_COMPARED = 32  # With more on both sides, a sort and a search beat comparing each pair.
 
 
 def _partitioning(sort: Callable[..., Array]) -> Callable[..., Array]:
@@ -94,8 +96,9 @@ def _quantile(
     if method in ("linear", "midpoint"):
         below, above = widened(below), widened(above)
     result = _ESTIMATES[method](below, above, (position % 1).astype(floating_dtype(below)))
-    if result.dtype.is_floating:  # NaN sorts last.
-        is_valid = (position >= 0) & (q.ravel() <= 1) & (skips_nan | ~np.isnan(rows[:, -1:]))
+    if result.dtype.is_floating:  # NaN sorts last. A slice would be selected by a second sort.
+        has_nan = np.isnan(ops.gather(rows, size_at_launch(length - 1), 1))[:, None]
+        is_valid = (position >= 0) & (q.ravel() <= 1) & (skips_nan | ~has_nan)
         result = np.where(is_valid, result, math.nan).astype(floating_dtype(a))
     if keepdims:
         rest = [1 if at in axes else size for at, size in enumerate(a.shape)]
@@ -144,6 +147,19 @@ def _searchsorted(a: Array, v: Array, side: str = "left", sorter: Array = None) 
     return (found + precedes(found) if length else found).astype(DType.int64)
 
 
+@converts("isin")
+def _isin(
+    element: Array, test_elements: Array, assume_unique: bool = False, invert: bool = False
+) -> Array:
+    known = test_elements.ravel()
+    if element.dtype.is_floating != known.dtype.is_floating:  # float32 would round integers.
+        element, known = element.astype(DType.float64), known.astype(DType.float64)
+    if min(element.size, len(known)) <= MOST_COMPARED:
+        return (element[..., None] == known).any(-1) ^ bool(invert)
+    known = ops.sort(known)
+    return (ops.gather(known, _searchsorted(known[:-1], element)) == element) ^ bool(invert)
+
+
 @converts("digitize")
 def _digitize(x: Array, bins: Array, right: bool = False) -> Array:
     require_vectors(bins=bins)
@@ -170,7 +186,7 @@ def _interp(x: Array, xp: Array, fp: Array, left: Array = None, right: Array = N
 
 @converts("bincount")
 def _bincount(x: Array, weights: Array = None, minlength: int = 0) -> Array:
-    """`minlength` is the length, and a value outside it is dropped like any such index."""
+    """`minlength` is the length, and the values count as any traced indices do."""
     require_vectors(x=x)
     if operator.index(minlength) < 1:
         raise ArgumentTypeError(sized_by_data("bincount"))
@@ -179,24 +195,32 @@ def _bincount(x: Array, weights: Array = None, minlength: int = 0) -> Array:
     if weights is not None and weights.shape != x.shape:
         raise ArgumentValueError(f"weights {weights.shape} need the shape of x {x.shape}.")
     counts = np.zeros_like(x, DType.int64 if weights is None else DType.float64, shape=minlength)
-    bins = np.where(x < 0, size_at_launch(minlength), x)
+    bins = x.astype(DType.int32) if x.dtype is DType.bool_ else x
     return add_at(counts, as_array(1) if weights is None else weights, bins, axes=(None,))
+
+
+def _binned(a: Array, bins: Any, limits: Any) -> tuple[Array, Array]:
+    """Each element's bin, which is out of range where it has none, and the edges."""
+    if isinstance(bins, str):
+        raise ArgumentTypeError(sized_by_data("histogram"))
+    if np.ndim(bins):
+        edges = as_array(bins)
+    else:
+        dtype = a.dtype if a.dtype.is_floating else DType.float64
+        ends = (np.min(a), np.max(a)) if limits is None else map(as_array, limits)
+        low, high = (x if x.dtype.is_floating else x.astype(dtype) for x in ends)
+        margin = (low == high) / 2
+        edges = np.linspace(low - margin, high + margin, operator.index(bins) + 1, dtype=dtype)
+    found = _searchsorted(edges[:-1], x := a.ravel(), "right") - 1
+    is_inside = (found >= 0) & (x <= edges[-1])  # The last bin includes its right edge.
+    return np.where(is_inside, found, size_at_launch(len(edges))), edges
 
 
 @converts("histogram")
 def _histogram(
     a: Array, bins: Any = 10, range: Any = None, density: bool = False, weights: Array = None
 ) -> tuple[Array, Array]:
-    if isinstance(bins, str):
-        raise ArgumentTypeError(sized_by_data("histogram"))
-    if np.ndim(bins):
-        edges = as_array(bins)
-    else:
-        low, high = (np.min(a), np.max(a)) if range is None else map(as_array, range)
-        dtype, margin = a.dtype if a.dtype.is_floating else DType.float64, (low == high) / 2
-        edges = np.linspace(low - margin, high + margin, operator.index(bins) + 1, dtype=dtype)
-    found = _searchsorted(edges[:-1], x := a.ravel(), "right") - 1
-    found = np.where(x <= edges[-1], found, -1)  # The last bin includes its right edge.
+    found, edges = _binned(a, bins, range)
     counts = _bincount(found, None if weights is None else weights.ravel(), len(edges) - 1)
     if density:
         return counts / np.diff(edges).astype(DType.float64) / counts.sum(), edges

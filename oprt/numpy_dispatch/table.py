@@ -16,7 +16,7 @@ import numpy as np
 
 from oprt import ops
 from oprt.errors import ArgumentTypeError, ArgumentValueError
-from oprt.graph.ir import Scalar, Value
+from oprt.graph.ir import Value
 from oprt.graph.op import Op
 from oprt.graph.tracer import wrap
 from oprt.graph.tracing import as_value
@@ -100,16 +100,6 @@ def is_traced(x: Any) -> bool:
 def fresh(x: Array) -> Array:
     """A copy of x, which costs nothing: writes to either do not reach the other."""
     return wrap(as_value(x))
-
-
-def read_only(x: Array, reason: str = "it is read-only, as in NumPy.") -> Array:
-    x.read_only = f"{reason} Write to a copy."
-    return x
-
-
-def size_at_launch(size: int) -> Array:
-    """A size as an operand. As a plain int it would be a literal, and each size would compile."""
-    return wrap(Scalar.of(size, key="size"))
 
 
 def as_bool(x: Array) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -55,8 +56,8 @@ convert_all(
     radians=lambda x: np.deg2rad(x),
     rad2deg=lambda x: x * (180 / math.pi),
     degrees=lambda x: np.rad2deg(x),
-    logaddexp=lambda x, y: np.maximum(x, y) + np.log1p(np.exp(-_gap(x, y))),
-    logaddexp2=lambda x, y: np.maximum(x, y) + np.log1p(np.exp2(-_gap(x, y))) / math.log(2),
+    logaddexp=lambda x, y: _log_of_sum(x, y, lambda gap: np.log1p(np.exp(gap))),
+    logaddexp2=lambda x, y: _log_of_sum(x, y, lambda gap: np.log1p(np.exp2(gap)) / math.log(2)),
     isinf=lambda x: np.fabs(x) == math.inf,
     isfinite=lambda x: np.fabs(x) < math.inf,
     signbit=lambda x: np.copysign(1, x) < 0,
@@ -71,9 +72,10 @@ def _unless_nan(x: Array, otherwise: Array) -> Array:
     return np.where(np.isnan(x), otherwise, x)
 
 
-def _gap(x: Array, y: Array) -> Array:
-    """|x - y|, which is 0 for equal infinities."""
-    return np.where(x == y, 0, abs(x - y))
+def _log_of_sum(x: Array, y: Array, excess: Callable[[Array], Array]) -> Array:
+    """The larger, and a function of the gap. `maximum` would lose the curvature at a tie."""
+    high, low = np.where(x > y, x, y), np.where(x > y, y, x)
+    return high + excess(np.where((x == y) & np.isinf(x), 0, low - high))
 
 
 def _times(x: Array, logarithm: Array, y: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,13 @@ from oprt.dtypes import as_dtype
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph.ir import Value
 from oprt.numpy_dispatch.table import (
+    CONVERTERS,
     Array,
     as_bool,
     converts,
     fresh,
     one_axis,
     require_one_of,
-    size_at_launch,
 )
 from oprt.ops.views import positions
 from oprt.settings import this_thread
@@ -93,33 +94,25 @@ def _fill_diagonal(a: Any, val: Array) -> None:
     write(a, values, positions(a, 0) == positions(a, 1))  # It fuses, as a mask.
 
 
-# A ufunc's `at` gives the array's new contents.
+def _at(op: str, prepared: Callable[[Array], Array] = lambda b: b) -> Callable[..., Array]:
+    """A ufunc's `at`, which gives the array's new contents."""
+
+    def converter(a: Array, indices: Any, b: Array) -> Array:
+        if op in ("Add", "Mul"):  # NumPy would truncate after each step.
+            require_castable(b, a.dtype, "same_kind")
+        result = fresh(a)
+        result._combine_at(op, indices, prepared(b))
+        return result
+
+    return converter
 
 
-@converts("add.at")
-def _add_at(a: Array, indices: Any, b: Any) -> Array:
-    result = fresh(a)
-    result._add_at(indices, b)
-    return result
-
-
-@converts("subtract.at")
-def _subtract_at(a: Array, indices: Any, b: Array) -> Array:
-    return _add_at(a, indices, -b)
-
-
-@converts("maximum.at")
-def _maximum_at(a: Array, indices: Any, b: Array) -> Array:
-    """Of the values for one element, the last is kept, so they are assigned in ascending order."""
-    places = ops.arange(-a.size, 0).reshape(a.shape)[indices]  # An index out of range reads 0.
-    values = np.broadcast_to(b.astype(a.dtype), places.shape).ravel()
-    order, flat = ops.argsort(values), a.flatten()
-    places = np.where(places < 0, places, size_at_launch(a.size)).ravel()[order]
-    flat[places] = values[order]
-    return np.maximum(a, flat.reshape(a.shape))
-
-
-@converts("minimum.at")
-def _minimum_at(a: Array, indices: Any, b: Array) -> Array:
-    reverse = ops.neg if a.dtype.is_floating else ops.bitwise_not
-    return reverse(_maximum_at(reverse(a), indices, reverse(b.astype(a.dtype))))
+CONVERTERS.update(
+    {
+        "add.at": _at("Add"),
+        "subtract.at": _at("Add", lambda b: -1 * b),
+        "multiply.at": _at("Mul"),
+        "maximum.at": _at("Maximum"),
+        "minimum.at": _at("Minimum"),
+    }
+)

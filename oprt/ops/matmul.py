@@ -5,9 +5,10 @@ from typing import Any
 
 from oprt.dtypes import DType, as_dtype
 from oprt.errors import ArgumentTypeError, ArgumentValueError
+from oprt.graph.indexing import Gather
 from oprt.graph.ir import Node, Value, common_dtype
 from oprt.graph.op import Inferred, Primitive, marked
-from oprt.graph.primitives import expanded, filled
+from oprt.graph.primitives import View, expanded, filled
 from oprt.graph.tracer import unwrap
 from oprt.graph.tracing import current_trace, repeat
 from oprt.layout import Shape, broadcast_shapes
@@ -53,7 +54,8 @@ def _simplified(node: Node, a: Value, b: Value) -> Value | None:
     if not a.shape[-1]:
         return _with_a_term(node, a, b)
     is_dot = a.shape[:-1] == (*b.shape[:-2], 1) and b.shape[-1] == 1 < a.shape[-1]
-    if is_dot and a.size and not node.origin.backend:
+    is_filter = b.shape[-1] == 1 < a.shape[-1] and _repeats_elements(a)
+    if (is_dot or is_filter) and a.size and not node.origin.backend:
         return _dot(a, b, node.outputs[0].dtype)
     factors = tuple(_over_the_batch(x, node.outputs[0].shape[:-2]) for x in (a, b))
     return None if factors == (a, b) else repeat(node, factors)[0]
@@ -68,8 +70,19 @@ def _with_a_term(node: Node, a: Value, b: Value) -> Value:
 def _dot(rows: Value, columns: Value, dtype: DType) -> Any:
     """As a reduction, which reads at full speed and fuses. A matmul's tiles would be empty."""
     wide = dtype.computed_in
-    terms = rows.astype(wide) * columns.reshape(rows.shape).astype(wide)
+    terms = rows.astype(wide) * columns.reshape(*columns.shape[:-2], 1, rows.shape[-1]).astype(wide)
     return terms.sum((terms.ndim - 1,), keepdims=True).astype(dtype)
+
+
+def _repeats_elements(x: Value) -> bool:
+    """Whether it comes from a smaller array, as sliding windows do. A matmul would store it."""
+    producers = current_trace().producers
+    size = x.size
+    while (node := producers.get(x)) and isinstance(node.op, View | Gather):
+        x = node.inputs[0]
+        if isinstance(node.op, Gather) and x.size < size:
+            return True
+    return False
 
 
 def _over_the_batch(x: Value, batch: Shape) -> Value:

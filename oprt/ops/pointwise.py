@@ -47,6 +47,10 @@ def _floating(*inputs: Value) -> Typing:
 
 def _comparing(*inputs: Value) -> Typing:
     dtype = common_dtype(*inputs)
+    if dtype is DType.float32 and all(
+        x.dtype.kind == "i" or (type(x) is Scalar and x.weak) for x in inputs
+    ):
+        dtype = DType.float64  # float32 would round the integers, as in `seconds > 1.7e9`.
     # A Python number is rounded first, so that float16(0.1) equals 0.1 as it does in NumPy.
     return Typing((dtype,) * len(inputs), DType.bool_, rounds_numbers=True)
 

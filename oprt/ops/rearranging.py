@@ -42,7 +42,7 @@ def roll(x: Value, *, shift: Any, axis: Any = None) -> Any:
     With no axis, x is rolled as if it were flat.
     """
     if axis is None:
-        return roll(x.reshape(x.size), shift, 0).reshape(x.shape)
+        return roll.function(x.reshape(x.size), shift=shift, axis=0).reshape(x.shape)
     shifts, axes = as_integers(shift, "shift"), as_integers(axis, "axis")
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise ArgumentValueError(f"needs one shift for each of the axes {axes}, got {shifts}.")

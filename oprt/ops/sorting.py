@@ -7,8 +7,8 @@ from oprt.errors import ArgumentValueError
 from oprt.graph.ir import Node, Value
 from oprt.graph.op import Composite, Inferred, Primitive, marked
 from oprt.graph.primitives import filled
-from oprt.graph.registry import builtins
 from oprt.graph.tracing import current_trace
+from oprt.layout import within
 from oprt.ops import indexing
 from oprt.ops.define import builtin, internal
 from oprt.ops.scans import along_one_axis
@@ -85,16 +85,25 @@ def topk(x: Value, *, k: int, axis: Any = -1, largest: bool = True) -> Any:
     )
 
 
-def _selected(node: Node, x: Value) -> Value | None:
+def _simpler_window(node: Node, x: Value) -> Value | None:
+    """A window of a window is one, so that a sort is found however far back it is."""
+    ranges, source = node.attributes["ranges"], current_trace().producers.get(x)
+    if not (source and all(ranges)):
+        return None
+    if source.op is not node.op:
+        return _selected(x, ranges)
+    x, ranges = source.inputs[0], tuple(map(within, source.attributes["ranges"], ranges))
+    selected = _selected(x, ranges)
+    return indexing.window.emit(x, ranges=ranges) if selected is None else selected
+
+
+def _selected(x: Value, ranges: indexing.Ranges) -> Value | None:
     """A window near either end of a sort, as in `argsort(x)[::-1][:10]`, needs only that end."""
-    ranges, source = list(node.attributes["ranges"]), current_trace().producers.get(x)
-    while source and source.op is node.op:
-        ranges = list(map(_within, source.attributes["ranges"], ranges))
-        source = current_trace().producers.get(x := source.inputs[0])
-    if not (source and source.op is sort_with_positions and all(ranges)):
+    source = current_trace().producers.get(x)
+    if not (source and source.op is sort_with_positions):
         return None
     axis = source.attributes["axis"]
-    length, wanted = source.inputs[0].shape[axis], _within(source.attributes["kept"], ranges[axis])
+    length, wanted = source.inputs[0].shape[axis], within(source.attributes["kept"], ranges[axis])
     low, high = sorted((wanted[0], wanted[-1]))
     reach = min(high + 1, length - low)
     if reach > len(wanted):  # So that a loop over `order[:, i]` shares a few selections.
@@ -104,15 +113,9 @@ def _selected(node: Node, x: Value) -> Value | None:
     kept = range(reach) if high < reach else range(length - reach, length)
     with current_trace().instead_within(source.origin):
         results = source.op.emit(*source.inputs, **{**source.attributes, "kept": kept})
-    ranges[axis] = _within(range(-kept.start, length), wanted)
-    window: Value = node.op.emit(results[source.outputs.index(x)], ranges=tuple(ranges))
+    ranges = (*ranges[:axis], within(range(-kept.start, length), wanted), *ranges[axis + 1 :])
+    window: Value = indexing.window.emit(results[source.outputs.index(x)], ranges=ranges)
     return window
 
 
-def _within(outer: range, inner: range) -> range:
-    """The items of `outer` at the positions `inner`."""
-    start, step = outer.start + inner.start * outer.step, outer.step * inner.step
-    return range(start, start + len(inner) * step, step)
-
-
-builtins["Window"].simplification_rule = _selected
+indexing.window.simplification_rule = _simpler_window

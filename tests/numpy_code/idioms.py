@@ -160,6 +160,9 @@ z = square.copy(); np.fill_diagonal(z, np.inf); z
 z = np.zeros_like(x, shape=(6, 6)); np.add.at(z, labels, x); z
 z = np.zeros_like(v); np.maximum.at(z, labels, x[:, 0]); z
 z = x.copy(); np.put_along_axis(z, labels[:, None], 0, axis=1); z
+z = square.copy(); np.einsum("ii->i", z)[:] += 1; z.flat[1::5] *= 2; z
+sliding_window_view(x.ravel(), 12) @ y[:2].ravel()
+big > 16777216.5
 """
 
 # Other arguments and awkward values. They add no kind of kernel, and run on the CPU alone.
@@ -289,4 +292,30 @@ z = x.copy(); d = np.diag(z); a = np.asarray(z, like=z); z += 1; d, a
 z = x.copy(); c = z.copy(), z.flatten(), z.astype(z.dtype), np.take(z, 0, 0); z[0] = 9; c
 z = x.copy(); c = np.roll(z, 0), np.tile(z, 1), np.clip(z, -9, 9), np.concatenate([z]); z[0] = 9; c
 z = v.copy(); c = np.meshgrid(z), np.real(z), np.array(z, like=z), np.round(z), +z; z[0] = 9; c
+z = x.copy(); c = z[:, 0].ravel(), z[::-1].ravel(), z[:, ::2].ravel(); z *= 2; c
+z = x.copy(); z[:, 1].ravel()[0] = 9; z[1:].ravel()[0] = 8; z.T.ravel("F")[2] = 7; z
+z = x.copy(); np.ascontiguousarray(z.T, like=z)[0] = 9; np.ascontiguousarray(z, like=z)[1] = 8; z
+z = v.copy(); c = np.broadcast_to(z, (2, 6)).T[1:], np.broadcast_arrays(z, x); z[2] = 9; c
+z = v.copy(); c = np.broadcast_to(z, (2, 6)).reshape(-1); z[0] = 9; c[1] = 8; z, c
+z = x.copy(); c = sliding_window_view(z, (2, 2))[::2]; a = c.sum(); z[2] = 9; a, c
+z = x.copy(); c = np.diag(z.T), np.diag(z[:3, :3], 1), z[::2].diagonal(); z += 1; c
+z = cube.copy(); c = np.einsum("ijk->kij", z); c[1] = 3; c.reshape(4, 6)[0] = 7; z[0] = 1; z, c
+z = x.copy(); c = np.einsum(z, [0, 1], [1, 0]), np.einsum("ij->i", z); z[0] = 9; c
+z = x.copy().T; z.flat[labels] = t; c = z.flat[:3]; z.flat = [1, 2]; z, c, x.flat[7]
+z = v.copy(); np.multiply.at(z, labels, w[:4]); np.maximum.at(z, v > 0, 1); z
+z = i.copy(); np.multiply.at(z, labels % 4, 2); np.subtract.at(z, (0, labels), m[0, :4]); z
+big == 16777216.0, big <= t + 16777216, np.isin(big, np.float32([2**24]))
+np.isin(np.tile(i, 2), np.arange(-40, 3) * 2), np.isin(np.tile(holes, 2), np.tile(holes[:2], 3))
+np.histogram(i, 5), np.histogram(big, 7), np.histogram(x, 4, (-1, 1))
+np.unwrap(x * 4), np.unwrap(x * 400, period=360, axis=0), np.unwrap(x * 4, 5)
+np.unwrap(np.round(x * 2), period=2), np.unwrap(holes * 4)
+np.ediff1d(x, [1, 2], t), np.ediff1d(i, to_begin=1)
+np.piecewise(x, [x < 0, x > 1], [np.sin, 1, np.square]), np.piecewise(i, [m], [lambda z: z / 2])
+np.block([[square, np.eye(4)], [x[:2, :4], y[:2, :4]]]), np.block([v, 1]), np.block([[v], [w]])
+np.fft.fftshift(cube), np.fft.ifftshift(cube, 1)
+np.roll(x, labels[0], 1), np.roll(x, -9 * labels[0])
+np.ravel_multi_index((labels, labels), (6, 7)), np.ravel_multi_index(i[:2], (2, 3), "wrap")
+x[np.ix_(labels % 4, labels)], np.take(v, [])
+x[np.triu_indices_from(x, 1)], x[np.tril_indices_from(x)], square[np.diag_indices_from(square)]
+np.tensordot(sliding_window_view(x, (3, 3)), square[1:, 1:]), x[i % 4] @ y[:, :, None]
 """

@@ -5,6 +5,7 @@ import pytest
 from scipy import special
 
 import oprt
+from oprt.planner.explanation import Explanation
 from tests.numpy_code.running import as_function, assert_same
 from tests.support import plan_on_gpu, random, spec
 
@@ -96,13 +97,48 @@ def test_a_program_runs_unchanged(program, device):
         lambda x: black_scholes(x, x + 1, x + 2),
         lambda x: np.convolve(x, np.float32([1, -2, 1]), "same"),
         lambda x: np.gradient(x),
+        lambda x: np.lib.stride_tricks.sliding_window_view(x, 1000) @ x[:1000],
     ],
 )
 def test_a_formula_of_few_neighbours_is_one_launch(formula):
     assert len(plan_on_gpu(formula, spec(2**20)).steps) == 1
 
 
+def test_order_statistics_sort_once():
+    for function in (np.median, lambda x: np.isin(x, x[::2])):
+        steps = Explanation.of(plan_on_gpu(function, spec(2**22)), "cuda:0")
+        assert str(steps).count("SortWithPositions") == 1
+
+
+@pytest.mark.parametrize(
+    ("function", "curvature"), [(lambda x: np.logaddexp(0, x), 0.25), (np.sinc, -(np.pi**2) / 3)]
+)
+def test_a_smooth_function_keeps_its_curvature_where_its_branches_meet(function, curvature):
+    assert oprt.grad(oprt.grad(function))(np.array(0.0)) == pytest.approx(curvature)
+
+
+@pytest.mark.parametrize("source", ["global", "closure", "argument"])
+def test_a_draw_from_numpy_is_warned_of(source):
+    kept = np.random.default_rng(0)
+
+    def noisy(x, given):
+        return x + {"global": np.random, "closure": kept, "argument": given}[source].normal(size=2)
+
+    with pytest.warns(UserWarning, match="every call gets the same numbers"):
+        oprt.jit(noisy)(np.zeros(2), np.random.RandomState(0))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_generator_that_is_seeded_inside_needs_no_warning():
+    def noisy(x):
+        return x + np.random.default_rng(0).normal(size=2)
+
+    np.testing.assert_array_equal(oprt.jit(noisy)(np.zeros(2)), noisy(np.zeros(2)))
+
+
 SMOOTH = [
+    "z = np.outer(v, v); d = np.diag(z.T); np.einsum('ii->i', z)[:] *= v; d + z.sum(0)",
+    "z = v.copy(); np.multiply.at(z, [0, 0, 2], v[3:]); np.piecewise(z, [z > 0], [np.log, 0])",
     "np.logaddexp(v, v[0]) + np.sinc(v - v[0]) + np.clip(v, -1, 0.3)",
     "special.logit(special.expit(v)) + special.xlogy(v, v * v) + special.entr(v * v)",
     "np.linalg.norm(v, 3) + np.nanstd(np.append(v, np.nan)) + np.average(v, weights=v * v)",

@@ -43,7 +43,13 @@ UNTRACEABLE = {
     "np.sum(x, 0, out=np.zeros(6))": "np.sum: cannot write",
     "np.exp(x, out=x)": "mutates",
     "x.sort()": "mutates",
-    "np.einsum('ii->i', square.copy())[:] = 0; 0": "no view while tracing",
+    "z = x.copy(); z.shape = 24; z": "cannot set the shape of .* Use reshape",
+    "z = x.copy()[1:]; z.dtype = int; z": "cannot set the dtype",
+    "f'{v[0]:.2f}'": "Python asked for the contents",
+    "z = labels.copy(); np.add.at(z, [0, 0], -1.5); z": "cannot cast float64 to int64",
+    "np.piecewise(x, [m], [lambda z: z - z.mean()])": "depends on the data",
+    "np.roll(x, (labels[0], 1), (0, 1))": "a traced shift is one integer",
+    "sliding_window_view(v.copy(), 2)[1:].T[0] = 0; 0": "read-only, as in NumPy",
     "np.diag(square.copy())[0] = 0; 0": "read-only, as in NumPy",
     "np.broadcast_to(v, (2, 6))[0] = 0; 0": "read-only, as in NumPy",
     "x.item()": "Python asked for the contents",
@@ -73,6 +79,10 @@ np.insert(v, 7, 0)
 np.put(v.copy(), [6], 0)
 np.select([m], [x, y])
 np.cross(x, y)
+np.block([[v], w])
+np.ix_(i, labels)
+np.piecewise(x, [m], [0, 1, 2])
+np.ravel_multi_index((labels,), (6, 6))
 np.diagonal(v)
 np.vecdot(x, x[:, :1])
 np.linalg.norm(v, "fro")

@@ -60,6 +60,22 @@ def test_any_other_function_gives_a_numpy_array(line, device):
     assert_same(result, expected, "float32")
 
 
+def test_cupy_leaves_its_operators_to_a_tensor(cupy):
+    total = cupy.ones(2, "float32") + oprt.asarray(np.int32([1, 2]))
+    assert (type(total), total.dtype, total.tolist()) == (cupy.ndarray, "float32", [2, 3])
+
+
+def test_a_library_that_asks_the_instance_leaves_its_operators_to_ours():
+    class Theirs(np.lib.mixins.NDArrayOperatorsMixin):
+        def __array_ufunc__(self, *_, **__):
+            return "theirs"
+
+    tensor = oprt.zeros(2)
+    assert Theirs().__add__(tensor) is NotImplemented
+    with pytest.raises(oprt.OprtError, match="would lose its mask"):
+        np.ma.ones(2) + tensor
+
+
 def test_a_traced_function_cannot_write_to_a_tensor_that_it_closes_over(device):
     total = oprt.zeros(2)
     with pytest.raises(oprt.OprtError, match="untraced Tensor"):

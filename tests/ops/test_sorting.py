@@ -5,7 +5,11 @@ import pytest
 
 import oprt
 from oprt import ops
+from oprt.dtypes import DType
+from oprt.graph.ir import Value
+from oprt.graph.tracing import rewritten, trace_formula
 from oprt.ops.sorting import MAX_LENGTH, sort_with_positions
+from oprt.planner.simplify import simplifying
 from tests.support import FLOATS, plan_on_gpu, random, spec
 
 DTYPES = [*FLOATS, "int32", "int64", "bool"]
@@ -168,6 +172,18 @@ def test_a_loop_over_the_first_columns_shares_its_selections():
 
     steps = plan_on_gpu(total, spec(100, 10_000)).steps
     assert sum(step.nodes[0].op is sort_with_positions for step in steps) <= 6
+
+
+def test_a_chain_of_windows_is_one(device):
+    def trimmed(x):
+        for _ in range(20):
+            x = x[:0:-1, 1:]
+        return x
+
+    x = np.arange(50 * 30).reshape(50, 30)
+    np.testing.assert_array_equal(oprt.jit(trimmed)(x), trimmed(x))
+    graph = trace_formula(lambda x: [trimmed(x)], [Value(x.shape, DType.int64)])
+    assert len(rewritten(graph, simplifying(lambda node: False)).nodes) == 1
 
 
 def test_new_lengths_share_their_kernels():

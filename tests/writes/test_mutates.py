@@ -230,3 +230,13 @@ def test_writes_replay_as_a_graph(monkeypatch):
     for _ in range(10):
         function(x, w)
     assert (len(captures), x.numpy().min(), x.numpy().max()) == (1, 30, 30)
+
+
+def test_mutates_in_a_decorator(device):
+    @oprt.jit(mutates="x")
+    def shift(x):
+        x[1:] = x[:-1]
+
+    x = np.float32([1, 2, 3, 4])
+    shift(x)
+    assert x.tolist() == [1, 1, 2, 3]

@@ -10,7 +10,7 @@ import numpy as np
 from oprt.errors import ArgumentTypeError
 from oprt.graph import seam
 from oprt.graph.ir import Value, users_line
-from oprt.graph.operators import array_ufunc
+from oprt.graph.operators import ArrayUfunc
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -21,10 +21,28 @@ def _in_place(name: str) -> Callable[..., None]:
     return lambda self, *args, **kwargs: self.fill(_method(name)(self, *args, **kwargs))
 
 
+class _Flat:
+    """`x.flat`, as in `a.flat[:: n + 1] += 1`."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __len__(self) -> int:
+        return int(self._array.size)
+
+    def __getitem__(self, index: Any) -> Any:
+        return +self._array.ravel()[index]  # A copy.
+
+    def __setitem__(self, index: Any, values: Any) -> None:
+        flat = self._array.flatten()
+        flat[index] = values
+        self._array[...] = flat.reshape(self._array.shape)
+
+
 class NdarrayMethods(Value):
     """Each method is the NumPy function of its name."""
 
-    __array_ufunc__ = array_ufunc  # type: ignore[assignment]
+    __array_ufunc__ = ArrayUfunc()  # type: ignore[assignment]
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return seam.numpy_dispatch().array_function(function, args, kwargs)
@@ -42,6 +60,7 @@ class NdarrayMethods(Value):
     conj = conjugate = _method("real")
     sort, partition = _in_place("sort"), _in_place("partition")
     real, imag = property(_method("real")), property(_method("imag"))
+    flat = property(_Flat, lambda self, values: self.put(range(self.size), values))
     mT = property(_method("matrix_transpose"))  # noqa: N815
     itemsize = property(lambda self: self.dtype.itemsize)
     nbytes = property(lambda self: self.dtype.itemsize * self.size)
@@ -79,6 +98,9 @@ class NdarrayMethods(Value):
         self._has_no_contents()
 
     tolist = item
+
+    def __format__(self, spec: str) -> str:
+        return self.item() if spec else repr(self)
 
     if not TYPE_CHECKING:  # Or a type checker would allow any attribute.
 

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from oprt.affine import Affine
 from oprt.dtypes import DType
 from oprt.errors import ArgumentValueError
 from oprt.graph.ir import Node, Scalar, Value
 from oprt.graph.registry import builtins
-from oprt.layout import Shape, Strides, broadcasts_to, padded, reshaped_strides
+from oprt.layout import (
+    Shape,
+    Strides,
+    broadcasts_to,
+    dense_strides,
+    padded,
+    reshaped_strides,
+    same_strides,
+    within,
+)
 
 
 class Part(NamedTuple):
@@ -40,7 +49,7 @@ class Selection(NamedTuple):
                 new_axes.remove(part.along)
                 outer, taken = part.positions, inner.parts[part.along]
                 if taken.offset is None:
-                    part = Part(_among(outer, taken.positions), taken.along, part.offset)
+                    part = Part(within(outer, taken.positions), taken.along, part.offset)
                 elif part.offset is None and outer == range(size):
                     part = taken
                 else:  # A position past the view's end would reach its neighbours.
@@ -122,6 +131,7 @@ class Reshaped(NamedTuple):
 
     source: Shape
     shape: Shape
+    is_contiguous: bool = False  # As the result of `ravel` is, which copies where it must.
 
     def read(self, x: Value) -> Value:
         return _reshaped(x, self.shape)
@@ -130,10 +140,20 @@ class Reshaped(NamedTuple):
         return _reshaped(values, self.source)
 
     def strides(self, source: Strides) -> Strides | None:
+        if self.is_contiguous and not same_strides(self.source, source, dense_strides(self.source)):
+            return None
         return reshaped_strides(self.source, source, self.shape)
 
 
-Step = Selection | Reshaped  # From an array to a view of it.
+class Step(Protocol):
+    """From an array to a view of it."""
+
+    def read(self, x: Value) -> Value: ...
+
+    def write(self, x: Value, values: Value) -> Value: ...
+
+    def strides(self, source: Strides) -> Strides | None:
+        """The view's, or None where NumPy would make a copy."""
 
 
 def numpy_order(value: Value, producers: Mapping[Value, Node]) -> tuple[int, ...]:
@@ -169,11 +189,6 @@ def fitted(values: Value, shape: Shape) -> Value:
             f"cannot assign values of shape {values.shape} to elements of shape {shape}."
         )
     return _reshaped(values, values.shape[spare:]) if spare else values
-
-
-def _among(outer: range, inner: range) -> range:
-    start, stop = (outer.start + at * outer.step for at in (inner.start, inner.stop))
-    return range(start, stop, outer.step * inner.step)
 
 
 def _completed(order: list[int], rank: int) -> tuple[int, ...]:

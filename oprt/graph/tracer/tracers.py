@@ -16,8 +16,8 @@ from oprt.graph.registry import builtins
 from oprt.graph.tracer.ndarray_methods import NdarrayMethods
 from oprt.graph.tracer.selection import Reshaped, Selection, Step, fitted
 from oprt.graph.tracer.subscripts import Mask, Subscript, parse
-from oprt.graph.tracer.writable import Writable, misfit
-from oprt.layout import Strides, checked_permutation, dense_strides
+from oprt.graph.tracer.writable import Writable, fixed, misfit
+from oprt.layout import Shape, Strides, checked_permutation, dense_strides
 from oprt.settings import this_thread
 
 _AN_ARGUMENT = (
@@ -66,6 +66,11 @@ class Tracer(Writable, NdarrayMethods):
         value = self._recorded("Reshape", shape=shape)
         return self._view(value, Reshaped(self.shape, value.shape))
 
+    def _contiguous(self, shape: Shape) -> Any:
+        """A reshape that is a view only of an array that NumPy would have in row-major order."""
+        value = self._recorded("Reshape", shape=shape)
+        return self._view(value, Reshaped(self.shape, value.shape, is_contiguous=True))
+
     def _transposed(self, axes: Any) -> Any:
         value, order = self._recorded("Transpose", axes=axes), checked_permutation(axes, self.ndim)
         return self._view(value, Selection.transposing(self.shape, order))
@@ -106,15 +111,16 @@ class Tracer(Writable, NdarrayMethods):
         elif not (type(values) is ViewTracer and values.is_view_of(self, selection)):
             self._write(selection, fitted(self._as_elements(values), selection.shape))
 
-    def _add_at(self, index: Any, values: Any) -> None:
-        """`numpy.add.at`."""
+    def _combine_at(self, op: str, index: Any, values: Any) -> None:
+        """`ufunc.at`, where `op` is "Add", "Mul", "Maximum" or "Minimum"."""
         selection, _, mask = self._subscript(index)
         if mask or not selection.may_repeat:
-            self[index] = self[index] + values
+            self[index] = builtins[op](self[index], values)
         else:
             self._require_writable()
             values = fitted(self._as_elements(values), selection.shape)
-            self._replace(selection.scatter("AddAt", self.value, values))
+            scatter = "MultiplyAt" if op == "Mul" else f"{op}At"
+            self._replace(selection.scatter(scatter, self.value, values))
 
     def _as_elements(self, values: Any) -> Value:
         """Assignment converts any dtype, but refuses a number that does not fit."""
@@ -131,10 +137,9 @@ class ViewTracer(Tracer):
     def __init__(self, value: Value, parent: Tracer, step: Step) -> None:
         self._value, self._parent, self._step, self._source = value, parent, step, parent.value
         self._trace = recording = this_thread.trace
-        self._writes, self.shape, self.is_mutated = recording.writes, value.shape, parent.is_mutated
+        self._writes, self.is_mutated = recording.writes, parent.is_mutated
 
-    dtype = property(lambda self: self.value.dtype)
-    weak = property(lambda self: self.value.weak)
+    shape = fixed("_value.shape")  # No write changes it.
 
     @property
     def value(self) -> Value:  # type: ignore[override]
@@ -157,7 +162,7 @@ class ViewTracer(Tracer):
     def _shares_memory(self) -> bool:
         """A reshape may have been a copy. Few programs can tell, so it is found out late."""
         step = self._step
-        return type(step) is Selection or step.strides(self._parent._strides()) is not None
+        return type(step) is not Reshaped or step.strides(self._parent._strides()) is not None
 
     def is_view_of(self, parent: Tracer, selection: Selection) -> bool:
         return self._parent is parent and self._step == selection
@@ -212,7 +217,9 @@ class MaskedTracer(Tracer):
     """`x[mask]`, for a traced mask. It holds all the elements, and can only be assigned back."""
 
     def __init__(self, elements: Value, mask: Mask) -> None:
-        self.elements, self.mask, self.dtype, self.weak = elements, mask, elements.dtype, False
+        self.elements, self.mask = elements, mask
+
+    dtype, weak = fixed("elements.dtype"), False
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise MaskedError

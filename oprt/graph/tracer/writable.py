@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
@@ -23,6 +24,16 @@ def _in_place(name: str) -> Callable[[Any, Any], Any]:
     return lambda self, other: self._updated(builtins[name](self, other))
 
 
+def fixed(path: str) -> Any:
+    """An attribute of the value. NumPy lets a program set it, which must not pass unnoticed."""
+
+    def refuse(self: Any, new: Any) -> NoReturn:
+        name = path.rpartition(".")[2]
+        raise ArgumentTypeError(f"cannot set the {name} of {self!r}. Use reshape or astype.")
+
+    return property(operator.attrgetter(path), refuse)
+
+
 class Writable(Value):
     """Only the trace that it was made in may write it."""
 
@@ -33,7 +44,8 @@ class Writable(Value):
 
     def __init__(self, value: Value) -> None:
         self.value, self._trace = value, this_thread.trace
-        self.shape, self.dtype, self.weak = value.shape, value.dtype, value.weak
+
+    shape, dtype, weak = fixed("value.shape"), fixed("value.dtype"), fixed("value.weak")
 
     __iadd__, __isub__, __imul__ = _in_place("Add"), _in_place("Sub"), _in_place("Mul")
     __itruediv__, __ifloordiv__ = _in_place("Div"), _in_place("FloorDivide")
@@ -77,10 +89,7 @@ class Writable(Value):
         """It keeps its dtype, unless that is weak."""
         if self._first is None:
             self._first = self.value
-        if self.weak:
-            self.value, self.dtype, self.weak = value, value.dtype, value.weak
-        else:
-            self.value = value.astype(self.dtype)
+        self.value = value if self.weak else value.astype(self.dtype)
         self._trace.writes += 1
 
     def _strides(self) -> Strides:
