@@ -3,6 +3,7 @@
 from oprt.numpy_dispatch import (  # noqa: F401  Each adds its converters to the table.
     calculus,
     creation,
+    indexing,
     linalg,
     pointwise,
     reductions,

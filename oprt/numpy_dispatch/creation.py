@@ -42,9 +42,6 @@ convert_all(
     ),
     tril=lambda m, k=0: ops.tril(m, k),
     triu=lambda m, k=0: ops.triu(m, k),
-    diag_indices_from=lambda arr: np.diag_indices(len(arr), arr.ndim),
-    tril_indices_from=lambda arr, k=0: np.tril_indices(len(arr), k, arr.shape[-1]),
-    triu_indices_from=lambda arr, k=0: np.triu_indices(len(arr), k, arr.shape[-1]),
 )
 
 
@@ -153,14 +150,6 @@ def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str =
     ]
     grids = grids if sparse else list(np.broadcast_arrays(*grids))
     return tuple(map(fresh, grids) if copy else grids)
-
-
-@converts("ix_")
-def _ix(*args: Any) -> Any:
-    indices = list(map(as_array, args))
-    if any(x.ndim != 1 or x.dtype.kind != "i" for x in indices):
-        raise ArgumentValueError(f"takes vectors of integers, got {indices}.")
-    return _meshgrid(*indices, copy=False, sparse=True, indexing="ij")
 
 
 @converts("vander")

@@ -16,7 +16,6 @@ import numpy as np
 
 from oprt import ops
 from oprt.api.vmap import vmap
-from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.layout import as_integers, checked_axes, checked_shape, padded
 from oprt.numpy_dispatch.refusals import sized_by_data
@@ -192,7 +191,7 @@ def _roll(a: Array, shift: Any, axis: Any = None) -> Array:
     if np.ndim(as_array(shift)):
         raise ArgumentTypeError("a traced shift is one integer. Roll each axis in turn.")
     length = a.size if axis is None else a.shape[one_axis(axis, a.ndim)]
-    return _take(a, ops.arange(length) - shift, axis, mode="wrap").reshape(a.shape)
+    return np.take(a, ops.arange(length) - shift, axis, mode="wrap").reshape(a.shape)
 
 
 def _centring(sign: int) -> Callable[..., Array]:
@@ -220,26 +219,6 @@ def _pad(
     return ops.pad(array, pad_width, mode, constant_values=constant_values)
 
 
-@converts("take")
-def _take(a: Array, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Array:
-    require_one_of("mode", mode, "raise", "wrap", "clip")
-    a, axis = (a.ravel(), 0) if axis is None else (a, one_axis(axis, a.ndim))
-    at: Any = np.asarray(indices) if isinstance(indices, int | list | tuple | range) else indices
-    if at.dtype == DType.bool_ or not at.size:  # They are no mask, and NumPy reads [] as floats.
-        at = at.astype(DType.int64)
-    if mode != "raise":
-        at = at % a.shape[axis] if mode == "wrap" else np.clip(at, 0, a.shape[axis] - 1)
-    return fresh(along(a, axis, at))
-
-
-@converts("delete")
-def _delete(arr: Array, obj: Any, axis: int | None = None) -> Array:
-    if is_traced(obj):
-        raise ArgumentTypeError(sized_by_data("delete"))
-    length = arr.size if axis is None else arr.shape[one_axis(axis, arr.ndim)]
-    return _take(arr, np.delete(np.arange(length), obj), axis)
-
-
 @converts("insert")
 def _insert(arr: Array, obj: Any, values: Array, axis: int | None = None) -> Array:
     if not isinstance(obj, int | np.integer):
@@ -252,28 +231,6 @@ def _insert(arr: Array, obj: Any, values: Array, axis: int | None = None) -> Arr
     new = _moveaxis(np.broadcast_to(new, (len(new), *rows.shape[1:])), 0, axis)
     before, after = _array_split(arr, [obj], axis)
     return ops.concat([before, new, after], axis)
-
-
-@converts("unravel_index")
-def _unravel_index(indices: Array, shape: Any) -> tuple[Array, ...]:
-    sizes, indices = checked_shape(shape), indices.astype(DType.int64)
-    return tuple(indices // math.prod(sizes[at + 1 :]) % size for at, size in enumerate(sizes))
-
-
-@converts("ravel_multi_index")
-def _ravel_multi_index(multi_index: Any, dims: Any, mode: str = "raise") -> Array:
-    """Where NumPy would raise, the result is past the end, and so is no other element's index."""
-    require_one_of("mode", mode, "raise", "wrap", "clip")
-    indices, sizes = list(map(as_array, multi_index)), checked_shape(dims)
-    if len(indices) != len(sizes) or any(at.dtype.is_floating for at in indices):
-        raise ArgumentValueError(f"needs integers for each axis of {sizes}, got {indices}.")
-    flat, is_inside = 0, True
-    for at, size in zip(indices, sizes, strict=True):
-        at = at.astype(DType.int64)
-        if mode != "raise":
-            at = at % size if mode == "wrap" else np.clip(at, 0, size - 1)
-        flat, is_inside = flat * size + at, is_inside & (at >= 0) & (at < size)
-    return np.where(is_inside, flat, math.prod(sizes))
 
 
 @converts("apply_along_axis")
@@ -293,6 +250,5 @@ convert_all(
     flipud=lambda m: _flip(m, 0),
     unstack=lambda x, *, axis=0: tuple(np.moveaxis(x, axis, 0)),
     tile=lambda A, reps=1: ops.tile(A, reps),  # noqa: N803
-    take_along_axis=lambda arr, indices, axis=-1: ops.take_along_axis(arr, indices, axis),
     append=lambda arr, values, axis=None: _concatenate([arr, values], axis),
 )

@@ -37,7 +37,9 @@ class Functions:
         contents = function.SerializeToString()
         if contents not in self._by_contents:
             self._uses[function.name] += 1
-            if (count := self._uses[function.name]) > 1:
+            # onnxruntime takes any "Gather" for its own op, and aborts if it finds no indices.
+            is_misread = function.name == "Gather" and len(function.input) < 2
+            if (count := self._uses[function.name]) > 1 or is_misread:
                 function.name += f".{count}"  # No op has a dot in its name.
             self._by_contents[contents] = function
         return str(self._by_contents[contents].name)

@@ -117,3 +117,9 @@ def test_the_internal_ops_of_a_released_file(device):
     dx[1:, ::2] += 1
     np.testing.assert_array_equal(results["picked"], np.take_along_axis(x, ids, 1), strict=True)
     np.testing.assert_array_equal(results["dx"], dx, strict=True)
+
+
+def test_a_gather_at_a_number_runs_in_onnxruntime(tmp_path):
+    x, path = np.float32([[3, 1, 2], [4, 6, 5]]), str(tmp_path / "gather.onnx")
+    oprt.onnx.save(lambda x: ops.gather(x, 1, 1) + np.median(x, 1), path, x)
+    assert in_onnxruntime(path, {"x": x})["output"].tolist() == [3, 11]
