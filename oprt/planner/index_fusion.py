@@ -88,13 +88,19 @@ class _Rewriter:
             return expanded(value, result.shape)
         return self._written(node) if isinstance(node.op, Scatter | Update) else self._kept(node)[0]
 
-    def _operand(self, value: Value) -> Value:
-        """All of it, for a node that can share its kernel."""
+    def _elements(self, value: Value) -> Value:
+        """What broadcasts to it."""
         if value not in self._inlining.inlined:
             return self._whole[value]
         with current_trace().within(self._producers[value].origin):
-            elements = self._at(value, Space(value.shape), identity(value.shape))
-            return elements if elements.shape == value.shape else _spread(elements, value.shape)
+            return self._at(value, Space(value.shape), identity(value.shape))
+
+    def _operand(self, value: Value) -> Value:
+        """All of it, for a node that can share its kernel."""
+        if (elements := self._elements(value)).shape == value.shape:
+            return elements
+        with current_trace().within(self._producers[value].origin):
+            return _spread(elements, value.shape)
 
     def _stored(self, value: Value) -> Value:
         """All of it, for a node that reads memory."""
@@ -114,7 +120,7 @@ class _Rewriter:
             positions = self._indexed(node, indices, space, identity(space.shape))
         if not math.prod(space.shape):
             return self._stored(array)
-        return space.write(self._stored(array), number_in(self._operand(values)), positions)
+        return space.write(self._stored(array), number_in(self._elements(values)), positions)
 
     def _at(self, value: Value, space: Space, positions: Positions) -> Value:
         """Its elements at these positions, to which it is broadcast. Out of range, anything."""

@@ -29,6 +29,7 @@ class _Use(NamedTuple):
 
     points: int
     depth: int
+    place: int  # In the graph, of the node that it is for.
 
 
 Uses = dict[Hashable, _Use]  # By the path of views and the like from the kernel's own positions.
@@ -46,7 +47,8 @@ class Inlining:
         self._read_only = set(graph.inputs).difference(donated)
         self._returned = set(graph.outputs)
         self._in_memory = set(graph.outputs)
-        self._overwritten: set[Value] = set()
+        self._places = {node: at for at, node in enumerate(graph.nodes)}
+        self._next_write: dict[Value, int] = {}  # Its place, for each array that is written to.
         self._costs: dict[Value, int] = {}  # Of each value that could be inlined.
         self._updates: dict[Value, int] = defaultdict(int)  # How many in a row gave it.
         self._uses: dict[Value, Uses] = defaultdict(dict)
@@ -112,10 +114,10 @@ class Inlining:
             self.inlined.update(node.outputs)
         else:
             points = node.inputs[0].size if isinstance(node.op, Reduction) else result.size
-            uses = {_DIRECT: _Use(points, 0)}
+            uses = self._direct(node, points)
         if result in self._in_memory and is_written_in_one_loop(node):
             self.selected.discard(node)
-            uses = {_DIRECT: _Use(node.inputs[0].size, 0)}
+            uses = self._direct(node, node.inputs[0].size)
 
         if node in self.selected:
             for at, part in enumerate(node.inputs):
@@ -127,9 +129,9 @@ class Inlining:
             operands = operands[1:]
         elif isinstance(node.op, Scatter | Update):
             self._in_memory.add(node.inputs[0])
-            self._overwritten.add(self._base(node.inputs[0]))
+            self._next_write[self._base(node.inputs[0])] = self._places[node]
             operands = operands[1:]
-            uses = {_DIRECT: _Use(max((x.size for x in operands), default=1), 0)}
+            uses = self._direct(node, max((x.size for x in operands), default=1))
         elif not (node.pointwise or isinstance(node.op, Reduction) or is_written_in_one_loop(node)):
             self._in_memory.update(operands)
         for operand in operands:
@@ -138,11 +140,12 @@ class Inlining:
     def _decide_view(self, node: Node, uses: Uses) -> None:
         (x,), (y,) = node.inputs, node.outputs
         if y in self._in_memory and y in self._returned and y.size < x.size:
-            uses = {_DIRECT: _Use(y.size, 0)}  # It would be copied out anyway.
+            # It would be copied out anyway, at the end.
+            uses = {_DIRECT: _Use(y.size, 0, len(self._places))}
         elif y in self._in_memory or node not in self.positions_read:
             source = self._producers.get(x)
             if source in self.positions_read and node not in self.positions_read:
-                self._use(x, {_DIRECT: _Use(x.size, 0)})  # A reshape, which may need a copy.
+                self._use(x, self._direct(node, x.size))  # A reshape, which may need a copy.
             else:
                 self._in_memory.add(x)
             return
@@ -151,14 +154,17 @@ class Inlining:
         else:
             self._in_memory.add(x)
 
+    def _direct(self, node: Node, points: int) -> Uses:
+        return {_DIRECT: _Use(points, 0, self._places[node])}
+
     def _use(self, value: Value, uses: Uses, through: Hashable = None) -> None:
         if value not in self._costs and self._producers.get(value) not in self.positions_read:
             return
         known = self._uses[value]
-        for path, (points, depth) in uses.items():
+        for path, (points, depth, place) in uses.items():
             path = path if through is None else (through, path)
-            old = known.get(path, _Use(0, 0))
-            known[path] = _Use(max(points, old.points), max(depth + 1, old.depth))
+            use = _Use(points, depth + 1, place)
+            known[path] = _Use(*map(max, use, known.get(path, use)))
 
     def _is_worth_inlining(self, node: Node, uses: Uses) -> bool:
         result = node.outputs[0]
@@ -168,10 +174,11 @@ class Inlining:
             return False
         if uses.keys() <= {_DIRECT} or len(uses) > MAX_COPIES:
             return False
+        points, depths, places = zip(*uses.values(), strict=True)
         # Moved past a write to what it reads, it would force a copy of that whole array.
-        if self._overwritten and not self._overwritten.isdisjoint(map(self._base, node.arrays)):
+        writes = (self._next_write.get(self._base(x), math.inf) for x in node.arrays)
+        if self._next_write and min(writes, default=math.inf) < max(places):
             return False
-        points, depths = zip(*uses.values(), strict=True)
         repeated_work = self._costs[result] * (sum(points) - result.size)
         # Stored, it would still be loaded at each use.
         allowance = STORE_COST * max(points) + LOAD_COST * (sum(points) - result.size)

@@ -20,6 +20,7 @@ from oprt.layout import (
     dense_strides,
     is_dense,
     memory_order,
+    padded,
     reshaped_strides,
     same_strides,
 )
@@ -90,7 +91,8 @@ class Placement:
             return own.root is not array.root
         start, strides = offset_of(axes, array.strides, len(shape))
         read, written = Affine(own.offset, own.strides), Affine(array.offset + start, strides)
-        if value.shape == shape and read.broadcast(shape, len(shape)) == written:
+        is_full = padded(value.shape, len(shape)) == shape
+        if is_full and read.broadcast(value.shape, len(shape)) == written:
             return True
         return not may_meet(read, value.shape, written, shape)
 

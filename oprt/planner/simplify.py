@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable
 
 from oprt.graph.ir import Node, Scalar, Value
+from oprt.graph.precision import BARRIER
 from oprt.graph.primitives import Broadcast, Reduction, Reshaping, View, expanded, filled
 from oprt.graph.tracing import Rewrite, Values, current_trace, inline, repeat
 from oprt.layout import Shape
@@ -138,7 +139,8 @@ def _is_worth_unrolling(node: Node, inputs: Values) -> bool:
     """Totals that keep a last axis are likely to be used along it, which their own kernel does."""
     if not isinstance(node.op, Reduction) or not (x := node.inputs[0]).size:
         return False
-    terms = x.size // node.outputs[0].size
+    if (terms := x.size // node.outputs[0].size) == x.size:
+        return False
     if x.ndim - 1 in node.attributes["axis"]:
         return 1 < terms <= FEW_NEIGHBOURS and not node.attributes["keepdims"]
     return 1 < terms <= FEW_ROWS and not _is_made_whole(inputs[0])
@@ -170,5 +172,12 @@ def _unrolled(node: Node, x: Value) -> Value:
             for axis, size in enumerate(x.shape)
         )
     )
+    if x.dtype.is_half and (producer := current_trace().producers.get(x)) and producer.pointwise:
+        x = x.astype(
+            result.dtype.computed_in
+        )  # With a reader for each window, it would be rounded.
     terms = (x._windowed(each).astype(result.dtype.computed_in) for each in windows)
-    return reshaped(functools.reduce(node.op.join.emit, terms).astype(result.dtype), result.shape)
+    total = functools.reduce(node.op.join.emit, terms)
+    if total.dtype is not result.dtype:  # A cast would round it, which the reduction does not.
+        total = BARRIER.emit(total, dtype=result.dtype)
+    return reshaped(total, result.shape)

@@ -169,9 +169,9 @@ def test_a_binary_search_loads_once_for_each_halving(device):
 
 def test_no_kernel_has_more_arguments_than_a_launch_takes():
     def lookups(x, at):
-        return sum(x[:, at + shift, :, at - shift] for shift in range(60))
+        return sum(x[at + shift].transpose(0, 4, 3, 2, 1) for shift in range(84))
 
-    for step in plan_on_gpu(lookups, spec(3, 9, 5, 9, 4), spec(7, 1, 2, dtype="int32")).steps:
+    for step in plan_on_gpu(lookups, spec(9, 3, 5, 7, 4), spec(7, dtype="int32")).steps:
         parameters = step.kernel.source.partition("_map(")[2].partition(")")[0]
         assert 0 < parameters.count(",") < 512
 

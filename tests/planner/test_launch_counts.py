@@ -184,7 +184,7 @@ def test_constants_are_folded(device):
 )
 def test_vectors_are_loaded_with_the_row_only_where_registers_are_spare(function, at_once):
     (step,) = plan_on_gpu(function, X, X, ROW, ROW).steps
-    assert (step.kernel.source.count("walk.batch.read(") == 1) == at_once
+    assert (step.kernel.source.count("walk.read(") == 1) == at_once
 
 
 def test_only_kernels_with_few_or_busy_blocks_get_a_dependent_launch():

@@ -129,6 +129,11 @@ def test_a_chain_keeps_float32_between_its_ops(device):
     assert oprt.jit(lambda x: x * x / x)(x).tolist() == [300, 1000]
 
 
+def test_a_short_sum_keeps_float32_between_its_ops(device):
+    lengths = oprt.jit(lambda x: ops.sqrt((x * x).sum(-1)))(np.float16([[300, 400], [600, 800]]))
+    assert lengths.tolist() == [500, 1000]
+
+
 KINKS = {
     "maximum": lambda x: ops.sqrt(ops.maximum(x * x, 1e-4)).sum(),
     "minimum": lambda x: ops.sqrt(-ops.minimum(-x * x, 0)).sum(),
