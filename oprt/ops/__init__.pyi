@@ -11,6 +11,7 @@ from oprt.ops.layers import (fc, fc_gradient, fused_gemm_epilogue, fused_gemm_ep
     fused_linear, fused_linear_activation, fused_matmul_bias, linear)
 from oprt.ops.matmul import (matmul)
 from oprt.ops.norms import (layer_norm, log_softmax, rms_norm, softmax, softmax_cross_entropy)
+from oprt.ops.padding import (pad)
 from oprt.ops.pointwise import (abs, add, atan, bitwise_and, bitwise_not, bitwise_or, bitwise_xor,
     cast, ceil, cos, cosh, div, equal, erf, erfc, exp, expm1, floor, floor_divide, greater,
     greater_equal, identity, isnan, left_shift, less, less_equal, log, log1p, logical_and,
@@ -18,7 +19,7 @@ from oprt.ops.pointwise import (abs, add, atan, bitwise_and, bitwise_not, bitwis
     reciprocal, right_shift, round, rsqrt, sign, sin, sinh, sqrt, stop_gradient, sub, tan, tanh,
     where)
 from oprt.ops.random import (dropout)
-from oprt.ops.rearranging import (flip, pad, repeat, roll, take_along_axis, tile, tril, triu)
+from oprt.ops.rearranging import (flip, repeat, roll, take_along_axis, tile, tril, triu)
 from oprt.ops.reductions import (reduce_max, reduce_mean, reduce_min, reduce_sum)
 from oprt.ops.scans import (cumsum)
 from oprt.ops.scatter import (scatter, scatter_add)

@@ -2,7 +2,10 @@
 
 import math
 
+import numpy as np
+
 from tests.differential.arithmetic import FLOATS, INTEGERS
+from tests.differential.array_formulas import EINSUMS
 
 NUMBERS = [*FLOATS, *INTEGERS]
 ANY = [*NUMBERS, "bool"]
@@ -133,8 +136,87 @@ def joined(d):
 def gather(d):
     (x,), attributes = along_an_axis(ANY)(d)
     size, shape = d[x].shape[attributes["axis"]], d.pick([(), (0,), (3,), (17,), (2, 5)])
-    scale = size * d.pick([0.8, 0.8, 1.1])  # Some are out of range.
-    return [x, d.new(shape, d.pick(INTEGERS), "positions", scale=scale)], attributes
+    return [x, _positions(d, shape, size)], attributes
+
+
+def _positions(d, shape, size):
+    """Some are out of range."""
+    return d.new(shape, d.pick(INTEGERS), "positions", scale=size * d.pick([0.8, 0.8, 1.1]))
+
+
+def take_along_axis(d):
+    (x,), attributes = along_an_axis(ANY)(d)
+    shape, axis = [1 if d.chance(0.2) else size for size in d[x].shape], attributes["axis"]
+    shape[axis] = d.pick([0, 1, 3, 8, 17, d[x].shape[axis]])
+    return [x, _positions(d, shape, d[x].shape[axis])], attributes
+
+
+def _values_for(d, x, shape):
+    """Of x's dtype, and of a shape that broadcasts to this one."""
+    with_ones = [1 if d.chance(0.4) else size for size in shape]
+    return d.shaped(d.pick([shape, shape, shape[1:], with_ones]), d[x].dtype)
+
+
+def scatter(d):
+    (x, indices), attributes = take_along_axis(d)
+    d.require(d[x].dtype in NUMBERS)
+    shape, axis = list(d[x].shape), attributes["axis"]
+    shape[axis] = d[indices].shape[axis]
+    if d.chance(0.5):  # Whole slices.
+        indices = _positions(d, [shape[axis]], d[x].shape[axis])
+    return [x, indices, _values_for(d, x, shape)], attributes
+
+
+def assignment(d):
+    x = d.value(NUMBERS, lambda x: x.ndim and 0 not in x.shape)
+    bounds = [(None,), (None,), (1, None), (1, -1), (8,), (None, None, 2), (-2, None, -3)]
+    cuts = [slice(*each) for each in bounds]
+    index = (*(d.pick([*cuts, 0, -1]) for _ in range(d.rng.randint(1, d[x].ndim))), ...)
+    shape = np.broadcast_to(0, d[x].shape)[index].shape
+    return [x, _values_for(d, x, shape)], {"index": index}
+
+
+def pad(d):
+    x = d.value(ANY, lambda x: x.ndim and 0 not in x.shape)
+    widths = tuple(d.pick([(0, 0), (0, 0), (1, 1), (0, 3), (8, 0), (2, 5)]) for _ in d[x].shape)
+    mode = d.pick(["constant", "constant", "edge", "reflect", "symmetric", "wrap"])
+    return [x], {"pad_width": widths, "mode": mode}
+
+
+def repeat(d):
+    (x,), attributes = along_an_axis(ANY)(d)
+    size = d[x].shape[attributes["axis"]]
+    counts = d.rng.choices(range(3), k=size) if size < 20 and d.chance(0.4) else d.pick([0, 2, 3])
+    return [x], attributes | {"repeats": counts}
+
+
+def triangle(d):
+    return [d.value(ANY, lambda x: x.ndim > 1)], {"k": d.pick([0, 0, 1, -2, 40])}
+
+
+def topk(d):
+    (x,), attributes = along_an_axis(largest=[True, False])(d)
+    return [x], attributes | {"k": min(d.pick([1, 2, 5, 40]), d[x].shape[attributes["axis"]])}
+
+
+def short_axis(d):
+    (x,), attributes = along_an_axis(ANY)(d)
+    d.require(d[x].shape[attributes["axis"]] <= 17)
+    return [x], attributes
+
+
+def spread(d):
+    (x,), attributes = reduction(d)
+    return [x], attributes | {"ddof": d.pick([0, 1])}
+
+
+def einsum(d):
+    x = d.value(FLOATS, lambda x: 0 < x.ndim < 4 and 0 not in x.shape)
+    subscripts = d.pick(each for each in EINSUMS if each.index(",") == d[x].ndim)
+    first, second = subscripts.partition("->")[0].split(",")
+    sizes = dict(zip(first, d[x].shape, strict=True))
+    shape = [sizes.get(letter) or d.size() or 1 for letter in second]
+    return [subscripts, x, d.weight(shape, x, d[x].dtype)], {}
 
 
 def matmul(d):

@@ -199,6 +199,7 @@ class Draft:
 def _grow(d, count):
     groups = [table.ARITHMETIC] * 4 + [table.STEP_FUNCTIONS, table.MATMULS]
     groups += [table.FUNCTIONS, table.ACTIVATIONS, table.REDUCTIONS, table.SHAPES] * 2
+    groups += [table.MOVES, table.SORTS_AND_SCANS, table.BITS | table.CREATION]
     groups += [] if d.is_differentiated else [table.GRADIENTS]
     for _ in range(count):
         d.add_any(d.pick(groups))
@@ -216,6 +217,14 @@ def _start(d, dtype, fill=None):
 def general(d):
     _start(d, d.pick([d.dtype] * 6 + [*INTEGERS, "bool"]))
     _grow(d, d.pick([1, 2, 3, 3, 5, 5, 8, 8, 12, 20, 35]))
+
+
+def index_arithmetic(d):
+    """Chains of moves, which fuse with each other and with what is between them."""
+    _start(d, d.pick([d.dtype] * 6 + INTEGERS))
+    groups = [table.MOVES] * 5 + [table.SHAPES, table.ARITHMETIC] * 2
+    for _ in range(d.pick([2, 3, 4, 6, 9])):
+        d.add_any(d.pick([*groups, table.REDUCTIONS, table.SORTS_AND_SCANS]))
 
 
 def consistency(d):
@@ -307,7 +316,8 @@ def attention(d):
 
 
 FOR_TENSOR_CORES = [*[library_epilogue, attention] * 2, trained_mlp, gated_layer, any_epilogue]
-FAMILIES = [*[general] * 8, *[consistency] * 2, quotients, *FOR_TENSOR_CORES]
+FAMILIES = [*[general] * 5, *[index_arithmetic] * 3, *[consistency] * 2, quotients]
+FAMILIES += FOR_TENSOR_CORES
 
 
 def _with_transforms(d, program):

@@ -106,6 +106,7 @@ class Program:
     def source(self, device):
         """Defines `function`, which takes the arguments and then the floats."""
         lines = ["import math", "", "import oprt", "from oprt import ops"]
+        lines += ["from tests.differential import writes"]
         lines += ["from tests.differential.inputs import Input", ""]
         lines += [self._declaration(name, device) for name in sorted(self.constants)]
         definition, body = self._body()

@@ -5,13 +5,16 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from tests.differential import arguments as a
+from tests.differential import array_formulas as af
 from tests.differential import formulas as f
 from tests.differential.arguments import ANY, along_an_axis, binary, point_and_dy, unary
 from tests.differential.arithmetic import (
     FLOATS,
+    INTEGERS,
     Array,
     cast,
     comparison,
@@ -31,8 +34,13 @@ class Op(NamedTuple):
     reference: Callable
 
 
-ALIASES = {"FastGeLU"}  # Another name of FastGelu.
+LEFT_OUT = {
+    "FastGeLU",  # Another name of FastGelu.
+    "EmptyLike",  # Its contents are open.
+    "Dropout",  # torch draws other numbers.
+}
 
+WHOLE = [*INTEGERS, "bool"]
 ALPHA, BETA, LIMITS = [0.5, 1.0, 1.7], [0.7, 1.0, 2.0], {"min": [-1.0, 0.0], "max": [0.5, 6.0]}
 FORMS, SLOPED = {"approximate": ["none", "tanh"]}, {"alpha": [0.2, 0.25], "beta": [0.5]}
 
@@ -49,6 +57,17 @@ STEP_FUNCTIONS = {
     "LessOrEqual": Op("ops.less_equal", binary(), comparison(torch.le)),
     "Greater": Op("ops.greater", binary(), comparison(torch.gt)),
     "GreaterOrEqual": Op("ops.greater_equal", binary(), comparison(torch.ge)),
+    "FloorDivide": Op("ops.floor_divide", binary(partners=a.NUMBERS), af.floor_divide),
+    "Mod": Op("ops.mod", binary(partners=a.NUMBERS), af.mod),
+}
+
+BITS = {
+    "BitwiseAnd": Op("ops.bitwise_and", binary(WHOLE, WHOLE), exact(torch.bitwise_and)),
+    "BitwiseOr": Op("ops.bitwise_or", binary(WHOLE, WHOLE), exact(torch.bitwise_or)),
+    "BitwiseXor": Op("ops.bitwise_xor", binary(WHOLE, WHOLE), exact(torch.bitwise_xor)),
+    "BitwiseNot": Op("ops.bitwise_not", unary(WHOLE), exact(torch.bitwise_not)),
+    "LeftShift": Op("ops.left_shift", binary(INTEGERS, INTEGERS), af.left_shift),
+    "RightShift": Op("ops.right_shift", binary(INTEGERS, INTEGERS), af.right_shift),
 }
 
 ARITHMETIC = {
@@ -109,6 +128,13 @@ REDUCTIONS = {
     "ReduceMax": Op("ops.reduce_max", a.extremum, f.reduce_max),
     "ReduceMin": Op("ops.reduce_min", a.extremum, f.reduce_min),
     "ArgMax": Op("ops.argmax", along_an_axis(ANY, keepdims=[False, True]), f.argmax),
+    "ArgMin": Op("ops.argmin", along_an_axis(ANY, keepdims=[False, True]), af.argmin),
+    "Any": Op("ops.any", a.reduction, af.logical(torch.any)),
+    "All": Op("ops.all", a.reduction, af.logical(torch.all)),
+    "Prod": Op("ops.prod", a.short_axis, af.prod),
+    "Var": Op("ops.var", a.spread, af.var),
+    "Std": Op("ops.std", a.spread, af.std),
+    "LogSumExp": Op("ops.logsumexp", along_an_axis(), af.logsumexp),
     "Softmax": Op("ops.softmax", along_an_axis(), f.softmax),
     "LogSoftmax": Op("ops.log_softmax", along_an_axis(), f.log_softmax),
     "SoftmaxCrossEntropy": Op("ops.softmax_cross_entropy", a.cross_entropy, f.softmax_cross_entropy),
@@ -129,11 +155,41 @@ SHAPES = {
     "Gather": Op("ops.gather", a.gather, f.gather),
 }
 
+MOVES = {
+    "Flip": Op("ops.flip", along_an_axis(ANY), af.moved_by(np.flip)),
+    "Roll": Op("ops.roll", along_an_axis(ANY, shift=[1, -1, 8, 35]), af.moved_by(np.roll)),
+    "Tile": Op("ops.tile", unary(ANY, reps=[2, (2, 1), (3, 2)]), af.moved_by(np.tile)),
+    "Repeat": Op("ops.repeat", a.repeat, af.moved_by(np.repeat)),
+    "Tril": Op("ops.tril", a.triangle, af.moved_by(np.tril)),
+    "Triu": Op("ops.triu", a.triangle, af.moved_by(np.triu)),
+    "TakeAlongAxis": Op("ops.take_along_axis", a.take_along_axis, af.take_along_axis),
+    "Scatter": Op("ops.scatter", a.scatter, af.scatter),
+    "ScatterAdd": Op("ops.scatter_add", a.scatter, af.scatter_add),
+    "pad": Op("ops.pad", a.pad, af.moved_by(np.pad)),
+    "assignment": Op("writes.assign", a.assignment, af.assign),
+    "+= on a view": Op("writes.add_through_view", a.assignment, af.add_through_view),
+}
+
+CREATION = {
+    "ZerosLike": Op("ops.zeros_like", unary(ANY), af.filled_like(0)),
+    "OnesLike": Op("ops.ones_like", unary(ANY), af.filled_like(1)),
+    "FullLike": Op("(lambda x: ops.full_like(x, 3))", unary(), af.filled_like(3)),
+    "Arange": Op("(lambda x, axis, step: ops.arange(3, 3 + step * x.shape[axis], step))", along_an_axis(ANY, step=[1, -2]), af.arange),
+}
+
+SORTS_AND_SCANS = {
+    "Sort": Op("ops.sort", along_an_axis(), af.sort),
+    "ArgSort": Op("ops.argsort", along_an_axis(), af.argsort),
+    "TopK": Op("ops.topk", a.topk, af.topk),
+    "CumSum": Op("ops.cumsum", along_an_axis(ANY), af.cumsum),
+}
+
 MATMULS = {
     "MatMul": Op("ops.matmul", a.matmul, matmul),
     "Linear": Op("ops.linear", a.linear, f.linear),
     "FC": Op("ops.fc", a.fc, f.fc),
     "FusedGemmEpilogue": Op("ops.fused_gemm_epilogue", a.gemm, f.fused_gemm_epilogue),
+    "einsum": Op("ops.einsum", a.einsum, af.einsum),
     "Attention": Op("ops.attention", a.attention, f.attention),
 }
 
@@ -191,4 +247,4 @@ for _reference in references.ACTIVATIONS:
     _add_activation(_reference)
 
 OPS = STEP_FUNCTIONS | ARITHMETIC | FUNCTIONS | ACTIVATIONS | REDUCTIONS | SHAPES | MATMULS
-OPS |= GRADIENTS | INVARIANTS
+OPS |= BITS | MOVES | CREATION | SORTS_AND_SCANS | GRADIENTS | INVARIANTS

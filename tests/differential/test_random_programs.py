@@ -11,7 +11,7 @@ from tests.differential.checking import check
 from tests.differential.drawing import FAMILIES, FOR_TENSOR_CORES, consistency, draw
 from tests.differential.routes import routes
 from tests.differential.shrinking import report
-from tests.differential.table import ALIASES, OPS
+from tests.differential.table import LEFT_OUT, OPS
 
 CHUNK = len(FAMILIES)
 SEEDS = range(4 * CHUNK)
@@ -37,7 +37,7 @@ def assert_all_pass(programs, device):
 
 def test_the_table_has_every_op():
     built_in = {name for name in oprt.list_ops() if oprt.get_op(name).builtin}
-    assert built_in - set(OPS) == ALIASES
+    assert built_in - set(OPS) == LEFT_OUT
 
 
 @on_each_device

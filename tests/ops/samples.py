@@ -3,6 +3,7 @@
 A call is tested for its value, its gradients and its batching by being listed here.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,11 @@ def norm(x, axes, centred=True):
 def alike(function, *shapes):
     """For code that reads the same on NumPy arrays."""
     return Sample(function, function, shapes)
+
+
+def by_name(function, *shapes):
+    """For code that takes a module, and reads the same with `ops` and with NumPy."""
+    return Sample(functools.partial(function, ops), functools.partial(function, np), shapes)
 
 
 def attended(q, k, v, bias=0, scale=None, causal=False):
@@ -71,6 +77,22 @@ SAMPLES = {
         lambda x: x[:, :2] * x[:, 2:] * x[:, :1],
         [(3, 4)],
     ),
+    "moves": by_name(lambda m, x: m.roll(m.flip(m.pad(x, 1, "reflect"), 0), 2, 1), (3, 4)),
+    "copies": by_name(lambda m, x: m.tril(m.tile(x, 2)) + m.triu(m.repeat(x, 2, 1), 1), (3, 4)),
+    "along an axis": by_name(lambda m, x: m.take_along_axis(x, ROWS, 1), (2, 4)),
+    "scatter": Sample(
+        lambda x, y: ops.scatter_add(ops.scatter(x, LABELS, y), LABELS % 4, y),
+        lambda x, y: np.stack([2 * y[1] + y[0], x[1], 2 * y[2], x[3], y[0]]),
+        [(5, 2), (3, 2)],
+    ),
+    "sorted sums": by_name(lambda m, x: m.cumsum(m.sort(x), 0), (3, 5)),
+    "top": Sample(lambda x: ops.topk(x, 2)[0], lambda x: np.sort(x)[:, :-3:-1], [(3, 5)]),
+    "statistics": by_name(lambda m, x: m.var(x, 1) + m.std(x, 1, ddof=1) + m.prod(x, 1), (3, 4)),
+    "logsumexp": Sample(
+        lambda x: ops.logsumexp(x, 1), lambda x: scipy.special.logsumexp(x, 1), [(3, 5)]
+    ),
+    "einsum": by_name(lambda m, a, b: m.einsum("bij,kj->kib", a, b), (2, 3, 4), (5, 4)),
+    "mod": alike(lambda a, b: a % b, (3, 4), (4,)),
     "softmax": Sample(ops.softmax, lambda x: scipy.special.softmax(x, -1), [(3, 8)]),
     "softmax of columns": Sample(
         lambda x: ops.softmax(x, 0), lambda x: scipy.special.softmax(x, 0), [(3, 8)]
