@@ -39,4 +39,5 @@ def _generators_near(function: Callable[..., Any], arguments: Iterable[Any]) -> 
             with contextlib.suppress(ValueError):  # It is empty.
                 near.append(cell.cell_contents)
     kinds = np.random.Generator, np.random.RandomState
-    return [np.random.get_bit_generator(), *(each for each in near if type(each) in kinds)]
+    shared = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    return [shared, *(each for each in near if type(each) in kinds)]

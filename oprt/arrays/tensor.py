@@ -56,7 +56,7 @@ class Tensor(Operators):
     # All work on the memory is ordered on `_stream`, which is also where it is freed.
     __slots__ = ("__weakref__", "_address", "_owner", "_spec", "_stream")
     # There is no __array_function__, so NumPy's other functions read it as a NumPy array.
-    __array_ufunc__ = ArrayUfunc()  # type: ignore[assignment]
+    __array_ufunc__ = ArrayUfunc()
 
     def __init__(self, address: int, spec: ArraySpec, owner: object, stream: Stream | None) -> None:
         self._address = address

@@ -126,7 +126,8 @@ class LoopNest:
     def place(self) -> dict[Site, int]:
         """Each site's position, also that of its stride in an `Axis`. Operands come first."""
         guards = dict.fromkeys(guard for value in self.accesses for guard in self.guards(value))
-        return {site: at for at, site in enumerate([*self.operands, *self.leaves, *guards])}
+        sites: list[Site] = [*self.operands, *self.leaves, *guards]
+        return {site: at for at, site in enumerate(sites)}
 
     def is_output(self, value: Value) -> bool:
         return len(self.graph.inputs) <= self.place[value] < len(self.operands)

@@ -75,7 +75,8 @@ class Space:
 
     def value_of(self, position: Position, dtype: DType | None = None) -> Value:
         if isinstance(position, Value):
-            return position.astype(dtype or position.dtype)
+            converted: Value = position.astype(dtype or position.dtype)
+            return converted
         shape, dtype = position.varying_shape(self.shape), dtype or position.dtype_over(self.shape)
         iota: Value = builtins["Iota"].emit(function=position, shape=shape, dtype=dtype)
         return iota

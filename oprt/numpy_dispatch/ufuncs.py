@@ -74,7 +74,8 @@ def _unless_nan(x: Array, otherwise: Array) -> Array:
 
 def _log_of_sum(x: Array, y: Array, excess: Callable[[Array], Array]) -> Array:
     """The larger, and a function of the gap. `maximum` would lose the curvature at a tie."""
-    high, low = np.where(x > y, x, y), np.where(x > y, y, x)
+    high: Any = np.where(x > y, x, y)
+    low: Any = np.where(x > y, y, x)
     return high + excess(np.where((x == y) & np.isinf(x), 0, low - high))
 
 

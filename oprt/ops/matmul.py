@@ -50,7 +50,7 @@ def matmul(a: Value, b: Value, *, dtype: Any = None) -> Inferred | Any:
     return Inferred(shape, result, {"dtype": None if result is common else result})
 
 
-def _simplified(node: Node, a: Value, b: Value) -> Value | None:
+def _simplified(node: Node, a: Value, b: Value) -> Any:
     if not a.shape[-1]:
         return _with_a_term(node, a, b)
     is_dot = a.shape[:-1] == (*b.shape[:-2], 1) and b.shape[-1] == 1 < a.shape[-1]

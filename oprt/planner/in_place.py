@@ -63,9 +63,9 @@ def _with_inputs_replaced(steps: list[Step], placement: Placement, copy: Copier)
     copies: list[Step] = []
     for value, given in placement.replacements.items():
         new, old = placement.places[value], placement.places[given]
-        if (at := first_write.get(new.root)) is None:
+        if new.root not in first_write:
             continue  # It is empty, or has been written in place.
-        last = last_read.get(given, -1)
+        at, last = first_write[new.root], last_read.get(given, -1)
         is_free = last < at or (last == at and _maps_in_place(steps[at], given, new.root))
         if is_free and _fills_alike(placement, value.shape, new, old):
             homes[new.root] = given

@@ -190,13 +190,13 @@ class _Rewriter:
         read = self._indexed(node, indices, space, positions)
         if array not in self._inlining.inlined:
             return space.read(self._whole[array], read, or_nan=True)
-        tests, read = [], list(read)
+        tests, wrapped = [], list(read)
         for at, (axis, size) in enumerate(zip(node.attributes["axes"], array.shape, strict=True)):
             if axis is None:
                 if isinstance(index := read[at], Value):
-                    read[at] = space.from_start(index, size)
-                tests.append(space.is_below(read[at], size))
-        elements = self._at(array, space, tuple(read)).astype(array.dtype)
+                    wrapped[at] = space.from_start(index, size)
+                tests.append(space.is_below(wrapped[at], size))
+        elements = self._at(array, space, tuple(wrapped)).astype(array.dtype)
         return select(all_of(tests), elements, missing)
 
     def _selected(self, node: Node, space: Space, positions: Positions) -> Value:

@@ -182,7 +182,7 @@ class Inlining:
         repeated_work = self._costs[result] * (sum(points) - result.size)
         # Stored, it would still be loaded at each use.
         allowance = STORE_COST * max(points) + LOAD_COST * (sum(points) - result.size)
-        return repeated_work <= allowance and max(depths) <= MAX_DEPTH
+        return bool(repeated_work <= allowance and max(depths) <= MAX_DEPTH)
 
     def _settle(self, node: Node) -> None:
         """What follows from the decisions about its inputs."""

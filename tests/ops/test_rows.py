@@ -96,7 +96,8 @@ def test_an_embeddings_gradient(width, device):
     at = np.random.default_rng(0).integers(-50, 60, 999)
     expected = np.zeros(table.shape)
     np.add.at(expected, at[at < 50], wide(dy)[at < 50])
-    assert_close_by_norm(oprt.vjp(lambda table: table[at], table)[1](dy)[0], expected, "float32")
+    _, pullback = oprt.vjp(lambda table: ops.gather(table, at), table)
+    assert_close_by_norm(pullback(dy)[0], expected, "float32")
 
 
 def test_joining_mixed_and_empty_parts(device):

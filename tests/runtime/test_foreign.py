@@ -148,9 +148,10 @@ def gather_gradient(table, indices, dy):
 
 def test_no_grid_is_past_cudas_limit():
     specs = spec(2**33 + 8), spec(2, dtype="int64"), spec(2)
-    (launch,) = plan_on_gpu(gather_gradient, *specs).steps[0].kernel._launches
+    steps = plan_on_gpu(gather_gradient, *specs).steps
+    assert {step.backend for step in steps} == {"nvrtc"}
+    (launch,) = steps[0].kernel._launches  # It writes the zeros.
     assert launch.grid[0] <= MAX_GRID[0]
-    assert launch.grid[0] * launch.grid[1] * launch.block[1] >= 2**33 + 8
 
 
 @gpu

@@ -42,7 +42,7 @@ class _Flat:
 class NdarrayMethods(Value):
     """Each method is the NumPy function of its name."""
 
-    __array_ufunc__ = ArrayUfunc()  # type: ignore[assignment]
+    __array_ufunc__ = ArrayUfunc()
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return seam.numpy_dispatch().array_function(function, args, kwargs)
