@@ -208,7 +208,7 @@ def _binned(a: Array, bins: Any, limits: Any) -> tuple[Array, Array]:
     else:
         dtype = a.dtype if a.dtype.is_floating else DType.float64
         ends = (np.min(a), np.max(a)) if limits is None else map(as_array, limits)
-        low, high = (x if x.dtype.is_floating else x.astype(dtype) for x in ends)
+        low, high = (x if x.dtype.is_floating else x.astype(DType.float64) for x in ends)
         margin = (low == high) / 2
         edges = np.linspace(low - margin, high + margin, operator.index(bins) + 1, dtype=dtype)
     found = _searchsorted(edges[:-1], x := a.ravel(), "right") - 1

@@ -164,3 +164,11 @@ def test_a_converted_function_has_a_gradient_and_takes_a_batch(line):
     with oprt.options(device="cpu"):
         gradients = oprt.jit(oprt.vmap(oprt.grad(loss)))(batch)
     np.testing.assert_allclose(gradients, np.array(slopes) / (2 * step), atol=1e-6)
+
+
+@pytest.mark.parametrize("limits", [(-1, 1), (-1.0, 1.0), None])
+def test_values_on_a_histograms_edges_fall_in_numpys_bins(limits):
+    x = np.float32(np.arange(-10, 11) / 10)
+    with oprt.options(device="cpu"):
+        counts, edges = oprt.jit(lambda x: np.histogram(x, 10, limits))(x)
+    np.testing.assert_equal((counts, edges), np.histogram(x, 10, limits))
