@@ -150,8 +150,7 @@ def test_no_grid_is_past_cudas_limit():
     specs = spec(2**33 + 8), spec(2, dtype="int64"), spec(2)
     steps = plan_on_gpu(gather_gradient, *specs).steps
     assert {step.backend for step in steps} == {"nvrtc"}
-    (launch,) = steps[0].kernel._launches  # It writes the zeros.
-    assert launch.grid[0] <= MAX_GRID[0]
+    assert 2**20 < max(launch.blocks for launch in steps[-1].kernel._launches) <= MAX_GRID[0]
 
 
 @gpu

@@ -25,7 +25,9 @@ template <class T, int Rank, int Width, int Depth, bool Straddles, int Multiple>
   }
   INLINE T lane(int depth, int lane) const {
     if constexpr (Straddles) return values[depth][lane];
-    else return (values[depth][0] & -Multiple) + lane % Width * T(step);
+    // The step is then 1. The compiler does not always see that a sum would leave the upper bits.
+    else if constexpr (Multiple > 1) return (values[depth][0] & -Multiple) | lane % Width;
+    else return values[depth][0] + lane % Width * T(step);
   }
   template <class Space> INLINE void write(const Space&, typename Space::Index) {}
   INLINE Positions<T, Rank, 1, 1, false, 1> singly() const { return {base, strides, step}; }
