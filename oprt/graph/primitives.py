@@ -104,15 +104,34 @@ class Pointwise(Primitive):
 
 
 def _in_float64(value: Value) -> Value:
-    """Work a weak array out again for a float64 partner, from its numbers' full precision."""
+    """Work an array out again for a float64 partner, if it is float32 only by default.
+
+    That is a weak one, or a short formula of integers and numbers, such as `counts / n`.
+    """
     node = current_trace().producers.get(value)
-    if not (value.weak and node and isinstance(node.op, Pointwise)):
+    if not (node and value.dtype is DType.float32 and (value.weak or _is_of_integers(value))):
         return value
-    wide = [
-        x.astype(DType.float64) if isinstance(x, Scalar) and x.dtype.is_floating else _in_float64(x)
-        for x in node.inputs
-    ]
-    return node.op.reapply(node, Binding(tuple(wide), node.names, {}))[0]
+    if isinstance(node.op, View):
+        wide = [_in_float64(node.inputs[0])]
+    elif isinstance(node.op, Pointwise):
+        wide = [
+            x.astype(DType.float64)
+            if dtype.is_floating and (isinstance(x, Scalar) or not x.dtype.is_floating)
+            else _in_float64(x)
+            for x, dtype in zip(node.inputs, node.op.operand_dtypes(node), strict=True)
+        ]
+    else:
+        return value
+    return node.op.reapply(node, Binding(tuple(wide), node.names, node.attributes))[0]
+
+
+def _is_of_integers(value: Value, depth: int = 8) -> bool:
+    if value.weak or not value.dtype.is_floating:
+        return True
+    node = current_trace().producers.get(value)
+    if not (depth and node and isinstance(node.op, Pointwise | View)) or "dtype" in node.attributes:
+        return False
+    return all(_is_of_integers(x, depth - 1) for x in node.inputs)
 
 
 @functools.lru_cache(maxsize=1024)

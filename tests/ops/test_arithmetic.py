@@ -183,3 +183,16 @@ def test_an_empty_result_needs_none_of_its_operands(device):
     assert ops.add(np.ones((0, 3), "float32"), np.ones(3, "uint8")).shape == (0, 3)
     assert ops.linear(np.ones((0, 3), "float32"), np.ones((2, 3), "float16")).shape == (0, 2)
     assert ops.matmul(np.ones((2, 0)), np.ones((0, 0))).shape == (2, 0)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, k: x * (k / 7),
+        lambda x, k: x / np.sqrt(k)[:, None],
+        lambda x, k: x + np.exp(-0.1 * k) * np.where(k > 3, 0.1, k / 3),
+    ],
+)
+def test_floats_from_integers_have_float64s_digits_beside_float64(formula, device):
+    x, k = random(5, dtype="float64"), np.arange(2, 7)
+    np.testing.assert_allclose(oprt.jit(formula)(x, k), formula(x, k), 1e-14)

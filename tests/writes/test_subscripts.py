@@ -72,7 +72,7 @@ def test_evenly_spaced_indices_are_not_stored():
 @pytest.mark.parametrize(
     ("index", "message"),
     [
-        ("[0, 3]", "index 3 is out of range for size 3"),
+        ("[0, 3], 0", "index 3 is out of range for size 3"),
         (":, np.arange(-5, 0)", "index -5 is out of range for size 4"),
         ("0, 0, 0, 0", "too many indices"),
         ("[0, 1], [0, 1, 2]", "must broadcast"),
@@ -141,3 +141,8 @@ def test_what_a_mask_leaves_out_has_no_part_in_the_gradient(device):
 
     dx, dw = oprt.grad(loss, (0, 1))(np.array([-1.0, 0.0, 7.0]), np.array(8.0))
     assert (dx.tolist(), dw) == ([1, 1, 2], 2)
+
+
+def test_a_lone_array_of_rows_reads_nan_out_of_range_as_gather_does(device):
+    taken = oprt.jit(lambda x: x[[1, 5, -4]])(np.float32([1, 2, 3]))
+    np.testing.assert_array_equal(taken, [2, np.nan, np.nan])

@@ -56,11 +56,17 @@ class Tracer(Writable, NdarrayMethods):
         return f"{self.dtype}{list(self.shape)}"
 
     def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, list | np.ndarray) and self._is_past_the_rows(_index_item(index)):
+            return builtins["Gather"](self, index)  # It gives NaN, on which programs may rely.
         selection, is_view, mask = self._subscript(index)
         value = selection.read(self.value)
         if mask:
             return MaskedTracer(mask.guarded(value), mask)
         return self._view(value, selection) if is_view else wrap(value)
+
+    def _is_past_the_rows(self, index: Any) -> bool:
+        is_known = isinstance(index, np.ndarray) and index.dtype.kind in "iu" and self.ndim
+        return bool(is_known and ((index < -len(self)) | (index >= len(self))).any())
 
     def _reshaped(self, shape: Any) -> Any:
         value = self._recorded("Reshape", shape=shape)
