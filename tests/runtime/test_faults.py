@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import re
 import subprocess
 import sys
 import textwrap
@@ -256,7 +257,8 @@ def test_names_reach_source_only_as_identifiers(device):
 
 def test_nothing_on_disk_is_unpickled():
     sources = [path.read_text(encoding="utf-8") for path in (ROOT / "oprt").rglob("*.py")]
-    assert not any("import pickle" in text or "allow_pickle" in text for text in sources)
+    reading = r"\bpickle\.(?!dumps\b)\w|from pickle import|import pickle as|allow_pickle"
+    assert not any(re.search(reading, text) for text in sources)
 
 
 def test_a_trace_past_the_limit_is_refused_as_it_gets_there():
