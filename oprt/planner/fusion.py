@@ -21,6 +21,7 @@ from oprt.planner.inlining import is_written_in_one_loop
 MAX_ROW_SWEPT_TWICE = 2**18  # A longer row is better split over many blocks, in two kernels.
 MAX_ROW_CROSSED = 2**15  # Beside its rows, a kernel can also sum down this many columns.
 MAX_RECOMPUTATIONS = 8
+MAX_LOADS = MAX_OPERANDS  # Each costs as many registers, and as long to compile, as an array.
 
 Axes = tuple[int, ...]
 
@@ -43,7 +44,7 @@ class Group:
         self.reduced_axes: set[Axes] = set()
         self.inputs: set[Value] = set()
         self.results: set[Value] = set()
-        self.primitives = self.exports = 0
+        self.primitives = self.exports = self.loads = 0
         self.is_closed = False  # It ends in a write to part of an array, so only producers join.
         self.add([*nodes, *self.masks])
         self.backend = nodes[0].origin.backend
@@ -52,6 +53,7 @@ class Group:
         for node in set(nodes) - self.nodes:
             self.nodes.add(node)
             self.primitives += node.primitives
+            self.loads += node.op is LOAD
             self.results.update(node.outputs)
             self.inputs.difference_update(node.outputs)
             self.inputs.update(value for value in node.arrays if value not in self.results)
@@ -167,6 +169,10 @@ class Fuser:
     def _has_room(self, group: Group, node: Node) -> bool:
         if group.shape is None or group.backend != node.origin.backend:
             return False
+        # Past the limit it takes no readers of loads either, or each load would be a kernel.
+        may_load = node.op is LOAD or node.outputs[0].shape == group.shape
+        if group.loads >= MAX_LOADS and may_load and not isinstance(node.op, Iota):
+            return False
         operands = len(group.inputs) + group.exports + len(node.arrays) + len(node.outputs)
         fits = group.primitives + node.primitives <= MAX_PRIMITIVES and operands <= MAX_OPERANDS + 1
         return (
@@ -219,6 +225,8 @@ class Fuser:
     def _can_merge(self, target: Group, group: Group) -> bool:
         shape = target.shape
         if shape is None or group.shape is None or target.backend != group.backend:
+            return False
+        if target.loads + group.loads > MAX_LOADS:
             return False
         if target.is_closed or group.is_closed or _indexes_by_totals(target, group):
             return False

@@ -174,15 +174,15 @@ class Inlining:
             return False
         if uses.keys() <= {_DIRECT} or len(uses) > MAX_COPIES:
             return False
-        points, depths, places = zip(*uses.values(), strict=True)
+        most = _Use(*map(max, zip(*uses.values(), strict=True)))
         # Moved past a write to what it reads, it would force a copy of that whole array.
         writes = (self._next_write.get(self._base(x), math.inf) for x in node.arrays)
-        if self._next_write and min(writes, default=math.inf) < max(places):
+        if self._next_write and min(writes, default=math.inf) < most.place:
             return False
-        repeated_work = self._costs[result] * (sum(points) - result.size)
+        repeats = sum(use.points for use in uses.values()) - result.size
         # Stored, it would still be loaded at each use.
-        allowance = STORE_COST * max(points) + LOAD_COST * (sum(points) - result.size)
-        return bool(repeated_work <= allowance and max(depths) <= MAX_DEPTH)
+        allowance = STORE_COST * most.points + LOAD_COST * repeats
+        return self._costs[result] * repeats <= allowance and most.depth <= MAX_DEPTH
 
     def _settle(self, node: Node) -> None:
         """What follows from the decisions about its inputs."""

@@ -173,9 +173,7 @@ def _unrolled(node: Node, x: Value) -> Value:
         )
     )
     if x.dtype.is_half and (producer := current_trace().producers.get(x)) and producer.pointwise:
-        x = x.astype(
-            result.dtype.computed_in
-        )  # With a reader for each window, it would be rounded.
+        x = x.astype(result.dtype.computed_in)  # With several readers, it would be rounded.
     terms = (x._windowed(each).astype(result.dtype.computed_in) for each in windows)
     total = functools.reduce(node.op.join.emit, terms)
     if total.dtype is not result.dtype:  # A cast would round it, which the reduction does not.

@@ -145,7 +145,7 @@ def test_a_pointer_chase_of_any_length_is_planned():
             at = table[at]
         return at
 
-    assert len(plan_on_gpu(chase, *[spec(64, dtype="int32")] * 2).steps) == 2
+    assert len(plan_on_gpu(chase, *[spec(64, dtype="int32")] * 2).steps) == 13  # Of 24 loads.
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,12 @@ def test_no_kernel_has_more_arguments_than_a_launch_takes():
     def lookups(x, at):
         return sum(x[at + shift].transpose(0, 4, 3, 2, 1) for shift in range(84))
 
-    for step in plan_on_gpu(lookups, spec(9, 3, 5, 7, 4), spec(7, dtype="int32")).steps:
+    def paddings(x):
+        return sum(np.pad(x, (shift, 20 - shift)) for shift in range(1, 9))
+
+    steps = plan_on_gpu(lookups, spec(9, 3, 5, 7, 4), spec(7, dtype="int32")).steps
+    assert len(steps) == 4
+    for step in steps + plan_on_gpu(paddings, spec(*[2] * 7)).steps:
         parameters = step.kernel.source.partition("_map(")[2].partition(")")[0]
         assert 0 < parameters.count(",") < 512
 
