@@ -45,6 +45,14 @@ def test_a_gradient_that_ignores_the_gate(monkeypatch):
     assert_found(programs_of("Swish", lambda program: program.pulled_back))
 
 
+def test_a_scatter_in_which_the_first_wins(monkeypatch):
+    def reversed_scatter(x, indices, values, axis, scatter=ops.scatter):
+        return scatter(x, ops.flip(indices), ops.flip(values), axis)
+
+    monkeypatch.setattr(ops, "scatter", reversed_scatter)
+    assert_found(programs_of("Scatter", lambda program: len(first_input(program).shape) == 1))
+
+
 def test_a_division_that_is_one_float32_ulp_low(monkeypatch):
     monkeypatch.setattr(ops, "div", lambda x, y: x / y * (1 - 2**-24))
     programs = map(draw, itertools.count(FAMILIES.index(quotients), len(FAMILIES)))
