@@ -20,6 +20,7 @@ from oprt.planner.inlining import is_written_in_one_loop
 
 MAX_ROW_SWEPT_TWICE = 2**18  # A longer row is better split over many blocks, in two kernels.
 MAX_ROW_CROSSED = 2**15  # Beside its rows, a kernel can also sum down this many columns.
+MAX_COLUMN_SWEPT_TWICE = 32  # So many terms, along any axes, fit in one thread's registers.
 MAX_RECOMPUTATIONS = 8
 MAX_LOADS = MAX_OPERANDS  # Each costs as many registers, and as long to compile, as an array.
 
@@ -45,6 +46,7 @@ class Group:
         self.inputs: set[Value] = set()
         self.results: set[Value] = set()
         self.primitives = self.exports = self.loads = 0
+        self.revisits_columns = False  # It uses the totals of axes that are not the last ones.
         self.is_closed = False  # It ends in a write to part of an array, so only producers join.
         self.add([*nodes, *self.masks])
         self.backend = nodes[0].origin.backend
@@ -81,6 +83,14 @@ def _can_reduce_together(shape: Shape, reduced_axes: set[Axes]) -> bool:
     columns, rows = sorted(reduced_axes)
     every_axis = tuple(axis for axis, size in enumerate(shape) if size > 1)
     return columns + rows == every_axis and _reduces_rows(shape, rows, MAX_ROW_CROSSED)
+
+
+def _uses_columns(target: Group, group: Group) -> bool:
+    """Whether the group's sweep needs totals of the target that are not those of rows."""
+    shape = target.shape or ()
+    columns = [a for a in target.reduced_axes if not _reduces_rows(shape, a, MAX_ROW_SWEPT_TWICE)]
+    totals = {_total_shape(shape, axes) for axes in columns}
+    return group.shape == shape and any(v.shape in totals for v in group.inputs & target.results)
 
 
 def _index_space(node: Node) -> Shape | None:
@@ -207,6 +217,7 @@ class Fuser:
         able = (c for c in candidates if c.position >= earliest and self._can_merge(c, group))
         home = next(able, group)
         if home is not group:
+            home.revisits_columns |= group.revisits_columns or _uses_columns(home, group)
             home.add(group.nodes)
             for node in group.nodes:
                 self._groups_of[node] = self._groups_of[node] - {group} | {home}
@@ -231,14 +242,13 @@ class Fuser:
         if target.is_closed or group.is_closed or _indexes_by_totals(target, group):
             return False
         if group.shape == shape:
-            rows = [
-                axes
-                for axes in target.reduced_axes
-                if _reduces_rows(shape, axes, MAX_ROW_SWEPT_TWICE)
-            ]
-            at_hand = {shape, *(_total_shape(shape, axes) for axes in rows)}
-            fits = all(value.shape in at_hand for value in group.inputs & target.results)
-            fits = fits and _can_reduce_together(shape, target.reduced_axes | group.reduced_axes)
+            reduced_axes = target.reduced_axes | group.reduced_axes
+            fits = _can_reduce_together(shape, reduced_axes)
+            if target.revisits_columns or group.revisits_columns or _uses_columns(target, group):
+                terms = math.prod(shape[axis] for axes in reduced_axes for axis in axes)
+                fits = len(reduced_axes) == 1 and terms <= MAX_COLUMN_SWEPT_TWICE
+            at_hand = {shape, *target.total_shapes}
+            fits = fits and all(value.shape in at_hand for value in group.inputs & target.results)
         else:
             fits = not group.reduced_axes and group.shape in target.total_shapes
         if not fits or self._flow.views_any(group.inputs, target.results):

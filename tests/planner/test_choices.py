@@ -95,8 +95,7 @@ def test_sizes_stay_out_of_the_source():
         return explain_on_gpu("Add", *(spec(*shape) for shape in shapes)).steps[0].source
 
     assert len({source((n,), (n,)) for n in (1, 7, 1024, 2**33)}) == 1
-    for shapes in ([(1, 8), (5, 12), (1000, 4096)], [(5, 7), (1000, 4099)]):  # Whole packs or not.
-        assert len({source((m, n), (n,)) for m, n in shapes}) == 1
+    assert len({source((m, n), (n,)) for m, n in [(1, 8), (5, 7), (1000, 4099)]}) == 1
 
 
 @pytest.mark.gpu

@@ -90,6 +90,8 @@ ONE_KERNEL = {
     "sum down a padding": (lambda x: np.pad(x, 4).max(0), (30, 40)),
     "triangle": (lambda x: np.tril(x).sum(1), (24, 40)),
     "short sum": (pull_of_neighbours, (40, 3)),
+    "norm over channels": (lambda x: x / (x * x).sum(1, keepdims=True), (5, 21, 40)),
+    "norm over two outer axes": (lambda x: x - x.mean((0, 2), keepdims=True), (3, 5, 7, 9)),
     "channel bias": (lambda x, b: x + b, (3, 5, 7, 7), (5, 1, 1)),
 }
 
@@ -293,3 +295,15 @@ def test_the_gradients_of_many_slices_are_joined(cut, layers, device):
         len({place.root for s in steps for place in s.outputs if place.root.size > 1000})
         <= layers + 1
     )
+
+
+@pytest.mark.parametrize("axes", [(0, 1), (1, 0)])
+def test_totals_of_short_columns_and_of_rows_may_feed_each_other(axes, device):
+    def centred(x):
+        for axis in axes:
+            x = x - x.mean(axis, keepdims=True)
+        return x, x.max(axes[0])
+
+    x = random(20, 96)
+    for ours, theirs in zip(oprt.jit(centred)(x), centred(wide(x)), strict=True):
+        assert_close(ours, theirs)

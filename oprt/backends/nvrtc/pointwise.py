@@ -109,8 +109,7 @@ def _strided_holder(
         source.pointer(value), source.strides("space", loops, value, fix_inner=width > 1)
     )
     if width > 1 and step:
-        kind = source.holder(value, rank, width, depth).removesuffix(">")
-        return f"Strided{kind}, {str(straddles).lower()}>{braced(place)}"
+        return "Strided" + source.holder(value, rank, width, depth) + braced(place)
     if straddles:
-        return f"Repeated{source.holder(value, rank, width, depth)}{braced(place)}"
+        return "Repeated" + source.holder(value, rank, width, depth) + braced(place)
     return source.holder(value, rank, 1, depth) + place

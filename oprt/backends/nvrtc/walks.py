@@ -54,9 +54,12 @@ def _count(loops: Sequence[Axis]) -> int:
 def choose_walk(nest: LoopNest, device: DeviceInfo) -> Walk:
     kept = nest.loops([axis for axis in range(len(nest.shape)) if axis not in nest.axes])
     reduced = nest.loops(nest.axes)
+    innermost = next(axis for axis in reversed(nest.order) if nest.shape[axis] > 1)
+    is_short = _count(reduced) <= HELD_ELEMENTS and kept[-1].size >= WARP
+    if innermost not in nest.axes and is_short and not nest.crossing:
+        return _held_columns(nest, kept, reduced)
     if len(nest.sweeps) > 1 or nest.crossing:
         return _held_rows(nest, kept, reduced, device)
-    innermost = next(axis for axis in reversed(nest.order) if nest.shape[axis] > 1)
     walk = (_rows if innermost in nest.axes else _columns)(nest, kept, reduced)
     if walk.kind == "Rows" and walk.threads < THREADS:
         return walk
@@ -178,6 +181,13 @@ def _held_rows(nest: LoopNest, kept: list[Axis], reduced: list[Axis], device: De
     room = device.multiprocessors * walk.resident_blocks * (0.9 if blocks > 1 else 1)
     grid = min(walk.grid[0], max(int(room) // blocks, 1) * blocks)
     return replace(walk, grid=(grid, 1), takes_turns=True)
+
+
+def _held_columns(nest: LoopNest, kept: list[Axis], reduced: list[Axis]) -> Walk:
+    """A short column is one thread's row. Its neighbours' lie beside it, and nothing is joined."""
+    held = [value for value in nest.swept_inputs if _differs_by_row(nest, value, kept)]
+    walk = _row_walk(kept, reduced, 1, 1, _count(reduced))
+    return replace(walk, is_one_batch=True, is_full=True, held=held)
 
 
 def _column_walk(kept: list[Axis], reduced: list[Axis], across: int, width: int) -> Walk:

@@ -66,7 +66,7 @@ template <class T> INLINE T narrow(Computed<T> x) {
 }
 
 // `Width` neighbouring elements, which load or store as one access.
-template <class T, int Width, bool InPairs = is_half<T> && Width % 2 == 0>
+template <class T, int Width, bool InWords = (is_half<T> || is_same<T, bool>) && sizeof(T) * Width % 4 == 0>
 struct alignas(sizeof(T) * Width) Pack {
   T elements[Width];
 
@@ -100,6 +100,18 @@ template <class T, int Width> struct alignas(2 * Width) Pack<T, Width, true> {
 #pragma unroll
     for (int i = 0; i < Width / 2; ++i) pairs[i] = parts[2 * i].bits | parts[2 * i + 1].bits << 16;
   }
+};
+
+template <int Width> struct alignas(Width) Pack<bool, Width, true> {
+  uint32 quads[Width / 4];
+
+  INLINE bool operator[](int lane) const { return quads[lane / 4] >> lane % 4 * 8 & 0xff; }
+  INLINE void fill(const bool (&values)[Width]) {
+#pragma unroll
+    for (int i = 0; i < Width; i += 4)
+      quads[i / 4] = values[i] | values[i + 1] << 8 | values[i + 2] << 16 | values[i + 3] << 24;
+  }
+  INLINE void assemble(const bool (&parts)[Width]) { fill(parts); }
 };
 
 // The machine type of one access. Copying a struct would let the compiler split it up.

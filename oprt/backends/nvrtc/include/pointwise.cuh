@@ -6,11 +6,11 @@
 namespace oprt {
 
 // These two are for arrays whose rows have no gaps, but may start anywhere. Kernels find out as they
-// run whether a pack is a single access, so that a new alignment needs no new kernel.
-template <class T, int Rank, int Width, int Depth, bool Straddles>
+// run whether a pack is a single access, so that a new size or alignment needs no new kernel.
+template <class T, int Rank, int Width, int Depth>
 struct StridedInput : Input<T, Rank, Width, Depth> {
   template <class Space> INLINE void read(int depth, const Space& space, typename Space::Index at) {
-    if (!Straddles || space.left_in_row(at) >= Width) {
+    if (space.left_in_row(at) >= Width) {
       this->packs[depth] = load_anywhere<T, Width>(this->base + this->strides.offset(space, at));
       return;
     }
@@ -21,9 +21,9 @@ struct StridedInput : Input<T, Rank, Width, Depth> {
   }
 };
 
-template <class T, int Rank, int Width, bool Straddles> struct StridedOutput : Output<T, Rank, Width> {
+template <class T, int Rank, int Width> struct StridedOutput : Output<T, Rank, Width> {
   template <class Space> INLINE void write(const Space& space, typename Space::Index at) {
-    if (!Straddles || space.left_in_row(at) >= Width) {
+    if (space.left_in_row(at) >= Width) {
       store_anywhere(this->base + this->strides.offset(space, at), this->values);
       return;
     }
