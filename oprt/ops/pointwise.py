@@ -267,7 +267,7 @@ log = _smooth("Log", np.log, "The natural logarithm.", reciprocal,
 log1p = _smooth("Log1p", np.log1p, "log(1 + x), exact near 0.", lambda x: reciprocal(1 + x),
                 quick_cuda="quick::log1p({})", instructions=7, onnx=_log1p_from_log)
 erf = _smooth("Erf", on_host.erf, "The error function.", _erf_slope,
-              quick_cuda="quick::erf({})", instructions=11)
+              cuda="error_function({})", quick_cuda="quick::erf({})", instructions=11)
 erfc = _smooth("Erfc", on_host.erfc, "1 - erf(x), exact in the tail.", lambda x: -_erf_slope(x),
                cuda="complementary_erf({})", quick_cuda="quick::erfc({})", instructions=11,
                onnx=lambda x: 1 - erf(x))

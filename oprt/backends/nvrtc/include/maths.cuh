@@ -120,6 +120,19 @@ template <class... Rest> INLINE float polynomial(float x, float constant, Rest..
   return fmaf(polynomial(x, rest...), x, constant);
 }
 
+// As exact as CUDA's erff, within 2 ulp, in two thirds of the instructions.
+INLINE double error_function(double x) { return erf(x); }
+INLINE float error_function(float x) {
+  // Minimax fits of erf(x) / x - 1, and of log2(erfc(a)) / a. From 4 on the result rounds to 1.
+  const float series = polynomial(x * x, 0.128379154f, -0.376125233f, 0.112821407f, -0.026778904f,
+                                  0.005011955f, -0.000609031719f);
+  const float a = fminf(fabsf(x), 4);
+  const float fit = polynomial(a, -1.6282791f, -0.916397118f, -0.153155026f, 0.0341839383f,
+                               -0.00520857681f, 0.000454232793f, -1.50506372e-05f);
+  const float near = fmaf(series, x, x), far = copysignf(1 - exp2_of_normal(a * fit), x);
+  return fabsf(x) > 0.9f ? far : near;
+}
+
 // CUDA's erfcf is as exact in the tail as if x had no rounding error, for twice the instructions.
 INLINE double complementary_erf(double x) { return erfc(x); }
 INLINE float complementary_erf(float x) {
