@@ -68,16 +68,16 @@ class Rows(NamedTuple):
     size: int
 
     @classmethod
-    def of(cls, sizes: Shape, extents: Shape, strides: Strides, alignment: int) -> Rows:
-        axes, pitches, length, lowest = list[int](), [0] * len(sizes), 0, 0
+    def of(cls, extents: Shape, strides: Strides, alignment: int) -> Rows:
+        """`alignment` is that of each tile's corner."""
+        axes, pitches, length, lowest = list[int](), [0] * len(extents), 0, 0
         for axis in _inside_out(strides):
             if extents[axis] > 1 and abs(strides[axis]) > length + CHUNK:
                 axes.insert(0, axis)
             elif extents[axis] > 1:
                 pitches[axis], span = strides[axis], (extents[axis] - 1) * strides[axis]
                 length, lowest = length + abs(span), lowest + min(span, 0)
-        tile_steps = [t * step for t, n, step in zip(extents, sizes, strides, strict=True) if t < n]
-        alignment = alignment_of(alignment, lowest, *tile_steps, *(strides[axis] for axis in axes))
+        alignment = alignment_of(alignment, lowest, *(strides[axis] for axis in axes))
         # No element crosses a chunk's end, so the last one's first byte stands for it.
         chunks = (CHUNK - alignment + length) // CHUNK + 1
         size = chunks * CHUNK
@@ -114,16 +114,37 @@ class Tiling:
         self._source, self._width, self._device = source, width, device
         self._sizes = tuple(loop.size for loop in loops)
         self._strides = {x: _byte_strides(source.nest, loops, x) for x in staged}
-        shared_bytes = THREADS * PACKS * CHUNK * min(len(staged), 2)
+        self._sector = SECTOR // source.nest.region.graph.outputs[0].dtype.itemsize  # In points.
+        shared_bytes = THREADS * (PACKS + 1) * CHUNK * min(len(staged), 2)  # With the overlap.
         shares = sum(x.dtype.itemsize for x in staged) * BANK_ROW
         self._room = {x: shared_bytes * x.dtype.itemsize // shares * BANK_ROW for x in staged}
         self._extents = self._grown()
-        partial = [axis for axis, size in enumerate(self._sizes) if self._extents[axis] < size]
-        self._cut = max(partial, default=0)
+        self._cut = self._cut_of(self._extents)
+
+    def _cut_of(self, extents: Shape) -> int:
+        """The innermost axis of which a tile has only a part."""
+        return max((axis for axis, n in enumerate(self._sizes) if extents[axis] < n), default=0)
+
+    def _is_skewed(self, extents: Shape) -> bool:
+        """Whether each row's ends move on to a sector's. Writing part of one costs a read of it."""
+        cut = self._cut_of(extents)
+        length, whole = math.prod(extents[cut:]), math.prod(self._sizes[cut:])
+        is_ragged = length % self._sector or (cut and whole % self._sector)
+        return bool(is_ragged) and 4 * self._sector <= length < whole
+
+    def _staged_extents(self, extents: Shape) -> Shape:
+        """A skewed tile reaches a little into the next."""
+        cut = self._cut_of(extents)
+        overlap = ceil_div(self._sector - 1, math.prod(extents[cut + 1 :])) * self._is_skewed(
+            extents
+        )
+        return (*extents[:cut], extents[cut] + overlap, *extents[cut + 1 :])
 
     def _rows(self, x: Value, extents: Shape) -> Rows:
-        alignment = self._source.nest.region.layouts[x].alignment
-        return Rows.of(self._sizes, extents, self._strides[x], alignment)
+        steps = zip(extents, self._sizes, self._strides[x], strict=True)
+        corners = [extent * stride for extent, size, stride in steps if extent < size]
+        alignment = alignment_of(self._source.nest.region.layouts[x].alignment, *corners)
+        return Rows.of(self._staged_extents(extents), self._strides[x], alignment)
 
     def _grown(self) -> Shape:
         """Doubles the shortest of the arrays' rows, as long as any can grow."""
@@ -169,13 +190,14 @@ class Tiling:
         body = [*declarations, self._space("grid", grid, source.index_type)]
         body.append(f"const Tile tile(grid, {self._vector('extent', extents)});")
         body += itertools.chain.from_iterable(map(self._staging, self._strides))
-        body.append(
-            self._space("packs", (*extents[:cut], extents[cut] * strides[cut] // self._width))
-        )
-        body.append(self._space("spares", (*extents[:cut], self._spares())))
+        skew, length = self._sector if self._is_skewed(extents) else 1, math.prod(extents[cut:])
+        packs = ceil_div(length, skew) * skew // self._width
+        spares = self._spares() if skew == 1 else skew + self._width - 2
+        body += [self._space("packs", (*extents[:cut], packs))]
+        body += [self._space("spares", (*extents[:cut], spares))]
         shapes = f"{self._vector('size', sizes)}, {self._vector('step', strides)}"
         opening = f"map_tile<{THREADS}, {self._width}, {cut}>(space, formula, tile"
-        body += call(opening, [shapes, "packs, spares", *holders])
+        body += call(opening, [shapes, f"packs, spares, {source.number('skew', skew)}", *holders])
         entry = source.add_entry("transpose", f"__launch_bounds__({THREADS})", body)
         return source.kernel(self._device, Launch(entry, (math.prod(grid), 1), (THREADS, 1)))
 
@@ -197,7 +219,7 @@ class Tiling:
         )
         stored = braced(name, self._vector(f"{name}_bytes", strides), *bounds)
         swizzle = self._numbers(f"{name}_swizzle", _swizzle(self._width * rows.pitches[-1]))
-        chunks = [*(self._extents[axis] for axis in rows.axes), rows.chunks]
+        chunks = [*(self._staged_extents(self._extents)[axis] for axis in rows.axes), rows.chunks]
         arguments = [
             f"Stored<{x.dtype}, {rank}>{stored}",
             f"{braced(f'{name}_tile', *swizzle)}, {self._vector(f'{name}_pitch', rows.pitches)}",

@@ -106,16 +106,19 @@ template <class T, int Rank, int Width, int Spans> struct StagedInput {
 // The tile has all of each axis inside the `Cut` one, so from there on its points are consecutive
 // in the space, and make a row. The last axes of `packs` and `spares` run along a row. A pack starts
 // at a multiple of its width, as in `map`, and the spare points at a row's ends are taken singly.
+// Tiles meet where a row reaches a multiple of `skew`, so that no two write to one sector.
 template <int Threads, int Width, int Cut, class Index, int Rank, class Formula, class... Operands>
 INLINE void map_tile(const Space<Index, Rank>& space, Formula formula, const Tile<Index, Rank>& tile,
                      Strides<Rank> sizes, Strides<Rank> strides, const Space<int32, Cut + 1>& packs,
-                     const Space<int32, Cut + 1>& spares, Operands... operands) {
+                     const Space<int32, Cut + 1>& spares, int32 skew, Operands... operands) {
   const auto extent = [&](int axis) {
     return int32(min(Index(tile.extents.along[axis]), Index(sizes.along[axis]) - tile.corner.along[axis]));
   };
   const Index corner = dot<Index>(tile.corner, strides);
-  const int32 length = extent(Cut) * int32(strides.along[Cut]);
-  // Calls visit(the row's first point, how many come before its first pack, the place in the row).
+  const int32 own = extent(Cut) * int32(strides.along[Cut]);
+  const Index left = (Index(sizes.along[Cut]) - tile.corner.along[Cut]) * Index(strides.along[Cut]);
+  const bool follows = skew > 1 && tile.corner.along[Cut] > 0;  // A tile that takes its rows' heads.
+  // Calls visit(a row's first point, how many come before its first pack, its length, the place in it).
   const auto for_each = [&](const Space<int32, Cut + 1>& slots, auto visit) INLINE_LAMBDA {
 #pragma unroll 1
     for (int32 index = threadIdx.x; index < slots.count(); index += Threads) {
@@ -127,13 +130,15 @@ INLINE void map_tile(const Space<Index, Rank>& space, Formula formula, const Til
         exists &= slot.along[axis] < extent(axis);
         row += slot.along[axis] * Index(strides.along[axis]);
       }
-      if (exists) visit(row, min(int32(-row & (Width - 1)), length), slot.along[Cut]);
+      const int32 length = min(own + (-(row + own) & (skew - 1)), left);
+      const int32 head = -row & (max(skew, Width) - 1);
+      if (exists) visit(row, min(head, length), length, slot.along[Cut]);
     }
   };
 
   asm volatile("cp.async.wait_all;" ::: "memory");
   __syncthreads();
-  for_each(packs, [&](Index row, int32 head, int32 pack) INLINE_LAMBDA {
+  for_each(packs, [&](Index row, int32 head, int32 length, int32 pack) INLINE_LAMBDA {
     const int32 at = head + pack * Width;
     const Index first = (row + at) & -Width;  // The mask only tells the compiler the alignment.
     if (at + Width > length) return;
@@ -141,7 +146,9 @@ INLINE void map_tile(const Space<Index, Rank>& space, Formula formula, const Til
     batch.read(operands...);
     batch.apply(formula, operands...);
   });
-  for_each(spares, [&](Index row, int32 head, int32 spare) INLINE_LAMBDA {
+  if (follows && left >= own + skew) return;
+  for_each(spares, [&](Index row, int32 head, int32 length, int32 spare) INLINE_LAMBDA {
+    if (follows) spare += head;
     const int32 at = spare < head ? spare : spare + ((length - head) & -Width);
     if (at < length) map_point(space, row + at, formula, operands.singly()...);
   });
