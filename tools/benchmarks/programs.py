@@ -47,8 +47,13 @@ def ten_nearest(np: Any, special: Any, queries: Any, points: Any) -> Any:
 
 def k_means_step(np: Any, special: Any, points: Any, centres: Any) -> Any:
     nearest = ((points[:, None] - centres) ** 2).sum(-1).argmin(1)
-    members = (nearest[:, None] == np.arange(len(centres))).astype(points.dtype)
-    return members.T @ points / np.maximum(members.sum(0), 1)[:, None]
+    sums = np.zeros_like(centres)
+    if np is numpy:
+        np.add.at(sums, nearest, points)
+        counts = np.bincount(nearest, minlength=len(centres))
+    else:  # JAX has no writes. It compiles a matmul by a one-hot this long for over a minute.
+        sums, counts = sums.at[nearest].add(points), np.bincount(nearest, length=len(centres))
+    return sums / np.maximum(counts, 1)[:, None]
 
 
 @dataclass(frozen=True)
