@@ -307,3 +307,14 @@ def test_totals_of_short_columns_and_of_rows_may_feed_each_other(axes, device):
     x = random(20, 96)
     for ours, theirs in zip(oprt.jit(centred)(x), centred(wide(x)), strict=True):
         assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "bfloat16", "float32"])
+@pytest.mark.parametrize("length", [3, 7, 17, 65, 257, 1001])
+def test_packs_that_cross_the_end_of_a_row(length, dtype, device):
+    def shifted_or_own(x, is_shifted):
+        return np.where(is_shifted, np.pad(x, [(0, 0), (1, 0)])[:, :-1], x)
+
+    x, is_shifted = (random(37, length) > 0).astype(dtype), random(37, 1) > 0
+    expected = shifted_or_own(x, is_shifted)
+    np.testing.assert_array_equal(oprt.jit(shifted_or_own)(x, is_shifted), expected, strict=True)

@@ -22,8 +22,7 @@ class Loops(NamedTuple):
 class Indexer:
     """For threads that walk `space`, each from its own point of `outer`, if there is one.
 
-    A pack runs along the loop `inner`, and only if it `straddles` on into the next row. If it is
-    `aligned`, it starts at a multiple of its width along that loop.
+    A pack runs along the loop `inner`. If it is `aligned`, it starts at a multiple of its width.
     """
 
     def __init__(
@@ -33,12 +32,10 @@ class Indexer:
         outer: Loops | None = None,
         inner: Axis | None = None,
         *,
-        straddles: bool = False,
         aligned: bool = True,
     ) -> None:
         self._source, self._nest = source, source.nest
-        self._space, self._outer, self._straddles = space, outer, straddles
-        self._is_aligned = aligned and not straddles
+        self._space, self._outer, self._is_aligned = space, outer, aligned
         self._inner = inner or space.axes[-1]
         self._locators: dict[Value, str] = {}
         self._declarations: list[str] = []
@@ -51,17 +48,15 @@ class Indexer:
     def holder(self, value: Value, width: int, depth: int, row: str = "0") -> tuple[str, str]:
         """Its type and its initializer. `row` is the thread's point of the outer space."""
         nest = self._nest
-        if not (self._straddles or nest.varies_along(value, self._inner)):
-            width = 1
-        straddles = str(self._straddles).lower()
+        width = width if nest.varies_along(value, self._inner) else 1
         if (node := nest.accesses.get(value)) is None:
-            kind = f"{value.dtype}, {len(self._space.axes)}, {width}, {depth}, {straddles}"
+            kind = f"{value.dtype}, {len(self._space.axes)}, {width}, {depth}"
             strides = self._strides(value, self._space)
             fields = self.base(value, row), strides, self._step(value)
             return f"Positions<{kind}, {self._multiple(value, width)}>", braced(*fields)
         locator = self._locator(value)
         is_run = self._step(value) == "1" and not nest.has_index_along(value, self._inner)
-        settings = f"{straddles}, {str(is_run).lower()}, decltype({locator})"
+        settings = f"{str(is_run).lower()}, decltype({locator})"
         located = braced(self._array(value), locator, row)
         if node.op is LOAD:
             kind = f"Gathered<{value.dtype}, {width}, {depth}, {settings}>"

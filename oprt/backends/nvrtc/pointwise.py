@@ -1,6 +1,7 @@
 """The kernel for a pointwise region."""
 
 import math
+from typing import NamedTuple
 
 from oprt.backends.loop_nest import LoopNest
 from oprt.backends.nvrtc.indexing import Indexer, Loops
@@ -21,7 +22,7 @@ from oprt.layout import Axis, dense_strides, same_strides
 from oprt.specs import DeviceInfo
 
 THREADS = 128
-SCATTERED_DEPTH = 4
+MOST_DEPTH = 4
 
 
 def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
@@ -30,13 +31,13 @@ def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
     formula, operands = source.formula("formula", nest.sweeps[0], {})
     loops = nest.loops(range(len(nest.shape)), rank=2)
     staged = inputs_to_stage(nest, loops, operands)
-    width, depth = _share(nest, operands, staged, loops[-1])
+    width, depth, is_ragged = _share(nest, operands, staged, loops)
     tiling = Tiling(source, loops, staged, width, device) if staged else None
     steps = {value: _flat_step(nest, value, width) for value in operands}
-    index, straddles = source.index_type, loops[-1].size % width != 0 and loops[-2].size > 1
+    index = source.index_type
     if None not in steps.values():
         loops, index = [Axis(count, ())], DType.int64
-    indexer = Indexer(source, Loops("space", loops), straddles=straddles)
+    indexer = Indexer(source, Loops("space", loops), aligned=not is_ragged)
 
     def holder(value: Value) -> str:
         if (step := steps[value]) is not None:
@@ -45,30 +46,47 @@ def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
             return tiling.holder(value)
         if value in nest.iotas or value in nest.accesses:
             return "".join(indexer.holder(value, width, depth))
-        return _strided_holder(source, value, loops, width, depth, straddles)
+        return _strided_holder(source, value, loops, width, depth)
 
     holders = list(map(holder, operands))
     body = [FOLLOW, source.space("space", loops, index), *indexer.take_declarations(), *formula]
     if tiling:
         return tiling.kernel(body, holders)
-    body += call(f"map<{THREADS}, {width}, {depth}>(space, formula", holders)
+    walk = f"{'map_ragged' if is_ragged else 'map'}<{THREADS}, {width}, {depth}>"
+    body += call(f"{walk}(space, formula", holders)
     entry = source.add_entry("map", f"__launch_bounds__({THREADS})", body)
     blocks = ceil_div(count, THREADS * width * depth)
     return source.kernel(device, Launch(entry, (blocks, 1), (THREADS, 1)))
 
 
-def _share(
-    nest: LoopNest, operands: list[Value], staged: list[Value], inner: Axis
-) -> tuple[int, int]:
-    """The width of a pack, and how many a thread has in flight."""
+class _Share(NamedTuple):
+    """A thread's: the width of a pack, and how many it has in flight."""
+
+    width: int
+    depth: int
+    is_ragged: bool = False  # Whether packs that cross a row's end are taken apart.
+
+
+def _share(nest: LoopNest, operands: list[Value], staged: list[Value], loops: list[Axis]) -> _Share:
+    *_, outer, row = loops
+    others = [value for value in operands if value not in staged]
+    widest = pack_width(nest, operands, row)
     # Where no pack could be one access, neighbouring threads had better take neighbouring points.
-    if any(_jumps(nest, value, inner) for value in operands if value not in staged):
-        return 1, 1 if staged else SCATTERED_DEPTH
-    width = pack_width(nest, operands, inner)
+    width = 1 if any(_jumps(nest, value, row) for value in others) else widest
+    strided = [value for value in others if _flat_step(nest, value, width) is None]
+    keeps_to_rows = outer.size > 1 and any(_needs_one_row(nest, value, row) for value in strided)
+    while keeps_to_rows and row.size % width and (staged or row.size < width**2):
+        width //= 2
+    is_ragged = keeps_to_rows and row.size % width != 0
     # 16-bit data takes twice the arithmetic for each byte, which a second load in flight hides.
     # Strided operands take many instructions to compile, so several of them do without.
-    strided = sum(_flat_step(nest, value, width) is None for value in operands)
-    return width, 2 if width == 8 and strided < 2 and not staged else 1
+    depth = 2 if width == 8 and len(strided) < 2 else widest // width
+    depth = MOST_DEPTH if width == 1 else min(depth, MOST_DEPTH)
+    return _Share(width, 1 if staged else depth, is_ragged)
+
+
+def _needs_one_row(nest: LoopNest, value: Value, row: Axis) -> bool:
+    return value in nest.iotas or value in nest.accesses or not nest.varies_along(value, row)
 
 
 def _jumps(nest: LoopNest, value: Value, loop: Axis) -> bool:
@@ -96,20 +114,16 @@ def _flat_step(nest: LoopNest, value: Value, width: int) -> int | None:
 def _flat_holder(source: Source, value: Value, step: int, width: int, depth: int) -> str:
     width, strides = width if step else 1, braced(str(step))
     if value in source.nest.iotas:
-        kind = f"Positions<{value.dtype}, 0, {width}, {depth}, false, {width}>"
+        kind = f"Positions<{value.dtype}, 0, {width}, {depth}, {width}>"
         return kind + braced(source.start(value), strides, str(step))
     return source.holder(value, 0, width, depth) + braced(source.pointer(value), strides)
 
 
-def _strided_holder(
-    source: Source, value: Value, loops: list[Axis], width: int, depth: int, straddles: bool
-) -> str:
+def _strided_holder(source: Source, value: Value, loops: list[Axis], width: int, depth: int) -> str:
     step, rank = loops[-1].strides[source.nest.place[value]], len(loops)
     place = braced(
         source.pointer(value), source.strides("space", loops, value, fix_inner=width > 1)
     )
     if width > 1 and step:
         return "Strided" + source.holder(value, rank, width, depth) + braced(place)
-    if straddles:
-        return "Repeated" + source.holder(value, rank, width, depth) + braced(place)
     return source.holder(value, rank, 1, depth) + place

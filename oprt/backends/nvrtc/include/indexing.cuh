@@ -1,36 +1,28 @@
-// Operands that index arithmetic gives: positions, and arrays that are reached through them.
+// Operands that index arithmetic gives: positions, and arrays that are reached through them. Their
+// packs lie within one row.
 #pragma once
 #include "operands.cuh"
 
 namespace oprt {
 
 // An iota. Each pack's first position is known to be a multiple of `Multiple`, which lets the
-// compiler share work between lanes. A pack that `Straddles` may run on into the next row.
-template <class T, int Rank, int Width, int Depth, bool Straddles, int Multiple> struct Positions {
+// compiler share work between lanes.
+template <class T, int Rank, int Width, int Depth, int Multiple> struct Positions {
   int64 base;
   Strides<Rank> strides;
   int64 step;  // From lane to lane.
-  T values[Depth][Straddles ? Width : 1];
+  T firsts[Depth];
 
   template <class Space> INLINE void read(int depth, const Space& space, typename Space::Index at) {
-    const auto position = [&](int lane) { return T(base) + T(strides.offset(space, at + lane)); };
-    values[depth][0] = position(0);
-    if constexpr (Straddles) {
-      const bool is_in_one_row = space.left_in_row(at) >= Width;
-#pragma unroll
-      for (int lane = 1; lane < Width; ++lane) values[depth][lane] = values[depth][0] + lane * T(step);
-#pragma unroll
-      for (int lane = 1; lane < Width && !is_in_one_row; ++lane) values[depth][lane] = position(lane);
-    }
+    firsts[depth] = T(base) + T(strides.offset(space, at));
   }
   INLINE T lane(int depth, int lane) const {
-    if constexpr (Straddles) return values[depth][lane];
     // The step is then 1. The compiler does not always see that a sum would leave the upper bits.
-    else if constexpr (Multiple > 1) return (values[depth][0] & -Multiple) | lane % Width;
-    else return values[depth][0] + lane % Width * T(step);
+    if constexpr (Multiple > 1) return (firsts[depth] & -Multiple) | lane % Width;
+    else return firsts[depth] + lane % Width * T(step);
   }
   template <class Space> INLINE void write(const Space&, typename Space::Index) {}
-  INLINE Positions<T, Rank, 1, 1, false, 1> singly() const { return {base, strides, step}; }
+  INLINE Positions<T, Rank, 1, 1, 1> singly() const { return {base, strides, step}; }
 };
 
 // An element's offset, and two bits for each axis: whether it lies before it, or past it.
@@ -55,66 +47,64 @@ INLINE Computed<T> fetch(const T* array, Spot<Index> spot, Computed<T> missing) 
 
 // `locate(base, at, lane)` gives the Spot that is `lane` places along the row from a point. In a
 // `Run`, a row's elements are neighbours, so a pack's first and last lane tell where all lie.
-template <class T, int Width, bool Straddles, bool Run, class Locate> struct Located {
+template <class T, int Width, bool Run, class Locate> struct Located {
   T* array;
   Locate locate;
   int64 base;
 
   // Calls whole(address) and gives true if the pack is in one piece, or else each(lane, its Spot).
-  template <class Space, class Whole, class Each>
-  INLINE bool visit(const Space& space, typename Space::Index at, Whole whole, Each each) const {
+  template <class Index, class Whole, class Each>
+  INLINE bool visit(Index at, Whole whole, Each each) const {
     if constexpr (Run && Width > 1) {
       const auto first = locate(base, at, 0), last = locate(base, at, Width - 1);
-      const bool is_in_one_row = !Straddles || space.left_in_row(at) >= Width;
-      if (is_in_one_row && !(first.outside | last.outside)) return whole(array + first.offset), true;
-      if (is_in_one_row && first.outside & last.outside) {
+      if (!(first.outside | last.outside)) return whole(array + first.offset), true;
+      if (first.outside & last.outside) {
 #pragma unroll
         for (int lane = 0; lane < Width; ++lane) each(lane, decltype(first){0, 1});
         return false;
       }
     }
 #pragma unroll
-    for (int lane = 0; lane < Width; ++lane)
-      each(lane, Straddles ? locate(base, at + lane, 0) : locate(base, at, lane));
+    for (int lane = 0; lane < Width; ++lane) each(lane, locate(base, at, lane));
     return false;
   }
 };
 
-template <class T, int Width, int Depth, bool Straddles, bool Run, class Locate>
-struct Gathered : Located<const T, Width, Straddles, Run, Locate> {
+template <class T, int Width, int Depth, bool Run, class Locate>
+struct Gathered : Located<const T, Width, Run, Locate> {
   Computed<T> missing;
   Pack<T, Width> packs[Depth];
 
-  template <class Space> INLINE void read(int depth, const Space& space, typename Space::Index at) {
+  template <class Space> INLINE void read(int depth, const Space&, typename Space::Index at) {
     T elements[Width];
     const auto whole = [&](const T* start) INLINE_LAMBDA { packs[depth] = load_anywhere<T, Width>(start); };
     const auto each = [&](int lane, auto spot) INLINE_LAMBDA {
       elements[lane] = narrow<T>(missing);
       if (!spot.outside) elements[lane] = this->array[spot.offset];
     };
-    if (!this->visit(space, at, whole, each)) packs[depth].assemble(elements);
+    if (!this->visit(at, whole, each)) packs[depth].assemble(elements);
   }
   INLINE Computed<T> lane(int depth, int lane) const { return packs[depth][lane % Width]; }
   template <class Space> INLINE void write(const Space&, typename Space::Index) {}
-  INLINE Gathered<T, 1, 1, false, false, Locate> singly() const {
+  INLINE Gathered<T, 1, 1, false, Locate> singly() const {
     return {{this->array, this->locate, this->base}, missing};
   }
 };
 
-template <class T, int Width, bool Straddles, bool Run, class Locate>
-struct Scattered : Located<T, Width, Straddles, Run, Locate> {
+template <class T, int Width, bool Run, class Locate>
+struct Scattered : Located<T, Width, Run, Locate> {
   Computed<T> values[Width];
 
   template <class Space> INLINE void read(int, const Space&, typename Space::Index) {}
   INLINE Computed<T>& lane(int, int lane) { return values[lane % Width]; }
-  template <class Space> INLINE void write(const Space& space, typename Space::Index at) {
+  template <class Space> INLINE void write(const Space&, typename Space::Index at) {
     const auto whole = [&](T* start) INLINE_LAMBDA { store_anywhere(start, values); };
     const auto each = [&](int lane, auto spot) INLINE_LAMBDA {
       if (!spot.outside) this->array[spot.offset] = narrow<T>(values[lane]);
     };
-    this->visit(space, at, whole, each);
+    this->visit(at, whole, each);
   }
-  INLINE Scattered<T, 1, false, false, Locate> singly() const {
+  INLINE Scattered<T, 1, false, Locate> singly() const {
     return {{this->array, this->locate, this->base}};
   }
 };

@@ -139,17 +139,21 @@ template <class T, int Rank, int Width> struct Output {
 // The `Depth` packs that a thread handles at once: those at first, first + step, ... before `end`.
 // All loads are issued before the first use, so that their latencies overlap.
 // Where all are known to exist (`Full`), the code has no branch, and later formulas can reuse what
-// earlier ones have worked out.
-template <class Space, int Width, int Depth, bool Full = false> struct Batch {
+// earlier ones have worked out. `InRows` leaves out the packs that cross the end of a row.
+template <class Space, int Width, int Depth, bool Full = false, bool InRows = false> struct Batch {
   using Index = typename Space::Index;
   const Space& space;
   Index first, step, end;
+
+  INLINE bool has(Index index) const {
+    return Full || (index < end && (!InRows || space.left_in_row(index) >= Width));
+  }
 
   template <class... Operands> INLINE void read(Operands&... operands) const {
 #pragma unroll
     for (int depth = 0; depth < Depth; ++depth) {
       const Index index = first + depth * step;
-      if (Full || index < end) (operands.read(depth, space, index), ...);
+      if (has(index)) (operands.read(depth, space, index), ...);
     }
   }
 
@@ -159,7 +163,7 @@ template <class Space, int Width, int Depth, bool Full = false> struct Batch {
 #pragma unroll
     for (int depth = 0; depth < Depth; ++depth) {
       const Index index = first + depth * step;
-      if (Full || index < end) {
+      if (has(index)) {
 #pragma unroll
         for (int lane = 0; lane < Width; ++lane)
           formula(depth * Width + lane, operands.lane(depth, lane)...);

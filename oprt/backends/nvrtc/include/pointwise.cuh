@@ -33,24 +33,6 @@ template <class T, int Rank, int Width> struct StridedOutput : Output<T, Rank, W
   }
 };
 
-// The same along each row, as a channel's bias is, where a pack may run on into the next row.
-template <class T, int Rank, int Width, int Depth> struct RepeatedInput : Input<T, Rank, 1, 1> {
-  Computed<T> values[Depth][Width];
-
-  template <class Space> INLINE void read(int depth, const Space& space, typename Space::Index at) {
-    const auto element = [&](auto lane) { return widen(this->base[this->strides.offset(space, at + lane)]); };
-    if (space.row_length() >= Width) {
-      const Computed<T> first = element(0), last = element(Width - 1);
-#pragma unroll
-      for (int lane = 0; lane < Width; ++lane) values[depth][lane] = lane < space.left_in_row(at) ? first : last;
-    } else {
-#pragma unroll
-      for (int lane = 0; lane < Width; ++lane) values[depth][lane] = element(lane);
-    }
-  }
-  INLINE Computed<T> lane(int depth, int lane) const { return values[depth][lane % Width]; }
-};
-
 // Each thread takes `Depth` packs, a block apart. The first block also takes what is left over.
 template <int Threads, int Width, int Depth, class Space, class Formula, class... Operands>
 INLINE void map(const Space& space, Formula formula, Operands... operands) {
@@ -60,6 +42,26 @@ INLINE void map(const Space& space, Formula formula, Operands... operands) {
   map_batch<Width, Depth, Space>({space, first, Threads * Width, packed}, formula, operands...);
   if (blockIdx.x == 0)
     map_point(space, packed + Index(threadIdx.x), formula, operands.singly()...);
+}
+
+// For operands that need each pack to lie in one row, where rows are no whole packs but have at least
+// Width * Width points. A warp takes the few packs that cross a row's end apart, a point for each thread.
+template <int Threads, int Width, int Depth, class Space, class Formula, class... Operands>
+INLINE void map_ragged(const Space& space, Formula formula, Operands... operands) {
+  using Index = typename Space::Index;
+  const Index first = (Index(blockIdx.x) * (Threads * Depth) + Index(threadIdx.x)) * Width;
+  const Batch<Space, Width, Depth, false, true> batch{space, first, Threads * Width, space.count()};
+  batch.read(operands...);
+  batch.apply(formula, operands...);
+
+  const Index lane = threadIdx.x % 32, span = 32 * Width;
+#pragma unroll 1
+  for (int depth = 0; depth < Depth; ++depth) {
+    const Index warp = first + depth * batch.step - lane * Width;
+    const Index end = min(space.left_in_row(warp), span) + lane / Width * min(space.row_length(), span);
+    if (end < span && end % Width)
+      map_point(space, warp + (end & -Width) + lane % Width, formula, operands.singly()...);
+  }
 }
 
 }  // namespace oprt
