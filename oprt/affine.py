@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from oprt.dtypes import DType
+from oprt.dtypes import DType, index_dtype
 from oprt.layout import Shape, Strides, broadcast_strides, extent
 
 
@@ -51,7 +51,7 @@ class Affine(NamedTuple):
     def dtype_over(self, shape: Shape) -> DType:
         """The narrower of those that hold all its values."""
         reach = self.reach(shape)
-        return DType.int32 if max(-reach.start, reach.stop) < 2**31 else DType.int64
+        return index_dtype(max(-reach.start, reach.stop))
 
     def stays_below(self, size: int, shape: Shape) -> bool:
         """Whether it always is a position on an axis of this size."""

@@ -113,6 +113,11 @@ def as_result_dtype(dtype: Any) -> DType:
     return result
 
 
+def index_dtype(size: int, at_least: DType = DType.int32) -> DType:
+    """For positions on an axis of this size, and for the size itself."""
+    return at_least if size < 2**31 else DType.int64
+
+
 def promote(strong: Iterable[DType], weak: Iterable[DType] = ()) -> DType:
     """The common type of arrays (`strong`) and Python scalars (`weak`)."""
     strong, weak = set(strong), set(weak)

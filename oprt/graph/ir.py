@@ -141,6 +141,11 @@ class Scalar(Value):
         """A literal or, with a `key`, a number that is passed at launch."""
         return _number(number, str(number), key)
 
+    @staticmethod
+    def of_size(size: int) -> Scalar:
+        """It is passed at launch. As a literal, each size would compile."""
+        return Scalar.of(size, key="size")
+
     @classmethod
     def parameter(cls, index: int, kind: type) -> Scalar:
         scalar = cls(SCALAR_DTYPES[kind], operator.itemgetter(index), weak=True, key=(index, kind))

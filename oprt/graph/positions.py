@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from oprt.affine import Affine, identity
-from oprt.dtypes import DType
+from oprt.dtypes import DType, index_dtype
 from oprt.graph.indexing import LOAD, STRIDED, WRITE
 from oprt.graph.ir import Binding, Scalar, Value
 from oprt.graph.op import Op
@@ -20,11 +20,6 @@ from oprt.layout import Shape, broadcast_shapes, padded
 Position = Affine | Value  # Along one axis of an array. A value holds integers.
 Positions = tuple[Position, ...]
 Condition = Value | bool
-
-
-def _passed(number: int) -> Scalar:
-    """No literal, or each size would compile."""
-    return Scalar.of(number, key="position")
 
 
 def _recorded(
@@ -89,11 +84,11 @@ class Space:
         computed = [(step, _wide_enough(at, size)) for step, at in terms if isinstance(at, Value)]
         if not computed:
             return affine
-        addends = [at if step == 1 else at * _passed(step) for step, at in computed]
+        addends = [at if step == 1 else at * Scalar.of_size(step) for step, at in computed]
         if any(affine.steps):
             addends.append(self.value_of(affine))
         elif affine.start:
-            addends.append(_passed(affine.start))
+            addends.append(Scalar.of_size(affine.start))
         total: Value = functools.reduce(operator.add, addends)
         return total
 
@@ -109,13 +104,13 @@ class Space:
         if may_be_negative:
             tests.append(self.value_of(position) >= 0)
         if may_be_past:
-            tests.append(_wide_enough(self.value_of(position), size) < _passed(size))
+            tests.append(_wide_enough(self.value_of(position), size) < Scalar.of_size(size))
         return all_of(tests)
 
     def from_start(self, index: Value, size: int) -> Value:
         """An index that may count from the end."""
         index = _wide_enough(index, size)
-        return select(index < 0, index + _passed(size), index)
+        return select(index < 0, index + Scalar.of_size(size), index)
 
     def in_window(self, position: Position, window: range) -> tuple[Position, Condition]:
         """The position among those of the window, and whether it is one of them."""
@@ -163,5 +158,5 @@ def _in_memory(array: Value) -> Value:
 
 
 def _wide_enough(index: Value, size: int) -> Value:
-    wide: Value = index.astype(DType.int64) if size >= 2**31 else index
+    wide: Value = index.astype(index_dtype(size, index.dtype))
     return wide

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from oprt import ops
-from oprt.dtypes import DType
+from oprt.dtypes import DType, index_dtype
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph.ir import common_dtype
 from oprt.layout import as_integers
@@ -140,7 +140,7 @@ def _searchsorted(a: Array, v: Array, side: str = "left", sorter: Array = None) 
         x = ops.gather(a, position)
         return (x < v) | (np.isnan(v) & ~np.isnan(x)) if side == "left" else (x <= v) | np.isnan(v)
 
-    found, length = np.zeros_like(v, DType.int32 if len(a) < 2**31 else DType.int64), len(a)
+    found, length = np.zeros_like(v, index_dtype(len(a))), len(a)
     while length > 1:
         middle = found + size_at_launch(length // 2)
         found, length = np.where(precedes(middle), middle, found), length - length // 2

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from oprt import layout
-from oprt.dtypes import DType
+from oprt.dtypes import DType, index_dtype
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph.indexing import Gather, Scatter, Update, indexed_shape
 from oprt.graph.ir import Value, common_dtype
@@ -185,7 +185,7 @@ def take_or_zero(x: Value, *indices: Value, axes: Axes) -> Any:
     taken = take(x, *indices, axes=axes)
     sizes = (size for size, axis in zip(x.shape, axes, strict=True) if axis is None)
     for index, size in zip(indices, sizes, strict=True):
-        index = index.astype(DType.int64) if size >= 2**31 else index
+        index = index.astype(index_dtype(size, index.dtype))
         end = size_at_launch(size)
         taken = where((index >= -end) & (index < end), taken, 0)
     return taken

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from oprt.dtypes import DType
+from oprt.dtypes import DType, index_dtype
 from oprt.graph.indexing import Iota, indexed_shape
 from oprt.graph.ir import Node, Scalar, Value
 from oprt.graph.positions import as_array, number_in
@@ -107,9 +107,9 @@ class Keyed:
 
     def _from_start(self) -> list[Any]:
         """The indices, in as few bits as will do, and -1 for any that is out of range."""
-        dtype, found = DType.int32 if self.size < 2**31 else DType.int64, []
+        dtype, found = index_dtype(self.size), []
         for index, length in zip(self.indices, map(size_at_launch, self._lengths), strict=True):
-            index = index.astype(DType.int64) if dtype is DType.int64 else index
+            index = index.astype(index_dtype(self.size, index.dtype))
             index = where(index < 0, index + length, index)
             found.append(where((index >= 0) & (index < length), index, -1).astype(dtype))
         return found
@@ -129,7 +129,7 @@ class Keyed:
     def indices_where(self, condition: Value) -> list[Any]:
         """The others are out of range."""
         first, *others = self.indices
-        first = first.astype(DType.int64) if self._lengths[0] >= 2**31 else first
+        first = first.astype(index_dtype(self._lengths[0], first.dtype))
         return [where(condition, first, size_at_launch(self._lengths[0])), *others]
 
     def key_rows(self, keys: Value) -> Any:

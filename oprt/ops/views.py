@@ -4,7 +4,7 @@ from typing import Any
 
 from oprt import layout
 from oprt.affine import Affine
-from oprt.dtypes import DType
+from oprt.dtypes import index_dtype
 from oprt.errors import ArgumentValueError
 from oprt.graph.indexing import Iota
 from oprt.graph.ir import Scalar, Value
@@ -126,13 +126,12 @@ def _iota(*, function: Any, shape: Any, dtype: Any) -> Inferred:
 
 def iota(count: int) -> Any:
     """0, 1, 2 and so on. Kernels work them out, and never store them."""
-    dtype = DType.int32 if count < 2**31 else DType.int64
-    return _iota(function=Affine.along(0, (count,)), shape=(count,), dtype=dtype)
+    return _iota(function=Affine.along(0, (count,)), shape=(count,), dtype=index_dtype(count))
 
 
 def size_at_launch(size: int) -> Any:
-    """A size as an operand. As a plain int it would be a literal, and each size would compile."""
-    return wrap(Scalar.of(size, key="size"))
+    """`Scalar.of_size`, for a formula."""
+    return wrap(Scalar.of_size(size))
 
 
 def positions(x: Value, axis: int) -> Any:

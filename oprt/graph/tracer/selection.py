@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 from oprt.affine import Affine
-from oprt.dtypes import DType
+from oprt.dtypes import index_dtype
 from oprt.errors import ArgumentValueError
 from oprt.graph.ir import Node, Scalar, Value
 from oprt.graph.registry import builtins
@@ -121,7 +121,7 @@ class Selection(NamedTuple):
                 return offset
         shape = tuple([len(positions) if axis == along else 1 for axis in axes])
         steps = tuple([positions.step if size > 1 else 0 for size in shape])
-        dtype = DType.int32 if max(self.source) < 2**31 else DType.int64
+        dtype = index_dtype(max(self.source))
         counted = _emit("Iota", function=Affine(positions.start, steps), shape=shape, dtype=dtype)
         return counted if offset is None else _emit("Add", offset, counted)
 

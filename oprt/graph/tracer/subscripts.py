@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oprt.dtypes import DType
+from oprt.dtypes import DType, index_dtype
 from oprt.errors import ArgumentValueError, IndexingError
 from oprt.graph.ir import Scalar, Value
 from oprt.graph.registry import builtins
@@ -138,7 +138,7 @@ def _add_indices(
                 free_axes.discard(part.along)
                 parts[axis] = part
                 continue
-            index = _captured(index.astype(np.int32 if source[axis] < 2**31 else np.int64))
+            index = _captured(index.astype(index_dtype(source[axis]).numpy))
         if not source[axis] and 0 not in joint:
             raise IndexingError(f"axis {axis} of shape {source} has no elements to index.")
         spaced = index.reshape(index.shape + (1,) * trailing) if index.ndim else index
