@@ -84,16 +84,22 @@ class LoopKernel(ArrayKernel):
             if stores
         ]
         self.scalars = list(scalars.values())
+        rank, indexed = len(nest.shape), {*nest.indexed_arrays, *nest.accesses}
+        self._sources = [value for value in nest.graph.inputs if value not in indexed]
+        self._padded = [
+            (value, padded(value.shape, rank))
+            for value in nest.operands
+            if value.ndim < rank and value not in indexed
+        ]
 
     def compute(self, arrays: dict[Value, Array], scalars: Sequence[Any]) -> None:
-        nest, rank = self._nest, len(self._nest.shape)
+        nest = self._nest
         whole = {scalar.key: number for scalar, number in zip(self.scalars, scalars, strict=True)}
-        whole |= {value.key: arrays.pop(value) for value in nest.indexed_arrays}
-        arrays = {
-            value: array if value in nest.accesses else array.reshape(padded(array.shape, rank))
-            for value, array in arrays.items()
-        }
-        sources = {value: arrays[value] for value in nest.graph.inputs if value in arrays}
+        for value in nest.indexed_arrays:
+            whole[value.key] = arrays[value]
+        for value, shape in self._padded:
+            arrays[value] = arrays[value].reshape(shape)
+        sources = {value: arrays[value] for value in self._sources}
 
         def run(program: _Program, block: Block) -> list[Array]:
             parts = {value.key: _part(array, block) for value, array in sources.items()}
@@ -107,9 +113,9 @@ class LoopKernel(ArrayKernel):
                     total.add(terms, block)
                 if len(sweep.stores) > 1:  # In place, one store could change another's source.
                     results = [result.copy() for result in results]
-                indices = results[len(sweep.values) :]
                 for (output, _), result in zip(sweep.stores, results[len(totals) :], strict=False):
                     if self._write and output in nest.accesses:
+                        indices = results[len(sweep.values) :]
                         write(self._write, block, arrays[output], result, *indices)
                     else:
                         _part(arrays[output], block)[...] = result
