@@ -38,13 +38,14 @@ class Placement:
     """`nodes` are those that run. Each of `outputs` fills memory that nothing else shares.
 
     `replacements` has those outputs that must end up in the memory of an input, with that input.
+    `outs` has a dense layout for each output that must lie so, and None for any other.
     """
 
     def __init__(
         self,
         graph: Graph,
         inputs: Sequence[Layout],
-        outs: Sequence[Layout] | None,
+        outs: Sequence[Layout | None] | None,
         orders_wanted: Callable[[Node], Mapping[Value, Sequence[int]]],
         in_place: Mapping[int, int],
     ) -> None:
@@ -54,7 +55,7 @@ class Placement:
         self.places: dict[Value, Place] = {}
         self._alignments: dict[Value, int] = {}
         self._origins = {value: node.origin for node in graph.nodes for value in node.outputs}
-        wanted: dict[int, Layout] = dict(enumerate(outs or ()))
+        wanted = {at: out for at, out in enumerate(outs or ()) if out}
         for at, given in in_place.items():
             if is_dense(graph.inputs[given].shape, inputs[given].strides):
                 wanted[at] = inputs[given]

@@ -28,7 +28,7 @@ ConstantFolder = Callable[[Graph], tuple[Graph, Sequence[Layout]]]
 def run_passes(
     graph: Graph,
     inputs: Sequence[Layout],
-    outs: Sequence[Layout] | None,
+    outs: Sequence[Layout | None] | None,
     target: Target,
     fold_constants: ConstantFolder | None,
     in_place: Mapping[int, int],

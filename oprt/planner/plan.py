@@ -37,7 +37,7 @@ class Plan:
         self,
         graph: Graph,
         inputs: Sequence[Layout],
-        outs: Sequence[Layout] | None,
+        outs: Sequence[Layout | None] | None,
         target: Target,
         fold_constants: ConstantFolder | None = None,
         in_place: Mapping[int, int] | None = None,
@@ -52,6 +52,9 @@ class Plan:
             (value, dense_strides(value.shape, order))
             for value, order in zip(returned, orders, strict=True)
         ]
+        for at, out in enumerate(outs or ()):
+            if out:
+                self.outputs[at] = (returned[at], out.strides)
 
         delivered = [placement.places[value].root for value in returned]
         external = {v: at for at, v in enumerate([*placement.inputs, *delivered])}
