@@ -101,8 +101,9 @@ def _run_vjp(function: Function, args: Sequence[Any], has_aux: bool) -> tuple[An
 
     def forward(*args: Any) -> Any:
         linearised = _Linearised(function, args, has_aux)
-        count, stays_whole = len(linearised.graph.outputs), partial(is_claimed_by_choice, prefer)
-        split = Split(linearised.graph, [True] * len(linearised.graph.inputs), stays_whole)
+        graph, stays_whole = linearised.graph, partial(is_claimed_by_choice, prefer)
+        split = Split(graph, [True] * len(graph.inputs), stays_whole, volatile=graph.outputs)
+        count = len(graph.outputs)
         made.append((linearised, split, tracing.current_trace().closure))
         outputs = tracing.inline(split.forward, linearised.inputs(args))
         return linearised.pair.fill_traced(outputs[:count]), outputs[count:]
@@ -115,8 +116,9 @@ def _run_vjp(function: Function, args: Sequence[Any], has_aux: bool) -> tuple[An
         # The graph knows its floats by their place among the parameters, so they come first.
         tracing.current_trace().closure.arrays.update(closure.arrays)
         inputs, seeds = linearised.inputs(args), linearised.seeds(cotangents)
-        saved = tuple(map(as_value, residuals))
-        return linearised.structured(split.record_backward(inputs, saved, seeds))
+        arrays = (*inputs, *[None] * len(seeds), *map(as_value, residuals))
+        found = split.record_backward(arrays, seeds)
+        return linearised.structured(list(map(or_zeros, found, inputs)))
 
     def pullback(cotangents: Any) -> Any:
         floats, flat = tuple(closure.parameters or ()), linearised.result.matching(cotangents)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
@@ -22,10 +21,9 @@ from oprt.specs import ArraySpec
 from oprt.transforms.autocast import autocast
 from oprt.transforms.autodiff import backward, or_zeros, spread
 from oprt.transforms.batching import all_batched, batch
-from oprt.transforms.residuals import Split
+from oprt.transforms.residuals import Flags, Split
 
 Setting = TypeVar("Setting")
-Flags = tuple[bool, ...]
 
 
 class Derived(Program, Generic[Setting]):
@@ -134,9 +132,8 @@ class Forward(Derived[tuple[Traced, Flags, tuple[str, ...]]]):
         self.output_count = len(self.traced.graph.outputs)
         self._backward: dict[Flags, Backward] = {}
         flags = [*[False] * len(self.traced.constants), *self.wanted]
-        self.split = Split(
-            self.traced.graph, flags, functools.partial(is_claimed_by_choice, prefer)
-        )
+        graph, stays_whole = self.traced.graph, functools.partial(is_claimed_by_choice, prefer)
+        self.split = Split(graph, flags, stays_whole, volatile=graph.outputs)
 
     def trace(self, types: Sequence[OperandType]) -> Traced:
         return replace(self.traced, graph=self.split.forward)
@@ -157,18 +154,17 @@ class Backward(Derived[Flags]):
 
     def __init__(self, base: Forward, setting: Flags) -> None:
         super().__init__(base, setting)
-        used = reached(base.traced.graph, setting)[-len(base.wanted) :]
-        self.gives = tuple(map(operator.and_, base.wanted, used))
+        self.gives = base.split.backward(setting)[1][len(base.traced.constants) :]
 
     def trace(self, types: Sequence[OperandType]) -> Traced:
         forward, count = self.base, len(self.gives)
-        end = count + len(forward.split.residuals)
+        end = count + len(forward.split.forward.outputs) - forward.output_count
 
         def record(*operands: Value) -> Values:
             _, inputs = _with_constants(forward.traced, operands[:count])
-            cotangents = spread(operands[end:], self.setting)
-            gradients = forward.split.record_backward(inputs, operands[count:end], cotangents)
-            return tuple(compress(gradients, compress(self.gives, forward.wanted)))
+            arrays = (*inputs, *[None] * forward.output_count, *operands[count:end])
+            gradients = forward.split.record_backward(arrays, spread(operands[end:], self.setting))
+            return tuple(dx for dx in gradients if dx is not None)
 
         return _traced(types, record)
 
