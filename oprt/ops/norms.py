@@ -13,7 +13,7 @@ from oprt.ops.reductions import reduce_max, reduce_mean, reduce_sum
 from oprt.ops.views import positions
 
 
-def _wide(x: Value) -> Any:
+def wide(x: Value) -> Any:
     """A statistic keeps float32's precision even where it passes between kernels."""
     return x.astype(floating_dtype(x).computed_in)
 
@@ -31,12 +31,12 @@ def _shifted(x: Value, axis: int) -> Any:
 def softmax(x: Value, *, axis: int = -1) -> Any:
     """exp(x) / sum(exp(x)), along one axis."""
     grown = exp(_shifted(x, axis))
-    return (_wide(grown) * (1 / reduce_sum(_wide(grown), axis, True))).astype(grown.dtype)
+    return (wide(grown) * (1 / reduce_sum(wide(grown), axis, True))).astype(grown.dtype)
 
 
 def _wide_log_softmax(x: Value, axis: int) -> Any:
-    total = reduce_sum(_wide(exp(_shifted(x, axis))), axis, True)
-    return _wide(x) - _peak(x, axis) - log(total)
+    total = reduce_sum(wide(exp(_shifted(x, axis))), axis, True)
+    return wide(x) - _peak(x, axis) - log(total)
 
 
 @builtin(Composite, "LogSoftmax", by_position=True)
@@ -74,15 +74,15 @@ def _is_a_class(label: Value, logits: Value) -> Any:
 @internal(Composite, "Surprise")
 def _surprise(logits: Value, label: Value) -> Any:
     """-log_softmax at one class of each row. The row is swept only for its total."""
-    total = reduce_sum(_wide(exp(_shifted(logits, -1))), -1, True)
+    total = reduce_sum(wide(exp(_shifted(logits, -1))), -1, True)
     chosen = take(logits, label, axes=(*range(logits.ndim - 1), None))
-    loss = _wide(_peak(logits, -1)) - _wide(chosen) + log(total)
+    loss = wide(_peak(logits, -1)) - wide(chosen) + log(total)
     return where(_is_a_class(label, logits), loss, float("nan"))
 
 
 @_surprise.define_gradient
 def _(logits: Value, label: Value, dy: Value) -> Any:
-    grown, classes = _wide(exp(_shifted(logits, -1))), positions(logits, -1)
+    grown, classes = wide(exp(_shifted(logits, -1))), positions(logits, -1)
     is_chosen = classes == label.astype(classes.dtype)
     share = grown * (1 / reduce_sum(grown, -1, True))
     return where(is_chosen, share - 1, share) * where(_is_a_class(label, logits), dy, 0), None
@@ -113,7 +113,7 @@ def _norm(
     x: Value, scale: Value | None, bias: Value | None, axis: int, epsilon: float, *, centred: bool
 ) -> Any:
     axes = tuple(range(checked_axes(axis, x.ndim)[0], x.ndim))
-    normalised = _standardised(_wide(x), centred=centred, axes=axes, epsilon=epsilon)
+    normalised = _standardised(wide(x), centred=centred, axes=axes, epsilon=epsilon)
     for name, vector in (("scale", scale), ("bias", bias)):
         if vector is not None and not broadcasts_to(vector.shape, x.shape):
             raise ArgumentValueError(f"{name} {vector.shape} does not broadcast to x {x.shape}.")

@@ -1,6 +1,18 @@
 """torch's operators as formulas over `oprt.ops`. An operator that is not here runs in torch."""
 
-from oprt.torch.aten import activations, creation, pointwise, reductions  # noqa: F401
+from oprt.torch.aten import (
+    activations,
+    attention,
+    creation,
+    indexing,
+    losses,
+    matmul,
+    norms,
+    pointwise,
+    random,
+    rearranging,
+    reductions,
+)
 from oprt.torch.aten.table import CONVERTERS, Call, convert, has_converter
 
 __all__ = ["CONVERTERS", "Call", "convert", "has_converter"]

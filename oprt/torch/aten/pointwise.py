@@ -40,7 +40,31 @@ def _logical(name: str, op: Formula) -> None:
     converts(name)(lambda *operands: op(*promoted(DType.bool_, *operands)))
 
 
-for _name in ["neg", "reciprocal", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "erf", "erfc", "sin", "cos", "tan", "atan", "sinh", "cosh", "tanh", "mul", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "where"][:-1]:
+for _name in [
+    "neg",
+    "reciprocal",
+    "sqrt",
+    "rsqrt",
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "erf",
+    "erfc",
+    "sin",
+    "cos",
+    "tan",
+    "atan",
+    "sinh",
+    "cosh",
+    "tanh",
+    "mul",
+    "bitwise_and",
+    "bitwise_or",
+    "bitwise_xor",
+    "bitwise_not",
+    "where",
+][:-1]:
     elementwise(_name)(getattr(ops, _name))
 for _name, _op in {
     "eq": ops.equal,

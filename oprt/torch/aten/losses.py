@@ -1,0 +1,131 @@
+"""Losses. Each is worked out in at least float32, and rounded once, after its reduction."""
+
+import math
+from typing import Any
+
+from oprt import ops
+from oprt.graph.ir import Value
+from oprt.ops.indexing import take
+from oprt.ops.norms import wide
+from oprt.ops.pointwise import pick_slope
+from oprt.ops.views import size_at_launch
+from oprt.torch.aten.table import converts
+
+NONE, MEAN, SUM = range(3)  # torch's codes for `reduction`.
+
+
+def _reduced(losses: Value, reduction: int) -> Any:
+    if reduction == NONE:
+        return losses
+    return ops.reduce_mean(losses) if reduction == MEAN else ops.reduce_sum(losses)
+
+
+def _weighted(x: Value, weight: Value | None) -> Any:
+    return x if weight is None else x * weight
+
+
+def _classes_last(x: Value) -> Any:
+    return wide(x).transpose(0, *range(2, x.ndim), 1) if x.ndim > 2 else wide(x)
+
+
+def _over_labels(
+    losses: Value,
+    labels: Value,
+    weight: Value | None,
+    reduction: int,
+    ignore_index: int,
+    unweighted: Value | None = None,
+) -> Any:
+    """Each loss has its label's weight, and a mean divides by their sum. Of none, it is NaN."""
+    counts = labels != ignore_index
+    weights = None if weight is None else ops.where(counts, wide(ops.gather(weight, labels)), 0)
+    losses = _weighted(ops.where(counts, losses, 0), weights)
+    if unweighted is not None:
+        losses = losses + ops.where(counts, unweighted, 0)
+    if reduction != MEAN:
+        return _reduced(losses, reduction)
+    return losses.sum() / (counts if weights is None else weights).sum().astype(losses.dtype)
+
+
+@converts("cross_entropy_loss")
+def _cross_entropy(
+    logits: Value,
+    target: Value,
+    weight: Value | None,
+    reduction: int,
+    ignore_index: int,
+    smoothing: float,
+) -> Any:
+    has_probabilities, logits = target.shape == logits.shape, _classes_last(logits)
+    floor = smoothing / size_at_launch(logits.shape[-1])  # The least probability of a class.
+    if has_probabilities and target.dtype.is_floating:
+        target = _classes_last(target)
+        target = target * (1 - smoothing) + floor if smoothing else target
+        terms = _weighted(ops.log_softmax(logits) * target, weight)
+        return _reduced(-terms.sum(-1), reduction)
+    labels = target.reshape(logits.shape[:-1])
+    losses, spread = ops.softmax_cross_entropy(logits, labels), None
+    if smoothing:
+        losses = losses * (1 - smoothing)
+        spread = _weighted(ops.log_softmax(logits), weight).sum(-1) * -floor
+    return _over_labels(losses, labels, weight, reduction, ignore_index, spread)
+
+
+@converts("nll_loss", "nll_loss2d", "nll_loss_nd")
+def _nll_loss(
+    x: Value, target: Value, weight: Value | None, reduction: int, ignore_index: int
+) -> Any:
+    x = _classes_last(x)
+    labels = target.reshape(x.shape[:-1])
+    chosen = take(x, labels, axes=(*range(labels.ndim), None))
+    return _over_labels(
+        -ops.where(labels < 0, math.nan, chosen), labels, weight, reduction, ignore_index
+    )
+
+
+@converts("mse_loss")
+def _mse_loss(x: Value, target: Value, reduction: int) -> Any:
+    return _reduced((wide(x) - wide(target)) ** 2, reduction)
+
+
+@converts("l1_loss")
+def _l1_loss(x: Value, target: Value, reduction: int) -> Any:
+    return _reduced(abs(wide(x) - wide(target)), reduction)
+
+
+def _huber(x: Value, target: Value, delta: float) -> Any:
+    error = wide(x) - wide(target)
+    is_far = pick_slope(abs(error), delta, by="GreaterOrEqual")
+    near = ops.where(is_far, 0, error)  # The square of an infinite error would spoil the gradient.
+    return ops.where(is_far, delta * (abs(error) - delta / 2), near**2 / 2)
+
+
+@converts("huber_loss")
+def _huber_loss(x: Value, target: Value, reduction: int, delta: float) -> Any:
+    return _reduced(_huber(x, target, delta), reduction)
+
+
+@converts("smooth_l1_loss")
+def _smooth_l1_loss(x: Value, target: Value, reduction: int, beta: float) -> Any:
+    if not beta:
+        return _l1_loss(x, target, reduction)
+    return _reduced(_huber(x, target, beta) / beta, reduction)
+
+
+@converts("binary_cross_entropy_with_logits")
+def _binary_cross_entropy_with_logits(
+    x: Value, target: Value, weight: Value | None, pos_weight: Value | None, reduction: int
+) -> Any:
+    x, target = wide(x), wide(target)
+    if_positive = ops.softplus(-x)
+    if pos_weight is not None:
+        if_positive = if_positive * ((wide(pos_weight) - 1) * target + 1)
+    return _reduced(_weighted((1 - target) * x + if_positive, weight), reduction)
+
+
+@converts("kl_div")
+def _kl_div(x: Value, target: Value, reduction: int, *, log_target: bool) -> Any:
+    x, target = wide(x), wide(target)
+    if log_target:
+        return _reduced(ops.exp(target) * (target - x), reduction)
+    return _reduced(ops.where(target == 0, 0, target * ops.log(target)) - target * x, reduction)
