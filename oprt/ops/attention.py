@@ -7,12 +7,14 @@ from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph.ir import Value
 from oprt.graph.op import Composite, marked
+from oprt.graph.primitives import filled
 from oprt.layout import broadcast_shapes, broadcasts_to, padded
 from oprt.ops.define import builtin, internal
 from oprt.ops.matmul import matmul, swapped
 from oprt.ops.pointwise import exp, floating_dtype, log, maximum, minimum, stop_gradient, where
+from oprt.ops.random import dropout, seeded_key
 from oprt.ops.reductions import reduce_max, reduce_sum
-from oprt.ops.views import expand, positions
+from oprt.ops.views import expand, iota, positions
 from oprt.transforms.autodiff import pull_back
 
 HEADS_INSIDE = (0, 2, 1, 3)  # Between [batch, heads, length, width] and its like, either way.
@@ -37,6 +39,39 @@ def attention(
     lets query i attend to keys 0 to i. A query with no key gives zeros. Where k and v have fewer
     heads than q, each serves a group of neighbouring ones.
     """
+    return _attend(q, k, v, mask, scale, causal)
+
+
+@marked("is_matmul")
+@internal(Composite, "AttentionWithDropout")
+def attention_with_dropout(
+    q: Value,
+    k: Value,
+    v: Value,
+    key: Value,
+    mask: Value | None = None,
+    *,
+    rate: float,
+    scale: float | None = None,
+    causal: bool = False,
+) -> Any:
+    """`attention`, with dropout on its weights. Which a key drops depends on the backend."""
+    low, high = key.astype(DType.int64)
+    seed, offset = high << 32 | low & 0xFFFFFFFF, iota(1).astype(DType.int64)
+    state = (x.reshape(1, 1, 1, 1) for x in (seed, offset))
+    return _attend(q, k, v, mask, scale, causal, *state, rate=rate)
+
+
+def _attend(
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    scale: Any,
+    causal: bool,
+    *state: Value,
+    rate: Any = None,
+) -> Any:
     _require_fit(q, k, v)
     dtype, rank = floating_dtype(q, k, v), max(q.ndim, k.ndim)
     batch = broadcast_shapes(q.shape[:-3], k.shape[:-3])
@@ -55,7 +90,9 @@ def attention(
             mask = _recentred(mask, causal)
     q, k, v = (_in_four_axes(x.astype(dtype), batch) for x in (q, k, v))
     scale = 1 / math.sqrt(max(width, 1)) if scale is None else scale
-    result, _ = _sdpa(q, k, v, mask, scale=scale, causal=causal, absorbing=absorbing)
+    result, _ = _sdpa(
+        q, k, v, mask, *state, scale=scale, causal=causal, absorbing=absorbing, rate=rate
+    )
     return result.reshape((*batch, heads, length, v.shape[-1])[-rank:])
 
 
@@ -117,7 +154,10 @@ def _recentred(bias: Value, causal: bool) -> Any:
     return bias - where((abs(peak) >= COARSE) & (abs(peak) < ABSORBING), peak, 0)
 
 
-def _formula(q: Value, k: Value, v: Value, bias: Value | None, scale: Any, causal: bool) -> Any:
+def _formula(
+    q: Value, k: Value, v: Value, bias: Value | None, gains: Any, scale: Any, causal: bool
+) -> Any:
+    """`gains` are dropout's factors for the weights, or None."""
     (batch, heads, length, width), (_, groups, keys, _) = q.shape, k.shape
     grouped = (batch, groups, heads // max(groups, 1) * length)
     wide = q.dtype.computed_in
@@ -129,7 +169,8 @@ def _formula(q: Value, k: Value, v: Value, bias: Value | None, scale: Any, causa
     is_empty = peak == -math.inf
     grown = exp(scores - where(is_empty, 0, peak))
     total = where(is_empty, 1, reduce_sum(grown, -1, True))
-    weights = (grown * (1 / total)).astype(q.dtype)
+    weights = grown * (1 / total)
+    weights = (weights if gains is None else weights * gains).astype(q.dtype)
     result = (weights.reshape(*grouped, keys) @ v).reshape(batch, heads, length, v.shape[-1])
     return result, peak + log(total)
 
@@ -141,13 +182,55 @@ def _sdpa(
     k: Value,
     v: Value,
     bias: Value | None = None,
+    seed: Value | None = None,
+    offset: Value | None = None,
     *,
     scale: float,
     causal: bool,
     absorbing: bool,
+    rate: float | None = None,
 ) -> Any:
-    """The result, and each row's logsumexp."""
-    return _formula(q, k, v, bias, scale, causal)
+    """The result, and each row's logsumexp. Only cuDNN reads the generator's `offset`."""
+    gains = None if seed is None else _drawn(q, k, seed, rate)
+    return _formula(q, k, v, bias, gains, scale, causal)
+
+
+def _drawn(q: Value, k: Value, seed: Value, rate: Any) -> Any:
+    ones = filled((*q.shape[:3], k.shape[2]), q.dtype.computed_in, 1)
+    return dropout(ones, seeded_key(seed.reshape(())), rate=rate)
+
+
+@marked("is_matmul")
+@internal(Composite, "SDPAKept")
+def _sdpa_kept(
+    q: Value,
+    k: Value,
+    v: Value,
+    seed: Value,
+    offset: Value,
+    bias: Value | None = None,
+    *,
+    scale: float,
+    causal: bool,
+    rate: float,
+) -> Any:
+    """SDPA's outputs again, and an array that is 0 where it dropped a weight that was visible.
+
+    cuDNN drops other weights than the formula does. It takes this op just when it takes SDPA, so a
+    gradient's formula that reads this array is right after either forward pass.
+    """
+    gains = _drawn(q, k, seed, rate)
+    return *_formula(q, k, v, bias, gains, scale, causal), gains
+
+
+_sdpa_kept.define_gradient(lambda *_, **__: [None] * 6)  # With a rule, autodiff leaves it whole.
+
+
+def _forward_gains(*inputs: Any, rate: Any, **how: Any) -> Any:
+    if rate is None:
+        return None
+    *_, kept = _sdpa_kept(*inputs, rate=rate, **how)
+    return (kept != 0).astype(kept.dtype) * (1 / where(rate < 1, 1 - rate, 1))
 
 
 @marked("is_matmul")
@@ -161,13 +244,16 @@ def _sdpa_backward(
     dy: Value,
     bias: Value | None = None,
     scaled_dy: Value | None = None,
+    seed: Value | None = None,
+    offset: Value | None = None,
     *,
     scale: float,
     causal: bool,
+    rate: float | None = None,
 ) -> Any:
     """Only cuDNN reads the forward op's outputs and `scaled_dy`, so no gradient reaches them."""
     (batch, heads, *_), groups = q.shape, k.shape[1]
-    if heads > groups > 0:  # As a case of equal heads, which cuDNN can take one at a time.
+    if heads > groups > 0 and seed is None:  # As equal heads, which cuDNN can take one at a time.
         copies = (batch, groups, heads // groups)
         each = [expand(x[:, :, None], (*copies, *x.shape[2:])) for x in (k, v)]
         each = [x.reshape(batch, heads, *x.shape[3:]) for x in each]
@@ -177,11 +263,13 @@ def _sdpa_backward(
         inside = [x.transpose(HEADS_INSIDE) for x in shared]  # So that the sums lie as they do.
         sums = [x.reshape(*x.shape[:2], *copies[1:], x.shape[3]).sum(3) for x in inside]
         return dq, *(x.transpose(HEADS_INSIDE) for x in sums)
-    return pull_back(lambda q, k, v: _formula(q, k, v, bias, scale, causal)[0], (q, k, v), dy)
+    gains = _forward_gains(q, k, v, seed, offset, bias, rate=rate, scale=scale, causal=causal)
+    return pull_back(lambda *qkv: _formula(*qkv, bias, gains, scale, causal)[0], (q, k, v), dy)
 
 
 # The heads lie inside the length, so that the layers around need no copy.
 _sdpa.layout_rule = lambda *_: [HEADS_INSIDE, None]
+_sdpa_kept.layout_rule = lambda *_: [HEADS_INSIDE, None, None]
 _sdpa_backward.layout_rule = lambda *_: [HEADS_INSIDE] * 3
 
 
@@ -204,19 +292,24 @@ def _(
     k: Value,
     v: Value,
     bias: Value | None,
+    seed: Value | None,
+    offset: Value | None,
     dy: Value,
     _: Value,
     *,
     absorbing: bool,
+    rate: Any,
     **how: Any,
 ) -> Any:
     if bias is not None and absorbing and _would_grow(bias, q.shape[2], how["causal"]):
         bias = _recentred(expand(bias, (q.shape[2], 1)), True)
-    outputs = _sdpa(q, k, v, bias, absorbing=absorbing, **how)
+    outputs = _sdpa(q, k, v, bias, seed, offset, absorbing=absorbing, rate=rate, **how)
     rows = scaled_dy = None
     if bias is not None:
         rows = expand(bias, (q.shape[2], 1))  # As cuDNN needs them.
         if absorbing:
             scaled_dy = (dy / _surplus(bias, q.shape[2], how["causal"])).astype(dy.dtype)
-        (bias,) = pull_back(lambda own: _formula(q, k, v, own, **how)[0], (bias,), dy)
-    return *_sdpa_backward(q, k, v, *outputs, dy, rows, scaled_dy, **how), bias
+        gains = _forward_gains(q, k, v, seed, offset, bias, rate=rate, **how)
+        (bias,) = pull_back(lambda own: _formula(q, k, v, own, gains, **how)[0], (bias,), dy)
+    rest = *outputs, dy, rows, scaled_dy, seed, offset
+    return *_sdpa_backward(q, k, v, *rest, rate=rate, **how), bias, None, None

@@ -14,6 +14,8 @@ def require_supported(values: Mapping[str, Value], device: DeviceInfo) -> None:
     """`values` has the op's inputs by name."""
     (*_, queries, width), (*_, keys, value_width) = values["q"].shape, values["v"].shape
     widest, is_masked = max(width, value_width), "bias" in values
+    if "seed" in values:
+        raise Unsupported("it has dropout")
     if not values["q"].dtype.is_half:
         raise Unsupported("cuDNN's attention takes float16 and bfloat16")
     if width % 8 or value_width % 8 or widest > 256:
