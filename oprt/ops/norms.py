@@ -1,5 +1,6 @@
 """Softmax and the norms. Each fuses into one kernel, as the same formula written by a user does."""
 
+import math
 from typing import Any
 
 from oprt.errors import ArgumentTypeError, ArgumentValueError
@@ -10,7 +11,8 @@ from oprt.ops.define import builtin, internal
 from oprt.ops.indexing import take
 from oprt.ops.pointwise import exp, floating_dtype, log, rsqrt, stop_gradient, where
 from oprt.ops.reductions import reduce_max, reduce_mean, reduce_sum
-from oprt.ops.views import positions
+from oprt.ops.statistics import mean_and_squared_deviations
+from oprt.ops.views import positions, size_at_launch
 
 
 def wide(x: Value) -> Any:
@@ -138,3 +140,72 @@ def layer_norm(
 def rms_norm(x: Value, scale: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5) -> Any:
     """x / sqrt(mean(x ** 2) + epsilon) * scale, over the axes from `axis` on."""
     return _norm(x, scale, None, axis, epsilon, centred=False)
+
+
+def _count(x: Value, axes: Any) -> Any:
+    return size_at_launch(math.prod(x.shape[axis] for axis in axes))
+
+
+@marked("is_worth_saving")
+@internal(Composite, "Moments")
+def _moments(x: Value, *, axes: Any) -> Any:
+    mean, squares = mean_and_squared_deviations(x, axes)
+    return mean, squares / _count(x, axes)
+
+
+def normalised(
+    x: Value, mean: Value, variance: Value, scale: Value | None, bias: Value | None, epsilon: float
+) -> Any:
+    """(x - mean) / sqrt(variance + epsilon) * scale + bias."""
+    factor = rsqrt(wide(variance) + epsilon)
+    result = (wide(x) - mean) * (factor if scale is None else factor * scale)
+    return (result if bias is None else result + bias).astype(x.dtype)
+
+
+@internal(Composite, "NormaliseByMoments")
+def _by_own_moments(
+    x: Value,
+    mean: Value,
+    variance: Value,
+    scale: Value | None = None,
+    bias: Value | None = None,
+    *,
+    axes: Any,
+    epsilon: float,
+) -> Any:
+    """Its gradient for x includes the part that passes through the moments."""
+    return normalised(x, mean, variance, scale, bias, epsilon)
+
+
+@_by_own_moments.define_gradient
+def _(
+    x: Value,
+    mean: Value,
+    variance: Value,
+    scale: Value | None,
+    bias: Value | None,
+    dy: Value,
+    *,
+    axes: Any,
+    epsilon: float,
+) -> Any:
+    """One pass gives two sums for each channel. The second needs only those, as do the vectors."""
+    vectors = [each for each in (scale, bias) if each is not None]
+    channels = [axis for axis in axes if any(each.shape[axis] > 1 for each in vectors)]
+    within = [axis for axis in axes if axis not in channels]
+    dy, deviation, factor = wide(dy), wide(x) - mean, rsqrt(variance + epsilon)
+    dbias, dscale = reduce_sum(dy, within, True), reduce_sum(dy * deviation, within, True) * factor
+    gain = factor if scale is None else factor * scale
+    shift, slope = (
+        reduce_sum(total * gain, channels, True) / _count(x, axes) for total in (dbias, dscale)
+    )
+    return dy * gain - shift - deviation * (slope * factor), None, None, dscale, dbias
+
+
+def norm_with_moments(
+    x: Value, scale: Value | None, bias: Value | None, axes: tuple[int, ...], epsilon: float
+) -> tuple[Any, Any, Any]:
+    """A batch, instance or group norm, and its mean and variance. All arrays have x's rank."""
+    mean, variance = _moments(x, axes=axes)
+    result = _by_own_moments(x, mean, variance, scale, bias, axes=axes, epsilon=epsilon)
+    return result, mean, variance

@@ -81,8 +81,8 @@ def prod(x: Value, *, axis: Any = None, dtype: Any = None, keepdims: bool = Fals
     return product if dtype is None else product.astype(dtype)
 
 
-def _squared_deviations(x: Value, axes: tuple[int, ...]) -> Any:
-    """Their sum, in little more than one pass: from the sums of offsets and of their squares.
+def mean_and_squared_deviations(x: Value, axes: tuple[int, ...]) -> tuple[Any, Any]:
+    """The latter's sum, in little more than one pass: from the sums of offsets and their squares.
 
     Offsets from the mean of one part in n have at most n times the deviations' sum of squares. So
     the subtraction loses at most log2(n) bits, and on ordinary data none.
@@ -93,9 +93,11 @@ def _squared_deviations(x: Value, axes: tuple[int, ...]) -> Any:
         # The outermost axis that is long enough, so that the part lies together in memory.
         axis = max(axes, key=lambda at: min(x.shape[at], 4 * SAMPLED_ONE_IN))
         sample = along(x, axis, slice(-(-x.shape[axis] // SAMPLED_ONE_IN)))
-    offsets = x - stop_gradient(reduce_mean(sample, axes, True))
+    origin = stop_gradient(reduce_mean(sample, axes, True))
+    offsets = x - origin
     mean = reduce_mean(offsets, axes, True)
-    return maximum(reduce_sum(offsets**2, axes, True) - mean**2 * size_at_launch(length), 0)
+    squares = reduce_sum(offsets**2, axes, True) - mean**2 * size_at_launch(length)
+    return origin + mean, maximum(squares, 0)
 
 
 def _count(x: Value, axes: tuple[int, ...]) -> int:
@@ -104,7 +106,8 @@ def _count(x: Value, axes: tuple[int, ...]) -> int:
 
 def _spread(x: Value, axis: Any, dtype: Any, ddof: float, keepdims: bool, *, root: bool) -> Any:
     x, axes = x if dtype is None else x.astype(dtype), reduced_axes(x, axis)
-    variance = _squared_deviations(x, axes) / maximum(size_at_launch(_count(x, axes)) - ddof, 0)
+    _, squares = mean_and_squared_deviations(x, axes)
+    variance = squares / maximum(size_at_launch(_count(x, axes)) - ddof, 0)
     result = (sqrt(variance) if root else variance).astype(floating_dtype(x))
     return result.reshape(reduced(x, axes, keepdims, x.dtype).shape)
 

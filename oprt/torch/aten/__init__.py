@@ -1,6 +1,6 @@
 """torch's operators as formulas over `oprt.ops`. An operator that is not here runs in torch."""
 
-from oprt.torch.aten import (
+from oprt.torch.aten import (  # noqa: F401
     activations,
     attention,
     creation,
