@@ -67,6 +67,17 @@ def internal(kind: type[Kind], name: str) -> Callable[[Function], Kind]:
     return declare
 
 
+def gradient_variant(op: Kind) -> Callable[[Function], Kind]:
+    """Make a gradient rule into a copy of `op` that has it. Backends know the copy by op's name."""
+
+    def declare(rule: Function) -> Kind:
+        variant = object.__new__(type(op))
+        variant.__setstate__(vars(op) | {"gradient_rule": rule})
+        return variant
+
+    return declare
+
+
 def functions_in(*modules: ModuleType) -> dict[str, Function]:
     """Their listed ops, under the names that they have there, and those ops' derived gradients."""
     functions: dict[str, Function] = {}

@@ -5,6 +5,7 @@ from oprt.torch.aten import (  # noqa: F401
     attention,
     creation,
     indexing,
+    logic,
     losses,
     matmul,
     norms,

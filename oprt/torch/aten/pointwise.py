@@ -1,112 +1,124 @@
-"""Arithmetic, comparisons, logic and maths, element by element."""
+"""Arithmetic, maths and selection, element by element."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
-import torch
+import numpy as np
 
 from oprt import ops
-from oprt.dtypes import DType, as_dtype
+from oprt.dtypes import DType
 from oprt.graph.ir import Value
-from oprt.torch.aten.promotion import promoted
+from oprt.ops import ufuncs
+from oprt.torch.aten import kinks
+from oprt.torch.aten.promotion import promote_all, promoted, promotes
 from oprt.torch.aten.table import Call, converts
 
-Formula = Callable[..., Any]
-
-
-def elementwise(*names: str) -> Callable[[Formula], Formula]:
-    """Declare a converter whose positional arguments are promoted to the result's dtype."""
-
-    def declare(formula: Formula) -> Formula:
-        def converter(*operands: Any, call: Call, **options: Any) -> Any:
-            return formula(*promoted(call.dtype, *operands), **options)
-
-        converts(*names)(converter)
-        return formula
-
-    return declare
-
-
-def _comparison(name: str, op: Formula) -> None:
-    @converts(name)
-    def _(x: Value, y: Any, *, call: Call) -> Any:
-        return op(*promoted(as_dtype(torch.result_type(*call.arguments.values())), x, y))
-
-
-def _logical(name: str, op: Formula) -> None:
-    converts(name)(lambda *operands: op(*promoted(DType.bool_, *operands)))
-
-
-for _name in [
-    "neg",
-    "reciprocal",
-    "sqrt",
-    "rsqrt",
-    "exp",
-    "expm1",
-    "log",
-    "log1p",
-    "erf",
-    "erfc",
-    "sin",
-    "cos",
-    "tan",
-    "atan",
-    "sinh",
-    "cosh",
-    "tanh",
-    "mul",
-    "bitwise_and",
-    "bitwise_or",
-    "bitwise_xor",
-    "bitwise_not",
-    "where",
-][:-1]:
-    elementwise(_name)(getattr(ops, _name))
-for _name, _op in {
-    "eq": ops.equal,
-    "ne": ops.not_equal,
-    "lt": ops.less,
-    "le": ops.less_equal,
-    "gt": ops.greater,
-    "ge": ops.greater_equal,
-}.items():
-    _comparison(_name, _op)
-for _name in ("logical_and", "logical_or", "logical_xor", "logical_not"):
-    _logical(_name, getattr(ops, _name))
+# fmt: off
+promote_all(
+    mul=ops.mul, neg=ops.neg, abs=kinks.absolute, reciprocal=ops.reciprocal,
+    remainder=ops.mod, fmod=ufuncs.fmod, copysign=ufuncs.copysign,
+    maximum=kinks.maximum, minimum=kinks.minimum,
+    clamp_min=kinks.clamp_min, clamp_max=kinks.clamp_max,
+    sqrt=ops.sqrt, rsqrt=ops.rsqrt, hypot=ufuncs.hypot, erf=ops.erf, erfc=ops.erfc,
+    exp=ops.exp, exp2=ufuncs.exp2, expm1=ops.expm1,
+    log=ops.log, log2=ufuncs.log2, log10=ufuncs.log10, log1p=ops.log1p,
+    sin=ops.sin, cos=ops.cos, tan=ops.tan, sinh=ops.sinh, cosh=ops.cosh, tanh=ops.tanh,
+    asin=ufuncs.asin, acos=ufuncs.acos, atan=ops.atan, atan2=ufuncs.atan2,
+    asinh=ufuncs.asinh, acosh=ufuncs.acosh, atanh=ufuncs.atanh,
+    # NumPy's functions record their formulas when they are given tracers.
+    logaddexp=np.logaddexp, logaddexp2=np.logaddexp2, deg2rad=np.deg2rad, rad2deg=np.rad2deg,
+)
+# fmt: on
+promote_all(
+    add=lambda x, y, alpha=1: ops.add(x, scaled(y, alpha)),
+    sub=lambda x, y, alpha=1: ops.sub(x, scaled(y, alpha)),
+    rsub=lambda x, y, alpha=1: ops.sub(y, scaled(x, alpha)),
+    addcmul=lambda x, a, b, value: x + scaled(a, *promoted(x.dtype, value)) * b,
+    addcdiv=lambda x, a, b, value: x + scaled(a, value) / b,
+    floor=lambda x: ops.stop_gradient(ops.floor(x)),
+    ceil=lambda x: ops.stop_gradient(ops.ceil(x)),
+    trunc=lambda x: ops.stop_gradient(ufuncs.trunc(x)),
+    frac=lambda x: x - ops.stop_gradient(ufuncs.trunc(x)),
+    floor_divide=lambda x, y: _div(x, y, rounding_mode="floor"),
+    fmax=lambda x, y: ops.where((x >= y) | ops.isnan(y), x, y),
+    fmin=lambda x, y: ops.where((x <= y) | ops.isnan(y), x, y),
+)
 
 
 def scaled(x: Any, factor: Any) -> Any:
     return x if factor == 1 else x * factor
 
 
-@converts("add")
-def _add(x: Value, y: Any, alpha: Any = 1, *, call: Call) -> Any:
-    x, y, alpha = promoted(call.dtype, x, y, alpha)
-    return x + scaled(y, alpha)
+@promotes("div")
+def _div(x: Any, y: Any, *, rounding_mode: str | None = None) -> Any:
+    if rounding_mode is None:
+        return ops.div(x, y)
+    if rounding_mode == "floor":
+        return ops.stop_gradient(ops.floor_divide(x, y))
+    remainder = ufuncs.fmod(x, y)
+    if remainder.dtype.is_floating:
+        return ops.stop_gradient(ufuncs.trunc(ops.div(x, y)))
+    return (x - remainder) // y
 
 
-@elementwise("sub")
-def _sub(x: Value, y: Any, alpha: Any = 1) -> Any:
-    return x - scaled(y, alpha)
+# torch computes these so too, which shows at -0 and -inf.
+_POWERS: dict[float, Any] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: ops.sqrt,
+    -0.5: ops.rsqrt,
+    -1: ops.reciprocal,
+}
 
 
-@elementwise("rsub")
-def _rsub(x: Value, y: Any, alpha: Any = 1) -> Any:
-    return y - scaled(x, alpha)
+@promotes("pow")
+def _pow(x: Any, exponent: Any) -> Any:
+    if not isinstance(exponent, Value) and exponent in _POWERS:
+        return _POWERS[exponent](x)
+    return ops.pow(x, exponent)
 
 
-elementwise("div.Tensor", "div.Scalar")(ops.div)
+@promotes("sign", "sgn")
+def _sign(x: Value) -> Any:
+    """Of NaN, it is 0."""
+    return x if x.dtype is DType.bool_ else (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
 
 
-@elementwise("pow.Tensor_Scalar")
-def _power(x: Value, exponent: Any) -> Any:
-    if exponent in (1, 2, 3):
-        return math.prod([x] * (int(exponent) - 1), start=x)
-    return x**exponent
+@converts("round")
+def _round(x: Value, *, decimals: int = 0) -> Any:
+    if not decimals:
+        return ops.stop_gradient(ops.round(x))
+    x, scale = x.astype(x.dtype.computed_in), 10.0 ** abs(decimals)
+    return _round(x * scale) / scale if decimals > 0 else _round(x / scale) * scale
+
+
+@promotes("clamp")
+def _clamp(x: Value, low: Any, high: Any) -> Any:
+    x = x if low is None else kinks.clamp_min(x, low)
+    return x if high is None else kinks.clamp_max(x, high)
+
+
+@promotes("lerp")
+def _lerp(start: Value, end: Value, weight: Any) -> Any:
+    """From the nearer end, so that both ends are exact."""
+    span, is_early = end - start, abs(weight) < 0.5
+    if isinstance(weight, Value):
+        return ops.where(is_early, start, end) + span * ops.where(is_early, weight, weight - 1)
+    return start + span * weight if is_early else end + span * (weight - 1)
+
+
+@promotes("xlogy")
+def _xlogy(x: Any, y: Any) -> Any:
+    is_undefined = ops.equal(x, 0) & (ops.less_equal(y, 0) | ops.equal(y, math.inf))
+    return x * ops.log(ops.where(is_undefined, 1, y))
+
+
+@converts("nan_to_num")
+def _nan_to_num(x: Any, nan: float | None, posinf: float | None, neginf: float | None) -> Any:
+    return np.nan_to_num(x, nan=nan or 0.0, posinf=posinf, neginf=neginf)
 
 
 @converts("where.self")

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from oprt.dtypes import DType
 from oprt.graph.ir import Value
+from oprt.torch.aten.table import Call, Converter, converts
 
 
 def promoted(dtype: DType, *operands: Any) -> list[Any]:
-    """Tensors in `dtype`. Numbers stay numbers, so a 16-bit op reads them unrounded, as torch's do."""
+    """Tensors in `dtype`. Floats stay numbers, which a 16-bit op reads unrounded, as in torch."""
     return [_promoted(dtype, each) for each in operands]
 
 
@@ -24,3 +26,21 @@ def _promoted(dtype: DType, operand: Any) -> Any:
         return bool(operand)
     half = 2 ** (8 * dtype.itemsize - 1)
     return (int(operand) + half) % (2 * half) - half  # torch wraps one that does not fit.
+
+
+def promotes(*names: str) -> Callable[[Converter], Converter]:
+    """`converts`, for a formula that wants each positional argument in the result's dtype."""
+
+    def declare(formula: Converter) -> Converter:
+        @converts(*names)
+        def _(*operands: Any, call: Call, **options: Any) -> Any:
+            return formula(*promoted(call.dtype, *operands), **options)
+
+        return formula
+
+    return declare
+
+
+def promote_all(**formulas: Callable[..., Any]) -> None:
+    for name, formula in formulas.items():
+        promotes(name)(formula)
