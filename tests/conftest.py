@@ -66,6 +66,11 @@ def torch():
 
 
 @pytest.fixture
+def transformers():
+    return support.import_model_library("transformers")
+
+
+@pytest.fixture
 def cupy():
     return pytest.importorskip("cupy")
 

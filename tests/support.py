@@ -1,6 +1,8 @@
 """Helpers that the tests share."""
 
 import functools
+import importlib.metadata
+import importlib.util
 import os
 import subprocess
 import sys
@@ -9,6 +11,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import oprt
 from oprt.api.trees import traced_results
@@ -105,6 +108,21 @@ def compile_for_gpus(graph, inputs, outs, compile_source=assert_compiles, in_pla
         for step in Plan(graph, *layouts, Target(info), None, in_place).steps:
             if step.backend == "nvrtc":
                 compile_source(step.kernel.source, info.capability)
+
+
+@functools.cache
+def _declare_torchvisions_ops():
+    """PyPI's torchvision cannot load its CUDA library beside torch's CPU build. It then fails to
+    import, for want of two schemas. Both libraries of models import it, and use neither op."""
+    torch, versions = pytest.importorskip("torch"), importlib.metadata.version
+    if "+cpu" in versions("torch") and importlib.util.find_spec("torchvision"):
+        for name in () if "+cpu" in versions("torchvision") else ("nms", "qnms"):
+            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
+
+
+def import_model_library(name):
+    _declare_torchvisions_ops()
+    return pytest.importorskip(name)
 
 
 def run_python(code, **environment):

@@ -65,6 +65,7 @@ use_test_environment() {
     # CUDA 12 goes without torch, which shows that oprt does not lean on it.
     if [[ $generation == 13 ]]; then
         if has_gpu; then groups+=(torch-cu13); else groups+=(torch-no-gpu); fi
+        groups+=(torch-models)
     fi
     use_environment "test-cu$generation" "cu$generation" "${groups[@]}"
 }

@@ -5,6 +5,7 @@ from typing import Any
 from oprt import ops
 from oprt.errors import Unsupported
 from oprt.graph.ir import Value
+from oprt.ops.attention import attention_with_dropout
 from oprt.torch.aten.table import Call, converts
 
 
@@ -21,11 +22,12 @@ def _attention(
     enable_gqa: bool,
     call: Call,
 ) -> Any:
-    if dropout_p:
-        raise Unsupported("it has dropout")
     if k.shape[:-2] != v.shape[:-2]:
         if enable_gqa and k.shape[-3] != v.shape[-3]:
             raise Unsupported("its keys and values have different numbers of heads")
         k, v = ops.expand(k, (*v.shape[:-2], 1, 1)), ops.expand(v, (*k.shape[:-2], 1, 1))
     q = ops.expand(q, (*call.shape[:-2], 1, 1))
+    if dropout_p:
+        how = {"rate": dropout_p, "scale": scale, "causal": is_causal}
+        return attention_with_dropout(q, k, v, call.new_key(), mask, **how)
     return ops.attention(q, k, v, mask, scale=scale, causal=is_causal)
