@@ -9,10 +9,11 @@ from oprt import layout
 from oprt.dtypes import DType, index_dtype
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph.indexing import Gather, Scatter, Update, indexed_shape
-from oprt.graph.ir import Value, common_dtype
+from oprt.graph.ir import Node, Value, common_dtype
 from oprt.graph.op import Composite, Inferred, Op
 from oprt.graph.primitives import Concatenation, View, filled
 from oprt.graph.registry import builtins
+from oprt.graph.tracing import current_trace, repeat
 from oprt.layout import Shape, as_integers, checked_axes, padded
 from oprt.ops.define import builtin, internal
 from oprt.ops.pointwise import identity, where
@@ -159,6 +160,25 @@ def take(x: Value, *indices: Value, axes: Any) -> Inferred:
     `x[a, i[a, b]]`. A negative index counts from the end, and one out of range gives NaN, or 0.
     """
     return Inferred(indexed_shape(x, indices, axes), x.dtype, {"axes": tuple(axes)})
+
+
+def _before_widening(node: Node, x: Value, *indices: Value) -> Value | None:
+    """Take from the 16-bit array that x is a view of a cast of, so that x need not be stored."""
+    producers, views = current_trace().producers, []
+    while (producer := producers.get(x)) and isinstance(producer.op, View):
+        views.append(producer)
+        (x,) = producer.inputs
+    if not (producer and producer.builtin == "Cast" and x.dtype.itemsize > 2):
+        return None
+    if not (x.dtype.is_floating and (source := producer.inputs[0]).dtype.is_half):
+        return None
+    for view in reversed(views):
+        (source,) = repeat(view, (source,))
+    taken: Value = repeat(node, (source, *indices))[0].astype(x.dtype)
+    return taken
+
+
+take.simplification_rule = _before_widening
 
 
 @internal(Scatter, "Store")

@@ -12,7 +12,7 @@ from oprt.ops.indexing import take
 from oprt.ops.pointwise import exp, floating_dtype, log, rsqrt, stop_gradient, where
 from oprt.ops.reductions import reduce_max, reduce_mean, reduce_sum
 from oprt.ops.statistics import mean_and_squared_deviations
-from oprt.ops.views import positions, size_at_launch
+from oprt.ops.views import afresh, positions, size_at_launch
 
 
 def wide(x: Value) -> Any:
@@ -148,17 +148,21 @@ def _count(x: Value, axes: Any) -> Any:
 
 @marked("is_worth_saving")
 @internal(Composite, "Moments")
-def _moments(x: Value, *, axes: Any) -> Any:
-    mean, squares = mean_and_squared_deviations(x, axes)
-    return mean, squares / _count(x, axes)
+def _moments(x: Value, *, axes: Any, group: Any, epsilon: float) -> Any:
+    """The mean, the variance, and the reciprocal of the standard deviation."""
+    if axes and group == (x.ndim - 1,):  # A channel at a time, so that reads are whole lines.
+        means, squares = mean_and_squared_deviations(x, axes)
+        mean = reduce_mean(means, group, True)
+        variance = reduce_mean(squares / _count(x, axes) + (means - mean) ** 2, group, True)
+    else:
+        mean, squares = mean_and_squared_deviations(x, group + axes)
+        variance = squares / _count(x, group + axes)
+    return mean, variance, rsqrt(variance + epsilon)
 
 
-def normalised(
-    x: Value, mean: Value, variance: Value, scale: Value | None, bias: Value | None, epsilon: float
-) -> Any:
-    """(x - mean) / sqrt(variance + epsilon) * scale + bias."""
-    factor = rsqrt(wide(variance) + epsilon)
-    result = (wide(x) - mean) * (factor if scale is None else factor * scale)
+def normalised(x: Value, mean: Value, rstd: Value, scale: Value | None, bias: Value | None) -> Any:
+    """(x - mean) * rstd * scale + bias."""
+    result = (wide(x) - mean) * (rstd if scale is None else rstd * scale)
     return (result if bias is None else result + bias).astype(x.dtype)
 
 
@@ -166,46 +170,46 @@ def normalised(
 def _by_own_moments(
     x: Value,
     mean: Value,
-    variance: Value,
+    rstd: Value,
     scale: Value | None = None,
     bias: Value | None = None,
     *,
     axes: Any,
-    epsilon: float,
+    group: Any,
 ) -> Any:
     """Its gradient for x includes the part that passes through the moments."""
-    return normalised(x, mean, variance, scale, bias, epsilon)
+    return normalised(x, mean, rstd, scale, bias)
 
 
 @_by_own_moments.define_gradient
 def _(
-    x: Value,
-    mean: Value,
-    variance: Value,
-    scale: Value | None,
-    bias: Value | None,
-    dy: Value,
-    *,
-    axes: Any,
-    epsilon: float,
+    x: Value, mean: Value, rstd: Value, scale: Any, bias: Any, dy: Value, *, axes: Any, group: Any
 ) -> Any:
-    """One pass gives two sums for each channel. The second needs only those, as do the vectors."""
-    vectors = [each for each in (scale, bias) if each is not None]
-    channels = [axis for axis in axes if any(each.shape[axis] > 1 for each in vectors)]
-    within = [axis for axis in axes if axis not in channels]
-    dy, deviation, factor = wide(dy), wide(x) - mean, rsqrt(variance + epsilon)
-    dbias, dscale = reduce_sum(dy, within, True), reduce_sum(dy * deviation, within, True) * factor
-    gain = factor if scale is None else factor * scale
-    shift, slope = (
-        reduce_sum(total * gain, channels, True) / _count(x, axes) for total in (dbias, dscale)
-    )
-    return dy * gain - shift - deviation * (slope * factor), None, None, dscale, dbias
+    """One pass gives two sums for each channel, from which all three gradients follow."""
+
+    def sums(x: Value, dy: Value) -> tuple[Any, Any]:
+        along = reduce_sum(wide(dy) * (wide(x) - mean), axes, True)
+        return along * rstd, reduce_sum(wide(dy), axes, True)
+
+    gain, count = rstd if scale is None else rstd * scale, _count(x, group + axes)
+    slope, shift = (reduce_sum(each * gain, group + axes, True) / count for each in sums(x, dy))
+    dx = wide(dy) * gain - shift - (wide(x) - mean) * (slope * rstd)
+    if not axes:  # The sums are as large as x, so it is cheaper to read that again.
+        x, dy = afresh(x), afresh(dy)
+    return dx, None, None, *sums(x, dy)
 
 
 def norm_with_moments(
-    x: Value, scale: Value | None, bias: Value | None, axes: tuple[int, ...], epsilon: float
+    x: Value,
+    scale: Value | None,
+    bias: Value | None,
+    epsilon: float,
+    axes: tuple[int, ...],
+    group: tuple[int, ...] = (),
 ) -> tuple[Any, Any, Any]:
-    """A batch, instance or group norm, and its mean and variance. All arrays have x's rank."""
-    mean, variance = _moments(x, axes=axes)
-    result = _by_own_moments(x, mean, variance, scale, bias, axes=axes, epsilon=epsilon)
-    return result, mean, variance
+    """A batch, instance or group norm, with its mean and variance. All arrays have x's rank.
+
+    The moments are over `axes` and `group`. The scale and bias may vary only along the latter.
+    """
+    mean, variance, rstd = _moments(x, axes=axes, group=group, epsilon=epsilon)
+    return _by_own_moments(x, mean, rstd, scale, bias, axes=axes, group=group), mean, variance

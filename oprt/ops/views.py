@@ -109,14 +109,14 @@ _alias.define_batching(lambda batched, x, *, number: _alias(x, number=number))
 
 
 @internal(View, "Afresh")
-def _afresh(x: Value) -> Inferred | Value:
+def afresh(x: Value) -> Inferred | Value:
     """x, such that work on it is not shared with equal work on x."""
     return x if isinstance(x, Scalar) else Inferred(x.shape, x.dtype)
 
 
-_afresh.define_strides(lambda x, strides: (strides, 0))
-_afresh.define_gradient(lambda x, dy: dy)
-_afresh.define_batching(lambda batched, x: _afresh(x))
+afresh.define_strides(lambda x, strides: (strides, 0))
+afresh.define_gradient(lambda x, dy: dy)
+afresh.define_batching(lambda batched, x: afresh(x))
 
 
 @internal(Iota, "Iota")

@@ -1,15 +1,14 @@
 """Softmax, the norms and global average pooling."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from oprt import ops
-from oprt.graph.ir import Value
 from oprt.errors import Unsupported
+from oprt.graph.ir import Value
 from oprt.ops.norms import norm_with_moments, normalised, wide
 from oprt.ops.views import size_at_launch
 from oprt.torch.aten.table import Call, converts
@@ -43,24 +42,45 @@ def _rms_norm(x: Value, shape: Sequence[int], weight: Value | None, eps: float |
     return ops.rms_norm(x, weight, axis=-len(shape), epsilon=eps)
 
 
-def _per_channel(vector: Value | None, channels: Sequence[int], x: Value) -> Any:
-    trailing = (1,) * (x.ndim - 1 - len(channels))
-    return None if vector is None else vector.reshape(1, *channels, *trailing)
+def _per_channel(vector: Value | None, x: Value, sizes: Sequence[int]) -> Any:
+    return None if vector is None else vector.reshape(1, *sizes, *[1] * (x.ndim - 1 - len(sizes)))
+
+
+def _by_own_moments(
+    x: Value, scale: Any, bias: Any, eps: float, call: Call, *, grouped: bool, whole_batch: bool
+) -> Any:
+    """x is (N, C, ...), or (N, G, C / G, ...) if grouped. The moments have its rank.
+
+    The axes go in the order of memory, by which the planner tells rows from columns.
+    """
+    channels, spatial = range(1, 2 + grouped), range(2 + grouped, x.ndim)
+    is_channels_last = call.arguments["input"].stride(1) == 1
+    order = [0, *spatial, *channels] if is_channels_last else [0, *channels, *spatial]
+    axes = tuple(map(order.index, [*[0] * whole_batch, *spatial]))
+    arrays = [None if each is None else each.transpose(order) for each in (x, scale, bias)]
+    results = norm_with_moments(*arrays, eps, axes, (order.index(2),) if grouped else ())
+    return [each.transpose(np.argsort(order)) for each in results]
 
 
 @converts("group_norm")
 def _group_norm(
-    x: Value, groups: int, weight: Value | None, bias: Value | None, eps: float, _: bool
+    x: Value,
+    groups: int,
+    weight: Value | None,
+    bias: Value | None,
+    eps: float,
+    _: bool,
+    *,
+    call: Call,
 ) -> Any:
-    channels = groups, x.shape[1] // groups
-    grouped = x.reshape(len(x), *channels, *x.shape[2:])
-    scale, shift = (_per_channel(each, channels, grouped) for each in (weight, bias))
-    axes = tuple(range(2, grouped.ndim))
-    return norm_with_moments(grouped, scale, shift, axes, eps)[0].reshape(x.shape)
+    sizes = groups, x.shape[1] // groups
+    parts = x.reshape(len(x), *sizes, *x.shape[2:])
+    scale, shift = (_per_channel(vector, parts, sizes) for vector in (weight, bias))
+    results = _by_own_moments(parts, scale, shift, eps, call, grouped=True, whole_batch=False)
+    return results[0].reshape(x.shape)
 
 
 def _tracking_norm(
-    batch_axes: tuple[int, ...],
     x: Value,
     weight: Value | None,
     bias: Value | None,
@@ -72,28 +92,27 @@ def _tracking_norm(
     _: bool,
     *,
     call: Call,
+    whole_batch: bool,
 ) -> Any:
     vectors = running_mean, running_var, weight, bias
-    old_mean, old_variance, scale, shift = (_per_channel(v, x.shape[1:2], x) for v in vectors)
+    old_mean, old_var, scale, shift = (_per_channel(each, x, x.shape[1:2]) for each in vectors)
     if not training:
-        return normalised(x, old_mean, old_variance, scale, shift, eps)
-    axes = (*batch_axes, *range(2, x.ndim))
-    result, mean, variance = norm_with_moments(x, scale, shift, axes, eps)
-    count = size_at_launch(math.prod(x.shape[axis] for axis in axes))
-    updates = {
-        "running_mean": (old_mean, mean),
-        "running_var": (old_variance, variance * (count / (count - 1))),
-    }
-    for name, (old, new) in updates.items():
-        if old is not None and x.size:
-            new = ops.stop_gradient(new if batch_axes else new.mean(0, True))
+        return normalised(x, old_mean, ops.rsqrt(wide(old_var) + eps), scale, shift)
+    result, mean, variance = _by_own_moments(
+        x, scale, shift, eps, call, grouped=False, whole_batch=whole_batch
+    )
+    if old_mean is not None and x.size:
+        count = size_at_launch(x.size // mean.size)
+        unbiased = variance * (count / (count - 1))
+        for name, old, new in ("running_mean", old_mean, mean), ("running_var", old_var, unbiased):
+            new = ops.stop_gradient(new if whole_batch else new.mean(0, True))
             moved = wide(old) * (1 - momentum) + new * momentum
             call.write(name, moved.astype(old.dtype).reshape(old.size))
     return result
 
 
-converts("batch_norm")(functools.partial(_tracking_norm, (0,)))
-converts("instance_norm")(functools.partial(_tracking_norm, ()))
+converts("batch_norm")(functools.partial(_tracking_norm, whole_batch=True))
+converts("instance_norm")(functools.partial(_tracking_norm, whole_batch=False))
 
 
 @converts("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
