@@ -1,5 +1,6 @@
 """Attention, forward or backward, through cuDNN's graph API."""
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -15,6 +16,7 @@ from oprt.backends.cudnn.attention_limits import (
     require_supported,
     require_version,
 )
+from oprt.backends.cudnn.dropout import committed, supported_rate
 from oprt.backends.cudnn.graph import Operand, built_graph, frontend
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
@@ -23,7 +25,11 @@ from oprt.graph.primitives import read_as
 from oprt.layout import FULL_ALIGNMENT, Layout, Shape, Strides, dense_strides
 from oprt.specs import DeviceInfo
 
-OPS = {"SDPA": ("result", "logsumexp"), "SDPABackward": ("dq", "dk", "dv")}  # Their outputs.
+OPS = {  # With their outputs.
+    "SDPA": ("result", "logsumexp"),
+    "SDPAKept": ("result", "logsumexp", "kept"),
+    "SDPABackward": ("dq", "dk", "dv"),
+}
 SCALE = Operand("scale", DType.float32, (1, 1, 1, 1), (1, 1, 1, 1), is_on_host=True)
 GRANULE = 256
 # The deterministic backward pass keeps a 16-bit gradient for each score, in whole tiles.
@@ -44,14 +50,17 @@ class AttentionKernel(Kernel):
         if "scaled_dy" in values:
             values["dy"] = values.pop("scaled_dy")
         require_supported(values, device)
+        queries, keys, self._rate = values["q"].shape[2], values["k"].shape[2], None
+        if "rate" in values:
+            self._rate = supported_rate(values.pop("rate"), queries, device)
+        self._guard = committed if self._rate and "dy" not in values else contextlib.nullcontext
         self._causal = node.attributes["causal"]
-        can_be_linear = has_linear_gradient(
-            values["q"].shape[2], values["k"].shape[2], self._causal
-        )
+        can_be_linear = has_linear_gradient(queries, keys, self._causal)
         self._keeps_scores = "dy" in values and (region.deterministic or not can_be_linear)
         values |= dict(zip(OPS[node.op.name], node.outputs, strict=True))
         operands = region.graph.inputs + region.graph.outputs
-        if "logsumexp" in values and values["logsumexp"] not in operands:
+        # Without it cuDNN may choose another engine, which need not draw the same mask.
+        if "logsumexp" in values and values["logsumexp"] not in operands and not self._rate:
             del values["logsumexp"]
 
         # cuDNN writes every gradient, so those that nobody wants go to the workspace.
@@ -67,12 +76,13 @@ class AttentionKernel(Kernel):
                 self._spare_offsets.append(self._spare_bytes)
                 self._spare_bytes += -(-value.size * value.dtype.itemsize // GRANULE) * GRANULE
             layout = region.layouts.get(value, Layout(dense_strides(value.shape)))
-            require_addressable(value.shape, layout.strides)
+            with self._guard():
+                require_addressable(value.shape, layout.strides)
             described[name] = _operand(name, value, layout.strides, "dy" in values)
             if layout.alignment < FULL_ALIGNMENT or not _suits_cudnn(described[name]):
                 awkward.append(value)
         chunk = whole = described["q"].shape[:2]
-        if self._keeps_scores:
+        if self._keeps_scores and not self._rate:  # A chunk would draw a mask of its own.
             chunk = _chunk_within_limit(described["q"].shape, described["k"].shape)
         if self._keeps_scores and can_be_linear:
             self.workspace_advice = (
@@ -88,6 +98,8 @@ class AttentionKernel(Kernel):
         ]
         self.scalars = [read_as(scale, DType.float32)]
         self.source = f"cuDNN graph, {'sdpa_backward' if 'dy' in values else 'sdpa'}"
+        if self._rate:
+            self.source += f", with dropout of {self._rate}"
         if chunk != whole:
             self.source += f", in {len(self._offsets)} chunks of {math.prod(chunk)} heads"
 
@@ -99,11 +111,13 @@ class AttentionKernel(Kernel):
         shapes = {operand.name: operand.shape for operand in self._operands}
         require_version(frontend().backend_version(), shapes)
         build = functools.partial(built_graph, device, (*self._operands, SCALE))
+        scoring = self._causal, self._rate
         if "dy" in shapes:
-            self._graph = build(_define_backward, self._causal, self._keeps_scores)
+            self._graph = build(_define_backward, self._keeps_scores, *scoring)
         else:
-            settings = self._causal, "logsumexp" in shapes
-            self._graph = build(_define_forward, *settings, avoid_workspace=_is_brief(shapes))
+            stats, is_brief = "logsumexp" in shapes, _is_brief(shapes) and not self._rate
+            with self._guard():
+                self._graph = build(_define_forward, stats, *scoring, avoid_workspace=is_brief)
         self.workspace_bytes = self._spare_bytes + self._graph.workspace_bytes
 
     def launch(
@@ -122,21 +136,27 @@ class AttentionKernel(Kernel):
             self._graph.launch(chunk, workspace + self._spare_bytes, stream)
 
 
-def _define_forward(graph: Any, given: Callable[[str], Any], causal: bool, stats: bool) -> Any:
-    results = graph.sdpa(*map(given, "qkv"), generate_stats=stats, **_scoring(given, causal))
-    return dict(zip(OPS["SDPA"], results, strict=True))
+def _define_forward(graph: Any, given: Callable[[str], Any], stats: bool, *scoring: Any) -> Any:
+    inputs, kept = map(given, "qkv"), given("kept")
+    results = graph.sdpa(*inputs, generate_stats=stats, rng_dump=kept, **_scoring(given, *scoring))
+    return dict(zip(OPS["SDPAKept"], (*results, kept), strict=True))
 
 
 def _define_backward(
-    graph: Any, given: Callable[[str], Any], causal: bool, deterministic: bool
+    graph: Any, given: Callable[[str], Any], deterministic: bool, *scoring: Any
 ) -> Any:
-    inputs, scoring = map(given, [*"qkv", "result", "dy", "logsumexp"]), _scoring(given, causal)
-    results = graph.sdpa_backward(*inputs, use_deterministic_algorithm=deterministic, **scoring)
+    inputs, how = map(given, [*"qkv", "result", "dy", "logsumexp"]), _scoring(given, *scoring)
+    results = graph.sdpa_backward(*inputs, use_deterministic_algorithm=deterministic, **how)
     return dict(zip(OPS["SDPABackward"], results, strict=True))
 
 
-def _scoring(given: Callable[[str], Any], causal: bool) -> dict[str, Any]:
-    return {"attn_scale": given("scale"), "bias": given("bias"), "use_causal_mask": causal}
+def _scoring(given: Callable[[str], Any], causal: bool, rate: float | None) -> dict[str, Any]:
+    return {
+        "attn_scale": given("scale"),
+        "bias": given("bias"),
+        "use_causal_mask": causal,
+        "dropout": rate and (rate, given("seed"), given("offset")),
+    }
 
 
 def _chunk_within_limit(q: Shape, k: Shape) -> Shape:
@@ -190,7 +210,7 @@ def _operand(name: str, value: Value, strides: Strides, is_backward: bool) -> Op
 
 def _suits_cudnn(operand: Operand) -> bool:
     *outer, inner = operand.strides
-    if operand.name in ("bias", "logsumexp"):
+    if operand.name in ("bias", "logsumexp", "seed", "offset", "kept"):
         axes = list(zip(operand.shape, operand.strides, strict=True))
         dense = dense_strides(tuple(size if step else 1 for size, step in axes))
         return inner == 1 and all(step in (0, dense[at]) for at, step in enumerate(outer))

@@ -14,8 +14,8 @@ def require_supported(values: Mapping[str, Value], device: DeviceInfo) -> None:
     """`values` has the op's inputs by name."""
     (*_, queries, width), (*_, keys, value_width) = values["q"].shape, values["v"].shape
     widest, is_masked = max(width, value_width), "bias" in values
-    if "seed" in values:
-        raise Unsupported("it has dropout")
+    if not all(value.size for value in values.values()):
+        raise Unsupported("cuDNN takes no empty array")
     if not values["q"].dtype.is_half:
         raise Unsupported("cuDNN's attention takes float16 and bfloat16")
     if width % 8 or value_width % 8 or widest > 256:
@@ -37,8 +37,8 @@ def require_supported(values: Mapping[str, Value], device: DeviceInfo) -> None:
 
 
 def require_addressable(shape: Shape, strides: Strides) -> None:
-    if 0 in shape or math.prod(itertools.compress(shape, strides)) >= 2**31:
-        raise Unsupported("cuDNN takes no empty array, and none of 2**31 elements")
+    if math.prod(itertools.compress(shape, strides)) >= 2**31:
+        raise Unsupported("cuDNN takes no array of 2**31 elements")
 
 
 def has_linear_gradient(queries: int, keys: int, causal: bool) -> bool:

@@ -92,7 +92,7 @@ def _defined(
     """Operands are numbered from 1. Results that are not among them stay inside the graph."""
     cudnn = frontend()
     types = {each: getattr(cudnn.data_type, each.cudnn) for each in DType if each.cudnn}
-    wide = types[DType.float32]
+    types[DType.int64], wide = cudnn.data_type.INT64, types[DType.float32]
     # The compiled class itself: `pygraph` inspects every operand at every launch.
     graph = cudnn._pybind_module.backend_graph("oprt", types[operands[0].dtype], wide, wide, handle)
     numbered = {operand.name: (number, operand) for number, operand in enumerate(operands, 1)}
