@@ -1,6 +1,7 @@
 """The check that guards every race of tools/bench, and its tables of cases at small sizes."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -10,7 +11,7 @@ torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
 from tools.benchmarks import __main__ as bench  # noqa: E402
-from tools.benchmarks import arrays, cases, programs, timing  # noqa: E402
+from tools.benchmarks import arrays, cases, programs, timing, workloads  # noqa: E402
 from tools.benchmarks.checking import assert_right  # noqa: E402
 
 
@@ -63,6 +64,7 @@ def no_timing(monkeypatch):
     monkeypatch.setattr(timing, "_race", lambda contenders, **_: dict.fromkeys(contenders, 1.0))
     monkeypatch.setattr(cases, "wall_time", lambda contender, calls: 1.0)
     monkeypatch.setattr(arrays, "peak_mebibytes", lambda contender: 0.0)
+    monkeypatch.setattr(workloads, "peak_mebibytes", lambda contender: 1.0)
 
 
 def shrunk(case):
@@ -96,6 +98,28 @@ def test_a_case_agrees_with_torch(case, no_timing):
 def test_a_program_agrees_with_jax(program, no_timing, jax):
     (race,) = shrunk(program)(compilers=True, device="cpu")
     assert list(race.times) == ["oprt", "JAX"]
+
+
+def shrunk_workload(workload):
+    sizes = workload.make.keywords
+    if "shape" in sizes:
+        small = {"shape": (8,) * (len(sizes["shape"]) - 1) + (16,), "outputs": 512}
+    else:
+        small = {"batch": 2, "num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 64}
+        small |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+        small |= {"length": 16, "vocab_size": 99} if "length" in sizes else {"image_size": 48}
+    return replace(workload, make=partial(workload.make, **small))
+
+
+WORKLOADS = [p for suite in bench.SUITES.values() for p in suite if type(p) is workloads.Workload]
+
+
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.work)
+def test_a_workload_agrees_with_torch(workload, no_timing):
+    if "shape" not in workload.make.keywords:
+        pytest.importorskip("timm" if "timm" in workload.work else "transformers")
+    race, *_ = shrunk_workload(workload)(compilers=False, device="cpu")
+    assert list(race.times)[:2] == ["oprt", "eager"]
 
 
 def test_a_write_is_planned_once_for_all_positions(no_timing):

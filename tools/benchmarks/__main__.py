@@ -22,6 +22,8 @@ from . import (
     report,
     rows,
     sizes,
+    small_modules,
+    stock_models,
     training,
 )
 from .timing import Result, mean_of
@@ -72,8 +74,19 @@ SUITES |= {
     "awkward": ordinary.AWKWARD,
     "ordinary": ordinary.SWEEP,
     "programs": programs.PROGRAMS,
+    "stock_training": stock_models.TRAINING,
+    "stock_inference": stock_models.INFERENCE,
+    "first_calls": stock_models.FIRST_CALLS,
+    "reduce_overhead": stock_models.REDUCE_OVERHEAD,
+    "small_modules": small_modules.MODULES,
+    "untuned_models": stock_models.UNTUNED,
 }
-BARS_ON_THE_MEAN = {"programs": 0.9}
+BARS_ON_THE_MEAN = {
+    "programs": 0.9,
+    "stock_training": 0.95,
+    "stock_inference": 0.9,
+    "small_modules": 1.0,
+}
 
 
 def run_suite(name: str, compilers: bool) -> tuple[list[Result], list[str]]:
@@ -87,8 +100,9 @@ def run_suite(name: str, compilers: bool) -> tuple[list[Result], list[str]]:
         except Exception:
             failed.append(getattr(part, "work", name))
             print(f"{failed[-1]} FAILED\n{traceback.format_exc()}", flush=True)
-    if name in BARS_ON_THE_MEAN and results and not failed:
-        results.append(mean_of(name.capitalize(), results, BARS_ON_THE_MEAN[name]))
+    races = [result for result in results if result.unit == "µs" and result.bar]
+    if name in BARS_ON_THE_MEAN and races and not failed:
+        results.append(mean_of(name.replace("_", " ").capitalize(), races, BARS_ON_THE_MEAN[name]))
         report.print_row(results[-1])
     return results, failed
 

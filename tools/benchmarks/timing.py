@@ -112,6 +112,11 @@ def checked_race(
     return times
 
 
+def unchecked_race(contenders: Mapping[str, Contender], **method: Any) -> dict[str, float]:
+    """For work whose results are random."""
+    return _race(contenders, **method)
+
+
 def quickest(times: Mapping[str, float]) -> str:
     """The quickest contender that is not named after oprt."""
     return min((name for name in times if not name.startswith("oprt")), key=times.__getitem__)
