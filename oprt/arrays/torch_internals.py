@@ -5,6 +5,7 @@ The public ways are slower, and that is all that a rename in torch may cost.
 
 import contextlib
 import functools
+import importlib
 import operator
 import sys
 from collections.abc import Callable
@@ -113,3 +114,70 @@ def base_of(tensor: Any) -> Any:
 
 def may_have_forward_hooks(module: Any) -> bool:
     return any(getattr(module, name, True) for name in ("_forward_hooks", "_forward_pre_hooks"))
+
+
+# The rest is for the backend of torch.compile. torch.fx takes these names from where they belong.
+def _by_way_of_fx(path: str) -> Any:
+    if found := _private(path):
+        return found
+    return getattr(
+        importlib.import_module("torch.fx.experimental.proxy_tensor"), path.split(".")[-1]
+    )
+
+
+FakeTensor = _by_way_of_fx("_subclasses.fake_tensor.FakeTensor")
+FakeTensorMode = _by_way_of_fx("_subclasses.fake_tensor.FakeTensorMode")
+TorchDispatchMode = _by_way_of_fx("utils._python_dispatch.TorchDispatchMode")
+
+
+@_stands_in_for("utils._python_dispatch._disable_current_modes")
+def without_dispatch_modes() -> Any:
+    return importlib.import_module("torch.utils._mode_utils").no_dispatch()
+
+
+def parameters_of(operator: Any) -> Any:
+    """An ATen operator's, from its schema."""
+    return operator._schema.arguments
+
+
+# Dynamo writes calls of these into its graphs. One that is renamed is left to torch, in its place.
+_STATE_CHANGES = {
+    *("_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode"),
+    *("_enter_autocast", "_exit_autocast", "set_autocast_enabled", "set_autocast_dtype"),
+}
+_BOOKKEEPING = {
+    *("_log_api_usage_once", "_sdpa_kernel", "_backend_from_string", "lazy_load_decompositions"),
+    *("_check", "_assert_scalar.default", "_assert_async", "_assert", "_check_is_size"),
+}
+# Their functions do nothing that autograd sees but call ATen's operators.
+_OWN_MODULES = {
+    *("torch", "torch.functional", "torch.nn.functional", "torch._tensor", "torch._ops.aten"),
+    *("torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"),
+    *("_operator", "math", "builtins", "einops.einops"),
+}
+
+
+def changes_state(function: Any) -> bool:
+    """Gradients, autocast or inference mode."""
+    is_torchs = str(getattr(function, "__module__", "")).startswith("torch")
+    return is_torchs and function.__name__ in _STATE_CHANGES
+
+
+def is_bookkeeping(function: Any) -> bool:
+    """A check or a hint, which changes nothing that oprt reads."""
+    is_torchs = str(getattr(function, "__module__", "")).startswith("torch")
+    return is_torchs and function.__name__ in _BOOKKEEPING
+
+
+def is_torchs_own(function: Any) -> bool:
+    is_method = getattr(function, "__objclass__", None) is torch.Tensor.__base__
+    return is_method or getattr(function, "__module__", None) in _OWN_MODULES
+
+
+def enters_transform(name: str) -> bool:
+    """One of `torch.func`, or forward-mode AD."""
+    return name.endswith("_increment_nesting") or name == "_enter_dual_level"
+
+
+def leaves_transform(name: str) -> bool:
+    return name.endswith("_decrement_nesting") or name == "_exit_dual_level"

@@ -21,6 +21,7 @@ from oprt.graph.closure import Captured, Closure, Conversion
 from oprt.graph.ir import Graph, Parameters, Scalar, Value
 from oprt.graph.op import Op, as_outputs
 from oprt.graph.tracing import Values
+from oprt.layout import Layout
 from oprt.runtime.targets import ClosedOver, Targets
 from oprt.specs import ArraySpec
 
@@ -41,6 +42,7 @@ class Traced:
     # The inputs that it writes. Their new values are the graph's last outputs.
     targets: Targets = field(default_factory=dict)
     closed_over: Sequence[ClosedOver] = ()  # If it has targets.
+    layouts: Sequence[Layout | None] = ()  # That its first outputs must have, each of them dense.
 
     @property
     def in_place(self) -> dict[int, int]:

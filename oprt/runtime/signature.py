@@ -85,7 +85,7 @@ class Signature:
                 options.deterministic,
             )
             fold = functools.partial(self._fold, traced, target) if traced.constants else None
-            outs = [spec.layout for spec in self.outs]
+            outs = [spec.layout for spec in self.outs] or traced.layouts
             plan = Plan(traced.graph, self._layouts(traced), outs, target, fold, traced.in_place)
         prepared: Prepared = caches.plans.add(key, Prepared(traced, plan))
         return prepared

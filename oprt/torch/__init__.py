@@ -169,6 +169,18 @@ class FusedLinear(torch.nn.Linear):  # type: ignore[misc]
         return y if activation is None else activation(y)
 
 
+def explain(model: Any, /, *args: Any, **kwargs: Any) -> object:
+    """Print what `torch.compile(model, backend="oprt")` launches, and what it leaves to torch.
+
+    It runs the model once, and puts its buffers and torch's generators back. The result's `str`
+    is the same text.
+    """
+    from oprt.torch.backend import report_on
+
+    print(report := report_on(model, args, kwargs))
+    return report
+
+
 def _is_only_its_op(module: Activation) -> bool:
     return type(module).forward is Activation.forward and not may_have_forward_hooks(module)
 
@@ -252,4 +264,4 @@ else:
     for _op in ACTIVATIONS:
         if _op.name not in globals():
             globals()[_op.name] = type(_op.name, (_BuiltIn,), {}, op=_op)
-    __all__ = ["Activation", "FusedLinear", *(op.name for op in ACTIVATIONS)]
+    __all__ = ["Activation", "FusedLinear", "explain", *(op.name for op in ACTIVATIONS)]

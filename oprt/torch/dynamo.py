@@ -21,7 +21,7 @@ class _NamedTuples:
 
 def call(token: str, args: Any, kwargs: Any) -> Any:
     """A graph's node can give only tensors, so the rest of the result is rebuilt around them."""
-    tensors = _tensors_of_call(token, args, kwargs)
+    tensors = tensors_of_call(token, args, kwargs)
     return _built(_latest_treespec(), iter(tensors))
 
 
@@ -31,7 +31,7 @@ def call_between_graphs(token: str, args: Any, kwargs: Any) -> Any:
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _tensors_of_call(token: str, args: Any, kwargs: Any) -> list[Any]:
+def tensors_of_call(token: str, args: Any, kwargs: Any) -> list[Any]:
     """torch.compile does not read this. It runs it on stand-ins, which reach the custom op."""
     tensors: list[Any] = []
     function = enrolled[token]

@@ -111,7 +111,7 @@ class Gradient(Derived[tuple[Flags, Flags]]):
         forward = trace_of(self.base, [*types[:count], *types[end:]])
 
         def record(*operands: Value) -> Values:
-            graph, inputs = _with_constants(forward, operands[:count])
+            graph, inputs = with_constants(forward, operands[:count])
             cotangents = spread(operands[count:end], has_cotangent)
             chosen = [v for v, flag in zip(graph.inputs[-count:], wanted, strict=True) if flag]
             found = backward(graph, tracing.replay(graph, inputs), cotangents, chosen)
@@ -161,7 +161,7 @@ class Backward(Derived[Flags]):
         end = count + len(forward.split.forward.outputs) - forward.output_count
 
         def record(*operands: Value) -> Values:
-            _, inputs = _with_constants(forward.traced, operands[:count])
+            _, inputs = with_constants(forward.traced, operands[:count])
             arrays = (*inputs, *[None] * forward.output_count, *operands[count:end])
             gradients = forward.split.record_backward(arrays, spread(operands[end:], self.setting))
             return tuple(dx for dx in gradients if dx is not None)
@@ -191,13 +191,13 @@ class Batched(Derived[Flags]):
         one = trace_of(self.base, examples)
 
         def record(*operands: Value) -> Values:
-            graph, inputs = _with_constants(one, operands[: len(flags)])
+            graph, inputs = with_constants(one, operands[: len(flags)])
             return all_batched(*batch(graph, inputs, [*[False] * len(one.constants), *flags]), size)
 
         return _traced(types, record)
 
 
-def _with_constants(traced: Traced, arrays: Sequence[Value]) -> tuple[Graph, Values]:
+def with_constants(traced: Traced, arrays: Sequence[Value]) -> tuple[Graph, Values]:
     constants = (current_trace().capture(each, ("constant", id(each))) for each in traced.constants)
     return traced.graph, (*constants, *arrays)
 

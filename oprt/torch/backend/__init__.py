@@ -1,0 +1,118 @@
+"""The backend of `torch.compile(model, backend="oprt")`.
+
+It takes Dynamo's graph of the forward pass, so that patterns are found before they are
+differentiated. `survey` tries each node, `schedule` groups those that oprt can run into segments,
+and `assembly` puts them between the rest, which torch runs as they are, under its own autograd.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import checkpoint
+
+from oprt.errors import ArgumentValueError, MissingPackageError
+from oprt.runtime.collector import collector_paused
+from oprt.torch.backend.assembly import Assembly
+from oprt.torch.backend.nodes import example, name_of
+from oprt.torch.backend.passes import Mode
+from oprt.torch.backend.report import LeftToTorch, OwnProgram, Report, listening
+from oprt.torch.backend.schedule import Schedule
+from oprt.torch.backend.segment import Segment
+from oprt.torch.backend.survey import is_element, survey
+
+MODES = {
+    "default": Mode(),
+    "reduce-overhead": Mode(replays=True),
+    "max-autotune": Mode(replays=True, tunes=True),
+    "max-autotune-no-cudagraphs": Mode(tunes=True),
+}
+
+
+def compile_graph(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    if torch.__version__ < "2.7":
+        raise MissingPackageError(f"the backend needs torch 2.7 or later, got {torch.__version__}.")
+    if (mode := mode or "default") not in MODES:
+        raise ArgumentValueError(f"oprt has no mode {mode!r}. Use one of {', '.join(MODES)}.")
+    if options:
+        raise ArgumentValueError(
+            f"oprt takes no options=, got {list(options)}. Use mode=, or call under oprt.options."
+        )
+    for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False):
+        if example(node) is None:
+            node.meta["example_value"] = value
+    with collector_paused():
+        return _compiled(module, MODES[mode])
+
+
+def _compiled(module: GraphModule, mode: Mode) -> Callable[..., Any]:
+    found = survey(module.graph)
+    schedule = Schedule(module.graph, found.facts)
+    regions = [node for node in found.facts if name_of(node) == "tag_activation_checkpoint"]
+    for node in regions:
+        with found.facts[node].state.entered():
+            _checkpoint(node, _compiled(getattr(module, node.args[0].target), mode))
+    assembly = Assembly(module, found, schedule, mode)
+    run, steps = assembly.run, list[Segment | LeftToTorch]()
+    for step in assembly.steps:
+        if isinstance(step, Segment):
+            steps.append(step)
+        elif _launches(step, schedule) and step not in regions:
+            reason = schedule.refusals.get(step, "it depends on no input, and torch needs it")
+            steps.append(LeftToTorch(name_of(step), reason))
+
+    def compiled(*args: Any) -> Any:
+        results = run(*args)
+        if report := listening.report:
+            report.graphs.append(
+                [
+                    step if isinstance(step, LeftToTorch) else OwnProgram.of(step.latest)
+                    for step in steps
+                    if isinstance(step, LeftToTorch) or step.latest
+                ]
+            )
+        return results
+
+    return compiled
+
+
+def _checkpoint(node: Node, body: Callable[..., Any]) -> None:
+    """Dynamo's operator only marks the region. Run as it is, it would save everything."""
+    keeps_generator = node.kwargs.get("preserve_rng_state", True)
+
+    def checkpointed(*args: Any) -> Any:
+        return checkpoint(body, *args, use_reentrant=False, preserve_rng_state=keeps_generator)
+
+    node.target, node.args, node.kwargs = checkpointed, node.args[1:], {}
+
+
+def _launches(node: Node, schedule: Schedule) -> bool:
+    facts = schedule.facts[node]
+    is_free = facts.is_number or is_element(node) or (facts.is_view and not facts.refusal)
+    return not (is_free or facts.is_bookkeeping)
+
+
+def report_on(model: Callable[..., Any], args: Any, kwargs: Any) -> Report:
+    """It runs the model, and then puts back its buffers and torch's generators."""
+    buffers = list(model.buffers()) if isinstance(model, torch.nn.Module) else []
+    before = [x.clone() for x in buffers]
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    outer, listening.report = listening.report, (report := Report())
+    try:
+        with torch.random.fork_rng(gpus):
+            torch.compile(model, backend=compile_graph)(*args, **kwargs)
+    finally:
+        listening.report = outer
+        for buffer, old in zip(buffers, before, strict=True):
+            buffer.data.copy_(old)
+    return report

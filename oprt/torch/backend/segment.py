@@ -1,0 +1,207 @@
+"""One of oprt's stages. It is traced once for each set of sizes that it meets."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from oprt.caching import BoundedCache
+from oprt.dtypes import DType, as_dtype
+from oprt.errors import ArgumentValueError
+from oprt.graph.closure import Closure
+from oprt.graph.ir import Value
+from oprt.graph.tracer import wrap
+from oprt.layout import Layout, dense_strides, is_dense, memory_order
+from oprt.picking import picker
+from oprt.runtime import caches
+from oprt.runtime.collector import collector_paused
+from oprt.runtime.program import Program, Snapshots, Traced, record_on
+from oprt.runtime.targets import TargetCheck
+from oprt.specs import ArraySpec
+from oprt.torch.backend.nodes import SYMBOLIC, Form, arguments_of, example, function_of, name_of
+from oprt.torch.backend.passes import Mode, Passes
+from oprt.torch.backend.recorder import ARITHMETIC, Recorder
+from oprt.torch.backend.survey import Facts
+from oprt.torch.bound_program import is_traced
+
+SIZES_KEPT = 256
+_requires_grad = operator.attrgetter("requires_grad")
+
+
+class Outline(NamedTuple):
+    """What a segment runs, takes and gives, as nodes of Dynamo's graph."""
+
+    nodes: dict[Node, Facts]
+    device: Any
+    tensors: list[Node]
+    numbers: list[Node]
+    results: list[Node]  # Tensors and numbers. One of `tensors` stands for its new contents.
+    targets: list[Node]  # Those of `tensors` whose own memory must change.
+    volatile: set[Node]  # Those whose memory changes before the backward pass.
+
+
+class _Sized(NamedTuple):
+    passes: Passes | None  # Unless it only works out sizes.
+    numbers: dict[int, Any]  # The results that tracing has settled, by their positions.
+    check: TargetCheck | None
+
+
+class Segment:
+    __name__ = "oprt_segment"  # For the code that fx writes.
+
+    def __init__(self, outline: Outline, mode: Mode) -> None:
+        self.outline, self._mode, self._snapshots = outline, mode, Snapshots()
+        nodes, _, tensors, numbers, results, targets, _ = outline
+        self._keys = sum(facts.keys for facts in nodes.values())
+        # Where autograd follows a write, torch makes it.
+        self._copied = [node for node in targets if example(node).requires_grad]
+        self._follows_gradients = any(
+            getattr(example(node), "requires_grad", False) for node in (*results, *targets)
+        )
+        self._changing = picker([at for at, x in enumerate(tensors) if _is_symbolic(example(x))])
+        self._floats = [node for node in numbers if _is_passed_at_launch(node, nodes)]
+        self._floats_in = picker([numbers.index(node) for node in self._floats])
+        self._others_in = picker([at for at, x in enumerate(numbers) if x not in self._floats])
+        self._known: BoundedCache[Any, _Sized] = BoundedCache(SIZES_KEPT)
+        self.latest: Passes | None = None
+        self._programs: weakref.WeakSet[Program] = weakref.WeakSet()
+        weakref.finalize(self, caches.forget_programs, self._programs).atexit = False
+
+    def __call__(self, tensors: list[Any], numbers: list[Any]) -> list[Any]:
+        if tensors and is_traced(
+            tensors[0]
+        ):  # DDP runs each part on fake tensors, for their sizes.
+            return self._in_torch(tensors, numbers)
+        key = (
+            repr(self._others_in(numbers)),  # Which tells 0.0 from -0.0, and 1 from True.
+            self._follows_gradients and tuple(map(_requires_grad, tensors)),
+            *[(x.shape, x.stride()) for x in self._changing(tensors)],
+        )
+        passes, settled, check = self._known.get(key) or self._known.add(
+            key, self._traced(tensors, numbers)
+        )
+        self.latest = passes
+        if check and _overlap(check, tensors):
+            return self._in_torch(tensors, numbers)
+        results = passes(self._with_keys(tensors), self._floats_in(numbers)) if passes else []
+        for node in reversed(self._copied):
+            with torch.enable_grad():
+                tensors[self.outline.tensors.index(node)].copy_(results.pop())
+        for at, number in settled.items():
+            results.insert(at, number)
+        return results
+
+    def _with_keys(self, tensors: list[Any]) -> list[Any]:
+        """A segment with no input takes an empty array of keys, which says where it runs."""
+        if tensors and not self._keys:
+            return tensors
+        shape, device = (self._keys, 2), self.outline.device
+        return [*tensors, torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device=device)]
+
+    def _traced(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> _Sized:
+        outline = self.outline
+        forms = [
+            Form.of(x if _is_symbolic(example(node)) else example(node))
+            for node, x in zip(outline.tensors, tensors, strict=True)
+        ]
+        specs = list(map(_spec, forms))
+        if self._keys or not tensors:
+            specs.append(ArraySpec((self._keys, 2), DType.int32, (2, 1), str(outline.device)))
+        in_place = [node for node in outline.targets if node not in self._copied]
+        returned: dict[Node, Layout] = {}
+        settled: dict[int, Any] = {}
+
+        def record(*operands: Any) -> list[Value]:
+            keys = operands[len(specs) - 1]
+            recorder = Recorder(lambda at: wrap(keys)[at], self._follows_gradients)
+            found = dict(zip(outline.numbers, numbers, strict=True))
+            found.update(zip(outline.tensors, map(recorder.holding, forms, operands), strict=False))
+            for at, node in enumerate(self._floats):
+                found[node] = mark = 1 / (at + torch.pi)  # Any float that code is unlikely to hold.
+                recorder.floats[mark] = operands[len(specs) + at]
+            for node, facts in outline.nodes.items():
+                found[node] = recorder.run(node, found, facts.state)
+            for at, node in enumerate([*outline.results, *self._copied]):
+                if isinstance(found[node], torch.Tensor):
+                    returned[node] = _dense_like(Form.of(found[node]))
+                else:
+                    settled[at] = found[node]
+            return [recorder.contents(found[node]).value for node in (*returned, *in_place)]
+
+        with collector_paused():
+            types = [*specs, *[float] * len(self._floats)]
+            graph, captured = record_on(types, record, Closure(self._snapshots.of))
+            if not graph.outputs:
+                return _Sized(None, settled, None)
+            targets = {outline.tensors.index(node) - len(specs): node.name for node in in_place}
+            constants = [each.array for each in captured.values()]
+            traced = Traced(graph, constants, None, targets, layouts=list(returned.values()))
+            ends = [*outline.tensors, *[None] * (len(specs) - len(tensors)), *returned, *in_place]
+            passes = Passes(
+                traced,
+                specs,
+                self._mode,
+                floats=len(self._floats),
+                wanted=[self._follows_gradients and x.requires_grad for x in tensors],
+                differentiable=[example(node).requires_grad for node in returned],
+                volatile=[node in outline.volatile for node in ends],
+                programs=self._programs,
+            )
+        written = {outline.tensors.index(node): node.name for node in outline.targets}
+        actual = [_spec(Form.of(x)) for x in tensors] if written else []
+        return _Sized(passes, settled, TargetCheck(actual, written, ()) if written else None)
+
+    def _in_torch(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
+        outline = self.outline
+        found = dict(zip([*outline.tensors, *outline.numbers], [*tensors, *numbers], strict=True))
+        for node, facts in outline.nodes.items():
+            args, kwargs = arguments_of(node, found)
+            with facts.state.entered():
+                found[node] = function_of(node)(*args, **kwargs)
+        return [found[node] for node in outline.results]
+
+
+def _overlap(check: TargetCheck, tensors: Sequence[Any]) -> bool:
+    """Dynamo does not notice when two inputs come to share memory."""
+    try:
+        check([x.data_ptr() for x in tensors])
+    except ArgumentValueError:
+        warnings.warn(
+            "oprt leaves a part of this graph to torch, since it writes to a tensor that shares "
+            "memory with another of its inputs. Pass a copy of one of them.",
+            stacklevel=2,
+        )
+        return True
+    return False
+
+
+def _is_symbolic(tensor: Any) -> bool:
+    return any(isinstance(size, SYMBOLIC) for size in (*tensor.shape, *tensor.stride()))
+
+
+def _is_passed_at_launch(number: Node, nodes: dict[Node, Facts]) -> bool:
+    """Otherwise each new value is traced again."""
+
+    def is_operand(user: Node) -> bool:
+        name = name_of(user).removeprefix("i").removeprefix("true").removesuffix("_")
+        return name in ARITHMETIC and not (nodes[user].is_number or user.kwargs)
+
+    users = [user for user in number.users if user in nodes]
+    return isinstance(example(number), torch.SymFloat) and all(map(is_operand, users))
+
+
+def _spec(form: Form) -> ArraySpec:
+    return ArraySpec(form.shape, as_dtype(form.dtype), form.strides, str(form.device))
+
+
+def _dense_like(form: Form) -> Layout:
+    shape, strides, *_ = form
+    return Layout(
+        strides if is_dense(shape, strides) else dense_strides(shape, memory_order(shape, strides))
+    )
