@@ -47,6 +47,7 @@ class NativeLibrary(Library):
     """A library that shows its stream and allocator, so that its arrays are used as they are."""
 
     reserves_for_graphs = False  # Whether memory that is freed in a capture stays the graph's.
+    allocates_quickly = False  # Even large blocks, so that a plan may allocate as it goes.
 
     @staticmethod
     @abc.abstractmethod

@@ -43,7 +43,7 @@ def _autocast_state() -> Hashable:
 
 
 class TorchLibrary(NativeLibrary):
-    reserves_for_graphs = True
+    reserves_for_graphs = allocates_quickly = True
 
     @staticmethod
     def describe(array: Any) -> tuple[Hashable, int]:

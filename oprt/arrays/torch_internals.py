@@ -93,6 +93,17 @@ def is_fake(tensor: Any) -> bool:
     return type(torch.func.debug_unwrap(torch.empty(0))) is not torch.Tensor
 
 
+@_stands_in_for("_C._autograd._get_current_graph_task_keep_graph")
+def may_run_backward_again() -> bool:
+    return True
+
+
+def release_saved_tensors(context: Any) -> bool:
+    """Have an autograd function's context let go of them now, unless it may need them again."""
+    getattr(context, "maybe_clear_saved_tensors", bool)()
+    return not may_run_backward_again()
+
+
 def apply_to_plain_tensors(function: Any) -> Any:
     """An autograd function's `apply`, without the layer of Python that serves `torch.func`."""
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)

@@ -11,25 +11,26 @@ from oprt.planner.steps import Step
 GRANULE = 256  # The alignment that libraries ask of a workspace.
 
 
+def bytes_of(value: Value) -> int:
+    return value.size * value.dtype.itemsize
+
+
 class Arena:
-    """`offsets` has the byte offset of each intermediate, and `workspaces` that of each step's."""
+    """`offsets` has the byte offset of each of the steps' buffers that is not `external`."""
 
     def __init__(self, steps: Sequence[Step], external: Container[Value]) -> None:
         self.size = 0
         self.offsets: dict[Value, int] = {}
-        self.workspaces: list[int] = []
         self._busy: list[tuple[int, int]] = []  # Sorted spans.
 
-        last_use = {place.root: step for step in steps for place in step.inputs + step.outputs}
-        for step in steps:
-            for root in (place.root for place in step.outputs):
-                if root not in external and root not in self.offsets:
-                    self.offsets[root] = self._take(root.size * root.dtype.itemsize)
-            self.workspaces.append(self._take(step.kernel.workspace_bytes))
-            if step.kernel.workspace_bytes:
-                self._release(self.workspaces[-1])
-            for root in dict.fromkeys(place.root for place in step.inputs + step.outputs):
-                if root in self.offsets and last_use[root] is step:
+        own = [[root for root in step.buffers if root not in external] for step in steps]
+        last_use = {root: at for at, roots in enumerate(own) for root in roots}
+        for at, roots in enumerate(own):
+            for root in roots:
+                if root not in self.offsets:
+                    self.offsets[root] = self._take(bytes_of(root))
+            for root in roots:
+                if last_use[root] == at and root.size:
                     self._release(self.offsets[root])
 
     def _take(self, size: int) -> int:

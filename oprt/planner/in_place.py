@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection, Mapping
 
+from oprt.backends.registry import BUILT_IN
 from oprt.graph.indexing import LOAD, WRITE, is_elementwise
 from oprt.graph.ir import Origin, Value
 from oprt.layout import Shape, same_strides
@@ -104,6 +105,18 @@ def _reads_safely(step: Step, flow: Dataflow) -> bool:
         and (node.op is not LOAD or x is not node.inputs[0])
         for node, x in reads
         if flow.root(x) is flow.root(write.inputs[0])
+    )
+
+
+def may_overwrite(step: Step, old: Value, new: Value) -> bool:
+    """Whether the step could write all of `new` in the memory of `old`, which it reads."""
+    written = zip(step.region.graph.outputs, step.outputs, strict=True)
+    return (
+        step.backend in BUILT_IN  # The contract asks no other to allow it.
+        and (old.size, old.dtype) == (new.size, new.dtype)
+        and any(place.root is new and y.size == new.size for y, place in written)
+        and any(place.root is old for place in step.inputs)
+        and _maps_in_place(step, old, new)
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from oprt.errors import DeviceError, OprtError, Unsupported
-from oprt.graph.ir import Graph, Parameters, Scalar
+from oprt.graph.ir import Graph, Parameters, Scalar, Value
 from oprt.layout import Layout, dense_strides, memory_order
 from oprt.picking import picker
 from oprt.planner.buffers import Arena
@@ -56,33 +56,36 @@ class Plan:
             if out:
                 self.outputs[at] = (returned[at], out.strides)
 
-        delivered = [placement.places[value].root for value in returned]
-        external = {v: at for at, v in enumerate([*placement.inputs, *delivered])}
+        self.inputs, self.results = placement.inputs, [placement.places[v].root for v in returned]
+        external = {v: at for at, v in enumerate([*self.inputs, *self.results])}
         arena = Arena(self.steps, external)
         self.arena_bytes = arena.size
 
         # Addresses at an offset from a supplied one are worked out at each call, and appended.
         supplied = len(external) + 1
-        derived: dict[tuple[int, int], int] = {}
+        # Where in that list each address is, by its buffer and its offset in bytes.
+        self.slots = {(root, 0): at for root, at in external.items()}
 
-        def slot(base: int, offset: int) -> int:
-            return derived.setdefault((base, offset), supplied + len(derived)) if offset else base
+        def slot(root: Value, offset: int = 0) -> int:
+            return self.slots.setdefault((root, offset), len(self.slots) + 1)
 
         def slot_of(place: Place) -> int:
-            offset = arena.offsets.get(place.root, 0) + place.offset * place.root.dtype.itemsize
-            return slot(external.get(place.root, supplied - 1), offset)
+            return slot(place.root, place.offset * place.root.dtype.itemsize)
 
         self._launches = [
             (
                 step.kernel.launch,
                 picker([slot_of(place) for place in step.inputs]),
                 picker([slot_of(place) for place in step.outputs]),
-                slot(supplied - 1, workspace),
+                slot(step.workspace) if step.kernel.workspace_bytes else supplied - 1,
                 step,
             )
-            for step, workspace in zip(self.steps, arena.workspaces, strict=True)
+            for step in self.steps
         ]
-        self._derived = list(derived)
+        self._derived = [
+            (external.get(root, supplied - 1), arena.offsets.get(root, 0) + offset)
+            for root, offset in list(self.slots)[len(external) :]
+        ]
         self._supplied = supplied
         # For each step, the supplied addresses that it depends on.
         self.slots_used = [

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from oprt.backends.contract import Backend, Kernel, Region
 from oprt.backends.registry import BUILT_IN, get_backend, preferred, ranked
+from oprt.dtypes import DType
 from oprt.errors import ArgumentValueError
 from oprt.graph.indexing import LOAD, WRITE
 from oprt.graph.ir import Node, Value
@@ -91,6 +92,16 @@ class Step:
     @property
     def nodes(self) -> Sequence[Node]:
         return self.region.graph.nodes
+
+    @functools.cached_property
+    def workspace(self) -> Value:
+        return Value((self.kernel.workspace_bytes,), DType.uint8)
+
+    @property
+    def buffers(self) -> list[Value]:
+        """Each block of memory that it uses."""
+        roots = [*dict.fromkeys([place.root for place in self.inputs + self.outputs])]
+        return [*roots, self.workspace] if self.kernel.workspace_bytes else roots
 
     @property
     def operands(self) -> list[tuple[Shape, Place]]:

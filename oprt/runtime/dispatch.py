@@ -72,6 +72,7 @@ def _slow_path(
             if not (key and addresses and checked.are_native):
                 return checked.run(executable_for(checked))
             executable = _new_executable(key, checked)
+            del checked  # It holds the operands, which may be donated.
         elif key and found.is_reusable:
             executable = caches.executables.add(key, found)
         else:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from oprt.arrays.library import NativeLibrary, Recogniser
+from oprt.arrays.library import Allocator, NativeLibrary, Recogniser
 from oprt.arrays.lookup import TENSORS, note_write
 from oprt.arrays.tensor import Tensor
 from oprt.backends.contract import Kernel
@@ -21,7 +21,7 @@ from oprt.graph.primitives import read_as
 from oprt.picking import picker
 from oprt.planner.plan import Numbers, Plan, VetoError
 from oprt.planner.steps import Offer
-from oprt.runtime import cuda_graphs
+from oprt.runtime import cuda_graphs, stepwise
 from oprt.runtime.debug import run_checked
 from oprt.runtime.overlap import OverlapCheck
 from oprt.runtime.signature import Signature, Vetoes
@@ -91,8 +91,11 @@ class Executable(Runnable):
         size = self.plan.arena_bytes
         # It is freed as soon as the launches are queued, so it must belong to their stream.
         owner = signature.library if stream is signature.own_stream else TENSORS
-        arena = ArraySpec((size,), DType.uint8, (1,), signature.device)
-        self._allocate_arena = owner.allocator(arena, stream) if size else None
+
+        def allocator_of_size(size: int) -> Allocator:
+            return owner.allocator(ArraySpec((size,), DType.uint8, (1,), signature.device), stream)
+
+        self._allocate_arena = allocator_of_size(size) if size else None
         self._arena_is_reserved = owner.reserves_for_graphs
         self._is_captured = (
             stream.is_capturing if stream and stream.handle != LEGACY_STREAM else None
@@ -117,6 +120,13 @@ class Executable(Runnable):
         replays = signature.program.replays and cuda_graphs.suits(self.plan, signature.options)
         is_replayed = replays and stream and not is_watched
         self._replay = cuda_graphs.Replay(self.plan, stream) if stream and is_replayed else None
+        self._stepwise = None
+        needs_arena = is_replayed or is_watched or signature.outs
+        if owner.allocates_quickly and not needs_arena and stepwise.suits(self.plan):
+            arrays = self._arrays_in(range(len(signature.types)))
+            self._stepwise = stepwise.Stepwise(
+                self.plan, arrays, self._allocators, allocator_of_size
+            )
 
     def _scalar_picker(self) -> Callable[[Parameters], Sequence[Any]] | None:
         """In place of `Plan.bind`, if the kernel takes the call's floats just as they are.
@@ -187,23 +197,33 @@ class Executable(Runnable):
                 self.overlap(addresses)
         previous = stream.gpu.activate() if stream else 0
         try:
-            results = []
-            for make in self._allocators:
-                array, address = make()
-                results.append(array)
-                addresses.append(address)
             addresses = self._constant_addresses + addresses
             is_captured = self._is_captured and self._is_captured()
             if is_captured or self._other_streams or self._lends_constants:
+                results = self._allocate_results(addresses)
                 self._launch_and_retain(addresses, numbers, [*operands, *results])
+            elif self._stepwise:
+                results = self._stepwise.run(addresses, operands, numbers, stream)
             else:
+                results = self._allocate_results(addresses)
                 self._launch(addresses, numbers)
+        except Exception as error:
+            _add_advice(error, self.plan)
+            raise
         finally:
             if stream and previous:
                 stream.gpu.restore(previous)
         if hand_back:
             results = [*map(hand_back, results)]
         return [self.rebuild(results, parameters)] if self.rebuild else results
+
+    def _allocate_results(self, addresses: list[int]) -> list[Any]:
+        results = []
+        for make in self._allocators:
+            array, address = make()
+            results.append(array)
+            addresses.append(address)
+        return results
 
     def _launch_and_retain(self, addresses: list[int], numbers: Numbers, arrays: list[Any]) -> None:
         """In order with the other streams. A lent stream or a capture keeps what it reads alive."""
@@ -229,12 +249,8 @@ class Executable(Runnable):
                 other.wait(stream)
 
     def _launch(self, addresses: list[int], numbers: Numbers) -> None:
-        try:
-            if not (self._replay and self._replay.try_to_run(addresses, numbers)):
-                self._launch_steps(addresses, numbers)
-        except Exception as error:
-            _add_advice(error, self.plan)
-            raise
+        if not (self._replay and self._replay.try_to_run(addresses, numbers)):
+            self._launch_steps(addresses, numbers)
 
     def _launch_steps(self, addresses: list[int], numbers: Numbers) -> object:
         """Gives the arena, which may be freed at once: memory is reused only in stream order."""

@@ -53,7 +53,7 @@ def test_this_torch_has_the_private_names():
         or getattr(value, "__module__", "") == torch_internals.__name__
     }
     wrappers = {"apply_to_plain_tensors", "is_recorded", "may_have_forward_hooks", "size_hint"}
-    assert lacking - of_cuda == {*wrappers, "base_of", "T"}
+    assert lacking - of_cuda == {*wrappers, "base_of", "release_saved_tensors", "T"}
     assert torch_internals.dual_level() == -1
     assert not torch_internals.may_have_forward_hooks(torch.nn.Tanh())
 
