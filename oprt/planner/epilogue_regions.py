@@ -29,20 +29,35 @@ def find_anchors(nodes: Iterable[Node], target: Target) -> Anchors:
 def epilogues_behind_anchors(flow: Dataflow, anchors: Container[Node]) -> list[Node]:
     """The nodes, with each that combines an epilogue with earlier results right behind it.
 
-    A gradient is traced between other matmuls, which would cut its epilogue short.
+    A gradient is traced between other matmuls, which would cut its epilogue short. The pointwise
+    work that it needs, such as a slope, moves up with it.
     """
     places: dict[Node, tuple[int, ...]] = {}
     fused: set[Node] = set()
+    awaited: dict[Node, Node | None] = {}  # For other pointwise nodes, what they must follow.
+
+    def producers(node: Node) -> Iterator[Node]:
+        return filter(None, (flow.producer.get(flow.root(value)) for value in node.arrays))
+
+    def move_up(node: Node, anchor: int) -> None:
+        pending = [node]
+        while pending:
+            if places[each := pending.pop()][0] > anchor:
+                places[each] = (anchor, flow.position[each])
+                pending += producers(each)
+
     for node, position in flow.position.items():
-        producers = list(filter(None, (flow.producer.get(flow.root(v)) for v in node.arrays)))
-        last = max(producers, key=places.__getitem__, default=None)
         places[node] = (position,)
-        if last and last in fused and node.pointwise:
-            if len(set(node.arrays)) > 1 or flow.position[last] == position - 1:
-                places[node] = (places[last][0], position)
-                fused.add(node)
-        elif node in anchors:
+        if node in anchors:
             fused.add(node)
+        elif node.pointwise:
+            fixed = filter(None, (awaited.get(each, each) for each in producers(node)))
+            last = max(fixed, key=places.__getitem__, default=None)
+            if last in fused and (len(set(node.arrays)) > 1 or flow.position[last] == position - 1):
+                move_up(node, places[last][0])
+                fused.add(node)
+            else:
+                awaited[node] = last
     return sorted(places, key=places.__getitem__)
 
 
@@ -68,6 +83,21 @@ def with_epilogue(anchors: Sequence[Node], flow: Dataflow, taken: Container[Node
         for value in node.outputs:
             for reader in flow.readers[value]:
                 heapq.heappush(waiting, flow.position[reader])
+    return nodes
+
+
+def before_later_anchors(nodes: list[Node], flow: Dataflow, anchors: Container[Node]) -> list[Node]:
+    """An epilogue, up to where a later anchor's could go on, as in a sum of matmuls."""
+    first = nodes[0]
+    for at, node in enumerate(nodes):
+        for other in map(flow.producer.get, node.arrays):
+            is_later = other in anchors and flow.position[other] > flow.position[first]
+            if (
+                is_later
+                and other.op is first.op
+                and other.outputs[0].shape == node.outputs[0].shape
+            ):
+                return nodes[:at]
     return nodes
 
 

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from oprt.backends.contract import Backend
 from oprt.graph.ir import Node
-from oprt.graph.primitives import Reduction
 from oprt.planner import tuning
 from oprt.planner.dataflow import Dataflow
 from oprt.planner.epilogue_regions import (
     Anchors,
+    before_later_anchors,
     gated_layer,
     masks_for,
     sums_beside,
     with_epilogue,
 )
 from oprt.planner.fusion import Group
+from oprt.planner.inlining import is_loop
 from oprt.planner.selection import Route, Selector, named_backend
+from oprt.planner.side_branches import side_branches
 from oprt.planner.steps import Step
 
 
@@ -26,7 +27,7 @@ def fuse_epilogues(flow: Dataflow, anchors: Anchors, selector: Selector) -> dict
     taken: set[Node] = set()
     for node in flow.placement.nodes:
         if node in anchors and node not in taken:
-            nodes, route = _Search(node, anchors[node], flow, selector, taken).longest()
+            nodes, route = _Search(node, anchors, flow, selector, taken).longest()
             last = nodes[-1] if nodes[-1].pointwise else node
             settled[Group(nodes, flow.position[last], masks=masks_for(nodes, flow))] = route.steps
             taken.update(nodes)
@@ -39,13 +40,14 @@ class _Search:
     def __init__(
         self,
         anchor: Node,
-        takers: list[Backend],
+        anchors: Anchors,
         flow: Dataflow,
         selector: Selector,
         taken: set[Node],
     ) -> None:
         self._anchor, self._flow, self._selector, self._taken = anchor, flow, selector, taken
-        self._takers = takers
+        self._anchors = anchors
+        self._takers = takers = anchors[anchor]
         self._last_race: dict[str, float] = {}
         self._usual = selector.up_to_first_for(anchor) if anchor.op.takes_epilogue else takers
 
@@ -71,7 +73,11 @@ class _Search:
         anchor, context = self._anchor, (self._flow, self._taken)
         if gated := gated_layer(anchor, *context):
             yield gated, self._with_masks(gated)
-        for nodes in _prefixes(with_epilogue([anchor], *context), shortest=2):
+        chain = before_later_anchors(with_epilogue([anchor], *context), self._flow, self._anchors)
+        if len(chain) > 1 and self._saves_work(chain) and (side := side_branches(chain, *context)):
+            nodes = [anchor, *side, *chain[1:]]
+            yield nodes, self._with_masks(nodes)
+        for nodes in _prefixes(chain, shortest=2):
             yield nodes, self._with_masks(nodes)
         for total, restated in sums_beside(anchor, *context):
             yield [anchor, total], [anchor, restated]
@@ -83,7 +89,9 @@ class _Search:
         """If not, only the backend that takes the bare anchor is asked."""
         flow, last = self._flow, nodes[-1]
         readers = [reader for value in last.outputs for reader in flow.readers[value]]
-        is_followed = all(each.pointwise or isinstance(each.op, Reduction) for each in readers)
+        is_followed = all(
+            is_loop(r) and not flow.views_any(r.arrays, last.outputs) for r in readers
+        )
         if is_followed and flow.delivered.isdisjoint(last.outputs):
             return False  # By a kernel that could do this work too.
         # Later pointwise kernels could work these out again from the anchor, and not read them.

@@ -15,10 +15,10 @@ from oprt.graph.indexing import Gather, Iota, Scatter, Update, indexed_shape
 from oprt.graph.ir import Graph, Node, Scalar, Value
 from oprt.graph.positions import Position, Positions, Space, all_of, as_array, number_in, select
 from oprt.graph.precision import exact_values
-from oprt.graph.primitives import Concatenation, Reduction, View, expanded, filled
+from oprt.graph.primitives import Concatenation, View, expanded, filled
 from oprt.graph.tracing import Environment, Values, current_trace, trace
 from oprt.layout import Shape
-from oprt.planner.inlining import Inlining, is_written_in_one_loop
+from oprt.planner.inlining import Inlining, is_loop, is_written_in_one_loop
 from oprt.planner.simplify import remapped
 
 _INDEXING = Iota | Gather | Scatter | Update | Concatenation
@@ -75,7 +75,7 @@ class _Rewriter:
         return tuple(map(self._stored, self._graph.outputs))
 
     def _kept(self, node: Node) -> Values:
-        fuses = node.pointwise or isinstance(node.op, Reduction) or is_written_in_one_loop(node)
+        fuses = is_loop(node) or is_written_in_one_loop(node)
         inputs = tuple(map(self._operand if fuses else self._stored, node.inputs))
         return current_trace().keep(node, inputs)
 

@@ -132,7 +132,7 @@ class Inlining:
             self._next_write[self._base(node.inputs[0])] = self._places[node]
             operands = operands[1:]
             uses = self._direct(node, max((x.size for x in operands), default=1))
-        elif not (node.pointwise or isinstance(node.op, Reduction) or is_written_in_one_loop(node)):
+        elif not (is_loop(node) or is_written_in_one_loop(node)):
             self._in_memory.update(operands)
         for operand in operands:
             self._use(operand, uses)
@@ -198,7 +198,7 @@ class Inlining:
 
 
 def epilogue_values(graph: Graph) -> set[Value]:
-    """Those that a matmul's kernel, or the like, could work out at no cost."""
+    """Those that a matmul's kernel, or the like, could work out and store at no cost."""
     found: set[Value] = set()
     reduced: set[Value] = set()
     for node in graph.nodes:
@@ -208,7 +208,19 @@ def epilogue_values(graph: Graph) -> set[Value]:
             reduced.update(node.outputs)
         elif node.pointwise and not found.isdisjoint(node.arrays):
             found.update(node.outputs)
-    return found
+    return found.difference(node.outputs[0] for node in graph.nodes if _widens(node))
+
+
+def _widens(node: Node) -> bool:
+    """Whether it is a cast to a wider float, which is better done where it is read."""
+    if not (node.op.only_converts and node.pointwise and len(node.arrays) == 1):
+        return False
+    narrow, wide = node.arrays[0].dtype, node.outputs[0].dtype
+    return narrow.is_floating and wide.is_floating and narrow.itemsize < wide.itemsize
+
+
+def is_loop(node: Node) -> bool:
+    return node.pointwise or isinstance(node.op, Reduction)
 
 
 def is_written_in_one_loop(node: Node) -> bool:

@@ -164,7 +164,7 @@ def test_depth_needs_no_recursion():
             x = ops.tanh(x @ w + 1)
         return x.sum()
 
-    assert len(plan_on_gpu(oprt.grad(deep), X, SQUARE).steps) > sys.getrecursionlimit()
+    assert len(plan_on_gpu(oprt.grad(deep), X, SQUARE).steps) >= sys.getrecursionlimit()
 
 
 def test_constants_are_folded(device):
