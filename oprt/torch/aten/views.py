@@ -19,7 +19,7 @@ class Step(NamedTuple):
     write: Callable[[Any, Any], Any] | None = None
 
 
-# `view(the parent's shape, each result's shape, *the other arguments)` gives a step for each result.
+# `view(the parent's shape, the results' shapes, *the other arguments)` gives each result's step.
 View = Callable[..., Sequence[Step]]
 VIEWS: dict[str, View] = {}
 

@@ -1,4 +1,4 @@
-"""Writes the function that runs a schedule: torch's nodes as they are, and a call for each segment."""
+"""Writes the function that runs a schedule: torch's nodes as they are, and the segments' calls."""
 
 from __future__ import annotations
 

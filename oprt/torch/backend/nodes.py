@@ -40,6 +40,10 @@ def tensors_in(tree: Any) -> list[Any]:
     return [tree] if isinstance(tree, torch.Tensor) else []
 
 
+def meets_gradients(node: Node) -> bool:
+    return any(x.requires_grad for x in tensors_in(list(map(example, node.all_input_nodes))))
+
+
 def mapped(function: Callable[[Any], Any], tree: Any, kind: type = torch.Tensor) -> Any:
     """With Python's containers in place of fx's."""
     if isinstance(tree, dict):

@@ -26,7 +26,15 @@ from oprt.graph.tracing import as_value, current_trace
 from oprt.layout import dense_strides, memory_order
 from oprt.torch import aten, dynamo
 from oprt.torch.aten.views import VIEWS, Step
-from oprt.torch.backend.nodes import Form, arguments_of, example, function_of, mapped, tensors_in
+from oprt.torch.backend.nodes import (
+    Form,
+    arguments_of,
+    example,
+    function_of,
+    mapped,
+    meets_gradients,
+    tensors_in,
+)
 from oprt.torch.backend.state import DEVICE_TYPES, State
 from oprt.transforms.autocast import autocast
 
@@ -67,21 +75,17 @@ class Contents:
 class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
     """It runs in inference mode, where a composite operator such as `linear` arrives whole."""
 
-    def __init__(self, key_at: Callable[[int], Any], follows_gradients: bool) -> None:
+    def __init__(self, key_at: Callable[[int], Any]) -> None:
         super().__init__()
-        self._key_at, self._follows_gradients = key_at, follows_gradients
-        self._fake_mode = internals.FakeTensorMode()
+        self._key_at, self._fake_mode = key_at, internals.FakeTensorMode()
         self._contents: dict[int, tuple[Any, Contents]] = {}  # By the tensor's id.
         self.floats: dict[float, Value] = {}  # What stands in for each float that may change.
         self.keys_used = 0
         self.written: list[Any] = []
 
-    def fake(self, form: Form) -> Any:
-        with torch.inference_mode(), self._fake_mode:
-            return form.empty()
-
     def holding(self, form: Form, value: Value) -> Any:
-        return self._bind(self.fake(form), Contents(unwrap(value)))
+        with torch.inference_mode(), self._fake_mode:
+            return self._bind(form.empty(), Contents(unwrap(value)))
 
     def contents(self, tensor: Any) -> Contents:
         if id(tensor) not in self._contents:
@@ -92,7 +96,7 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
         args, kwargs = arguments_of(node, results)
         if node.target is dynamo.tensors_of_call:
             return self._oprt_call(node, state, *args)
-        self._state = state
+        self._state, self._meets_gradients = state, meets_gradients(node)
         with torch.inference_mode(), state.entered(), self._fake_mode, self:
             return function_of(node)(*args, **kwargs)
 
@@ -129,7 +133,7 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
 
     @property
     def _hides_gradients(self) -> bool:
-        return self._follows_gradients and not torch.is_grad_enabled()
+        return self._meets_gradients and not torch.is_grad_enabled()
 
     def _constant(self, tensor: Any) -> Contents:
         dtype = _usable(tensor.dtype)
@@ -196,7 +200,7 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
 
     def _write(self, tensor: Any, value: Any) -> None:
         if not (contents := self.contents(tensor)).is_writable:
-            raise Unsupported("it writes through an expanded or detached view")
+            raise Unsupported("it writes through a view that oprt cannot follow")
         if self._state.follows_gradients and self._hides_gradients:
             raise Unsupported("it hides a write from autograd")
         contents.write(self._as_result(tensor, value))

@@ -74,13 +74,14 @@ class Schedule:
             targets = [inputs[at] for at in facts.writes]
             self.written[node] = self._bases_of(targets)
             if any(each in self._read_only for each in targets):
-                self.refusals.setdefault(node, "it writes through an expanded or detached view")
+                self.refusals.setdefault(node, "it writes through a view that oprt cannot follow")
             if facts.returns is not None:
                 node.replace_all_uses_with(inputs[facts.returns])
         if facts and facts.shares and facts.returns is None:
             parents = [inputs[at] for at in facts.shares]
             if node in self.refusals:
                 self.shared.update([node], self._bases_of(parents))
+                self._read_only.add(node)
             else:
                 self._add_view(node, parents)
 
@@ -114,7 +115,7 @@ class Schedule:
         return Side.OPRT
 
     def _assign_stages(self, nodes: list[Node]) -> None:
-        """Each goes to its side's first stage after what it needs, and what it must not overtake."""
+        """Each goes to its side's first stage after all that it needs or must not overtake."""
         last_read, last_write = collections.defaultdict[Any, int](int), dict[Any, int]()
         floor = last = 0
 

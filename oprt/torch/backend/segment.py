@@ -119,7 +119,7 @@ class Segment:
 
         def record(*operands: Any) -> list[Value]:
             keys = operands[len(specs) - 1]
-            recorder = Recorder(lambda at: wrap(keys)[at], self._follows_gradients)
+            recorder = Recorder(lambda at: wrap(keys)[at])
             found = dict(zip(outline.numbers, numbers, strict=True))
             found.update(zip(outline.tensors, map(recorder.holding, forms, operands), strict=False))
             for at, node in enumerate(self._floats):

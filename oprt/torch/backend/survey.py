@@ -26,6 +26,7 @@ from oprt.torch.backend.nodes import (
     arguments_of,
     example,
     function_of,
+    meets_gradients,
     name_of,
     present_value,
     tensors_in,
@@ -36,22 +37,10 @@ from oprt.torch.backend.state import State
 NUMBERS = (int, float, bool, torch.Size, *SYMBOLIC)
 SIZE_QUERIES = frozenset({"size", "numel", "dim", "stride", "getattr", "sym_size", "sym_numel"})
 # Dynamo's example of their tensor shows it as it is afterwards, even to the nodes before them.
-REFORMING = frozenset(
-    [
-        "as_strided_",
-        "detach_",
-        "requires_grad_",
-        "resize_",
-        "resize_as_",
-        "set_",
-        "squeeze_",
-        "swapaxes_",
-        "swapdims_",
-        "t_",
-        "transpose_",
-        "unsqueeze_",
-    ]
-)
+REFORMING = {
+    *("as_strided_", "detach_", "requires_grad_", "resize_", "resize_as_", "set_", "squeeze_"),
+    *("swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_"),
+}
 # Autograd must see every use of their tensor.
 OBSERVING = frozenset({"register_hook", "retain_grad", "grad", "backward"})
 
@@ -151,7 +140,7 @@ def _facts(node: Node, state: State, known: dict[Any, Facts]) -> Facts:
         return Facts(state, "a size or a number depends on the data", is_opaque=True)
     # A model's layers are alike.
     places = {each: (at, forms[each]) for at, each in enumerate(inputs)}
-    key = node.target, state, repr(arguments_of(node, places))
+    key = node.target, state, meets_gradients(node), repr(arguments_of(node, places))
     if key not in known:
         known[key] = _tried(node, state, forms)
     facts = known[key]
@@ -191,7 +180,7 @@ def _form(value: Any) -> Any:
 
 
 def _tried(node: Node, state: State, forms: dict[Node, Any]) -> Facts:
-    recorder = Recorder(lambda _: wrap(Value((2,), DType.int32)), follows_gradients=True)
+    recorder = Recorder(lambda _: wrap(Value((2,), DType.int32)))
     try:
         with tracing.recording_into(tracing.Trace(Closure(Snapshots().of))):
             given = {
