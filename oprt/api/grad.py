@@ -22,6 +22,7 @@ from oprt.layout import as_integers, checked_axes
 from oprt.pickling import portable
 from oprt.settings import this_thread
 from oprt.transforms.autodiff import Cotangents, as_cotangents, backward, or_zeros
+from oprt.transforms.recognition import recognised
 from oprt.transforms.residuals import Split
 
 
@@ -59,6 +60,8 @@ class _Linearised:
         }
         if any(value.weak for value in inputs) and met and DType.float64 not in met:
             self.graph, self.pair = traced_as(DType.float32)
+        floats = [value for value in self.graph.inputs if value.dtype.is_floating]
+        self.graph = recognised(self.graph, differentiated=floats)
 
     def inputs(self, args: Sequence[Any]) -> Values:
         given = zip(self._arguments.matching(tuple(args)), self.graph.inputs, strict=True)

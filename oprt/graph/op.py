@@ -41,6 +41,8 @@ class Op:  # No ABC, which would slow the planner's many `isinstance` tests.
     layout_rule: Callable[..., Sequence[Sequence[int] | None]] | None = None
     # `rule(node, *inputs)` emits something cheaper than the node, or gives None.
     simplification_rule: Callable[..., Value | None] | None = None
+    # `rule(node, facts)` finds a better way to its result, or None. See transforms/recognition.py.
+    recognition_rule: Callable[..., Value | None] | None = None
     # As in `Primitive.define_batching`. A composite with none is batched through its body.
     batching_rule: Callable[..., Any] | None = None
     # The traits that graph/precision.py reads.

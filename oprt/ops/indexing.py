@@ -45,6 +45,16 @@ def concat_pad(*parts: Value, shape: Any, windows: Any) -> Inferred:
     return Inferred(shape, parts[0].dtype)
 
 
+def _only_part(node: Node, *parts: Value) -> Value | None:
+    """Where the others are empty, as a cache is at first."""
+    whole = tuple(map(range, node.outputs[0].shape))
+    pairs = zip(parts, node.attributes["windows"], strict=True)
+    return next((part for part, ranges in pairs if ranges == whole and part.size), None)
+
+
+concat_pad.simplification_rule = _only_part
+
+
 @concat_pad.define_gradient
 def _(*parts_and_dy: Value, shape: Shape, windows: Sequence[Ranges]) -> Any:
     return [window(parts_and_dy[-1], ranges=ranges) for ranges in windows]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
+from oprt.arrays.tensor import Tensor
 from oprt.graph.ir import Graph
 from oprt.graph.precision import exact_values
 from oprt.graph.tracing import decomposing, rewritten
@@ -20,6 +21,7 @@ from oprt.planner.reshapes import refine_reshapes
 from oprt.planner.selection import Selector
 from oprt.planner.simplify import simplifying
 from oprt.planner.steps import Step, Target
+from oprt.transforms.recognition import recognised
 
 # Gives a graph with less to do, and its inputs' layouts.
 ConstantFolder = Callable[[Graph], tuple[Graph, Sequence[Layout]]]
@@ -32,10 +34,11 @@ def run_passes(
     target: Target,
     fold_constants: ConstantFolder | None,
     in_place: Mapping[int, int],
+    constants: Sequence[Tensor],
 ) -> tuple[Placement, list[Step]]:
     claims = Claims(target)
     lowering = decomposing(claims.stays_whole, then=simplifying(claims.is_claimed))
-    graph = rewritten(graph, lowering)
+    graph = rewritten(recognised(graph, constants), lowering)
     if fold_constants:
         graph, inputs = fold_constants(graph)
     donated = [graph.inputs[at] for at in in_place.values()]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from oprt.arrays.tensor import Tensor
 from oprt.errors import DeviceError, OprtError, Unsupported
 from oprt.graph.ir import Graph, Parameters, Scalar, Value
 from oprt.layout import Layout, dense_strides, memory_order
@@ -30,7 +31,7 @@ class Plan:
     """A call supplies addresses: the inputs', the outputs', then the arena's.
 
     `in_place` gives, for each of the graph's last outputs, the input that it replaces, counted from
-    the end. Such an output has no address of its own.
+    the end. Such an output has no address of its own. `constants` are in its first inputs.
     """
 
     def __init__(
@@ -41,9 +42,12 @@ class Plan:
         target: Target,
         fold_constants: ConstantFolder | None = None,
         in_place: Mapping[int, int] | None = None,
+        constants: Sequence[Tensor] = (),
     ) -> None:
         in_place = in_place or {}
-        placement, self.steps = run_passes(graph, inputs, outs, target, fold_constants, in_place)
+        placement, self.steps = run_passes(
+            graph, inputs, outs, target, fold_constants, in_place, constants
+        )
         returned = placement.outputs[: len(placement.outputs) - len(in_place)]
         self._checks = graph.checks
         # An empty view, or an axis of one, may have any stride, and torch takes no negative one.

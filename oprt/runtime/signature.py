@@ -74,7 +74,8 @@ class Signature:
                 require_writable(self.inputs, traced.targets)
                 if self.outs:
                     require_fit(self.outs, traced.graph)
-            traced = replace(traced, constants=list(map(self._on_device, traced.constants)))
+            constants = traced.constants
+            traced = replace(traced, constants=list(map(self._on_device, constants)))
             target = Target(
                 device_info(self.device),
                 self.device,
@@ -86,7 +87,9 @@ class Signature:
             )
             fold = functools.partial(self._fold, traced, target) if traced.constants else None
             outs = [spec.layout for spec in self.outs] or traced.layouts
-            plan = Plan(traced.graph, self._layouts(traced), outs, target, fold, traced.in_place)
+            plan = Plan(
+                traced.graph, self._layouts(traced), outs, target, fold, traced.in_place, constants
+            )
         prepared: Prepared = caches.plans.add(key, Prepared(traced, plan))
         return prepared
 

@@ -21,6 +21,7 @@ from oprt.specs import ArraySpec
 from oprt.transforms.autocast import autocast
 from oprt.transforms.autodiff import backward, or_zeros, spread
 from oprt.transforms.batching import all_batched, batch
+from oprt.transforms.recognition import recognised
 from oprt.transforms.residuals import Flags, Split
 
 Setting = TypeVar("Setting")
@@ -114,6 +115,7 @@ class Gradient(Derived[tuple[Flags, Flags]]):
             graph, inputs = with_constants(forward, operands[:count])
             cotangents = spread(operands[count:end], has_cotangent)
             chosen = [v for v, flag in zip(graph.inputs[-count:], wanted, strict=True) if flag]
+            graph = recognised(graph, forward.constants, chosen)
             found = backward(graph, tracing.replay(graph, inputs), cotangents, chosen)
             return tuple(map(or_zeros, found, chosen))
 
@@ -133,7 +135,7 @@ class Forward(Derived[tuple[Traced, Flags, tuple[str, ...]]]):
         self._backward: dict[Flags, Backward] = {}
         flags = [*[False] * len(self.traced.constants), *self.wanted]
         graph, stays_whole = self.traced.graph, functools.partial(is_claimed_by_choice, prefer)
-        self.split = Split(graph, flags, stays_whole, volatile=graph.outputs)
+        self.split = Split(graph, flags, stays_whole, graph.outputs, self.traced.constants)
 
     def trace(self, types: Sequence[OperandType]) -> Traced:
         return replace(self.traced, graph=self.split.forward)

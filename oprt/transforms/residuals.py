@@ -11,6 +11,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from oprt.graph import tracing
 from oprt.graph.closure import Closure
@@ -25,6 +26,7 @@ from oprt.transforms.autodiff import (
     record_with_gradient,
     spread,
 )
+from oprt.transforms.recognition import recognised
 
 Flags = tuple[bool, ...]
 
@@ -36,7 +38,8 @@ class Split:
     pass reads, by their positions in (*graph.inputs, *forward.outputs). It reads no input or output
     that is `volatile`, as that may be overwritten in between.
 
-    A composite is decomposed to reach a residual inside it, unless it `stays_whole`.
+    A composite is decomposed to reach a residual inside it, unless it `stays_whole`. `constants`
+    are the tensors in the graph's first inputs.
     """
 
     def __init__(
@@ -45,9 +48,11 @@ class Split:
         wanted: Sequence[bool],
         stays_whole: Callable[[Node], bool],
         volatile: Iterable[Value] = (),
+        constants: Sequence[Any] = (),
     ) -> None:
         changing, self._closure = set(volatile), Closure()
         is_stable = [value not in changing for value in (*graph.inputs, *graph.outputs)]
+        graph = recognised(graph, constants, itertools.compress(graph.inputs, wanted))
         exposing = tracing.decomposing(lambda node: not _hides_residuals(node) or stays_whole(node))
         self._graph = graph = tracing.rewritten(graph, exposing)
         self._wanted = list(itertools.compress(graph.inputs, wanted))

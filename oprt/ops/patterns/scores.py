@@ -1,0 +1,99 @@
+"""Following attention's scores back, through masks and scales, to q and k."""
+
+import functools
+import math
+import operator
+from dataclasses import dataclass, field
+
+from oprt.dtypes import DType
+from oprt.graph.ir import Node, Scalar, Value
+from oprt.graph.primitives import expanded
+from oprt.layout import Shape
+from oprt.ops.matmul import matmul, swapped
+from oprt.ops.patterns.masks import HIDING
+from oprt.ops.patterns.softmax import Path
+from oprt.ops.pointwise import where
+
+MAX_MASKS = 4
+
+
+@dataclass
+class Scores:
+    """`scale * product`, with biases added, and with a fill wherever a condition is false."""
+
+    product: Node
+    scale: Value
+    biases: list[Value] = field(default_factory=list)
+    conditions: list[tuple[Value, float]] = field(default_factory=list)
+    batches: set[Shape] = field(default_factory=set)  # Those that the masks are broadcast to.
+
+    @property
+    def is_filled(self) -> bool:
+        """With a finite number, so that a query with no key attends to all alike."""
+        return any(fill != -math.inf for _, fill in self.conditions)
+
+    def mask(self) -> Value | None:
+        """All the masks as one, for `attention`. It has the queries' axis and the keys'."""
+        mask = functools.reduce(operator.add, self.biases) if self.biases else None
+        for condition, fill in self.conditions:
+            if fill == -math.inf and (mask is None or mask.dtype is DType.bool_):
+                mask = condition if mask is None else mask & condition
+            else:
+                mask = where.emit(condition, 0.0 if mask is None else mask, fill)
+        return None if mask is None else expanded(mask, (1, self.product.outputs[0].shape[-1]))
+
+
+def scores_in(path: Path, x: Value) -> Scores | None:
+    found = _scores(path, x, MAX_MASKS)
+    if found is None or len(found.batches) > 1:
+        return None
+    return None if found.is_filled and len(found.biases) + len(found.conditions) > 1 else found
+
+
+def _scores(path: Path, x: Value, masks: int) -> Scores | None:
+    scale: Value = Scalar.of(1.0)
+    while (node := path.step(x)) and (scaled := path.scaled(node)):
+        x, scale, masks = scaled[0], scale * scaled[1], 0  # It would scale a mask too.
+    if node and node.op is matmul:
+        return Scores(node, scale)
+    if not (node and masks and node.builtin in ("Add", "Sub", "Where")):
+        return None
+    (result,), operands = node.outputs, node.inputs[-2:]
+    for at in range(1 if node.builtin == "Sub" else 2):
+        own, other, branch = operands[at], operands[1 - at], Path(path.facts)
+        if own.shape != result.shape or not (found := _scores(branch, own, masks - 1)):
+            continue
+        if path.facts.needs_gradient(other):  # For that, the scores would be worked out again.
+            return None
+        if node.builtin != "Where":
+            mask = (-other if node.builtin == "Sub" else other).astype(result.dtype)
+            found.biases.append(mask)
+        elif (fill := path.number(other.astype(result.dtype))) is not None and fill <= HIDING:
+            mask = ~node.inputs[0] if at else node.inputs[0]
+            found.conditions.append((mask, float(fill)))
+        else:
+            return None
+        if math.prod(mask.shape[:-2]) > 1:
+            found.batches.add(result.shape[:-2])
+        path.values |= branch.values
+        return found
+    return None
+
+
+def factor_in(path: Path, x: Value, is_swapped: bool) -> tuple[Value, Value]:
+    """q or k, in the shape and dtype that it had at first, and its scale."""
+    scale: Value = Scalar.of(1.0)
+    while node := path.facts.producer(x):
+        if scaled := path.scaled(node):
+            x, scale = scaled[0], scale * scaled[1]
+        elif node.builtin == "Transpose" and node.attributes["axes"] == _last_two_swapped(x.ndim):
+            x, is_swapped = node.inputs[0], not is_swapped
+        elif path.keeps_matrices(node) and (node.inputs[0].dtype is x.dtype or not x.dtype.is_half):
+            x = node.inputs[0]
+        else:
+            break
+    return swapped(x) if is_swapped else x, scale
+
+
+def _last_two_swapped(rank: int) -> tuple[int, ...]:
+    return (*range(rank - 2), rank - 1, rank - 2)

@@ -1,0 +1,56 @@
+"""Attention without the work that leads up to it: a needless mask, and copies of shared heads."""
+
+import math
+from typing import Any
+
+from oprt.graph.ir import Node, Value
+from oprt.graph.primitives import Broadcast, Reshaping, expanded
+from oprt.graph.tracing import repeat
+from oprt.layout import padded
+from oprt.ops.attention import attention, attention_with_dropout
+from oprt.ops.patterns.masks import Mask, simplified
+from oprt.ops.rearranging import resized
+from oprt.transforms.recognition import Facts
+
+
+def grouped(facts: Facts, k: Value, v: Value) -> tuple[Value, Value]:
+    """With one of each run of heads that are copies."""
+    if k.ndim > 2 and k.size and v.size:
+        keys, values = (_unrepeated(facts, x, x.ndim - 3) for x in (k, v))
+        if keys.shape[-3] == values.shape[-3] < k.shape[-3]:
+            return keys, values
+    return k, v
+
+
+def _unrepeated(facts: Facts, x: Value, axis: int) -> Value:
+    """The y for which x is `repeat(y, count, axis)`. That may be x itself."""
+    node = facts.producer(x)
+    if node and node.builtin in ("Transpose", "Cast", "Identity"):
+        inner = node.attributes["axes"][axis] if node.builtin == "Transpose" else axis
+        source = _unrepeated(facts, node.inputs[0], inner)
+        return x if source is node.inputs[0] else repeat(node, (source,))[0]
+    while node and (isinstance(node.op, Reshaping) or node.builtin == "Identity"):
+        node = facts.producer(node.inputs[0])
+    if node and isinstance(node.op, Broadcast):
+        (source,), shape = node.inputs, node.outputs[0].shape
+        own, step = padded(source.shape, len(shape)), math.prod(x.shape[axis + 1 :])
+        for at, count in enumerate(shape):
+            if own[at] < count and math.prod(shape[at + 1 :]) == step and not x.shape[axis] % count:
+                once = expanded(source, resized(shape, at, 1))
+                result: Value = once.reshape(resized(x.shape, axis, x.shape[axis] // count))
+                return result
+    return x
+
+
+def _leaner(node: Node, facts: Facts) -> Any:
+    given = {name: node.argument(name) for name in node.op.schema.input_names}
+    mask = simplified(facts, Mask(given["mask"], node.attributes["causal"]), given["k"].shape[-2])
+    k, v = grouped(facts, given["k"], given["v"])
+    inputs = given | {"k": k, "v": v, "mask": mask.array}
+    if inputs == given and mask.causal == node.attributes["causal"]:
+        return None
+    attributes = {name: node.argument(name) for name in node.op.schema.attributes}
+    return node.op(*inputs.values(), **attributes | {"causal": mask.causal})
+
+
+attention.recognition_rule = attention_with_dropout.recognition_rule = _leaner
