@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -98,6 +98,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
         """A kernel for the whole region, or raise `Unsupported(reason)`. Needs no device."""
+
+    def compile_task(self, kernel: Kernel, device: DeviceInfo) -> Callable[[], object] | None:
+        """Any slow part of the kernel's `load` that another thread can do first, with no device."""
+        return None
 
     def claims(self, node: Node) -> bool:
         """Whether it wants this composite whole, not its formula. A plugin must be asked for."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 
 from oprt.arrays.tensor import Tensor
@@ -16,6 +17,7 @@ from oprt.planner.epilogues import fuse_epilogues
 from oprt.planner.fusion import Fuser
 from oprt.planner.in_place import share_memory
 from oprt.planner.index_fusion import fuse_indexing
+from oprt.planner.kernels import Kernels
 from oprt.planner.layouts import Placement
 from oprt.planner.reshapes import refine_reshapes
 from oprt.planner.selection import Selector
@@ -42,21 +44,23 @@ def run_passes(
     if fold_constants:
         graph, inputs = fold_constants(graph)
     donated = [graph.inputs[at] for at in in_place.values()]
-    while True:
-        try:
-            fused, repeated, exact = fuse_indexing(refine_reshapes(graph, lowering), donated)
-            exact = exact_values(fused, [*exact, *(fused.outputs if target.is_exact else ())])
-            placement = Placement(fused, inputs, outs, target.layouts_wanted, in_place)
-            anchors = find_anchors(placement.nodes, target)
-            placement.nodes = epilogues_behind_anchors(Dataflow(placement), anchors)
-            flow = Dataflow(placement)
-            selector = Selector(flow, target, exact, repeated)
-            with_epilogues = fuse_epilogues(flow, anchors, selector)
-            fuser = Fuser(flow, with_epilogues)
-            steps = selector.steps_for(fuser.groups(), with_epilogues, fuser.recomputed())
-        except DeclinedError as declined:  # By the backend that had claimed a composite.
-            claims.withdraw(declined)
-            graph = rewritten(graph, lowering)
-        else:
-            claims.add_refusals_to(steps)
-            return placement, share_memory(steps, flow, selector.copy)
+    with contextlib.closing(Kernels(target)) as kernels:
+        while True:
+            try:
+                fused, repeated, exact = fuse_indexing(refine_reshapes(graph, lowering), donated)
+                exact = exact_values(fused, [*exact, *(fused.outputs if target.is_exact else ())])
+                placement = Placement(fused, inputs, outs, target.layouts_wanted, in_place)
+                anchors = find_anchors(placement.nodes, target)
+                placement.nodes = epilogues_behind_anchors(Dataflow(placement), anchors)
+                flow = Dataflow(placement)
+                selector = Selector(flow, kernels, exact, repeated)
+                with_epilogues = fuse_epilogues(flow, anchors, selector)
+                fuser = Fuser(flow, with_epilogues)
+                steps = selector.steps_for(fuser.groups(), with_epilogues, fuser.recomputed())
+            except DeclinedError as declined:  # By the backend that had claimed a composite.
+                claims.withdraw(declined)
+                graph = rewritten(graph, lowering)
+                continue
+            if kernels.finish_loading(steps):  # Otherwise a backend declined one late.
+                claims.add_refusals_to(steps)
+                return placement, share_memory(steps, flow, selector.copy)

@@ -19,7 +19,7 @@ from oprt.planner.dataflow import Dataflow
 from oprt.planner.fusion import Group
 from oprt.planner.kernels import Kernels, structure_of
 from oprt.planner.layouts import Place
-from oprt.planner.steps import Offer, Step, Target
+from oprt.planner.steps import Offer, Step
 
 Places = Mapping[Value, Place]
 
@@ -39,10 +39,10 @@ def named_backend(nodes: Sequence[Node]) -> str | None:
 
 class Selector:
     def __init__(
-        self, flow: Dataflow, target: Target, exact: Container[Value], repeated: Iterable[Value]
+        self, flow: Dataflow, kernels: Kernels, exact: Container[Value], repeated: Iterable[Value]
     ) -> None:
-        self._flow, self.target, self._exact = flow, target, exact
-        self._kernels = Kernels(target)
+        self._flow, self.target, self._exact = flow, kernels.target, exact
+        self._kernels = kernels
         # Fusion adds more, once the epilogues are settled.
         self._recomputed = {
             *repeated,

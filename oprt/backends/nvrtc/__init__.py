@@ -1,6 +1,7 @@
 """Kernels generated from a region's formula, and compiled with NVRTC."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 
 from oprt.backends.contract import Backend, Kernel, Region
 from oprt.backends.loop_nest import LoopNest
@@ -9,6 +10,8 @@ from oprt.backends.nvrtc.array_ops.sorting import layouts_wanted
 from oprt.backends.nvrtc.matmul import matmul_kernel
 from oprt.backends.nvrtc.pointwise import pointwise_kernel
 from oprt.backends.nvrtc.reduce import reduction_kernel
+from oprt.backends.nvrtc.source import HEADERS
+from oprt.caching import BoundedCache
 from oprt.cuda import obstacle_in_card
 from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Value
@@ -21,6 +24,9 @@ class NvrtcBackend(Backend):
     name = "nvrtc"
     device_type = "cuda"
 
+    def __init__(self) -> None:
+        self._begun: BoundedCache[object, bool] = BoundedCache(2048)
+
     def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
         if obstacle := obstacle_in_card(device.name, device.capability):
             raise Unsupported(f"{obstacle}, so move the arrays to the CPU or to a newer card")
@@ -28,6 +34,14 @@ class NvrtcBackend(Backend):
             return kernel(region, device)
         nest = LoopNest.of(region)
         return (reduction_kernel if nest.axes else pointwise_kernel)(nest, device)
+
+    def compile_task(self, kernel: Kernel, device: DeviceInfo) -> Callable[[], object] | None:
+        from oprt.cuda.compiler import load_module
+
+        if (module := (kernel.source, device.capability)) in self._begun:
+            return None
+        self._begun.add(module, True)
+        return functools.partial(load_module, *module, HEADERS)
 
     def layouts(self, node: Node) -> Mapping[Value, Sequence[int]]:
         return layouts_wanted(node)
