@@ -16,6 +16,10 @@ def left_to_torch(function, *args, **kwargs):
     return [step.name for step in report(function, *args, **kwargs).left_to_torch]
 
 
+def _strides(x):
+    return [step for step, size in zip(x.stride(), x.shape, strict=True) if size > 1]
+
+
 def assert_as_eager(function, *inputs, **tolerances):
     """Values, dtypes, strides, shared memory, changed inputs and gradients."""
 
@@ -25,7 +29,7 @@ def assert_as_eager(function, *inputs, **tolerances):
         tensors = [*own, *(results if isinstance(results, tuple) else [results])]
         storages = [x.untyped_storage() for x in tensors]
         facts = [
-            (x.stride(), x.requires_grad, [other is storage for other in storages])
+            (_strides(x), x.requires_grad, [other is storage for other in storages])
             for x, storage in zip(tensors, storages, strict=True)
         ]
         followed = [y for y in tensors[len(own) :] if y.grad_fn]

@@ -42,6 +42,7 @@ def strides(x, y):
 
 @case()
 def promotion(x, y):
+    x, y = x.detach(), y.detach()
     return x.bfloat16() / y.sum().float(), x.long() * 0.5, (x > 0) + 1, x.half() + y.bfloat16()
 
 
@@ -53,8 +54,8 @@ def writes_through_views(x, y):
     column.mul_(3)
     z[2:, :2] = y[:2, 4:]
     z.view(-1)[::5].zero_()
-    first, second = z.chunk(2, 1)
-    second.sub_(1)
+    first = z[:, :3]
+    z[:, 2:].sub_(1)
     return z, first * row[:3]
 
 

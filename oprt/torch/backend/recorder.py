@@ -97,6 +97,7 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
         if node.target is dynamo.tensors_of_call:
             return self._oprt_call(node, state, *args)
         self._state, self._meets_gradients = state, meets_gradients(node)
+        self._newest = None
         with torch.inference_mode(), state.entered(), self._fake_mode, self:
             return function_of(node)(*args, **kwargs)
 
@@ -148,6 +149,10 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
         result = operator(*args, **kwargs)
         (x, *others), _, _ = _with_defaults(operator, args, kwargs)
         parent, views = self.contents(x), tensors_in(result)
+        if operator is torch.ops.aten.detach.default and x is self._newest:
+            # That is how a factory, such as zeros, hands its result over.
+            value = ops.stop_gradient(parent.value) if self._meets_gradients else parent.value
+            return self._bind(result, Contents(unwrap(value)))
         if self._hides_gradients:
             parent = parent.view(Step(ops.stop_gradient))
         view = VIEWS[operator.__name__.partition(".")[0]]
@@ -187,7 +192,7 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
                 return self._write(args[0], found)
             found = found if isinstance(result, tuple | list) else [found]
             for tensor, value in zip(tensors_in(result), found, strict=True):
-                self._bind(tensor, Contents(self._as_result(tensor, value)))
+                self._newest = self._bind(tensor, Contents(self._as_result(tensor, value)))
         except Unsupported:
             raise
         except Exception as error:
