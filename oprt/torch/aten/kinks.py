@@ -10,6 +10,7 @@ from typing import Any
 
 from oprt import ops
 from oprt.graph.ir import Value
+from oprt.ops import ufuncs
 from oprt.ops.define import gradient_variant
 from oprt.ops.pointwise import is_tie, pick_slope
 from oprt.ops.reductions import reduced
@@ -50,6 +51,12 @@ def clamp_max(x: Value, high: Value, dy: Value) -> Any:
     return ops.where(_at_most(x, high), dy, 0), ops.where(_less(high, x), dy, 0)
 
 
+@gradient_variant(ufuncs.atan2)
+def atan2(rise: Value, run: Value, dy: Value) -> Any:
+    is_origin = is_tie(rise, 0) & is_tie(run, 0)
+    return [ops.where(is_origin, 0, dx) for dx in ufuncs.atan2.gradient_rule(rise, run, dy)]
+
+
 @gradient_variant(ops.relu)
 def relu(x: Value, dy: Value) -> Any:
     return ops.where(_at_most(x, 0), 0, dy)
@@ -62,7 +69,7 @@ def leaky_relu(x: Value, dy: Value, *, alpha: Any) -> Any:
 
 @gradient_variant(ops.elu)
 def elu(x: Value, dy: Value, *, alpha: Any) -> Any:
-    return ops.where(_less(0, x), dy, dy * (alpha * ops.exp(x)))
+    return ops.where(_at_most(x, 0), dy * (alpha * ops.exp(x)), dy)
 
 
 @gradient_variant(ops.clip)

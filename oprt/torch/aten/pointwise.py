@@ -25,7 +25,7 @@ promote_all(
     exp=ops.exp, exp2=ufuncs.exp2, expm1=ops.expm1,
     log=ops.log, log2=ufuncs.log2, log10=ufuncs.log10, log1p=ops.log1p,
     sin=ops.sin, cos=ops.cos, tan=ops.tan, sinh=ops.sinh, cosh=ops.cosh, tanh=ops.tanh,
-    asin=ufuncs.asin, acos=ufuncs.acos, atan=ops.atan, atan2=ufuncs.atan2,
+    asin=ufuncs.asin, acos=ufuncs.acos, atan=ops.atan, atan2=kinks.atan2,
     asinh=ufuncs.asinh, acosh=ufuncs.acosh, atanh=ufuncs.atanh,
     # NumPy's functions record their formulas when they are given tracers.
     logaddexp=np.logaddexp, logaddexp2=np.logaddexp2, deg2rad=np.deg2rad, rad2deg=np.rad2deg,
