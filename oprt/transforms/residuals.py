@@ -1,13 +1,7 @@
-"""A graph's forward and backward passes as two graphs, and what one hands to the other.
-
-The backward pass is handed what is costly to work out again, such as a matmul's result, and
-recomputes the rest.
-"""
+"""A graph's forward and backward passes as two graphs, and what one hands to the other."""
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -15,7 +9,7 @@ from typing import Any
 
 from oprt.graph import tracing
 from oprt.graph.closure import Closure
-from oprt.graph.ir import Graph, Node, Value
+from oprt.graph.ir import Graph, Node, Scalar, Value
 from oprt.graph.primitives import View
 from oprt.graph.registry import builtins
 from oprt.graph.tracing import Environment, Values, current_trace, inline, replay
@@ -27,6 +21,7 @@ from oprt.transforms.autodiff import (
     spread,
 )
 from oprt.transforms.recognition import recognised
+from oprt.transforms.recomputation import is_costly, read_from_memory, worth_saving
 
 Flags = tuple[bool, ...]
 
@@ -54,14 +49,20 @@ class Split:
         is_stable = [value not in changing for value in (*graph.inputs, *graph.outputs)]
         graph = recognised(graph, constants, itertools.compress(graph.inputs, wanted))
         exposing = tracing.decomposing(lambda node: not _hides_residuals(node) or stays_whole(node))
-        self._graph = graph = tracing.rewritten(graph, exposing)
+        self._graph = tracing.rewritten(graph, exposing)
+        # Once it is differentiated, so that a rule can share the forward pass's statistics.
+        self._lowering = tracing.decomposing(lambda node: _is_atomic(node) or stays_whole(node))
+        self._lowered = graph = tracing.rewritten(self._graph, self._lowering)
         self._wanted = list(itertools.compress(graph.inputs, wanted))
-        self._backward: dict[Flags, tuple[Graph, Flags]] = {}
-        read = graph.inputs
-        with contextlib.suppress(Exception):  # A rule that fails is the backward pass's error.
-            read = self._worth_saving()
+        self._joints: dict[Flags, _Joint] = {}
         ends = list(enumerate((*graph.inputs, *graph.outputs)))
         places = {value: at for at, value in reversed(ends) if is_stable[at]}
+        try:
+            joint = self._joint(tuple(y.dtype.is_floating for y in graph.outputs))
+        except Exception:  # A rule that fails is the backward pass's error.
+            read = graph.inputs
+        else:
+            read = worth_saving(graph, *joint.reads(), at_hand=places)
         further = tuple(value for value in read if value not in places)
         places.update({value: at for at, value in enumerate(further, len(ends))})
         self._read = tuple(sorted(read, key=places.__getitem__))
@@ -73,13 +74,8 @@ class Split:
 
         An array that a gradient rule closes over is a free value. `record_backward` supplies those.
         """
-        if (key := tuple(has_cotangent)) not in self._backward:
-            joint, forward, gives = self._joint(key)
-            saved, cotangents = forward.of(self._read), joint.inputs[len(gives) :]
-            nodes = tuple(joint.needed_for(joint.outputs, given=saved))
-            rest = Graph(saved + cotangents, nodes, joint.outputs, joint.checks)
-            self._backward[key] = rest, gives
-        return self._backward[key]
+        joint = self._joint(tuple(has_cotangent))
+        return joint.backward_from(self._read), joint.gives
 
     def record_backward(self, arrays: Sequence[Value | None], cotangents: Cotangents) -> Cotangents:
         """Each input's gradient. `arrays` are those that `saved` counts, and may lack the rest."""
@@ -90,66 +86,76 @@ class Split:
         given = (*own, *(arrays[at] for at in self.saved), *cotangents)
         return spread(inline(closed, [x for x in given if x is not None]), gives)
 
-    def _joint(self, has_cotangent: Flags) -> tuple[Graph, Environment, Flags]:
-        """The graph from inputs and cotangents to gradients, and its forward pass's values."""
+    def _joint(self, has_cotangent: Flags) -> _Joint:
+        if has_cotangent in self._joints:
+            return self._joints[has_cotangent]
         graph, forward, found = self._graph, Environment(), {}
         own = [Value(y.shape, y.dtype) for y in itertools.compress(graph.outputs, has_cotangent)]
 
-        def record(*_: Value) -> Values:
-            forward.update(replay(graph, graph.inputs))
-            gradients = backward(graph, forward, spread(own, has_cotangent), self._wanted)
-            found.update(
-                {x: dx for x, dx in zip(self._wanted, gradients, strict=True) if dx is not None}
-            )
+        def differentiate(*_: Value) -> Values:
+            seeds = spread(own, has_cotangent)
+            gradients = backward(graph, replay(graph, graph.inputs), seeds, self._wanted)
+            pairs = zip(self._wanted, gradients, strict=True)
+            found.update({x: dx for x, dx in pairs if dx is not None})
             return tuple(found.values())
 
-        joint = tracing.trace(record, (*graph.inputs, *own), self._closure)
-        return joint, forward, tuple(value in found for value in graph.inputs)
+        def lower(*inputs: Value) -> Values:
+            forward.update(replay(self._lowered, graph.inputs))  # Equal work is recorded once.
+            return inline(whole, inputs, self._lowering)
 
-    def _worth_saving(self) -> Values:
-        graph = self._graph
-        joint, forward, _ = self._joint(tuple(y.dtype.is_floating for y in graph.outputs))
-        replayed = set(forward.values())
-        of_backward = [node for node in joint.nodes if node.outputs[0] not in replayed]
-        read_back = {*joint.outputs, *(value for node in of_backward for value in node.inputs)}
-        readers = collections.defaultdict(list)
-        for node in graph.nodes:
-            for value in set(node.inputs):
-                readers[value].append(node)
-
-        def with_its_epilogue(value: Value) -> Value:
-            """After a bias, say, which the matmul's kernel adds before it stores anything."""
-            while forward[value] not in read_back and len(readers[value]) == 1:
-                (result, *others), reader = readers[value][0].outputs, readers[value][0]
-                is_cheap = reader.pointwise or isinstance(reader.op, View)
-                is_alike = (result.size, result.dtype) == (value.size, value.dtype)
-                if others or result in graph.outputs or not (is_cheap and is_alike):
-                    break
-                value = result
-            return value
-
-        costly = (value for node in graph.nodes if _is_costly(node) for value in node.outputs)
-        candidates = dict.fromkeys((*graph.inputs, *map(with_its_epilogue, costly)))
-        nodes = joint.needed_for(joint.outputs, given=forward.of(candidates))
-        read = {*joint.outputs, *(value for node in nodes for value in node.inputs)}
-        return tuple(value for value in candidates if forward[value] in read)
+        whole = tracing.trace(differentiate, (*graph.inputs, *own), self._closure)
+        gives = tuple(value in found for value in graph.inputs)
+        joint = _Joint(tracing.trace(lower, whole.inputs, self._closure), forward, gives)
+        return self._joints.setdefault(has_cotangent, joint)
 
 
-def _is_costly(node: Node) -> bool:
-    inside = node.body.nodes if node.body and not node.pointwise else ()
-    return node.op.is_worth_saving or any(map(_is_costly, inside))
+class _Joint:
+    """A graph from inputs and cotangents to gradients, and what `forward`'s values are in it."""
+
+    def __init__(self, graph: Graph, forward: Environment, gives: Flags) -> None:
+        self._graph, self._forward, self.gives = graph, forward, gives
+        self._originals = {new: old for old, new in forward.items()}
+
+    def reads(self) -> tuple[set[Value], set[Value]]:
+        """The forward values that the backward nodes read, and those that must be in memory."""
+        nodes, originals = [*filter(self._is_backward, self._graph.nodes)], self._originals
+        read = {*self._graph.outputs, *(value for node in nodes for value in node.arrays)}
+        return (
+            {originals[x] for x in read if x in originals},
+            {originals[x] for x in read_from_memory(nodes) if x in originals},
+        )
+
+    def backward_from(self, residuals: Values) -> Graph:
+        """With each value recomputed just before its first use, so that few are held at once."""
+        graph, saved = self._graph, self._forward.of(residuals)
+        nodes = graph.needed_for(graph.outputs, given=saved)
+        first_use: dict[Value, int] = {}
+        due: dict[Node, int] = {}
+        for at, node in reversed(list(enumerate(nodes))):
+            uses = (first_use.get(y, len(nodes)) for y in node.outputs)
+            due[node] = at if self._is_backward(node) else min(uses)
+            first_use.update({x: min(due[node], first_use.get(x, len(nodes))) for x in node.arrays})
+        inputs = saved + graph.inputs[len(self.gives) :]
+        return Graph(inputs, tuple(sorted(nodes, key=due.__getitem__)), graph.outputs, graph.checks)
+
+    def _is_backward(self, node: Node) -> bool:
+        return node.outputs[0] not in self._originals
+
+
+def _is_atomic(node: Node) -> bool:
+    """Whether nothing inside the composite may be saved, and it needs all its operands."""
+    assert node.body
+    if not node.pointwise:
+        return is_costly(node) or isinstance(node.op.gradient_rule, Pullback)
+    used = set(node.body.outputs).union(*(each.inputs for each in node.body.nodes))
+    return all(value in used or isinstance(value, Scalar) for value in node.body.inputs)
 
 
 def _hides_residuals(node: Node) -> bool:
     """Whether its derived gradient may read a costly result inside it. Linear's does not."""
-    if (
-        node.body is None
-        or node.op.gradient_rule
-        or node.op.is_worth_saving
-        or not _is_costly(node)
-    ):
+    if node.body is None or node.op.gradient_rule or node.op.is_worth_saving or not is_costly(node):
         return False
-    first, *rest = node.body.nodes[list(map(_is_costly, node.body.nodes)).index(True) :]
+    first, *rest = node.body.nodes[list(map(is_costly, node.body.nodes)).index(True) :]
     is_affine = all(isinstance(each.op, View) or each.builtin in ("Add", "Cast") for each in rest)
     return not is_affine or len(first.outputs) > 1 or _hides_residuals(first)
 
