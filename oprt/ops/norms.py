@@ -146,7 +146,6 @@ def _count(x: Value, axes: Any) -> Any:
     return size_at_launch(math.prod(x.shape[axis] for axis in axes))
 
 
-@marked("is_worth_saving")
 @internal(Composite, "Moments")
 def _moments(x: Value, *, axes: Any, group: Any, epsilon: float) -> Any:
     """The mean, the variance, and the reciprocal of the standard deviation."""

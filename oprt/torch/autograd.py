@@ -25,6 +25,7 @@ from oprt.torch.bound_program import (
     Apply,
     BoundProgram,
     Tensors,
+    donated_by,
     gradients_by_recomputing,
     gradients_from_residuals,
     is_plain,
@@ -180,7 +181,9 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
         for dy in cotangents:
             if dy is not None and not is_plain(dy):
                 run = apply
-        saved = context.saved_tensors
+        residuals = context.bound.program.residual_count
+        is_last_use = residuals and run is not apply
+        saved = donated_by(context, residuals) if is_last_use else context.saved_tensors
         return None, *gradients_from_residuals(run, context.bound, saved, cotangents)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from oprt.graph.ir import Graph
 from oprt.runtime import dispatch
 from oprt.runtime.program import OperandType, Program, Traced
 from oprt.runtime.signature import trace_of
+from oprt.runtime.stepwise import Donated
 from oprt.settings import Options, changed, this_thread
 from oprt.specs import ArraySpec
 from oprt.torch.programs import FixedTrace, Forward, Gradient, reached
@@ -44,11 +45,11 @@ class BoundProgram:
     owner: object  # A program holds its function weakly, and the backward pass needs it.
 
     def run(self, tensors: Tensors) -> list[Any]:
-        operands = (*tensors, *self.numbers)
-        if self.options == this_thread.options:
-            return dispatch.run(self.program, operands)  # type: ignore[no-any-return]
-        with changed(**self.options._asdict()):
-            return self.run(tensors)
+        if self.options != this_thread.options:
+            with changed(**self.options._asdict()):
+                return self.run(tensors)
+        operands = _extended(tensors, self.numbers)
+        return dispatch.run(self.program, operands)  # type: ignore[no-any-return]
 
     def for_backward(self, program: Program) -> BoundProgram:
         """Without the options that end with the call."""
@@ -108,9 +109,25 @@ def gradients_from_residuals(
         return gradients_by_recomputing(apply, whole, graph, inputs, forward.wanted, cotangents)
     present = tuple([dy is not None and dy.is_floating_point() for dy in cotangents])
     backward = forward.backward(present)
-    tensors = [*saved, *itertools.compress(cotangents, present)]
+    tensors = _extended(saved, itertools.compress(cotangents, present))
     found = apply(bound.for_backward(backward), tensors) if any(backward.gives) else ()
     return spread(found, backward.gives)
+
+
+def donated_by(context: Any, residuals: int) -> Donated:
+    """An autograd function's saved tensors, of which the last few are `residuals` of its own."""
+    saved = Donated(context.saved_tensors)
+    if internals.release_saved_tensors(context):
+        saved.overwritable = range(len(saved) - residuals, len(saved))
+    return saved
+
+
+def _extended(operands: Tensors, more: Iterable[Any]) -> Tensors:
+    """A donated list must stay the only holder of its tensors."""
+    if type(operands) is not Donated:
+        return (*operands, *more)
+    operands += more
+    return operands
 
 
 def is_plain(tensor: Any) -> bool:

@@ -136,6 +136,7 @@ class Forward(Derived[tuple[Traced, Flags, tuple[str, ...]]]):
         flags = [*[False] * len(self.traced.constants), *self.wanted]
         graph, stays_whole = self.traced.graph, functools.partial(is_claimed_by_choice, prefer)
         self.split = Split(graph, flags, stays_whole, graph.outputs, self.traced.constants)
+        self.residual_count = len(self.split.forward.outputs) - self.output_count
 
     def trace(self, types: Sequence[OperandType]) -> Traced:
         return replace(self.traced, graph=self.split.forward)
@@ -160,7 +161,7 @@ class Backward(Derived[Flags]):
 
     def trace(self, types: Sequence[OperandType]) -> Traced:
         forward, count = self.base, len(self.gives)
-        end = count + len(forward.split.forward.outputs) - forward.output_count
+        end = count + forward.residual_count
 
         def record(*operands: Value) -> Values:
             _, inputs = with_constants(forward.traced, operands[:count])

@@ -153,7 +153,7 @@ def _is_atomic(node: Node) -> bool:
 
 def _hides_residuals(node: Node) -> bool:
     """Whether its derived gradient may read a costly result inside it. Linear's does not."""
-    if node.body is None or node.op.gradient_rule or node.op.is_worth_saving or not is_costly(node):
+    if node.body is None or node.op.gradient_rule or not is_costly(node):
         return False
     first, *rest = node.body.nodes[list(map(is_costly, node.body.nodes)).index(True) :]
     is_affine = all(isinstance(each.op, View) or each.builtin in ("Add", "Cast") for each in rest)

@@ -14,6 +14,7 @@ from oprt.runtime.program import OpProgram
 torch = pytest.importorskip("torch")
 
 from oprt.arrays.torch import TorchLibrary  # noqa: E402
+from tests.torch_backend.support import compiled  # noqa: E402
 
 ROWS, WIDTH = 256, 64
 FULL = ROWS * WIDTH * 4
@@ -123,3 +124,20 @@ def test_views_constants_floats_and_targets_keep_their_bits(meter, monkeypatch, 
     found = results()
     monkeypatch.setattr(stepwise, "SMALLEST_PLAN", 2**60)
     torch.testing.assert_close(found, results(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("route", [oprt.jit, compiled])
+def test_a_backward_pass_frees_its_residuals_unless_the_graph_is_kept(meter, route):
+    def layers(x, *weights):
+        for w in weights:
+            x = (x @ w) ** 2 * 8 + x
+        return x.sum()
+
+    inputs = [(x / 4).requires_grad_() for x in draw("cpu", *[(2 * WIDTH, 2 * WIDTH)] * 9)]
+    expected, loss = torch.autograd.grad(layers(*inputs), inputs), route(layers)(*inputs)
+    residuals = meter.now
+    torch.testing.assert_close(torch.autograd.grad(loss, inputs, retain_graph=True), expected)
+    assert meter.peak >= residuals + 9 * FULL
+    meter.peak = 0
+    torch.testing.assert_close(torch.autograd.grad(loss, inputs), expected)
+    assert meter.peak <= residuals + 3 * FULL

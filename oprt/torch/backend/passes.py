@@ -21,6 +21,7 @@ from oprt.runtime import dispatch
 from oprt.runtime.program import OperandType, Program, Snapshots, Traced, record_on
 from oprt.settings import Options, this_thread
 from oprt.specs import ArraySpec
+from oprt.torch.bound_program import donated_by
 from oprt.torch.programs import Flags, with_constants
 from oprt.transforms.autodiff import spread
 from oprt.transforms.residuals import Split
@@ -139,6 +140,7 @@ class Passes:
         # The targets stay last, and are not among the results.
         outputs, end = split.forward.outputs, len(graph.outputs)
         reordered = outputs[:count] + outputs[end:] + outputs[count:end]
+        self.residuals = len(outputs) - end
         first_residual = len(graph.inputs) + end
         self.saved_in = picker(
             [
@@ -187,7 +189,8 @@ class _CompiledGraph(torch.autograd.Function):  # type: ignore[misc]
             options = options._replace(stream=None, is_profiled=False)
         present = tuple([dy is not None for dy in cotangents])
         backward = passes.backward(present)
-        operands = (*context.saved_tensors, *compress(cotangents, present), *floats)
+        operands = donated_by(context, passes.residuals)
+        operands += (*compress(cotangents, present), *floats)
         gradients = _run(backward, operands, options) if any(backward.gives) else ()
         return None, *spread(gradients, backward.gives)
 
