@@ -102,7 +102,7 @@ def test_a_residual_stream_is_not_recomputed_across_layers(dtype):
 def test_a_value_is_recomputed_just_before_its_use():
     def model(x, *weights):
         for w in weights:
-            x = ops.sin(ops.exp(x @ w))
+            x = ops.sin(y := x @ w) * ops.exp(y)
         return x
 
     names = [node.op.name for node in backward_nodes(model, X, W, W, W)]
