@@ -36,7 +36,8 @@ class Prepared(NamedTuple):
     plan: Plan
 
 
-_uploads: weakref.WeakValueDictionary[tuple[Tensor, str], Tensor] = weakref.WeakValueDictionary()
+# The keys are weak too, since queued work may keep a copy after its original has gone.
+_uploads = weakref.WeakValueDictionary[tuple[weakref.ref[Tensor], str], Tensor]()
 
 
 class Signature:
@@ -109,7 +110,7 @@ class Signature:
         """Plans share one copy of a constant, which is freed with the last of them."""
         if constant.device == self.device:
             return constant
-        key = (constant, self.device)
+        key = (weakref.ref(constant), self.device)
         if (copy := _uploads.get(key)) is None:
             copy = _uploads[key] = moved(constant, self.device, self._side_stream)
         return copy

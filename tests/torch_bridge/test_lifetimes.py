@@ -66,6 +66,16 @@ def test_after_inference(device, watched, backend):
     assert (y.tolist(), alive(watched)) == ([8, 16, 24], [])
 
 
+@pytest.mark.gpu
+def test_queued_work_keeps_no_snapshot_on_the_host(watched):
+    function, x = weighted(oprt.jit, watched), torch.ones(3, device="cuda").double()
+    function(x)
+    torch.cuda._sleep(10**8)
+    y = function(x)
+    del function
+    assert (alive(watched), y.tolist()) == ([], [1, 2, 3])
+
+
 @pytest.mark.parametrize("backend", [None, "eager", "aot_eager", "inductor"])
 def test_only_after_the_backward_pass(device, watched, backend):
     if (device, backend) == ("cpu", "inductor"):
