@@ -51,9 +51,15 @@ def k_means_step(np: Any, special: Any, points: Any, centres: Any) -> Any:
     if np is numpy:
         np.add.at(sums, nearest, points)
         counts = np.bincount(nearest, minlength=len(centres))
-    else:  # JAX has no writes. It compiles a matmul by a one-hot this long for over a minute.
+    else:  # JAX has no writes.
         sums, counts = sums.at[nearest].add(points), np.bincount(nearest, length=len(centres))
     return sums / np.maximum(counts, 1)[:, None]
+
+
+def k_means_in_torch(points: torch.Tensor, centres: torch.Tensor) -> torch.Tensor:
+    nearest = ((centres**2).sum(1) - 2 * points @ centres.T).argmin(1)
+    members = torch.nn.functional.one_hot(nearest, len(centres)).to(points.dtype)
+    return members.T @ points / members.sum(0).clamp(min=1)[:, None]
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,7 @@ class Program:
     work: str
     inputs: list[Array]
     function: Function
+    reference: Function | None = None  # By default, JAX runs the function in float64.
 
     @property
     def ours(self) -> Function:
@@ -74,8 +81,11 @@ class Program:
 
         inputs = [each.draw(device) for each in self.inputs]
         theirs = jax.jit(partial(self.function, jax.numpy, jax.scipy.special))
-        with jax.enable_x64(True):
-            expected = theirs(*map(jax.dlpack.from_dlpack, widened(inputs))).block_until_ready()
+        if self.reference:
+            expected = self.reference(*widened(inputs))
+        else:
+            with jax.enable_x64(True):
+                expected = theirs(*map(jax.dlpack.from_dlpack, widened(inputs))).block_until_ready()
         contenders = {
             "oprt": partial(oprt.jit(self.ours), *inputs),
             "JAX": partial(theirs, *map(jax.dlpack.from_dlpack, inputs)),
@@ -104,5 +114,10 @@ PROGRAMS = [
         [_whole(2048, 64), _whole(32768, 64)],
         ten_nearest,
     ),
-    Program("A k-means step, 2**20 x 64 x 16", [_whole(2**20, 16), _whole(64, 16)], k_means_step),
+    Program(
+        "A k-means step, 2**20 x 64 x 16",
+        [_whole(2**20, 16), _whole(64, 16)],
+        k_means_step,
+        k_means_in_torch,
+    ),
 ]
