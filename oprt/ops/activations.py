@@ -8,8 +8,10 @@ from typing import Any, Literal
 from oprt.dtypes import DType
 from oprt.graph.ir import Scalar, Value
 from oprt.graph.op import Composite, Op, marked
+from oprt.graph.primitives import Pointwise, Typing
 from oprt.graph.registry import builtins
 from oprt.graph.tracing import require
+from oprt.ops import on_host
 from oprt.ops.define import Function, builtin, derive_gradient, internal
 from oprt.ops.pointwise import (
     erfc,
@@ -173,11 +175,35 @@ def hard_swish(x: Value) -> Any:
     return _gated(x, (clip(x, min=-3, max=3) + 3) * (1 / 6))
 
 
+def _normal_cdf(x: Value) -> Any:
+    return 0.5 * erfc(x * -math.sqrt(0.5))
+
+
+def _erf_gelu_gradient(x: Value, dy: Value) -> Any:
+    near = clip(x, min=-40, max=40)
+    density = exp(near * near * -0.5) * (1 / math.sqrt(2 * math.pi))
+    return dy * (_normal_cdf(near) + near * density)
+
+
+# A primitive, since a 16-bit result then takes half the instructions that the formula would.
+_erf_gelu = Pointwise(
+    "ErfGelu",
+    lambda x: Typing((x.dtype,), x.dtype),
+    on_host.erf_gelu,
+    "x * Phi(x).",
+    gradient_rule=_erf_gelu_gradient,
+    cuda="erf_gelu({})",
+    quick_cuda="quick::erf_gelu({})",
+    instructions=10,
+    onnx=lambda x: _gated(x, _normal_cdf(x)),
+)
+
+
 @_activation("Gelu")
 def gelu(x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Any:
     """x * Phi(x), with the normal distribution's Phi, or its approximation by tanh."""
     if approximate == "none":
-        return _gated(x, 0.5 * erfc(clip(x, max=40) * -math.sqrt(0.5)))
+        return _erf_gelu(x)
     near = clip(x, min=-40, max=40)
     # (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel in the tail.
     scale = 2 * math.sqrt(2 / math.pi)

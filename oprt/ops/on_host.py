@@ -21,6 +21,11 @@ def erfc(x: Any) -> Any:
     return scipy.special.erfc(x)
 
 
+def erf_gelu(x: Any) -> Any:
+    gate = 0.5 * erfc(x * -(0.5**0.5))
+    return np.where(gate == 0, 0, x) * gate
+
+
 def power(x: Any, y: Any) -> Any:
     if x.dtype.kind == "f":
         return np.power(x, y)

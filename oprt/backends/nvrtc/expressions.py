@@ -70,8 +70,18 @@ class Expressions:
         limits = [bounds.setdefault(value, _own_bounds(value)) for value in node.inputs]
         if result.dtype.is_floating and node.op.bounds:
             bounds[result] = node.op.bounds(*limits)
+        if self._divides_by_constant(node):
+            return "divide_by_constant({}, {})".format(*operands)
         contracted = self._contracted(node, operands, names)
         return contracted or _spelling(node.op, node, limits).format(*operands)
+
+    def _divides_by_constant(self, node: Node) -> bool:
+        if node.builtin != "Div" or node.outputs[0].dtype is not DType.float32:
+            return False
+        divisor = _own_bounds(node.inputs[1]).low
+        # The compiler itself multiplies by the reciprocal of a power of two that it can see.
+        is_free = math.frexp(divisor)[0] == 0.5 and node.inputs[1] not in self._passed_literals
+        return 1 <= divisor <= 2.0**100 and not is_free
 
     def _contracted(
         self, node: Node, operands: list[str], names: Mapping[Value, str]

@@ -112,6 +112,13 @@ INLINE float divide_by_moderate(float x, float y) {
   return isfinite(quotient) ? corrected : quotient;
 }
 
+// The same for a constant y >= 1, whose reciprocal is worked out once (Brisebarre, Muller and Raina).
+INLINE float divide_by_constant(float x, float y) {
+  const float reciprocal = 1 / y, quotient = x * reciprocal;
+  const float excess = fminf(fmaf(y, quotient, -x), 0x1p127f);  // An infinite x gives NaN here.
+  return fmaf(-excess, reciprocal, quotient);
+}
+
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 
 // Coefficients go from the constant term up.
@@ -142,6 +149,11 @@ INLINE float complementary_erf(float x) {
                                0.1242057f, 0.415009866f, -1.30789088f, 0.955530799f, -0.226237167f);
   const float tail = t * exp2_of_normal(fmaf(x * x, -LOG2_E, fit));
   return x < 0 ? 2 - tail : tail;
+}
+
+template <class T> INLINE T erf_gelu(T x) {
+  const T gate = T(0.5) * complementary_erf(x * T(-0.7071067811865476));
+  return (gate == 0 ? 0 : x) * gate;
 }
 
 // For results that have only 16 bits. Each errs by a fraction of float16's rounding, and results
@@ -188,6 +200,14 @@ INLINE float erfc(float x) {
   const float tail = exp2_of_normal(a * polynomial(a, -1.62647402f, -0.924358033f, -0.142152298f,
       0.0276696828f, -0.00339675893f, 0.000230403809f, -6.50771915e-06f));
   return x < 0 ? 2 - tail : tail;
+}
+
+INLINE float erf_gelu(float x) {
+  // A minimax fit of log2(Phi(-a)), weighted by Gelu's condition number. At 14 the tail is zero.
+  const float a = fminf(fabsf(x), 14);
+  const float tail = exp2_of_normal(polynomial(a, -1, -1.14929225f, -0.464537076f, -0.0478361999f,
+      0.00586085481f, -0.000390681318f, 1.0421794e-05f));
+  return fmaf(-a, tail, maximum(x, 0.f));
 }
 
 }  // namespace quick
