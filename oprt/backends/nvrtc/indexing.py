@@ -53,10 +53,10 @@ class Indexer:
             kind = f"{value.dtype}, {len(self._space.axes)}, {width}, {depth}"
             strides = self._strides(value, self._space)
             fields = self.base(value, row), strides, self._step(value)
-            return f"Positions<{kind}, {self._multiple(value, width)}>", braced(*fields)
+            multiple = width if self._starts_packs(value, width) else 1
+            return f"Positions<{kind}, {multiple}>", braced(*fields)
         locator = self._locator(value)
-        is_run = self._step(value) == "1" and not nest.has_index_along(value, self._inner)
-        settings = f"{str(is_run).lower()}, decltype({locator})"
+        settings = f"Lanes::{self._lanes(value, width)}, decltype({locator})"
         located = braced(self._array(value), locator, row)
         if node.op is LOAD:
             kind = f"Gathered<{value.dtype}, {width}, {depth}, {settings}>"
@@ -69,12 +69,32 @@ class Indexer:
             return row
         return " + ".join([self._source.start(value), *self._offset(value, self._outer, row)])
 
-    def _multiple(self, iota: Value, width: int) -> int:
-        at, loops = self._nest.place[iota], [*self._space.axes, *(self._outer or ("", ()))[1]]
+    def is_one_access(self, value: Value, width: int) -> bool:
+        """Whether each pack of an operand, a load or a write is whole and aligned in memory."""
+        nest, jumps = self._nest, list[int]()
+        array = nest.array_of(value) if value in nest.accesses else value
+        layout = nest.region.layouts[array]
+        if node := nest.accesses.get(value):
+            axes = zip(node.attributes["axes"], layout.strides, strict=True)
+            jumps = [stride for axis, stride in axes if axis is None]
+        is_aligned = layout.alignment % (width * value.dtype.itemsize) == 0
+        return is_aligned and math.gcd(*jumps) % width == 0 and self._starts_packs(value, width)
+
+    def _starts_packs(self, site: Site, width: int) -> bool:
+        """Whether it counts along each pack, from a multiple of the width."""
+        at, loops = self._nest.place[site], [*self._space.axes, *(self._outer or ("", ()))[1]]
         steps = [loop.strides[at] for loop in loops if loop is not self._inner]
-        if not self._is_aligned or self._inner.strides[at] != 1:
-            return 1
-        return width if math.gcd(self._nest.function(iota).start, *steps) % width == 0 else 1
+        counts = self._is_aligned and self._inner.strides[at] == 1
+        return counts and math.gcd(self._nest.function(site).start, *steps) % width == 0
+
+    def _lanes(self, value: Value, width: int) -> str:
+        """As `Lanes` in indexing.cuh."""
+        nest = self._nest
+        if width == 1 or self._step(value) != "1" or nest.has_index_along(value, self._inner):
+            return "apart"
+        moving = [guard for guard in nest.guards(value) if self._inner.strides[nest.place[guard]]]
+        is_uncut = all(self._starts_packs(g, width) and g.size % width == 0 for g in moving)
+        return "aligned" if is_uncut and self.is_one_access(value, width) else "adjacent"
 
     def _array(self, value: Value) -> str:
         return self._source.pointer(self._nest.array_of(value))

@@ -37,16 +37,17 @@ def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
     index = source.index_type
     if None not in steps.values():
         loops, index = [Axis(count, ())], DType.int64
-    indexer = Indexer(source, Loops("space", loops), aligned=not is_ragged)
+    has_whole_packs = count == loops[-1].size or loops[-1].size % width == 0
+    indexer = Indexer(source, Loops("space", loops), aligned=has_whole_packs)
 
     def holder(value: Value) -> str:
         if (step := steps[value]) is not None:
-            return _flat_holder(source, value, step, width, depth)
+            return _flat_holder(source, value, step, width, depth if step or is_ragged else 1)
         if tiling and value in staged:
             return tiling.holder(value)
         if value in nest.iotas or value in nest.accesses:
             return "".join(indexer.holder(value, width, depth))
-        return _strided_holder(source, value, loops, width, depth)
+        return _strided_holder(source, indexer, value, loops, width, depth)
 
     holders = list(map(holder, operands))
     body = [FOLLOW, source.space("space", loops, index), *indexer.take_declarations(), *formula]
@@ -119,11 +120,16 @@ def _flat_holder(source: Source, value: Value, step: int, width: int, depth: int
     return source.holder(value, 0, width, depth) + braced(source.pointer(value), strides)
 
 
-def _strided_holder(source: Source, value: Value, loops: list[Axis], width: int, depth: int) -> str:
+def _strided_holder(
+    source: Source, indexer: Indexer, value: Value, loops: list[Axis], width: int, depth: int
+) -> str:
     step, rank = loops[-1].strides[source.nest.place[value]], len(loops)
     place = braced(
         source.pointer(value), source.strides("space", loops, value, fix_inner=width > 1)
     )
     if width > 1 and step:
+        # Only a kernel with an iota or a load may depend on its rows' alignment.
+        if source.nest.leaves and indexer.is_one_access(value, width):
+            return source.holder(value, rank, width, depth) + place
         return "Strided" + source.holder(value, rank, width, depth) + braced(place)
     return source.holder(value, rank, 1, depth) + place

@@ -140,8 +140,13 @@ class Source:
         """An operand's strides along `loops`. A fixed inner stride is written as a constant."""
         at = self.nest.place[operand]
         free = loops[:-1] if fix_inner else loops
+        # Elsewhere zeros stay arguments, so that one row gets the kernel that many do.
+        fixes_zeros = bool(self.nest.accesses) and not self.nest.axes
         names = [
-            self.number(f"p{at}_{name}{axis}", loop.strides[at]) for axis, loop in enumerate(free)
+            self.number(f"p{at}_{name}{axis}", loop.strides[at])
+            if loop.strides[at] or not fixes_zeros
+            else "0"
+            for axis, loop in enumerate(free)
         ]
         return braced(*names, *[str(loops[-1].strides[at])] * fix_inner)
 

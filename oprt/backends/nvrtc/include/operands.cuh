@@ -146,7 +146,8 @@ template <class Space, int Width, int Depth, bool Full = false, bool InRows = fa
   Index first, step, end;
 
   INLINE bool has(Index index) const {
-    return Full || (index < end && (!InRows || space.left_in_row(index) >= Width));
+    if constexpr (InRows) return index < end && space.left_in_row(index) >= Width;
+    else return Full || index < end;
   }
 
   template <class... Operands> INLINE void read(Operands&... operands) const {
@@ -154,29 +155,34 @@ template <class Space, int Width, int Depth, bool Full = false, bool InRows = fa
     for (int depth = 0; depth < Depth; ++depth) {
       const Index index = first + depth * step;
       if (has(index)) (operands.read(depth, space, index), ...);
+      else if (!InRows) return;  // So that a later pack can reuse an index that an earlier one read.
     }
   }
 
   // Calls formula(its place in the batch, an element of each operand), and writes the outputs.
   template <class Formula, class... Operands>
+  INLINE void apply_to(int depth, Formula formula, Operands&... operands) const {
+#pragma unroll
+    for (int lane = 0; lane < Width; ++lane) formula(depth * Width + lane, operands.lane(depth, lane)...);
+    (operands.write(space, first + depth * step), ...);
+  }
+  template <class Formula, class... Operands>
   INLINE void apply(Formula formula, Operands&... operands) const {
 #pragma unroll
-    for (int depth = 0; depth < Depth; ++depth) {
-      const Index index = first + depth * step;
-      if (has(index)) {
-#pragma unroll
-        for (int lane = 0; lane < Width; ++lane)
-          formula(depth * Width + lane, operands.lane(depth, lane)...);
-        (operands.write(space, index), ...);
-      }
-    }
+    for (int depth = 0; depth < Depth; ++depth)
+      if (has(first + depth * step)) apply_to(depth, formula, operands...);
   }
 };
 
+// Unlike `apply`, it stops at the first missing pack, so what the packs share is worked out once.
 template <int Width, int Depth, class Space, class Formula, class... Operands>
 INLINE void map_batch(Batch<Space, Width, Depth> batch, Formula formula, Operands... operands) {
   batch.read(operands...);
-  batch.apply(formula, operands...);
+#pragma unroll
+  for (int depth = 0; depth < Depth; ++depth) {
+    if (!batch.has(batch.first + depth * batch.step)) return;
+    batch.apply_to(depth, formula, operands...);
+  }
 }
 
 template <class Space, class Formula, class... Operands>
