@@ -8,7 +8,7 @@ from oprt import ops
 from oprt.graph import tracing
 from oprt.graph.tracer import unwrap
 from oprt.transforms.recognition import Facts
-from tests.support import plan_on_gpu, spec
+from tests.support import assert_close, plan_on_gpu, random, spec
 
 N = 6
 # Each runs on NumPy's arrays and on traced ones, and keeps the shape (2, N, N).
@@ -70,3 +70,40 @@ def test_totals_that_are_uniform_or_an_iota_need_no_launch(ids, launches, device
     x = np.arange(4 * 50).reshape(4, 50)
     assert len(plan_on_gpu(shifted, spec(*x.shape, dtype="int64")).steps) == launches
     np.testing.assert_array_equal(oprt.jit(shifted)(x), x + ids(np.ones_like(x)))
+
+
+POSITIONS = {
+    "a run": (lambda at: at(5)[None] + 2, True),
+    "every other, for each of a batch": (lambda at: np.broadcast_to(2 * at(4), (3, 4)), True),
+    "from the end": (lambda at: at(5) - 2, False),
+    "overlapping": (lambda at: at(3) + at(4)[:, None], False),
+    "repeated": (lambda at: at(6) // 2, False),
+}
+
+
+@pytest.mark.parametrize("name", POSITIONS)
+def test_the_gradient_of_a_gather_at_a_run_of_positions_is_no_scatter(name, device):
+    positions, is_a_window = POSITIONS[name]
+    at = positions(np.arange)
+    table, dy = random(9, 8), random(*at.shape, 8)
+
+    def both(table, dy):
+        rows, pullback = oprt.vjp(lambda own: own[positions(ops.arange)], table)
+        return rows, *pullback(dy)
+
+    steps = plan_on_gpu(both, spec(9, 8), spec(*dy.shape)).steps
+    assert any("Index" in name for step in steps for name in step.ops) != is_a_window
+    expected = np.zeros((9, 8))
+    np.add.at(expected, at, dy)
+    rows, gradient = oprt.jit(both)(table, dy)
+    np.testing.assert_array_equal(rows, table[at])
+    assert_close(gradient, expected)
+
+
+def test_an_outer_product_with_positions_fuses(device):
+    def angles(frequencies):
+        return np.cos(frequencies[:, None] @ ops.arange(50).astype("float32")[None])
+
+    assert len(plan_on_gpu(angles, spec(8)).steps) == 1
+    frequencies = np.float32(2.0) ** -np.arange(8, dtype="float32")
+    assert_close(oprt.jit(angles)(frequencies), np.cos(np.outer(frequencies, np.arange(50))))

@@ -1,5 +1,26 @@
-"""The ops' rules for `transforms/recognition.py`. Importing a module sets those that it has."""
+"""What stock code hides, and the rules by which `transforms/recognition.py` finds it."""
 
+from typing import Any
+
+from oprt.graph.ir import Node
+from oprt.graph.registry import builtins
 from oprt.ops.patterns import closed_forms, sdpa, written_attention
+from oprt.transforms.recognition import Facts
 
-__all__ = ["closed_forms", "sdpa", "written_attention"]
+
+def _matmul(node: Node, facts: Facts) -> Any:
+    product = closed_forms.as_pointwise(node, facts)
+    return written_attention.as_attention(node, facts) if product is None else product
+
+
+def set_rules() -> None:
+    """Once all the ops are declared."""
+    for names, rule in {
+        "Attention AttentionWithDropout": sdpa.leaner,
+        "MatMul": _matmul,
+        "Einsum": written_attention.as_attention,
+        "Scan CumSum ReduceSum ReduceMax ReduceMin Any All": closed_forms.as_iota,
+        "Index": closed_forms.as_window,
+    }.items():
+        for name in names.split():
+            builtins[name].recognition_rule = rule

@@ -7,7 +7,6 @@ from oprt.graph.ir import Node, Value
 from oprt.graph.primitives import Broadcast, Reshaping, expanded
 from oprt.graph.tracing import repeat
 from oprt.layout import padded
-from oprt.ops.attention import attention, attention_with_dropout
 from oprt.ops.patterns.masks import Mask, simplified
 from oprt.ops.rearranging import resized
 from oprt.transforms.recognition import Facts
@@ -42,7 +41,7 @@ def _unrepeated(facts: Facts, x: Value, axis: int) -> Value:
     return x
 
 
-def _leaner(node: Node, facts: Facts) -> Any:
+def leaner(node: Node, facts: Facts) -> Any:
     given = {name: node.argument(name) for name in node.op.schema.input_names}
     mask = simplified(facts, Mask(given["mask"], node.attributes["causal"]), given["k"].shape[-2])
     k, v = grouped(facts, given["k"], given["v"])
@@ -51,6 +50,3 @@ def _leaner(node: Node, facts: Facts) -> Any:
         return None
     attributes = {name: node.argument(name) for name in node.op.schema.attributes}
     return node.op(*inputs.values(), **attributes | {"causal": mask.causal})
-
-
-attention.recognition_rule = attention_with_dropout.recognition_rule = _leaner

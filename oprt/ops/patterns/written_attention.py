@@ -15,7 +15,7 @@ from oprt.graph.primitives import Broadcast, View, expanded
 from oprt.graph.tracer import unwrap
 from oprt.graph.tracing import repeat
 from oprt.layout import Shape, padded
-from oprt.ops import contraction, rearranging
+from oprt.ops import rearranging
 from oprt.ops.attention import attention, attention_with_dropout
 from oprt.ops.matmul import matmul
 from oprt.ops.patterns.masks import Mask, is_finite, simplified
@@ -27,7 +27,7 @@ from oprt.ops.reductions import reduce_mean
 from oprt.transforms.recognition import Facts
 
 
-def _written_out(node: Node, facts: Facts) -> Any:
+def as_attention(node: Node, facts: Facts) -> Any:
     (result,) = node.outputs
 
     def rewritten(x: Value) -> Any:
@@ -38,9 +38,6 @@ def _written_out(node: Node, facts: Facts) -> Any:
         return _attention(own, result, facts) if own and own.op is matmul else None
 
     return rewritten(result) if result.dtype.is_half else None
-
-
-matmul.recognition_rule = contraction._einsum.recognition_rule = _written_out
 
 
 def _attention(node: Node, result: Value, facts: Facts) -> Any:

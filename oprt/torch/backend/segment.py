@@ -29,6 +29,7 @@ from oprt.torch.backend.passes import Mode, Passes
 from oprt.torch.backend.recorder import ARITHMETIC, Recorder
 from oprt.torch.backend.survey import Facts
 from oprt.torch.bound_program import is_traced
+from oprt.transforms.recognition import recognised
 
 SIZES_KEPT = 256
 _requires_grad = operator.attrgetter("requires_grad")
@@ -141,6 +142,9 @@ class Segment:
                 return _Sized(None, settled, None)
             targets = {outline.tensors.index(node) - len(specs): node.name for node in in_place}
             constants = [each.array for each in captured.values()]
+            if self._keys:  # Whatever needs gradients, as a recomputation must drop the same.
+                floats = [value for value in graph.inputs if value.dtype.is_floating]
+                graph = recognised(graph, constants, floats, may_redraw=True)
             traced = Traced(graph, constants, None, targets, layouts=list(returned.values()))
             ends = [*outline.tensors, *[None] * (len(specs) - len(tensors)), *returned, *in_place]
             passes = Passes(
