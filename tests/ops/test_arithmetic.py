@@ -93,6 +93,14 @@ def test_extrema_pass_nan_on(op, dtype, device):
     ).all()
 
 
+@pytest.mark.parametrize("divisor", [3, 2**0.5, 16777215])
+def test_a_quotient_by_a_constant_is_correctly_rounded(divisor, device):
+    spread = random(4000) * np.float32(10) ** np.linspace(-25, 37, 4000, dtype="float32")
+    x = np.float32([0, -0.0, np.inf, -np.inf, np.finfo("float32").max, *spread])
+    y = np.asarray(oprt.jit(lambda x: x / divisor)(x))
+    assert y.tobytes() == (x / np.float32(divisor)).tobytes()
+
+
 def test_bfloat16_division_holds_over_the_whole_range(device):
     x = np.array([2e38, 1e-39, 1], "bfloat16")
     assert wide(ops.div(x, x)).tolist() == [1, 1, 1]

@@ -318,3 +318,17 @@ def test_packs_that_cross_the_end_of_a_row(length, dtype, device):
     x, is_shifted = (random(37, length) > 0).astype(dtype), random(37, 1) > 0
     expected = shifted_or_own(x, is_shifted)
     np.testing.assert_array_equal(oprt.jit(shifted_or_own)(x, is_shifted), expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("start", "stop", "before", "is_aligned"),
+    [(8, 24, 8, True), (4, 20, 8, False), (8, 20, 8, False), (8, 24, 4, False)],
+)
+def test_a_load_is_taken_for_aligned_only_if_its_packs_are(start, stop, before, is_aligned, device):
+    def shifted(x):
+        return x + np.pad(x[:, start:stop], ((0, 0), (before, 32 - before - (stop - start))))
+
+    (step,) = plan_on_gpu(shifted, spec(5, 32, dtype="float16")).steps
+    assert ("Lanes::aligned" in step.kernel.source) == is_aligned
+    x = random(5, 32, dtype="float16")
+    np.testing.assert_array_equal(oprt.jit(shifted)(x), shifted(x))
