@@ -14,7 +14,7 @@ from oprt.graph.primitives import Concatenation, copy_node
 from oprt.layout import dense_strides
 from oprt.planner import tuning
 from oprt.planner.claims import DeclinedError
-from oprt.planner.concatenation import copies_for, writing_windows
+from oprt.planner.concatenation import copies_for, results_in_windows, writing_windows
 from oprt.planner.dataflow import Dataflow
 from oprt.planner.fusion import Group
 from oprt.planner.kernels import Kernels, structure_of
@@ -57,10 +57,25 @@ class Selector:
         self._recomputed = self._recomputed.union(recomputed)
         # A result that each of its readers works out for itself never reaches memory.
         stored = flow.delivered | {flow.root(value) for group in groups for value in group.inputs}
+        settled = {**settled, **self._without_concatenations(groups)}
         for group in groups:
-            steps += settled.get(group) or self.whole_or_singly(flow.in_order(group.nodes), stored)
+            if (own := settled.get(group)) is None:
+                own = self.whole_or_singly(flow.in_order(group.nodes), stored)
+            steps += own
         _require_named_backends_ran(steps)
         return steps
+
+    def _without_concatenations(self, groups: list[Group]) -> dict[Group, list[Step]]:
+        """An op whose results are only joined writes them in place, if its backend can."""
+        alone = {node: group for group in groups if len(group.nodes) == 1 for node in group.nodes}
+        settled: dict[Group, list[Step]] = {}
+        for node in (node for node in alone if len(node.outputs) > 1 and not node.pointwise):
+            if (found := results_in_windows(node, self._flow)) and found[0] in alone:
+                (join, windows), graph = found, self._graph([node], [node])
+                route = self._offer_graph(graph, self._places(graph) | windows, {})
+                if route and len(route.steps) == 1:
+                    settled |= {alone[node]: route.steps, alone[join]: []}
+        return settled
 
     def whole_or_singly(self, nodes: list[Node], stored: set[Value]) -> list[Step]:
         outputs = tuple(value for node in nodes for value in node.outputs if value in stored)

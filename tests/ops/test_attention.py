@@ -140,6 +140,25 @@ def test_strided_heads_need_no_copy(device):
     assert_close_by_norm(oprt.jit(self_attention)(packed, padding), expected, "float16")
 
 
+def test_the_gradient_of_a_packed_projection_needs_no_copy(device):
+    def attend(packed):
+        q, k, v = (x.reshape(2, 40, 4, 32).transpose(0, 2, 1, 3) for x in ops.split(packed, 3, -1))
+        return ops.attention(q, k, v, causal=True)
+
+    def gradient(packed, dy):
+        return oprt.vjp(attend, packed)[1](dy)[0]
+
+    packed, dy = random(2, 40, 384, dtype="float16"), random(2, 4, 40, 32, dtype="float16")
+    steps = plan_on_gpu(gradient, *(spec(*x.shape, dtype="float16") for x in (packed, dy))).steps
+    assert [step.backend for step in steps] == ["cudnn", "cudnn"]
+    assert [place[1:] for place in steps[1].outputs] == [
+        ((40 * 384, 32, 384, 1), offset) for offset in (0, 128, 256)
+    ]
+    q, k, v = wide(packed).reshape(2, 40, 3, 4, 32).transpose(2, 0, 3, 1, 4)
+    expected = np.stack(reference_gradients(q, k, v, 0, True, wide(dy))).transpose(1, 3, 0, 2, 4)
+    assert_close_by_norm(oprt.jit(gradient)(packed, dy), expected.reshape(packed.shape), "float16")
+
+
 def test_any_rank_and_empty_arrays(device):
     q, k, v = (random(3, 2, 2, 5, 8, seed=seed) for seed in range(3))
     exact = [wide(x) for x in (q, k, v)]
