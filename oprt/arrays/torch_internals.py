@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.fx.operator_schemas import get_signature_for_torch_op
 
 T = TypeVar("T")
 
@@ -136,6 +137,7 @@ def _by_way_of_fx(path: str) -> Any:
     )
 
 
+_has_kernel = _private("_C._dispatch_has_kernel_for_dispatch_key")
 FakeTensor = _by_way_of_fx("_subclasses.fake_tensor.FakeTensor")
 FakeTensorMode = _by_way_of_fx("_subclasses.fake_tensor.FakeTensorMode")
 TorchDispatchMode = _by_way_of_fx("utils._python_dispatch.TorchDispatchMode")
@@ -148,7 +150,21 @@ def without_dispatch_modes() -> Any:
 
 def parameters_of(operator: Any) -> Any:
     """An ATen operator's, from its schema."""
-    return operator._schema.arguments
+    schema = getattr(operator, "_schema", None)
+    return (schema or get_signature_for_torch_op(operator, return_schemas=True)[1][0]).arguments
+
+
+def decomposed(operator: Any, args: Any, kwargs: Any) -> Any:
+    """The result of the formula that autograd sees in its place, or else NotImplemented.
+
+    The public way prefers formulas in Python, which torch.compile has for more operators.
+    """
+    if not (hasattr(operator, "_op_dk") and _has_kernel):
+        return operator.decompose(*args, **kwargs)
+    key = torch.DispatchKey.CompositeImplicitAutograd
+    if not _has_kernel(operator.name(), key):
+        return NotImplemented
+    return operator._op_dk(key, *args, **kwargs)
 
 
 # Dynamo writes calls of these into its graphs. One that is renamed is left to torch, in its place.

@@ -3,39 +3,51 @@
 import copy
 
 import torch
-from torch import distributed
+from torch import distributed, nn
 from torch.distributed.fsdp import fully_shard
 
 from tests.torch_backend.support import compiled, report
+
+
+class Block(nn.Linear):
+    def forward(self, x):
+        return nn.functional.gelu(super().forward(x)) + x
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(*(Block(512, 512) for _ in range(3)))
+
+    def forward(self, x):
+        return self.layers(x)
 
 
 def train(rank, size, device, folder):
     backend = "gloo" if device == "cpu" else "nccl"
     store = distributed.FileStore(f"{folder}/store", size)
     distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
-    nn = torch.nn
     torch.manual_seed(0)
-    blocks = [nn.Sequential(nn.Linear(512, 512), nn.LayerNorm(512), nn.GELU()) for _ in range(3)]
-    whole = nn.Sequential(*blocks).to(device)
+    whole = Model().to(device)
     # Small buckets, at which Dynamo splits the graph.
     replicated = nn.parallel.DistributedDataParallel(copy.deepcopy(whole), bucket_cap_mb=1)
     sharded, mesh = copy.deepcopy(whole), distributed.init_device_mesh(device, (size,))
-    for part in [*sharded, sharded]:
+    for part in [*sharded.layers, sharded]:
         fully_shard(part, mesh=mesh)
     models = [(whole, whole), (replicated, compiled(replicated)), (sharded, compiled(sharded))]
-    for block in sharded:
-        block.forward = compiled(block.forward)
 
-    for batch in torch.randn(3, size, 8, 512, device=device):
-        for model, function in models:
+    batches = torch.randn(3, size, 8, 512, device=device)
+    for model, function in models:
+        torch.compiler.reset()
+        for batch in batches:
             function(batch if model is whole else batch[rank]).square().mean().backward()
             torch.optim.SGD(model.parameters(), 0.5).step()
             model.zero_grad()
+        if model is not whole:
+            assert len(report(model, batch[rank]).programs) > 1
     expected = list(whole.parameters())
     torch.testing.assert_close(list(replicated.parameters()), expected)
-    torch.testing.assert_close([x.full_tensor() for x in sharded.parameters()], expected)
-    with torch.no_grad():
-        assert all(report(model, batch[rank]).programs for model in (replicated, sharded))
+    torch.testing.assert_close([x.full_tensor() for x in sharded.state_dict().values()], expected)
     distributed.destroy_process_group()
 
 

@@ -104,7 +104,11 @@ def helpers_split_nothing(x, y):
     mask = (steps[None] <= steps[:4, None]).to(x.dtype)
     shift = torch.tensor([1.0, 2, 3, 4, 5, 6], device=x.device)
     z = in_torch(x) * mask + torch.full((6,), 2.0, device=x.device)
-    return z * torch.tensor(0.5) + shift + y * in_torch(mask)
+    return (
+        z * torch.tensor(0.5)
+        + shift * torch.tensor(2, device=x.device, dtype=x.dtype)
+        + y * in_torch(mask)
+    )
 
 
 @case()
@@ -278,7 +282,7 @@ def test_autocast(device, is_outside):
             with torch.autocast(device, enabled=False):
                 wide = x @ w.t()
             theirs = F.conv1d(x[None], w[:, :4, None])
-        return y, wide, theirs, x @ x.t() * 2, F.mse_loss(y, wide)
+        return y, wide, theirs, x @ x.t() * 2, F.mse_loss(y.float(), wide)
 
     x, w = (torch.randn(4, 6, device=device).round().requires_grad_() for _ in "xw")
     with torch.autocast(device, torch.bfloat16, enabled=is_outside):

@@ -53,7 +53,10 @@ def test_this_torch_has_the_private_names():
         or getattr(value, "__module__", "") == torch_internals.__name__
     }
     wrappers = {"apply_to_plain_tensors", "is_recorded", "may_have_forward_hooks", "size_hint"}
-    assert lacking - of_cuda == {*wrappers, "base_of", "release_saved_tensors", "T"}
+    wrappers |= {"base_of", "release_saved_tensors", "decomposed", "parameters_of"}
+    by_name = {"changes_state", "is_bookkeeping", "is_torchs_own"}
+    by_name |= {"enters_transform", "leaves_transform"}
+    assert lacking - of_cuda == {*wrappers, *by_name, "T"}
     assert torch_internals.dual_level() == -1
     assert not torch_internals.may_have_forward_hooks(torch.nn.Tanh())
 
@@ -86,6 +89,11 @@ def test_without_the_private_attributes_of_sizes_and_modules():
 
     assert torch_internals.size_hint(Size(3)) == 3
     assert torch_internals.may_have_forward_hooks(object())
+
+
+def test_without_the_private_attributes_of_operators():
+    square, x = torch.ops.aten.square.default, torch.tensor(3.0)
+    assert torch_internals.decomposed(PublicPart(square), (x,), {}) == 9
 
 
 def names_in(path):

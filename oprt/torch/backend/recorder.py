@@ -109,7 +109,13 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
         if operator.namespace != "aten":
             raise Unsupported(f"{operator} is another library's")
         if family == "lift_fresh":
-            return self._bind(operator(*args), self._constant(*args))
+            self._newest = self._bind(operator(*args), self._constant(*args))
+            return self._newest
+        if family in ("detach", "detach_") and args[0] is self._newest:
+            # That is how a factory, such as zeros, hands its result over.
+            value = self.contents(args[0]).value
+            value = ops.stop_gradient(value) if self._meets_gradients else value
+            return self._bind(operator(*args), Contents(unwrap(value)))
         if family in VIEWS and overload not in ("dtype", "Dimname"):
             return self._view(operator, args, kwargs)
         if family.endswith("dropout") and not (args[1] and args[2]):
@@ -123,7 +129,7 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
                 self._convert(name, operator, args, kwargs, result, is_in_place)
                 return result
         with self:
-            result = operator.decompose(*args, **kwargs)
+            result = internals.decomposed(operator, args, kwargs)
         if result is NotImplemented:
             raise Unsupported(f"aten.{family} has no converter")
         return result
@@ -149,10 +155,6 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
         result = operator(*args, **kwargs)
         (x, *others), _, _ = _with_defaults(operator, args, kwargs)
         parent, views = self.contents(x), tensors_in(result)
-        if operator is torch.ops.aten.detach.default and x is self._newest:
-            # That is how a factory, such as zeros, hands its result over.
-            value = ops.stop_gradient(parent.value) if self._meets_gradients else parent.value
-            return self._bind(result, Contents(unwrap(value)))
         if self._hides_gradients:
             parent = parent.view(Step(ops.stop_gradient))
         view = VIEWS[operator.__name__.partition(".")[0]]
