@@ -34,6 +34,7 @@ class Op:  # No ABC, which would slow the planner's many `isinstance` tests.
     is_matmul = False  # Or mostly matmuls. torch's autocast narrows its inputs.
     is_loss = False  # torch's autocast widens its inputs.
     is_worth_saving = False  # For the backward pass, rather than working it out again.
+    slope_is_same_at_result = False  # As at its one input, which then need not be kept.
     takes_epilogue = False  # Each backend is offered it with the pointwise ops that follow.
     contracted_axes: tuple[int, ...] = ()  # For a matmul, each operand's.
     only_converts = False  # Between dtypes or layouts, so a named backend need not run it.
@@ -144,7 +145,7 @@ class Op:  # No ABC, which would slow the planner's many `isinstance` tests.
 
         It gets one `dy` for each output, and returns one gradient, or None, for each input.
         """
-        self.gradient_rule = rule
+        self.gradient_rule, self.slope_is_same_at_result = rule, False
         registry.announce_change()
         return rule
 

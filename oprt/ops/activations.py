@@ -88,6 +88,7 @@ def _(x: Value, dy: Value, *, min: float | None, max: float | None) -> Any:
     return dx if max is None else where(pick_slope(max, x, by="LessOrEqual"), 0, dx)
 
 
+@marked("slope_is_same_at_result")
 @_activation("Relu")
 def relu(x: Value) -> Any:
     """max(x, 0)."""

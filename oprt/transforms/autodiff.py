@@ -72,7 +72,8 @@ def backward(
     for node in reversed(graph.nodes):
         needed = [value in active for value in node.inputs]
         if any(needed) and any(value in totals for value in node.outputs):
-            inputs, incoming = forward.of(node.inputs), list(map(totals.get, node.outputs))
+            inputs = forward.of(node.outputs if node.op.slope_is_same_at_result else node.inputs)
+            incoming = list(map(totals.get, node.outputs))
             with current_trace().within(Origin(f"{node.origin.name}Gradient")):
                 accumulate(node.inputs, _pulled_back(node, inputs, incoming, needed, elementwise))
     return [totals.get(value) for value in wanted]

@@ -12,7 +12,7 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from oprt.graph.indexing import Gather, Iota
 from oprt.graph.ir import Graph, Node, Value
-from oprt.graph.primitives import Concatenation, Reduction, View
+from oprt.graph.primitives import Concatenation, Reduction, Reshaping, View
 from oprt.graph.tracing import Environment, Values
 from oprt.transforms.min_cut import source_side
 
@@ -61,6 +61,16 @@ def read_from_memory(nodes: Sequence[Node]) -> set[Value]:
     return found
 
 
+def _written_anyway(nodes: Sequence[Node]) -> set[Value]:
+    """What the nodes that fuse with nothing write: a matmul, before or after a bias or a skip."""
+    found: set[Value] = set()
+    for node in nodes:
+        is_added = node.builtin == "Add" or isinstance(node.op, Reshaping)
+        if not _fuses(node) or (is_added and not found.isdisjoint(node.arrays)):
+            found.update(node.outputs)
+    return found
+
+
 def _fuses(node: Node) -> bool:
     return node.pointwise or isinstance(node.op, View | Reduction | Iota | Gather | Concatenation)
 
@@ -82,8 +92,8 @@ class _Prices:
                 self._free.update(node.outputs)
         skipping = self._skipping_a_kernel(forward.nodes)
         self._stored_again = skipping.union(self._bases.of(from_memory))
+        self._stored = skipping | read_from_memory(forward.nodes) | _written_anyway(forward.nodes)
         # The memory of an input or an output is not the forward pass's to keep.
-        self._stored = skipping.union(read_from_memory(forward.nodes))
         self._stored.difference_update(self._bases.of((*forward.inputs, *forward.outputs)))
 
     def of_saving(self, value: Value) -> float:

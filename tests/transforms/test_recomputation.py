@@ -72,6 +72,16 @@ def test_a_norm_keeps_its_statistics_and_a_matmul_its_operand():
     assert found == ["bfloat16[48, 16]", "float32[48, 1]", "float32[48, 1]"]
 
 
+def test_a_relu_between_matmuls_keeps_only_its_result():
+    assert residuals(lambda x, w: ops.relu(x @ w) @ w, X, W) == ["bfloat16[48, 16]"]
+
+
+def test_a_softmax_writes_nothing_large_beside_its_result():
+    forward = split_of(lambda x, w, b: ops.softmax((x @ w + b) * 2), X, W, ROW).forward
+    makers = {y: node.op.name for node in forward.nodes for y in node.outputs}
+    assert [makers[y] for y in forward.outputs[1:] if y.shape == X.shape] == ["Add"]
+
+
 def test_the_gradient_of_cross_entropy_sweeps_no_row():
     def loss(x, w, labels):
         return ops.softmax_cross_entropy(x @ w, labels)
