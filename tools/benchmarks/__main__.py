@@ -10,6 +10,7 @@ import torch
 from . import (
     arrays,
     attention,
+    exports,
     matmul,
     models,
     ordinary,
@@ -80,6 +81,7 @@ SUITES |= {
     "reduce_overhead": stock_models.REDUCE_OVERHEAD,
     "small_modules": small_modules.MODULES,
     "untuned_models": stock_models.UNTUNED,
+    "exports": exports.EXPORTS,
 }
 BARS_ON_THE_MEAN = {
     "programs": 0.9,
