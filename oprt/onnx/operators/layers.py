@@ -10,8 +10,8 @@ from oprt.graph.ir import Value
 from oprt.layout import checked_axes
 from oprt.onnx.operators.table import convert_all, converts
 from oprt.onnx.tensors import dtype_of
-from oprt.ops.attention import HEADS_INSIDE
 from oprt.ops.matmul import swapped
+from oprt.ops.sdpa import HEADS_INSIDE
 
 convert_all(MatMul=lambda a, b: a @ b, Einsum=lambda *xs, equation: ops.einsum(equation, *xs))
 

@@ -42,6 +42,8 @@ def _unrepeated(facts: Facts, x: Value, axis: int) -> Value:
 
 
 def leaner(node: Node, facts: Facts) -> Any:
+    if "key" in node.names and not facts.may_redraw:  # Another backend might then draw the mask.
+        return None
     given = {name: node.argument(name) for name in node.op.schema.input_names}
     mask = simplified(facts, Mask(given["mask"], node.attributes["causal"]), given["k"].shape[-2])
     k, v = grouped(facts, given["k"], given["v"])

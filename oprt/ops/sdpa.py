@@ -1,0 +1,200 @@
+"""Attention's core and its gradient, on four axes. cuDNN takes each whole, or its formula runs."""
+
+import math
+from typing import Any
+
+from oprt.dtypes import DType
+from oprt.graph.ir import Value
+from oprt.graph.op import Composite, marked
+from oprt.graph.primitives import filled
+from oprt.ops.define import internal
+from oprt.ops.matmul import matmul, swapped
+from oprt.ops.pointwise import exp, log, stop_gradient, where
+from oprt.ops.random import dropout, seeded_key
+from oprt.ops.reductions import reduce_max, reduce_sum
+from oprt.ops.views import expand, positions
+from oprt.transforms.autodiff import pull_back
+
+HEADS_INSIDE = (0, 2, 1, 3)  # Between [batch, heads, length, width] and its like, either way.
+# From these sizes on, a mask blurs a score that float32 adds to it, and then absorbs it.
+COARSE, ABSORBING = 2.0**14, 2.0**27
+
+
+def _visible(scores: Value, causal: bool) -> Any:
+    if not causal:
+        return scores
+    return where(positions(scores, -1) <= positions(scores, -2), scores, -math.inf)
+
+
+def would_grow(bias: Value, queries: int, causal: bool) -> bool:
+    """To a row for each query, if it were recentred. Only the gradient is worth that."""
+    return causal and bias.shape[2] < queries
+
+
+def recentred(bias: Value, causal: bool) -> Any:
+    """Softmax ignores a row's offset, and a large one would blur the scores and `logsumexp`."""
+    peak = stop_gradient(reduce_max(_visible(bias, causal), -1, True))
+    return bias - where((abs(peak) >= COARSE) & (abs(peak) < ABSORBING), peak, 0)
+
+
+def _formula(
+    q: Value, k: Value, v: Value, bias: Value | None, gains: Any, scale: Any, causal: bool
+) -> Any:
+    """`gains` are dropout's factors for the weights, or None."""
+    (batch, heads, length, width), (_, groups, keys, _) = q.shape, k.shape
+    grouped = (batch, groups, heads // max(groups, 1) * length)
+    wide = q.dtype.computed_in
+    scores = matmul(q.reshape(*grouped, width), swapped(k), dtype=wide)
+    scores = (scores.reshape(batch, heads, length, keys) * scale).astype(wide)
+    scores = _visible(scores if bias is None else scores + bias, causal)
+    # Unlike Softmax, a row that is all -inf must give zeros.
+    peak = stop_gradient(reduce_max(scores, -1, True))
+    is_empty = peak == -math.inf
+    grown = exp(scores - where(is_empty, 0, peak))
+    total = where(is_empty, 1, reduce_sum(grown, -1, True))
+    weights = grown * (1 / total)
+    weights = (weights if gains is None else weights * gains).astype(q.dtype)
+    result = (weights.reshape(*grouped, keys) @ v).reshape(batch, heads, length, v.shape[-1])
+    return result, peak + log(total)
+
+
+@marked("is_matmul")
+@internal(Composite, "SDPA")
+def sdpa(
+    q: Value,
+    k: Value,
+    v: Value,
+    bias: Value | None = None,
+    seed: Value | None = None,
+    offset: Value | None = None,
+    *,
+    scale: float,
+    causal: bool,
+    absorbing: bool,
+    rate: float | None = None,
+) -> Any:
+    """The result, and each row's logsumexp. Only cuDNN reads the generator's `offset`."""
+    gains = None if seed is None else _drawn(q, k, seed, rate)
+    return _formula(q, k, v, bias, gains, scale, causal)
+
+
+def _drawn(q: Value, k: Value, seed: Value, rate: Any) -> Any:
+    ones = filled((*q.shape[:3], k.shape[2]), q.dtype.computed_in, 1)
+    return dropout(ones, seeded_key(seed.reshape(())), rate=rate)
+
+
+@marked("is_matmul")
+@internal(Composite, "SDPAKept")
+def _sdpa_kept(
+    q: Value,
+    k: Value,
+    v: Value,
+    seed: Value,
+    offset: Value,
+    bias: Value | None = None,
+    *,
+    scale: float,
+    causal: bool,
+    rate: float,
+) -> Any:
+    """SDPA's outputs again, and an array that is 0 where it dropped a weight that was visible.
+
+    cuDNN drops other weights than the formula does. It takes this op just when it takes SDPA, so a
+    gradient's formula that reads this array is right after either forward pass.
+    """
+    gains = _drawn(q, k, seed, rate)
+    return *_formula(q, k, v, bias, gains, scale, causal), gains
+
+
+_sdpa_kept.define_gradient(lambda *_, **__: [None] * 6)  # With a rule, autodiff leaves it whole.
+
+
+def _forward_gains(*inputs: Any, rate: Any, **how: Any) -> Any:
+    if rate is None:
+        return None
+    *_, kept = _sdpa_kept(*inputs, rate=rate, **how)
+    return (kept != 0).astype(kept.dtype) * (1 / where(rate < 1, 1 - rate, 1))
+
+
+@marked("is_matmul")
+@internal(Composite, "SDPABackward")
+def _sdpa_backward(
+    q: Value,
+    k: Value,
+    v: Value,
+    result: Value,
+    logsumexp: Value,
+    dy: Value,
+    bias: Value | None = None,
+    scaled_dy: Value | None = None,
+    seed: Value | None = None,
+    offset: Value | None = None,
+    *,
+    scale: float,
+    causal: bool,
+    rate: float | None = None,
+) -> Any:
+    """Only cuDNN reads the forward op's outputs and `scaled_dy`, so no gradient reaches them."""
+    (batch, heads, *_), groups = q.shape, k.shape[1]
+    if heads > groups > 0 and seed is None:  # As equal heads, which cuDNN can take one at a time.
+        copies = (batch, groups, heads // groups)
+        each = [expand(x[:, :, None], (*copies, *x.shape[2:])) for x in (k, v)]
+        each = [x.reshape(batch, heads, *x.shape[3:]) for x in each]
+        dq, *shared = _sdpa_backward(
+            q, *each, result, logsumexp, dy, bias, scaled_dy, scale=scale, causal=causal
+        )
+        inside = [x.transpose(HEADS_INSIDE) for x in shared]  # So that the sums lie as they do.
+        sums = [x.reshape(*x.shape[:2], *copies[1:], x.shape[3]).sum(3) for x in inside]
+        return dq, *(x.transpose(HEADS_INSIDE) for x in sums)
+    gains = _forward_gains(q, k, v, seed, offset, bias, rate=rate, scale=scale, causal=causal)
+    return pull_back(
+        lambda q, k, v: _formula(q, k, v, bias, gains, scale, causal)[0], (q, k, v), dy
+    )
+
+
+# The heads lie inside the length, so that the layers around need no copy.
+sdpa.layout_rule = lambda *_: [HEADS_INSIDE, None]
+_sdpa_kept.layout_rule = lambda *_: [HEADS_INSIDE, None, None]
+_sdpa_backward.layout_rule = lambda *_: [HEADS_INSIDE] * 3
+
+
+def _surplus(bias: Value, queries: int, causal: bool) -> Any:
+    """What each row of weights adds up to, as cuDNN recovers them from `logsumexp`.
+
+    That is 1, unless the row's peak absorbs the logarithm of its total, as a mask of -1e9 does.
+    Each key at the peak then gets a weight of 1.
+    """
+    bias = _visible(expand(bias, (queries, 1)) if causal else bias, causal)
+    peak = reduce_max(bias, -1, True)
+    absorbs = (abs(peak) >= ABSORBING) & (abs(peak) < math.inf)
+    at_peak = reduce_sum((bias == peak).astype(DType.float32), -1, True)
+    return where(absorbs, at_peak, 1)
+
+
+@sdpa.define_gradient
+def _(
+    q: Value,
+    k: Value,
+    v: Value,
+    bias: Value | None,
+    seed: Value | None,
+    offset: Value | None,
+    dy: Value,
+    _: Value,
+    *,
+    absorbing: bool,
+    rate: Any,
+    **how: Any,
+) -> Any:
+    if bias is not None and absorbing and would_grow(bias, q.shape[2], how["causal"]):
+        bias = recentred(expand(bias, (q.shape[2], 1)), True)
+    outputs = sdpa(q, k, v, bias, seed, offset, absorbing=absorbing, rate=rate, **how)
+    rows = scaled_dy = None
+    if bias is not None:
+        rows = expand(bias, (q.shape[2], 1))  # As cuDNN needs them.
+        if absorbing:
+            scaled_dy = (dy / _surplus(bias, q.shape[2], how["causal"])).astype(dy.dtype)
+        gains = _forward_gains(q, k, v, seed, offset, bias, rate=rate, **how)
+        (bias,) = pull_back(lambda own: _formula(q, k, v, own, gains, **how)[0], (bias,), dy)
+    rest = *outputs, dy, rows, scaled_dy, seed, offset
+    return *_sdpa_backward(q, k, v, *rest, rate=rate, **how), bias, None, None
