@@ -130,6 +130,14 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Strides:
     return tuple(strides)
 
 
+def aligned_strides(shape: Shape, order: Sequence[int], itemsize: int) -> Strides:
+    """Dense strides, but for a gap after each row that lets the next one start aligned."""
+    sizes, inner = list(shape), next((axis for axis in reversed(order) if shape[axis] > 1), None)
+    if inner is not None:
+        sizes[inner] += -sizes[inner] % (FULL_ALIGNMENT // itemsize)
+    return dense_strides(tuple(sizes), order)
+
+
 def memory_order(shape: Shape, strides: Strides) -> list[int]:
     """The axes from outermost to innermost. Those that take no room keep their place."""
     real = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis]]

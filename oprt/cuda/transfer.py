@@ -51,8 +51,12 @@ def _workers(gpu: Gpu) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(LANES, f"oprt-copy-{gpu.index}", initializer=start)
 
 
-def _copy(target: int, source: int, size: int, stream: int) -> None:
+def queue_copy(target: int, source: int, size: int, stream: int) -> None:
     checked(driver.cuMemcpyAsync(target, source, size, stream))
+
+
+def _copy(target: int, source: int, size: int, stream: int) -> None:
+    queue_copy(target, source, size, stream)
     checked(driver.cuStreamSynchronize(stream))
 
 

@@ -18,6 +18,8 @@ from oprt.graph.tracer import unwrap
 from oprt.graph.tracing import Values, current_trace
 from oprt.layout import Shape, Strides, broadcast_shapes, checked_shape
 
+LARGE_MATMUL, THIN_MATMUL = 2**32, 128  # In multiplications, and along its shortest axis.
+
 
 class Typing(NamedTuple):
     """The type that a pointwise op converts each input to, and the type of its result."""
@@ -159,6 +161,14 @@ def expanded(value: Value, shape: Shape) -> Value:
 
 def filled(shape: Shape, dtype: DType, number: float) -> Value:
     return expanded(Scalar.of(number).astype(dtype), shape)
+
+
+def wants_aligned_rows(node: Node) -> bool:
+    """Whether it is a matmul that gains more from aligned rows than a copy and a launch cost."""
+    if not (node.op.contracted_axes and node.inputs[0].dtype.is_half and node.inputs[1].ndim == 2):
+        return False
+    (k, n), size = node.inputs[1].shape, node.outputs[0].size
+    return size * k >= LARGE_MATMUL and min(size // n, n, k) >= THIN_MATMUL
 
 
 class Reduction(Primitive):

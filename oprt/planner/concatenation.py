@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from oprt.graph.ir import Graph, Node, Scalar, Value
 from oprt.graph.op import MAX_OPERANDS
-from oprt.graph.primitives import Concatenation, copy_node, read_as
-from oprt.layout import Shape, is_dense, memory_order, reshaped_strides, sliced
-from oprt.planner.dataflow import Dataflow
+from oprt.graph.primitives import copy_node, read_as
+from oprt.layout import Shape, sliced
 from oprt.planner.layouts import Place
 
 
@@ -25,43 +24,6 @@ def writing_windows(
         windows[copy] = Place(whole.root, *sliced(whole.strides, window))
     outputs = (*(value for value in graph.outputs if value is not result), *windows)
     return Graph(graph.inputs, tuple(nodes), outputs), others | windows
-
-
-def results_in_windows(node: Node, flow: Dataflow) -> tuple[Node, dict[Value, Place]] | None:
-    """The concatenation that only joins the node's results, and their places inside its own.
-
-    Attention's gradients are joined so, where one matmul gave q, k and v.
-    """
-    results, places = flow.outputs([node], [node]), flow.placement.places
-    readers = {reader for value in results for reader in flow.readers[value]}
-    if len(readers) != 1 or not flow.delivered.isdisjoint(results):
-        return None
-    (join,) = readers
-    if not isinstance(join.op, Concatenation) or len(join.inputs) != len(join.arrays):
-        return None
-    whole, inside = join.outputs[0], {}
-    for part, window in zip(join.inputs, join.attributes["windows"], strict=True):
-        root, strides, _ = places[part]
-        is_all = part.size == root.size > 0 and is_dense(part.shape, strides)
-        if root not in results or root in inside or root.dtype is not whole.dtype or not is_all:
-            return None
-        # In memory order, the part is a reshape of the result.
-        steps, offset = sliced(places[whole].strides, window)
-        seen, own = (
-            memory_order(part.shape, strides),
-            memory_order(root.shape, places[root].strides),
-        )
-        viewed = reshaped_strides(
-            _taken(part.shape, seen), _taken(steps, seen), _taken(root.shape, own)
-        )
-        if viewed is None:
-            return None
-        inside[root] = Place(whole, _taken(viewed, map(own.index, range(root.ndim))), offset)
-    return (join, inside) if sum(root.size for root in inside) == whole.size else None
-
-
-def _taken(numbers: Shape, axes: Iterable[int]) -> Shape:
-    return tuple(numbers[axis] for axis in axes)
 
 
 def copies_for(

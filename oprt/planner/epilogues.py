@@ -23,7 +23,9 @@ from oprt.planner.steps import Step
 
 
 def fuse_epilogues(flow: Dataflow, anchors: Anchors, selector: Selector) -> dict[Group, list[Step]]:
-    settled: dict[Group, list[Step]] = {}
+    """The steps of the groups that fusion may not add to. An assembled concatenation has none."""
+    assembled = (node for node in flow.placement.assembled if node in flow.position)
+    settled = {Group([node], flow.position[node]): list[Step]() for node in assembled}
     taken: set[Node] = set()
     for node in flow.placement.nodes:
         if node in anchors and node not in taken:

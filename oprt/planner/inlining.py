@@ -16,6 +16,7 @@ from oprt.graph.indexing import Gather, Iota, Scatter, Update, positions_read
 from oprt.graph.ir import Graph, Node, Scalar, Value
 from oprt.graph.op import MAX_OPERANDS
 from oprt.graph.primitives import Concatenation, Pointwise, Reduction, View
+from oprt.planner.assembly import assemblies
 
 MAX_COPIES = 9  # Of one value's formula, which is enough for a 3 x 3 stencil.
 MAX_DEPTH = 96  # Of nodes between a kernel's result and an inlined value.
@@ -52,6 +53,8 @@ class Inlining:
         self._costs: dict[Value, int] = {}  # Of each value that could be inlined.
         self._updates: dict[Value, int] = defaultdict(int)  # How many in a row gave it.
         self._uses: dict[Value, Uses] = defaultdict(dict)
+        self._assembled = assemblies(graph)
+        self._in_memory.update(part for node in self._assembled for part in node.inputs)
         epilogues = epilogue_values(graph)
         for node in graph.nodes:
             if node.outputs[0] not in epilogues:
@@ -96,7 +99,7 @@ class Inlining:
 
     def _may_select(self, node: Node) -> bool:
         if isinstance(node.op, Concatenation):
-            return len(node.inputs) <= MAX_BRANCHES
+            return len(node.inputs) <= MAX_BRANCHES and node not in self._assembled
         if not isinstance(node.op, Update):
             return False
         x, base = node.inputs[0], self._base(node.inputs[0])

@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from oprt.affine import Affine, may_meet, offset_of
-from oprt.graph.indexing import LOAD, WRITE, from_positions
+from oprt.graph.indexing import LOAD, WRITE, from_positions, is_elementwise
 from oprt.graph.ir import Graph, Node, Origin, Scalar, Value
-from oprt.graph.primitives import Reshaping, View, copy_node
+from oprt.graph.primitives import Reshaping, View, copy_node, wants_aligned_rows
 from oprt.layout import (
     FULL_ALIGNMENT,
     Layout,
     Shape,
     Strides,
+    aligned_strides,
     alignment_of,
     dense_strides,
+    extent,
     is_dense,
     memory_order,
     padded,
     reshaped_strides,
     same_strides,
+    sliced,
 )
+from oprt.planner.assembly import assemblies
 
 
 class Place(NamedTuple):
@@ -33,12 +37,20 @@ class Place(NamedTuple):
     strides: Strides
     offset: int = 0
 
+    @staticmethod
+    def with_aligned_rows(value: Value, order: Sequence[int]) -> Place:
+        strides = aligned_strides(value.shape, order, value.dtype.itemsize)
+        return Place(Value((extent(value.shape, strides)[1],), value.dtype), strides)
+
 
 class Placement:
     """`nodes` are those that run. Each of `outputs` fills memory that nothing else shares.
 
     `replacements` has those outputs that must end up in the memory of an input, with that input.
     `outs` has a dense layout for each output that must lie so, and None for any other.
+
+    A value with padded rows, or a part of one of the `assembled` concatenations, lies within a
+    larger block. It counts as a root, with one node that writes it, until `move_into_blocks`.
     """
 
     def __init__(
@@ -63,6 +75,13 @@ class Placement:
         self._unordered = from_positions(graph.nodes)
         self._reshapes = {n.inputs[0]: n for n in graph.nodes if isinstance(n.op, Reshaping)}
         self._computed: set[Value] = set()
+        self._blocks: dict[Value, Place] = {}
+        self._assemblies, self.assembled = assemblies(graph), list[Node]()
+        self._views = {n.outputs[0]: n for n in graph.nodes if isinstance(n.op, View)}
+        factors = (x for node in graph.nodes if wants_aligned_rows(node) for x in node.inputs)
+        self._factors = {*map(self._whole_of, factors)} - {*map(self._whole_of, graph.outputs)}
+        self._of_matmuls = {y for node in graph.nodes if node.op.is_matmul for y in node.outputs}
+        self._aligned: dict[Value, Value] = {}
         for value, layout in zip(graph.inputs, inputs, strict=True):
             self._own(value, layout)
         for node in graph.nodes:
@@ -81,8 +100,22 @@ class Placement:
         self.nodes = kept[::-1]
 
     def layout(self, place: Place) -> Layout:
-        offset = place.offset * place.root.dtype.itemsize
-        return Layout(place.strides, alignment_of(self._alignments.get(place.root, 0), offset))
+        root, strides, offset = self.in_its_block(place)
+        return Layout(
+            strides, alignment_of(self._alignments.get(root, 0), offset * root.dtype.itemsize)
+        )
+
+    def in_its_block(self, place: Place) -> Place:
+        while block := self._blocks.get(place.root):
+            place = Place(block.root, place.strides, block.offset + place.offset)
+        return place
+
+    def move_into_blocks(self, operands: Iterable[list[Place]]) -> None:
+        """Those of the steps too."""
+        if self._blocks:
+            self.places.update({v: self.in_its_block(place) for v, place in self.places.items()})
+            for places in operands:
+                places[:] = map(self.in_its_block, places)
 
     def is_safe_to_read(self, value: Value, write: Node) -> bool:
         """Whether no point of the write changes an element of `value` that another point reads."""
@@ -111,8 +144,74 @@ class Placement:
             self._place_write(node)
         elif orders := self._orders_wanted(node):
             self._place_as_wanted(node, orders)
+        elif wants_aligned_rows(node):
+            factors = (self._with_aligned_rows(x, node.origin) for x in node.inputs)
+            self._run(replace(node, inputs=tuple(factors)))
         else:
             self._run(node)
+            if node in self._assemblies:
+                self._assemble(node)
+
+    def _whole_of(self, value: Value) -> Value:
+        """The value that it is a transposed or reshaped view of."""
+        while (view := self._views.get(value)) and view.inputs[0].size == value.size:
+            value = view.inputs[0]
+        return value
+
+    def _with_aligned_rows(self, x: Value, origin: Origin) -> Value:
+        """x or a copy, which the other views of its array share, as both gradients of dy do."""
+        strides, alignment = self.layout(self.places[x])
+        steps = [
+            step * x.dtype.itemsize for size, step in zip(x.shape, strides, strict=True) if size > 1
+        ]
+        if alignment_of(alignment, *(n for n in steps if n != x.dtype.itemsize)) == FULL_ALIGNMENT:
+            return x
+        if x not in self._aligned:
+            self._aligned[x] = copy = Value(x.shape, x.dtype)
+            view = self._views.get(x)
+            if view and self._keeps_rows(view):
+                source = self._with_aligned_rows(view.inputs[0], origin)
+                self._place(replace(view, inputs=(source,), outputs=(copy,)))
+            else:
+                self._factors.add(copy)
+                self._run(copy_node(x, copy, origin))
+        return self._aligned[x]
+
+    def _keeps_rows(self, view: Node) -> bool:
+        """Whether it reads all of its input, in the same contiguous runs."""
+        (x,), (y,) = view.inputs, view.outputs
+        if x.size != y.size or self.places[x].root is not self.places[y].root:
+            return False
+        runs = [v.shape[memory_order(v.shape, self.places[v].strides)[-1]] for v in (x, y)]
+        return runs[0] == runs[1]
+
+    def _assemble(self, node: Node) -> None:
+        """Move each part into its window, if all would lie there aligned, and in their order."""
+        whole, moves = self.places[node.outputs[0]], {}
+        parts = zip(node.inputs, self._assemblies[node], node.attributes["windows"], strict=True)
+        for part, base, window in parts:
+            strides, offset = sliced(whole.strides, window)
+            own = self.places[part]
+            order, base_order = (
+                memory_order(v.shape, self.places[v].strides) for v in (part, base)
+            )
+            outer, inner = _in_order(strides, order)[:-1], _in_order(strides, order)[-1]
+            is_aligned = not any(n * part.dtype.itemsize % FULL_ALIGNMENT for n in (offset, *outer))
+            is_free = own.root is base and base not in self._imposed
+            suits = (is_aligned and inner == 1) or base not in self._of_matmuls
+            if not (is_free and suits and is_dense(part.shape, own.strides)):
+                return
+            shapes = _in_order(part.shape, order), _in_order(base.shape, base_order)
+            if (steps := reshaped_strides(shapes[0], (*outer, inner), shapes[1])) is None:
+                return
+            base_strides = tuple(steps[base_order.index(axis)] for axis in range(base.ndim))
+            moves[part] = Place(base, strides)
+            moves[base] = Place(base, base_strides, offset)
+        for value, (base, strides, offset) in moves.items():
+            self.places[value] = Place(base, strides)
+            if value is base:
+                self._blocks[base] = Place(whole.root, strides, offset)
+        self.assembled.append(node)
 
     def _place_view(self, node: Node, op: View, x: Value) -> None:
         place = self.places[x]
@@ -163,18 +262,26 @@ class Placement:
         elif node.op is LOAD and None not in (axes := node.attributes["axes"]):
             strides = [offset_of(axes, self.places[node.inputs[0]].strides, len(shape)).steps]
         order = _order_of(shape, *strides)
-        return [order if order and self._suits_reshape(y, order) else None for y in node.outputs]
+        return [
+            order if order and self._suits_reshape(y, dense_strides(y.shape, order)) else None
+            for y in node.outputs
+        ]
 
-    def _suits_reshape(self, value: Value, order: Sequence[int]) -> bool:
+    def _suits_reshape(self, value: Value, strides: Strides) -> bool:
         """If not, the kernel that computes it had better do the copy that would follow."""
         if (reshape := self._reshapes.get(value)) is None:
             return True
-        strides = dense_strides(value.shape, order)
         return reshaped_strides(value.shape, strides, reshape.outputs[0].shape) is not None
 
     def _run(self, node: Node, orders: Sequence[Sequence[int] | None] | None = None) -> None:
         for value, order in zip(node.outputs, orders or self._result_orders(node), strict=True):
-            self._own(value, self._imposed.get(value) or Layout(dense_strides(value.shape, order)))
+            layout = self._imposed.get(value) or Layout(dense_strides(value.shape, order))
+            may_pad = is_elementwise(node) or node.op.contracted_axes
+            if value in self._factors and value not in self._imposed and may_pad:
+                block = Place.with_aligned_rows(value, order or range(value.ndim))
+                if block.strides != layout.strides and self._suits_reshape(value, block.strides):
+                    self._blocks[value], layout = block, Layout(block.strides)
+            self._own(value, layout)
         self._computed.update(node.outputs)
         self.nodes.append(node)
 
@@ -203,6 +310,10 @@ class Placement:
             return root is value and self._imposed[root] == out
         fills_root = value.size == root.size and is_dense(value.shape, strides)
         return fills_root and (not out or same_strides(value.shape, strides, out.strides))
+
+
+def _in_order(items: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(items[axis] for axis in order)
 
 
 @functools.lru_cache(maxsize=1024)

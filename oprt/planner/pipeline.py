@@ -63,4 +63,5 @@ def run_passes(
                 continue
             if kernels.finish_loading(steps):  # Otherwise a backend declined one late.
                 claims.add_refusals_to(steps)
+                placement.move_into_blocks(x for s in steps for x in (s.inputs, s.outputs))
                 return placement, share_memory(steps, flow, selector.copy)

@@ -10,11 +10,11 @@ from oprt.backends.contract import Backend, Region
 from oprt.backends.registry import get_backend
 from oprt.errors import Unsupported
 from oprt.graph.ir import Graph, Node, Origin, Value
-from oprt.graph.primitives import Concatenation, copy_node
+from oprt.graph.primitives import Concatenation, copy_node, wants_aligned_rows
 from oprt.layout import dense_strides
 from oprt.planner import tuning
 from oprt.planner.claims import DeclinedError
-from oprt.planner.concatenation import copies_for, results_in_windows, writing_windows
+from oprt.planner.concatenation import copies_for, writing_windows
 from oprt.planner.dataflow import Dataflow
 from oprt.planner.fusion import Group
 from oprt.planner.kernels import Kernels, structure_of
@@ -57,25 +57,12 @@ class Selector:
         self._recomputed = self._recomputed.union(recomputed)
         # A result that each of its readers works out for itself never reaches memory.
         stored = flow.delivered | {flow.root(value) for group in groups for value in group.inputs}
-        settled = {**settled, **self._without_concatenations(groups)}
         for group in groups:
             if (own := settled.get(group)) is None:
                 own = self.whole_or_singly(flow.in_order(group.nodes), stored)
             steps += own
         _require_named_backends_ran(steps)
         return steps
-
-    def _without_concatenations(self, groups: list[Group]) -> dict[Group, list[Step]]:
-        """An op whose results are only joined writes them in place, if its backend can."""
-        alone = {node: group for group in groups if len(group.nodes) == 1 for node in group.nodes}
-        settled: dict[Group, list[Step]] = {}
-        for node in (node for node in alone if len(node.outputs) > 1 and not node.pointwise):
-            if (found := results_in_windows(node, self._flow)) and found[0] in alone:
-                (join, windows), graph = found, self._graph([node], [node])
-                route = self._offer_graph(graph, self._places(graph) | windows, {})
-                if route and len(route.steps) == 1:
-                    settled |= {alone[node]: route.steps, alone[join]: []}
-        return settled
 
     def whole_or_singly(self, nodes: list[Node], stored: set[Value]) -> list[Step]:
         outputs = tuple(value for node in nodes for value in node.outputs if value in stored)
@@ -191,16 +178,21 @@ class Selector:
         return winner
 
     def _with_copies(self, backend: Backend, region: Region, places: Places) -> Route:
-        graph = region.graph
-        try:
-            return Route(own := self._step(backend, region, places), [own])
-        except Unsupported as refusal:
-            if not (awkward := [value for value in places if value in refusal.unless_dense]):
-                raise
-        dense = {v: Place(Value(v.shape, v.dtype), dense_strides(v.shape)) for v in awkward}
-        moved, origin = {**places, **dense}, graph.nodes[0].origin
-        steps = [own := self._step(backend, self._region(graph, moved), moved)]
-        for value, stand_in in dense.items():
+        """Of the operands that it refuses: dense, or failing that with rows that start aligned."""
+        graph, stand_ins = region.graph, dict[Value, Place]()
+        retries = [_dense, *[_with_aligned_rows] * wants_aligned_rows(graph.nodes[0])]
+        while True:
+            try:
+                own = self._step(backend, region, {**places, **stand_ins})
+                break
+            except Unsupported as refusal:
+                awkward = [value for value in places if value in refusal.unless_dense]
+                if not (awkward and retries):
+                    raise
+            stand_ins.update(zip(awkward, map(retries.pop(0), awkward), strict=True))
+            region = self._region(graph, {**places, **stand_ins})
+        steps, origin = [own], graph.nodes[0].origin
+        for value, stand_in in stand_ins.items():
             if value in graph.inputs:
                 steps = self.copy(value, places[value], stand_in, origin) + steps
             else:
@@ -232,6 +224,14 @@ class Selector:
         kernel = self._kernels.get(backend, region, offer, load=True)
         inputs, outputs = ([places[v] for v in values] for values in (graph.inputs, graph.outputs))
         return Step(offer, region, kernel, inputs, outputs)
+
+
+def _dense(value: Value) -> Place:
+    return Place(Value(value.shape, value.dtype), dense_strides(value.shape))
+
+
+def _with_aligned_rows(value: Value) -> Place:
+    return Place.with_aligned_rows(value, range(value.ndim))
 
 
 def _require_named_backends_ran(steps: list[Step]) -> None:

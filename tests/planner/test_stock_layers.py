@@ -121,3 +121,56 @@ def test_cross_entropy_reads_narrow_logits_once_each_way():
         [2],
         [4],
     ]
+
+
+def attend(q, k, v, heads, xp):
+    """Written out where `xp` is NumPy. Each has its heads side by side."""
+    q, k, v = (x.reshape(*x.shape[:2], heads, -1).transpose(0, 2, 1, 3) for x in (q, k, v))
+    if xp is ops:
+        result = ops.attention(q, k, v)
+    else:
+        grown = np.exp(q @ k.swapaxes(2, 3) / math.sqrt(q.shape[-1]))
+        result = grown / grown.sum(-1, keepdims=True) @ v
+    return result.transpose(0, 2, 1, 3).reshape(len(q), q.shape[2], -1)
+
+
+def split_attention(x, w, xp=ops):
+    qkv, width = conv1d(x, w), len(w)
+    return attend(*(qkv[..., at * width : (at + 1) * width] for at in range(3)), width // 64, xp)
+
+
+def test_attention_writes_its_gradients_where_they_are_joined():
+    specs = halves((*TOKENS, WIDTH), (WIDTH, 3 * WIDTH), (WIDTH, WIDTH))
+    plans = both_passes(lambda x, v, w: split_attention(x, v) @ w, *specs)
+    assert [len(plan.steps) for plan in plans] == [3, 5]
+    assert not any(passes_over(plan, 1) for plan in plans)
+
+
+def assert_is_the_slope(gradient, function, x):
+    """Along the gradient itself, and along a direction that it knows nothing of."""
+    for direction in (wide(gradient), wide(gradient) * (1 + random(*x.shape, seed=7))):
+        step = 1e-5 / np.abs(direction).max() * direction
+        rise = (function(wide(x) + step) - function(wide(x) - step)) / 2
+        np.testing.assert_allclose(np.vdot(wide(gradient), step), rise, 1e-2)
+
+
+def test_the_gradients_of_attention_over_one_matmul(device):
+    x, dy = (random(2, 128, 128, dtype="float16", seed=seed) for seed in range(2))
+    w = random(128, 384, dtype="float16") / 12
+    dx, dw = oprt.jit(lambda x, w, dy: oprt.vjp(split_attention, x, w)[1](dy))(x, w, dy)
+    assert_is_the_slope(dx, lambda x: np.vdot(split_attention(x, wide(w), np), dy), x)
+    assert_is_the_slope(dw, lambda w: np.vdot(split_attention(wide(x), w, np), dy), w)
+
+
+@pytest.mark.parametrize("widths", [(16, 16), (8, 24), (5, 27)])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_parts_that_are_computed_in_their_windows(device, widths, axis):
+    def joined(x, u, v, w, xp):
+        parts = [x @ u, xp.tanh(x @ v)[::-1] if axis else xp.tanh(x @ v)]
+        whole = np.concatenate([part if axis else part.T for part in parts], axis)
+        return whole, whole @ w
+
+    arrays = [random(*shape) for shape in [(32, 8), (8, widths[0]), (8, widths[1]), (32, 32)]]
+    results = oprt.jit(lambda *xs: joined(*xs, ops))(*arrays)
+    for result, expected in zip(results, joined(*map(wide, arrays), np), strict=True):
+        assert_close_by_norm(result, expected, "float32")

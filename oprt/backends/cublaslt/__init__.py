@@ -4,6 +4,7 @@ from oprt.backends.contract import Backend, Kernel, Region, Slack
 from oprt.backends.cublaslt.epilogue import read_matmul
 from oprt.backends.cublaslt.geometry import read_geometry
 from oprt.backends.cublaslt.kernel import MatmulKernel
+from oprt.backends.cublaslt.pieces import in_pieces
 from oprt.dtypes import DType
 from oprt.specs import DeviceInfo
 
@@ -14,7 +15,8 @@ class CublasLtBackend(Backend):
 
     def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
         matmul = read_matmul(region)
-        return MatmulKernel(region, matmul, read_geometry(region, matmul))
+        geometry = read_geometry(region, matmul)
+        return in_pieces(region, matmul, geometry) or MatmulKernel(region, matmul, geometry)
 
     def slack(self, op: str, dtype: DType) -> Slack:
         # Its GELU goes through the hardware's tanh, and 1 + tanh cancels in the negative tail.

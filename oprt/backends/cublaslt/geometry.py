@@ -65,10 +65,10 @@ def read_geometry(region: Region, matmul: Matmul) -> Geometry:
     matrices, awkward = {}, []
     for at, (role, value) in enumerate(values.items()):
         if role == "b":
-            stored = _as_stored(k, n, *strides[role][-2:])
+            stored = as_stored(k, n, *strides[role][-2:])
         else:
             width = k if role == "a" else n
-            stored = _as_stored(rows.size, width, rows.strides[at], strides[role][-1])
+            stored = as_stored(rows.size, width, rows.strides[at], strides[role][-1])
         steps = [axis.strides[at] for axis in (batch, *batches)]
         if stored is None or min(steps) < 0 or (stored[-1] and role not in ("a", "b")):
             awkward.append(value)
@@ -112,9 +112,7 @@ def _unevenly_spaced(shape: Shape, strides: dict[Value, Strides]) -> list[Value]
     return [] if is_broadcast else uneven
 
 
-def _as_stored(
-    height: int, width: int, down: int, across: int
-) -> tuple[int, int, int, bool] | None:
+def as_stored(height: int, width: int, down: int, across: int) -> tuple[int, int, int, bool] | None:
     """Rows, columns and leading dimension in memory, and whether it is column-major to us."""
     if (across == 1 or width == 1) and (width <= down <= MAX_SIZE or height == 1):
         return width, height, down if height > 1 else width, False

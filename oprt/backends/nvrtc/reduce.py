@@ -15,7 +15,7 @@ from oprt.backends.nvrtc.source import (
     call,
     indented,
 )
-from oprt.backends.nvrtc.walks import Walk, choose_walk, walk_over_parts
+from oprt.backends.nvrtc.walks import Walk, choose_walk, row_shifts, walk_over_parts
 from oprt.graph.ir import Node, Value
 from oprt.graph.primitives import Reduction
 from oprt.layout import Axis
@@ -218,6 +218,12 @@ class _Writer:
         strides = source.strides("reduced", walk.reduced, value, fix_inner=is_plain)
         depth = walk.depth if any(loop.strides[at] for loop in walk.reduced) else 1
         kind = source.holder(value, len(walk.reduced), width, depth)
+        if walk.ragged_like is not None and width > 1:
+            own, led = (
+                row_shifts(self.nest, v, walk.kept, width) for v in (value, walk.ragged_like)
+            )
+            if own != led:
+                return f"Unaligned<{kind}>", braced(braced(self._base(value), strides))
         return kind, braced(self._base(value), strides)
 
     def _base(self, value: Value, walker: str = "walk") -> str:

@@ -44,7 +44,7 @@ class Walk:
     is_full: bool = False  # Whether the row also fills them exactly.
     takes_turns: bool = False  # Whether each block takes many rows.
     held: Sequence[Value] = ()  # The inputs that stay there for all the sweeps.
-    ragged_like: Value | None = None  # An operand whose rows start between packs, as all do.
+    ragged_like: Value | None = None  # An operand whose aligned packs the threads take.
 
 
 def _count(loops: Sequence[Axis]) -> int:
@@ -103,9 +103,15 @@ def _row_packs(nest: LoopNest, kept: list[Axis], reduced: list[Axis]) -> tuple[i
         return aligned, None
     operands = [v for v in nest.swept_operands if v not in nest.leaves]
     moving = [value for value in operands if nest.varies_along(value, reduced[0])]
-    shifts = {tuple(loop.strides[nest.place[v]] % width for loop in kept) for v in moving}
-    are_alike = len(shifts) == 1 and all(_can_pack(nest, v, reduced, width) for v in moving)
-    return (width, moving[0]) if are_alike else (aligned, None)
+    leaders = list(filter(nest.is_output, moving)) or moving  # Only inputs can be out of step.
+    are_alike = len({row_shifts(nest, value, kept, width) for value in leaders}) == 1
+    are_alike = are_alike and all(_can_pack(nest, v, reduced, width) for v in moving)
+    return (width, leaders[0]) if are_alike else (aligned, None)
+
+
+def row_shifts(nest: LoopNest, operand: Value, kept: Sequence[Axis], width: int) -> tuple[int, ...]:
+    """How far each step from row to row moves it between packs."""
+    return tuple(loop.strides[nest.place[operand]] % width for loop in kept)
 
 
 def _row_walk(

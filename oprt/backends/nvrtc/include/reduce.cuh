@@ -142,6 +142,15 @@ template <class Holder> struct WithEdge {
 };
 template <class Holder> INLINE WithEdge<Holder> with_edge(Holder packs) { return {packs, packs.singly()}; }
 
+// An input whose rows start elsewhere between packs than those that the walk follows.
+template <class Holder> struct Unaligned;
+template <class T, int Rank, int Width, int Depth>
+struct Unaligned<Input<T, Rank, Width, Depth>> : Input<T, Rank, Width, Depth> {
+  template <class Space> INLINE void read(int depth, const Space& space, typename Space::Index at) {
+    if (depth < Depth) this->packs[depth] = load_anywhere<T, Width>(this->base + this->strides.offset(space, at));
+  }
+};
+
 // For rows that do not begin and end on a pack's boundary. Packs cover the aligned part of a row,
 // and the team's first threads also take one element each of what is left at its edges.
 template <class Space, int Threads, int Blocks, int Totals, bool Full, int Width, int Depth>

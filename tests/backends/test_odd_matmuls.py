@@ -1,0 +1,173 @@
+"""Large matmuls with an odd size, such as a vocabulary's: padded rows, and cuBLASLt's pieces."""
+
+import ctypes
+
+import numpy as np
+import pytest
+
+import oprt
+from oprt import ops
+from oprt.backends.cublaslt import pieces
+from oprt.graph import primitives
+from tests.support import assert_close_by_norm, plan_on_gpu, random, spec, wide
+
+M, K, WORDS = 16_384, 768, [50_257, 30_522]
+
+
+def halves(*shapes):
+    return [spec(*shape, dtype="bfloat16") for shape in shapes]
+
+
+def gradients(x, w, b, dy):
+    return oprt.vjp(ops.linear, x, w, b)[1](dy)
+
+
+def loss_gradients(x, w, b, labels):
+    def loss(x, w, b):
+        return ops.softmax_cross_entropy(ops.linear(x, w, b), labels).sum()
+
+    return oprt.grad(loss, (0, 1, 2))(x, w, b)
+
+
+def quick_share(step):
+    """Of its multiplications, those in calls whose rows all start and end aligned."""
+    calls = [piece.kernel for piece in getattr(step.kernel, "pieces", ())] or [step.kernel]
+    work = {call: call.matmul.result.size * call.matmul.a.shape[-1] for call in calls}
+    quick = [
+        call
+        for call in calls
+        if all(
+            (x.rows % 8, x.leading % 8, x.alignment) == (0, 0, 16)
+            for x in call.geometry.matrices.values()
+        )
+    ]
+    return sum(map(work.get, quick)) / sum(work.values())
+
+
+def copies_beside_quick_matmuls(plan):
+    assert all(quick_share(step) > 0.99 for step in plan.steps if step.backend == "cublaslt")
+    return sum(node.op.name == "Identity" for step in plan.steps for node in step.nodes)
+
+
+@pytest.mark.parametrize("n", WORDS)
+def test_dense_logits_need_no_copy(n):
+    plan = plan_on_gpu(ops.linear, *halves((16, M // 16, K), (n, K), (n,)))
+    assert copies_beside_quick_matmuls(plan) == 0
+    assert (len(plan.steps), plan.outputs[0][1][-2:]) == (1, (n, 1))
+
+
+@pytest.mark.parametrize("n", WORDS)
+def test_a_loss_writes_its_gradient_with_padded_rows(n):
+    plan = plan_on_gpu(loss_gradients, *halves((M, K), (n, K), (n,)), spec(M, dtype="int64"))
+    assert copies_beside_quick_matmuls(plan) == 0
+    assert "Unaligned<Input<bfloat16, 1, 8," in plan.steps[1].kernel.source
+
+
+@pytest.mark.parametrize("n", WORDS)
+def test_both_gradients_share_one_copy_of_a_dense_cotangent(n):
+    plan = plan_on_gpu(gradients, *halves((16, M // 16, K), (n, K), (n,), (16, M // 16, n)))
+    assert copies_beside_quick_matmuls(plan) == 1
+
+
+def test_a_small_matmul_is_left_alone():
+    assert len(plan_on_gpu(ops.matmul, *halves((256, 255), (255, 257))).steps) == 1
+
+
+@pytest.fixture
+def all_are_large(monkeypatch):
+    monkeypatch.setattr(primitives, "LARGE_MATMUL", 0)
+    monkeypatch.setattr(primitives, "THIN_MATMUL", 24)
+    monkeypatch.setattr(pieces, "INTERLEAVED_ROWS", 2)
+    monkeypatch.setattr(pieces, "INTERLEAVED_SIZE", 0)
+
+
+SIZES = pytest.mark.parametrize("sizes", [(67, 32, 41), (64, 40, 58), (72, 35, 48), (45, 37, 43)])
+
+
+@SIZES
+def test_values(device, all_are_large, sizes):
+    m, k, n = sizes
+    shapes = (m, k), (n, k), (n,), (m, n)
+    x, w, b, dy = arrays = [random(*shape, dtype="bfloat16") for shape in shapes]
+    results = oprt.jit(lambda x, w, b, dy: (ops.linear(x, w, b) + dy, *gradients(x, w, b, dy)))(
+        *arrays
+    )
+    x, w, b, dy = map(wide, arrays)
+    for result, expected in zip(
+        results, [x @ w.T + b + dy, dy @ w, dy.T @ x, dy.sum(0)], strict=True
+    ):
+        assert_close_by_norm(result, expected, "bfloat16", 1)
+
+
+def test_the_gradients_of_a_loss_over_long_odd_rows(device, all_are_large):
+    m, k, n = 40, 32, 1029
+    arrays = [random(*shape, dtype="bfloat16") for shape in [(m, k), (n, k), (n,)]]
+    arrays[0] /= 8
+    labels = np.arange(m) * 26
+    results = oprt.jit(loss_gradients)(*arrays, labels)
+    x, w, b = map(wide, arrays)
+    grown = np.exp(x @ w.T + b)
+    dy = grown / grown.sum(1, keepdims=True) - np.eye(n)[labels]
+    for result, expected in zip(results, [dy @ w, dy.T @ x, dy.sum(0)], strict=True):
+        assert_close_by_norm(result, expected, "bfloat16", 2)
+
+
+class Imitation:
+    """One of cuBLASLt's calls in NumPy, from the matrices that it would be told of."""
+
+    def __init__(self, kernel):
+        self.matmul, self.matrices = kernel.matmul, kernel.geometry.matrices
+
+    def launch(self, addresses, *_):
+        arrays = {}
+        for (role, x), address in zip(self.matrices.items(), addresses, strict=False):
+            assert address % x.alignment == 0
+            stored = self.at(address, (x.columns, x.rows), (2 * x.leading, 2))
+            arrays[role] = stored.T if x.transposed else stored
+        a, b = wide(arrays["a"]), wide(arrays["b"])
+        result = a @ b + wide(arrays.get("addend", 0))
+        if self.matmul.vector is not None:
+            vector = self.at(addresses[-1], self.matmul.vector.shape, (2,))
+            if (epilogue := self.matmul.epilogue.name) == "BIAS":
+                assert addresses[-1] % 16 == 0
+                result += vector
+            else:
+                vector[:] = b.sum(0) if epilogue == "BGRADA" else a.sum(1)
+        arrays["result"][:] = result
+
+    @staticmethod
+    def at(address, shape, strides):
+        first = np.ctypeslib.as_array((ctypes.c_uint16 * 1).from_address(address)).view("float16")
+        return np.lib.stride_tricks.as_strided(first, shape, strides)
+
+
+def in_aligned_rows(array, length):
+    padded = np.full((*array.shape[:-1], length), np.nan, "float16")
+    padded[..., : array.shape[-1]] = array
+    return padded[..., : array.shape[-1]]
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda x, w, b: [x @ w.T + b], [(67, 32), (41, 32), (41,)]),
+        (lambda x, w, b: [x @ w.T + b], [(64, 40), (58, 40), (58,)]),
+        (lambda x, w, b, c: [x @ w + b + c], [(72, 35), (35, 48), (48,), (72, 48)]),
+        (lambda dy, x: [dy.T @ x, dy.sum(0)], [(72, 41), (72, 32)]),
+    ],
+)
+def test_the_pieces_make_up_the_whole(all_are_large, function, shapes):
+    arrays = [in_aligned_rows(random(*shape), -(-shape[-1] // 8) * 8) for shape in shapes]
+    specs = [
+        spec(*x.shape, dtype="float16", strides=tuple(n // 2 for n in x.strides)) for x in arrays
+    ]
+    (step,) = (plan := plan_on_gpu(function, *specs)).steps
+    kernel, expected = step.kernel, function(*map(wide, arrays))
+    kernel.pieces = [piece._replace(kernel=Imitation(piece.kernel)) for piece in kernel.pieces]
+    kernel._copy = lambda target, source, size, _: ctypes.memmove(target, source, size)
+    results, workspace = [np.full(y.shape, np.nan, "float16") for y in expected], np.empty(256)
+    addresses = [x.ctypes.data for x in (*arrays, *results, workspace)]
+    stream = type("Stream", (), {"handle": 0})
+    kernel.launch(*plan.operands_of(0, addresses), (), workspace.ctypes.data, stream)
+    for result, exact in zip(results, expected, strict=True):
+        assert_close_by_norm(result, exact, "float16", 1)
