@@ -21,6 +21,7 @@ from oprt.graph.tracer import unwrap
 from oprt.graph.tracing import Values, current_trace
 from oprt.settings import this_thread
 from oprt.transforms.known_values import Array, can_evaluate, compressed, evaluated
+from oprt.transforms.merging import with_layers_merged
 
 MAX_DEPTH = 64  # Of the formulas that are followed back.
 MAX_CONSTANT = 2**26  # Elements of a stored array that is looked at.
@@ -39,8 +40,7 @@ def recognised(
     inputs whose gradients will be taken. With `may_redraw`, dropout may drop other elements than
     its key says. Then both passes must be derived from the result.
     """
-    if not _has_rules(graph):
-        return graph
+    differentiated = set(differentiated)
     tensors, outer = dict(zip(graph.inputs, constants, strict=False)), {}
     if recording := this_thread.trace:  # The graph's free values come from there.
         captured = recording.closure.arrays.values()
@@ -51,7 +51,9 @@ def recognised(
         is_known = value in tensors and value.size <= MAX_CONSTANT
         return _held(tensors[value].numpy(), value) if is_known else None
 
-    return Facts(graph, read, outer, differentiated, may_redraw).rewritten()
+    if _has_rules(graph):
+        graph = Facts(graph, read, outer, differentiated, may_redraw).rewritten()
+    return with_layers_merged(graph, tensors, differentiated)
 
 
 def _has_rules(graph: Graph) -> bool:

@@ -1,5 +1,6 @@
 """Layers as stock transformer code writes them: what an H100 would launch, and the values."""
 
+import functools
 import math
 
 import numpy as np
@@ -14,6 +15,7 @@ from oprt.layout import Layout, dense_strides
 from oprt.planner.plan import Plan
 from oprt.planner.steps import Target
 from oprt.runtime.program import record_on
+from oprt.transforms import merging
 from oprt.transforms.residuals import Split
 from tests.support import HOPPER, assert_close_by_norm, plan_on_gpu, random, spec, wide
 
@@ -68,7 +70,7 @@ def test_an_inline_activation_has_no_pass_of_its_own(activation, layer, tokens):
     specs = halves((*tokens, WIDTH), (WIDTH, 4 * WIDTH), (4 * WIDTH, WIDTH))
     plans = both_passes(lambda x, v, w: layer(activation(layer(x, v), ops), w), *specs)
     assert [len(plan.steps) for plan in plans] == [2, 4]
-    assert [len(plan.steps[0].outputs) for plan in plans] == [2, 2]
+    assert not any(passes_over(plan, 1) for plan in plans)
     assert len(plans[1].steps[0].inputs) == 3
 
 
@@ -174,3 +176,57 @@ def test_parts_that_are_computed_in_their_windows(device, widths, axis):
     results = oprt.jit(lambda *xs: joined(*xs, ops))(*arrays)
     for result, expected in zip(results, joined(*map(wide, arrays), np), strict=True):
         assert_close_by_norm(result, expected, "float32")
+
+
+def separate_attention(x, *parameters, layer=ops.linear, xp=ops):
+    pairs = zip(parameters[:3], parameters[3:], strict=True)
+    return attend(*(layer(x, w, b) for w, b in pairs), x.shape[-1] // 64, xp)
+
+
+def matmuls_in(plan):
+    return sum(node.op.name == "MatMul" for step in plan.steps for node in step.nodes)
+
+
+def added_after(x, w, b):
+    return x @ w.T + b
+
+
+@pytest.mark.parametrize("layer", [ops.linear, added_after])
+@pytest.mark.parametrize(
+    ("tokens", "width", "expected"),
+    [(TOKENS, WIDTH, [2, 4]), ((1, 128), WIDTH, [4, 8]), (TOKENS, 4096, [4, 8])],
+)
+def test_learned_layers_of_one_input_merge_where_that_pays(layer, tokens, width, expected):
+    specs = halves((*tokens, width), *[(width, width)] * 4, *[(width,)] * 3)
+    plans = both_passes(lambda x, w, *rest: separate_attention(x, *rest, layer=layer) @ w, *specs)
+    assert list(map(matmuls_in, plans)) == expected
+    assert not any(passes_over(plan, math.prod(specs[0].shape)) for plan in plans)
+
+
+@pytest.mark.parametrize("layer", [ops.linear, added_after])
+def test_constant_layers_of_one_input_always_merge(device, layer):
+    x = random(1, 16, 64, dtype="float16")
+    shapes = [(64, 64)] * 3 + [(64,)] * 3
+    parameters = [random(*shape, dtype="float16", seed=at) / 8 for at, shape in enumerate(shapes)]
+    function = oprt.jit(lambda x: separate_attention(x, *parameters, layer=layer))
+    expected = separate_attention(wide(x), *map(wide, parameters), layer=added_after, xp=np)
+    assert_close_by_norm(function(x), expected, x.dtype)
+    steps = oprt.explain(function, x).steps
+    assert sum(not {"Linear", "MatMul"}.isdisjoint(step.ops) for step in steps) == 1
+
+
+@pytest.mark.parametrize("layer", [ops.linear, added_after])
+def test_the_gradients_of_merged_layers(device, layer, monkeypatch):
+    monkeypatch.setattr(merging, "MANY_ROWS", 0)
+    shapes = [(2, 128, 64)] * 2 + [(64, 64)] * 3 + [(64,)] * 3
+    dy, *arrays = [random(*shape, dtype="float16", seed=at) for at, shape in enumerate(shapes)]
+    arrays[1:] = [each / 8 for each in arrays[1:]]
+    function = functools.partial(separate_attention, layer=layer)
+    gradients = oprt.jit(lambda dy, *xs: oprt.vjp(function, *xs)[1](dy))(dy, *arrays)
+
+    def loss(at, changed):
+        exact = [changed if own == at else wide(each) for own, each in enumerate(arrays)]
+        return np.vdot(separate_attention(*exact, layer=added_after, xp=np), dy)
+
+    for at in (0, 1, 2, 3, 4, 6):  # The keys' bias has no effect.
+        assert_is_the_slope(gradients[at], functools.partial(loss, at), arrays[at])
