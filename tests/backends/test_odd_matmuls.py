@@ -60,12 +60,18 @@ def test_dense_logits_need_no_copy(n):
 def test_a_loss_writes_its_gradient_with_padded_rows(n):
     plan = plan_on_gpu(loss_gradients, *halves((M, K), (n, K), (n,)), spec(M, dtype="int64"))
     assert copies_beside_quick_matmuls(plan) == 0
+    assert "Unaligned<Input<bfloat16, 1, 8," in plan.steps[1].kernel.source
 
 
 @pytest.mark.parametrize("n", WORDS)
 def test_both_gradients_share_one_copy_of_a_dense_cotangent(n):
     plan = plan_on_gpu(gradients, *halves((16, M // 16, K), (n, K), (n,), (16, M // 16, n)))
     assert copies_beside_quick_matmuls(plan) == 1
+
+
+def test_a_padded_copy_stores_whole_packs():
+    copy, _ = plan_on_gpu(ops.matmul, *halves((M, WORDS[0]), (WORDS[0], K))).steps
+    assert "map_padded<128, 8," in copy.kernel.source
 
 
 def test_a_small_matmul_is_left_alone():
@@ -109,6 +115,18 @@ def test_the_gradients_of_a_loss_over_long_odd_rows(device, all_are_large):
     dy = grown / grown.sum(1, keepdims=True) - np.eye(n)[labels]
     for result, expected in zip(results, [dy @ w, dy.T @ x, dy.sum(0)], strict=True):
         assert_close_by_norm(result, expected, "bfloat16", 2)
+
+
+@pytest.mark.parametrize("k", [1025, 2054, 4095])
+def test_a_factor_that_is_computed_into_padded_rows(device, all_are_large, k):
+    shapes = (3, 9, k), (3, 9, 1), (k,), (k, 24)
+    x, *_, w = arrays = [random(*shape, dtype="float16") for shape in shapes]
+
+    def function(x, column, row, w):
+        return np.where(np.arange(k, like=x) % 3 == 0, row, x * column) @ w
+
+    assert_close_by_norm(oprt.jit(function)(*arrays), function(*map(wide, arrays)), "float16", 1)
+    assert_close_by_norm(oprt.jit(lambda x, w: x @ w)(x, w), wide(x) @ wide(w), "float16", 1)
 
 
 class Imitation:

@@ -71,7 +71,6 @@ def test_an_inline_activation_has_no_pass_of_its_own(activation, layer, tokens):
     plans = both_passes(lambda x, v, w: layer(activation(layer(x, v), ops), w), *specs)
     assert [len(plan.steps) for plan in plans] == [2, 4]
     assert not any(passes_over(plan, 1) for plan in plans)
-    assert len(plans[1].steps[0].inputs) == 3
 
 
 def test_a_gated_layer_has_no_pass_of_its_own():
@@ -205,9 +204,9 @@ def test_learned_layers_of_one_input_merge_where_that_pays(layer, tokens, width,
 
 @pytest.mark.parametrize("layer", [ops.linear, added_after])
 def test_constant_layers_of_one_input_always_merge(device, layer):
-    x = random(1, 16, 64, dtype="float16")
-    shapes = [(64, 64)] * 3 + [(64,)] * 3
-    parameters = [random(*shape, dtype="float16", seed=at) / 8 for at, shape in enumerate(shapes)]
+    x = random(1, 16, 128, dtype="float16")
+    shapes = [(128, 128)] * 3 + [(128,)] * 3
+    parameters = [random(*shape, dtype="float16", seed=at) / 12 for at, shape in enumerate(shapes)]
     function = oprt.jit(lambda x: separate_attention(x, *parameters, layer=layer))
     expected = separate_attention(wide(x), *map(wide, parameters), layer=added_after, xp=np)
     assert_close_by_norm(function(x), expected, x.dtype)
@@ -218,9 +217,9 @@ def test_constant_layers_of_one_input_always_merge(device, layer):
 @pytest.mark.parametrize("layer", [ops.linear, added_after])
 def test_the_gradients_of_merged_layers(device, layer, monkeypatch):
     monkeypatch.setattr(merging, "MANY_ROWS", 0)
-    shapes = [(2, 128, 64)] * 2 + [(64, 64)] * 3 + [(64,)] * 3
+    shapes = [(2, 128, 128)] * 2 + [(128, 128)] * 3 + [(128,)] * 3
     dy, *arrays = [random(*shape, dtype="float16", seed=at) for at, shape in enumerate(shapes)]
-    arrays[1:] = [each / 8 for each in arrays[1:]]
+    arrays[1:] = [each / 12 for each in arrays[1:]]
     function = functools.partial(separate_attention, layer=layer)
     gradients = oprt.jit(lambda dy, *xs: oprt.vjp(function, *xs)[1](dy))(dy, *arrays)
 

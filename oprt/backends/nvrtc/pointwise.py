@@ -34,6 +34,8 @@ def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
     width, depth, is_ragged = _share(nest, operands, staged, loops)
     tiling = Tiling(source, loops, staged, width, device) if staged else None
     steps = {value: _flat_step(nest, value, width) for value in operands}
+    if is_padded := not staged and _writes_padded_rows(nest, operands, loops, width):
+        steps = {value: None if step else step for value, step in steps.items()}
     index = source.index_type
     if None not in steps.values():
         loops, index = [Axis(count, ())], DType.int64
@@ -53,10 +55,11 @@ def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
     body = [FOLLOW, source.space("space", loops, index), *indexer.take_declarations(), *formula]
     if tiling:
         return tiling.kernel(body, holders)
-    walk = f"{'map_ragged' if is_ragged else 'map'}<{THREADS}, {width}, {depth}>"
-    body += call(f"{walk}(space, formula", holders)
+    walk = "map_padded" if is_padded else "map_ragged" if is_ragged else "map"
+    body += call(f"{walk}<{THREADS}, {width}, {depth}>(space, formula", holders)
     entry = source.add_entry("map", f"__launch_bounds__({THREADS})", body)
-    blocks = ceil_div(count, THREADS * width * depth)
+    run = loops[-1].size if is_padded else count
+    blocks = count // run * ceil_div(run, THREADS * width * depth)
     return source.kernel(device, Launch(entry, (blocks, 1), (THREADS, 1)))
 
 
@@ -84,6 +87,17 @@ def _share(nest: LoopNest, operands: list[Value], staged: list[Value], loops: li
     depth = 2 if width == 8 and len(strided) < 2 else widest // width
     depth = MOST_DEPTH if width == 1 else min(depth, MOST_DEPTH)
     return _Share(width, 1 if staged else depth, is_ragged)
+
+
+def _writes_padded_rows(
+    nest: LoopNest, operands: list[Value], loops: list[Axis], width: int
+) -> bool:
+    """If so, packs follow the outputs' rows, since an unaligned one is stored a lane at a time."""
+    *outer, row = loops
+    if row.size % width == 0 or row.size < THREADS * width or outer[-1].size == 1:
+        return False
+    outputs = [nest.place[value] for value in operands if nest.is_output(value)]
+    return not any(loop.strides[at] % width for loop in outer for at in outputs)
 
 
 def _needs_one_row(nest: LoopNest, value: Value, row: Axis) -> bool:

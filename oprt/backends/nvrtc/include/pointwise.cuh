@@ -64,4 +64,17 @@ INLINE void map_ragged(const Space& space, Formula formula, Operands... operands
   }
 }
 
+// For long rows that start aligned in the outputs, but are no whole packs. A block keeps to one row.
+template <int Threads, int Width, int Depth, class Space, class Formula, class... Operands>
+INLINE void map_padded(const Space& space, Formula formula, Operands... operands) {
+  using Index = typename Space::Index;
+  const Index length = space.row_length(), span = Threads * Width * Depth;
+  const uint32 blocks = (length + span - 1) / span, part = blockIdx.x % blocks;
+  const Index row = Index(blockIdx.x / blocks) * length, packed = row + (length & -Width);
+  const Index first = row + Index(part) * span + Index(threadIdx.x) * Width;
+  map_batch<Width, Depth, Space>({space, first, Threads * Width, packed}, formula, operands...);
+  if (part == 0 && threadIdx.x < length % Width)
+    map_point(space, packed + Index(threadIdx.x), formula, operands.singly()...);
+}
+
 }  // namespace oprt
