@@ -166,7 +166,7 @@ def _concatenation(node: Node, parts: Sequence[Array]) -> Array | None:
         return None
     joined = np.zeros(result.shape, result.dtype.computed_in.numpy)
     for part, ranges in zip(parts, node.attributes["windows"], strict=True):
-        joined[(..., *(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in ranges))] = part
+        joined[np.ix_(*ranges)] = part
     return joined
 
 
@@ -178,7 +178,9 @@ def _totals(node: Node, x: Array) -> Array | None:
     if not (x.size and _fits(x.shape)):
         return None
     if isinstance(node.op, Reduction):
-        return np.asarray(node.op.ufunc.reduce(x, axis, dtype, keepdims=node.attributes["keepdims"]))
+        return np.asarray(
+            node.op.ufunc.reduce(x, axis, dtype, keepdims=node.attributes["keepdims"])
+        )
     backwards = axis if node.attributes["reverse"] else ()
     ufunc = getattr(np, node.attributes["by"])
     return np.flip(ufunc.accumulate(np.flip(x, backwards), axis, dtype), backwards)

@@ -228,3 +228,16 @@ def test_torchs_autograd_keeps_no_scores(torch):
     expected = torch.autograd.grad(reference(False, False)(*exact, as_torch(PADDING)).sum(), exact)
     for ours, theirs in zip(torch.autograd.grad(y.sum(), leaves), expected, strict=True):
         assert_near(ours.double(), theirs)
+
+
+def test_a_query_with_no_key_gets_the_mean_of_its_own_group(device):
+    q, mask = np.concatenate([Q, K], 1), lambda s, p: s + bias(past() & p)
+
+    def attend(q, k, v, p):
+        return written(mask)(q, ops.repeat(k, 2, 1), ops.repeat(v, 2, 1), p)
+
+    def exact(q, k, v, p):
+        return reference(True, True, LOWEST)(q, *(x.repeat_interleave(2, 1) for x in (k, v)), p)
+
+    assert form_of(*attention_nodes(attend, *specs_of([q, K, V, PADDING]))) == (True, KEYS, H)
+    assert_agrees(attend, exact, q, K, V, PADDING, gradients=False)

@@ -35,7 +35,9 @@ class Path:
 
     def scalar(self, x: Value) -> Value | None:
         """The scalar that fills x, if one does."""
-        while (node := self.facts.producer(x)) and isinstance(node.op, View):
+        while (node := self.facts.producer(x)) and (
+            isinstance(node.op, View) or node.builtin in ("Identity", "StopGradient")
+        ):
             x = node.inputs[0]
         if isinstance(x := self.facts.opened(x), Scalar):
             return x

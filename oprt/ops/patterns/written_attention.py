@@ -15,7 +15,6 @@ from oprt.graph.primitives import Broadcast, View, expanded
 from oprt.graph.tracer import unwrap
 from oprt.graph.tracing import repeat
 from oprt.layout import Shape, padded
-from oprt.ops import rearranging
 from oprt.ops.attention import attention, attention_with_dropout
 from oprt.ops.matmul import matmul
 from oprt.ops.patterns.masks import Mask, is_finite, simplified
@@ -24,6 +23,7 @@ from oprt.ops.patterns.sdpa import grouped
 from oprt.ops.patterns.softmax import Path
 from oprt.ops.pointwise import not_equal, where
 from oprt.ops.reductions import reduce_mean
+from oprt.ops.views import expand
 from oprt.transforms.recognition import Facts
 
 
@@ -77,7 +77,7 @@ def _attention(node: Node, result: Value, facts: Facts) -> Any:
         visible = expanded(visible, (1, keys))
         has_key, strict = _in_some_column(visible), simplified(facts, Mask(visible, False), keys)
         if strict.causal and not dropout:  # Worth a pass over the result, as it halves the work.
-            return where(has_key, attend(q, strict), _mean_of(v, q)).reshape(product.shape)
+            return _or_mean(has_key, attend(q, strict), v).reshape(product.shape)
         if scores.is_filled:  # With q = 0, all of a row's scores are equal.
             q, mask = where.emit(has_key, q, 0.0), Mask(visible | ~has_key, False)
             return attend(q, simplified(facts, mask, keys)).reshape(product.shape)
@@ -130,10 +130,14 @@ def _in_some_column(condition: Value) -> Any:
     return condition.max((condition.ndim - 1,), keepdims=True)
 
 
-def _mean_of(v: Value, q: Value) -> Any:
-    """For each of q's heads."""
-    mean, count = reduce_mean(v, -2, True), padded(q.shape, 3)[-3] // padded(v.shape, 3)[-3]
-    return mean if count == 1 else rearranging.repeat(mean, count, v.ndim - 3)
+def _or_mean(has_key: Value, y: Value, v: Value) -> Any:
+    """With an axis for the heads that share v, so that its mean need not be copied for each."""
+    *batch, groups, keys, width = padded(v.shape, 3)
+    rows = (*batch, groups, -1, y.shape[-2])
+    mean = reduce_mean(v.reshape(*batch, groups, 1, keys, width), -2, True)
+    return where(
+        expand(has_key, (*y.shape[:-1], 1)).reshape(*rows, 1), y.reshape(*rows, width), mean
+    )
 
 
 def _nan_without_keys(y: Value, mask: Value, facts: Facts) -> Any:

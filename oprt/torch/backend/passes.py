@@ -136,7 +136,7 @@ class Passes:
         flags += [False] * (len(graph.inputs) - len(flags))
         changing = compress((*graph.inputs[constants:], *graph.outputs), volatile)
         stays_whole = functools.partial(is_claimed_by_choice, this_thread.options.prefer)
-        self.split = split = Split(graph, flags, stays_whole, changing)
+        self.split = split = Split(graph, flags, stays_whole, changing, traced.constants)
         # The targets stay last, and are not among the results.
         outputs, end = split.forward.outputs, len(graph.outputs)
         reordered = outputs[:count] + outputs[end:] + outputs[count:end]
