@@ -22,8 +22,7 @@ Array = np.ndarray[Any, Any]
 
 MAX_ELEMENTS = 2**21  # That one op may work out.
 # These give the same on (x + c, y + c) as on (x, y).
-_SHIFT_INVARIANT = np.subtract, np.equal, np.not_equal, np.less, np.less_equal, np.greater
-_SHIFT_INVARIANT += (np.greater_equal,)
+_SHIFT_INVARIANT = {"Sub", "Equal", "NotEqual", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 
 
 def can_evaluate(node: Node) -> bool:
@@ -117,7 +116,7 @@ def _pointwise(node: Node, op: Pointwise, arrays: Sequence[Array]) -> Array | No
     by_diagonals = len(shape) > 1 and min(shape[-2:]) > 1
     by_diagonals = by_diagonals and (
         all(map(has_uniform_diagonals, whole))
-        or (op.on_host in _SHIFT_INVARIANT and _rise_together(*whole))
+        or (node.builtin in _SHIFT_INVARIANT and _rise_together(*whole))
     )
     parts = list(map(diagonals if by_diagonals else compact, whole))
     if not _fits(broadcast_shapes(*(x.shape for x in parts))):
@@ -183,4 +182,5 @@ def _totals(node: Node, x: Array) -> Array | None:
         )
     backwards = axis if node.attributes["reverse"] else ()
     ufunc = getattr(np, node.attributes["by"])
-    return np.flip(ufunc.accumulate(np.flip(x, backwards), axis, dtype), backwards)
+    totals: Array = ufunc.accumulate(np.flip(x, backwards), axis, dtype)
+    return np.flip(totals, backwards)

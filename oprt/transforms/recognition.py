@@ -90,10 +90,12 @@ class Facts:
         self.memo: dict[Any, Any] = {}  # For the rules, as a model's layers share their mask.
 
     def rewritten(self) -> Graph:
-        graph = self._graph
-        record = lambda *inputs: tracing.inline(graph, inputs, self._rewrite)  # noqa: E731
-        result = tracing.trace(record, graph.inputs, Closure(), formula=True)
-        return result if self._has_changed else graph
+        def record(*inputs: Value) -> Values:
+            return tracing.inline(self._graph, inputs, self._rewrite)
+
+        # A closure of its own, as the caller's may have autocast convert what a rule records.
+        result = tracing.trace(record, self._graph.inputs, Closure(), formula=True)
+        return result if self._has_changed else self._graph
 
     def _rewrite(self, node: Node, inputs: Values) -> Values:
         recording = current_trace()
@@ -180,6 +182,11 @@ class Facts:
         if self._active and not self._active.isdisjoint(inputs):
             self._active.update(value for value in outputs if value.dtype.is_floating)
         return outputs
+
+    @functools.cached_property
+    def builtins(self) -> set[str | None]:
+        """The names of the graph's ops, by which a rule can tell at once that it will not apply."""
+        return {node.builtin for node in self._graph.nodes}
 
     @functools.cached_property
     def _readers(self) -> dict[Value, list[Value | None]]:

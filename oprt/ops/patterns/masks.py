@@ -68,7 +68,9 @@ def is_finite(facts: Facts, bias: Value, depth: int = 4) -> bool:
         return False
     if node.builtin in ("Where", "Cast") or isinstance(node.op, View):
         floats = (x for x in node.inputs if x.dtype.is_floating)
-        return all(is_finite(facts, x.astype(bias.dtype) if x.weak else x, depth - 1) for x in floats)
+        return all(
+            is_finite(facts, x.astype(bias.dtype) if x.weak else x, depth - 1) for x in floats
+        )
     return False
 
 
@@ -81,19 +83,20 @@ def _restricted(facts: Facts, x: Value, area: _Area, depth: int = MAX_DEPTH) -> 
     if isinstance(x, Scalar) or not depth:
         return x
     if (key := (x, area)) not in facts.memo:
-        facts.memo[key] = _as_uniform(facts, x, area) or (_rebuilt(facts, x, area, depth),)
-    found: Value = facts.memo[key][0]
+        uniform = _as_uniform(facts, x, area)
+        facts.memo[key] = _rebuilt(facts, x, area, depth) if uniform is None else uniform
+    found: Value = facts.memo[key]
     return found
 
 
-def _as_uniform(facts: Facts, x: Value, area: _Area) -> tuple[Value] | None:
+def _as_uniform(facts: Facts, x: Value, area: _Area) -> Value | None:
     if (known := facts.contents(x)) is None:
         return None
     elements = _distinct(known, area)
     if not (elements.size and elements.min() == elements.max()):
         return None
     number = Scalar.of(elements.item(0))
-    return (number if x.weak else number.astype(x.dtype),)
+    return number if x.weak else number.astype(x.dtype)
 
 
 def _distinct(x: Array, area: _Area) -> Array:
@@ -109,7 +112,7 @@ def _distinct(x: Array, area: _Area) -> Array:
     return x if area is _Area.WHOLE else x[..., is_past if area is _Area.PAST else ~is_past]
 
 
-def _rebuilt(facts: Facts, x: Value, area: _Area, depth: int) -> Value:
+def _rebuilt(facts: Facts, x: Value, area: _Area, depth: int) -> Any:
     node = facts.producer(x)
     if node is None or not (isinstance(node.op, Broadcast | Pointwise) or _adds_unit_axes(node)):
         return x

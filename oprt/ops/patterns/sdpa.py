@@ -51,4 +51,5 @@ def leaner(node: Node, facts: Facts) -> Any:
     if inputs == given and mask.causal == node.attributes["causal"]:
         return None
     attributes = {name: node.argument(name) for name in node.op.schema.attributes}
-    return node.op(*inputs.values(), **attributes | {"causal": mask.causal})
+    attributes["causal"] = mask.causal
+    return node.op(*inputs.values(), **attributes)

@@ -37,7 +37,8 @@ def as_attention(node: Node, facts: Facts) -> Any:
             return repeat(own, (unwrap(inner),))[0]
         return _attention(own, result, facts) if own and own.op is matmul else None
 
-    return rewritten(result) if result.dtype.is_half else None
+    has_softmax = not facts.builtins.isdisjoint(("Softmax", "Exp"))
+    return rewritten(result) if has_softmax and result.dtype.is_half else None
 
 
 def _attention(node: Node, result: Value, facts: Facts) -> Any:
