@@ -6,9 +6,10 @@ from typing import Any
 from oprt import ops
 from oprt.graph.ir import Value
 from oprt.ops.indexing import take
+from oprt.ops.losses import binary_cross_entropy, huber
 from oprt.ops.norms import wide
-from oprt.ops.pointwise import pick_slope
 from oprt.ops.views import size_at_launch
+from oprt.torch.aten import kinks
 from oprt.torch.aten.table import converts
 
 NONE, MEAN, SUM = range(3)  # torch's codes for `reduction`.
@@ -90,26 +91,24 @@ def _mse_loss(x: Value, target: Value, reduction: int) -> Any:
 
 @converts("l1_loss")
 def _l1_loss(x: Value, target: Value, reduction: int) -> Any:
-    return _reduced(abs(wide(x) - wide(target)), reduction)
-
-
-def _huber(x: Value, target: Value, delta: float) -> Any:
-    error = wide(x) - wide(target)
-    is_far = pick_slope(abs(error), delta, by="GreaterOrEqual")
-    near = ops.where(is_far, 0, error)  # The square of an infinite error would spoil the gradient.
-    return ops.where(is_far, delta * (abs(error) - delta / 2), near**2 / 2)
+    return _reduced(kinks.absolute(wide(x) - wide(target)), reduction)
 
 
 @converts("huber_loss")
 def _huber_loss(x: Value, target: Value, reduction: int, delta: float) -> Any:
-    return _reduced(_huber(x, target, delta), reduction)
+    return _reduced(huber(wide(x) - wide(target), delta=delta), reduction)
 
 
 @converts("smooth_l1_loss")
 def _smooth_l1_loss(x: Value, target: Value, reduction: int, beta: float) -> Any:
     if not beta:
         return _l1_loss(x, target, reduction)
-    return _reduced(_huber(x, target, beta) / beta, reduction)
+    return _reduced(huber(wide(x) - wide(target), delta=beta) / beta, reduction)
+
+
+@converts("binary_cross_entropy")
+def _binary_cross_entropy(p: Value, target: Value, weight: Value | None, reduction: int) -> Any:
+    return _reduced(_weighted(binary_cross_entropy(wide(p), wide(target)), weight), reduction)
 
 
 @converts("binary_cross_entropy_with_logits")
