@@ -49,17 +49,19 @@ def _per_channel(vector: Value | None, x: Value, sizes: Sequence[int]) -> Any:
 def _by_own_moments(
     x: Value, scale: Any, bias: Any, eps: float, call: Call, *, grouped: bool, whole_batch: bool
 ) -> Any:
-    """x is (N, C, ...), or (N, G, C / G, ...) if grouped. The moments have its rank.
+    """x is (N, C, ...), or (N, G, C / G, ...) if grouped. Gives the result, the mean and the variance.
 
     The axes go in the order of memory, by which the planner tells rows from columns.
     """
+    if not x.size:  # Its moments are NaN, which would reach the scale's gradient.
+        return normalised(x, 0, 1, scale, bias), None, None
     channels, spatial = range(1, 2 + grouped), range(2 + grouped, x.ndim)
     is_channels_last = call.arguments["input"].stride(1) == 1
     order = [0, *spatial, *channels] if is_channels_last else [0, *channels, *spatial]
     axes = tuple(map(order.index, [*[0] * whole_batch, *spatial]))
     arrays = [None if each is None else each.transpose(order) for each in (x, scale, bias)]
-    results = norm_with_moments(*arrays, eps, axes, (order.index(2),) if grouped else ())
-    return [each.transpose(np.argsort(order)) for each in results]
+    result, *moments = norm_with_moments(*arrays, eps, axes, (order.index(2),) if grouped else ())
+    return result.transpose(np.argsort(order)), *moments
 
 
 @converts("group_norm")
@@ -106,7 +108,7 @@ def _tracking_norm(
         unbiased = variance * (count / (count - 1))
         for name, old, new in ("running_mean", old_mean, mean), ("running_var", old_var, unbiased):
             new = ops.stop_gradient(new if whole_batch else new.mean(0, True))
-            moved = wide(old) * (1 - momentum) + new * momentum
+            moved = wide(old.reshape(new.shape)) * (1 - momentum) + new * momentum
             call.write(name, moved.astype(old.dtype).reshape(old.size))
     return result
 
