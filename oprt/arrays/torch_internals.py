@@ -32,6 +32,7 @@ def _stands_in_for(path: str) -> Callable[[T], T]:
 # What torch.compile checks its inputs with, in C++. Without it, each call is described in Python.
 TensorGuards = _private("_C._dynamo.guards.TensorGuards")
 without_torch_function = _private("_C.DisableTorchFunctionSubclass", contextlib.nullcontext)
+without_modes = _private("utils._python_dispatch._disable_current_modes", contextlib.nullcontext)
 current_gpu = _private("_C._cuda_getDevice", torch.cuda.current_device)
 is_jit_tracing = _private("_C._is_tracing", torch.jit.is_tracing)
 # It is -1 outside forward-mode AD. Otherwise each tensor is asked for its tangent.

@@ -31,11 +31,12 @@ class Stream(enum.IntEnum):
 
 
 def philox(counter: list[Any], key0: Any, key1: Any) -> list[Any]:
-    """Philox4x32-10, as in philox.cuh, on 32-bit words that are held in uint64."""
+    """Philox4x32-10, as in philox.cuh, on 32-bit words that are held in 64 bits."""
     w0, w1, w2, w3 = counter
     for _ in range(10):
         a, b = w0 * 0xD2511F53, w2 * 0xCD9E8D57
-        w0, w1, w2, w3 = b >> 32 ^ w1 ^ key0, b & 0xFFFFFFFF, a >> 32 ^ w3 ^ key1, a & 0xFFFFFFFF
+        words = b >> 32 ^ w1 ^ key0, b, a >> 32 ^ w3 ^ key1, a
+        w0, w1, w2, w3 = (word & 0xFFFFFFFF for word in words)
         key0, key1 = (key0 + 0x9E3779B9) & 0xFFFFFFFF, (key1 + 0xBB67AE85) & 0xFFFFFFFF
     return [w0, w1, w2, w3]
 

@@ -32,6 +32,7 @@ from oprt.torch.bound_program import (
     is_traced,
     needs_torch,
 )
+from oprt.torch.exporting import run_in_aten
 from oprt.torch.programs import ArraysFirst, Autocast, Batched, FixedTrace, Functional
 
 
@@ -104,7 +105,7 @@ class _WritesThroughTorch(Runnable):
     def __init__(self, program: Program, operands: Sequence[Any], tensors: Tensors) -> None:
         if not all(map(is_plain, tensors)):
             raise ArgumentValueError(
-                "mutates= cannot run under torch.func, or on the stand-ins of torch.export. "
+                "mutates= cannot run under torch.func or torch.export, or on the meta device. "
                 "Return the new arrays instead."
             )
         self._program = program
@@ -145,12 +146,16 @@ def _as_torch(array: Any, device: Any) -> Any:
     """Another library's array is copied, as autograd would not notice a later change."""
     if isinstance(array, torch.Tensor):
         return array
+    if device.type == "meta":
+        return _as_torch(array, torch.device("cpu")).to(device)
     return torch.from_dlpack(asarray(array, device=device).__dlpack__(copy=True))
 
 
 def apply(bound: BoundProgram, tensors: Tensors) -> Tensors:
     results: Tensors
-    if internals.are_transforms_active():
+    if tensors[0].is_meta or (torch.compiler.is_exporting() and any(map(is_traced, tensors))):
+        results = run_in_aten(bound, tensors)
+    elif internals.are_transforms_active():
         results = _TransformableNode.apply(bound, *tensors)
     elif any(map(is_traced, tensors)):
         results = custom_op.apply(bound, tensors)

@@ -131,12 +131,12 @@ def _extended(operands: Tensors, more: Iterable[Any]) -> Tensors:
 
 
 def is_plain(tensor: Any) -> bool:
-    return type(tensor) in PLAIN_TYPES and not internals.is_transformed(tensor)
+    return type(tensor) in PLAIN_TYPES and not (internals.is_transformed(tensor) or tensor.is_meta)
 
 
 def is_traced(tensor: Any) -> bool:
-    """Whether it stands for a tensor that a compiled graph will have."""
-    return not is_plain(tensor) and internals.is_fake(tensor)
+    """Whether it stands for a tensor that a compiled graph, or a model off "meta", will have."""
+    return not is_plain(tensor) and (tensor.is_meta or internals.is_fake(tensor))
 
 
 def needs_torch(tensors: Tensors) -> bool:

@@ -57,8 +57,6 @@ def apply(bound: BoundProgram, tensors: Tensors, keepalive: Any = None) -> Tenso
             f"{bound.program.name}: under torch.compile, oprt needs torch 2.7 or later, got "
             f"{torch.__version__}. Upgrade torch, or run this call uncompiled."
         )
-    if torch.compiler.is_exporting():
-        raise ArgumentValueError("torch.export cannot save an oprt call. Use oprt.onnx.save.")
     # At another size the trace may differ, and with it the residuals that the graph must hold.
     needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     if needs_gradients and not _has_symbolic_sizes(tensors):
@@ -113,7 +111,9 @@ def _outputs(tensors: Tensors, key: str, keepalive: Any) -> list[Any]:
     """Empty tensors, laid out as the real plan lays its results out."""
     entry, device = _entry(key), device_name(tensors[0].device)
     bound = entry.bound
-    rule = size_rule(bound, tensors)
+    rule = size_rule(
+        lambda size_of: [y.shape for y in bound.traced(tensors, size_of).graph.outputs], tensors
+    )
     if _has_symbolic_sizes(tensors):
         entry.rule = rule
     operands: list[Any] = bound.types(tensors)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from oprt.errors import OprtError
-from oprt.layout import Shape
-from oprt.torch.bound_program import BoundProgram, Tensors, example_size
+from oprt.torch.bound_program import Tensors, example_size
 
 SMALLEST, LARGE = 2, 2**16  # torch pins sizes under 2. Between these, any clamp shows.
 
@@ -23,6 +23,9 @@ class Size(NamedTuple):
 
 
 Rule = list[list[Size]]
+SizeOf = Callable[[Any], int]
+# Gives the results' shapes, or other lists of numbers, once each symbol has a plain size.
+Describe = Callable[[SizeOf], Sequence[Sequence[Any]]]
 
 
 def shapes_by(rule: Rule, tensors: Tensors) -> list[list[Any]]:
@@ -35,9 +38,12 @@ def shapes_by(rule: Rule, tensors: Tensors) -> list[list[Any]]:
     ]
 
 
-def size_rule(bound: BoundProgram, tensors: Tensors) -> Rule:
-    """A symbol that fits no rule is pinned, so that another size will compile again."""
-    rule = [list(map(Size, shape)) for shape in _shapes_at(bound, tensors, "", 0)]
+def size_rule(describe: Describe, tensors: Tensors, is_final: bool = False) -> Rule:
+    """A symbol that fits no rule is pinned, so that another size will compile again.
+
+    No later call checks a rule that `is_final`, so that is tried on odd and even sizes alike.
+    """
+    rule = [list(map(Size, shape)) for shape in describe(example_size)]
     symbols = {
         str(size): (at, axis)
         for at, x in enumerate(tensors)
@@ -46,33 +52,32 @@ def size_rule(bound: BoundProgram, tensors: Tensors) -> Rule:
     }
     for name, (at, axis) in symbols.items():
         symbol = tensors[at].shape[axis]
-        if (following := _proportional(bound, tensors, name, example_size(symbol))) is None:
+        if (following := _proportional(describe, name, example_size(symbol), is_final)) is None:
             int(symbol)
         for result, side in following or ():
             factor, places = rule[result][side]
-            rule[result][side] = Size(factor // example_size(symbol), (*places, (at, axis)))
+            rule[result][side] = Size(int(factor) // example_size(symbol), (*places, (at, axis)))
     return rule
 
 
 def _proportional(
-    bound: BoundProgram, tensors: Tensors, name: str, now: int
+    describe: Describe, name: str, now: int, is_final: bool
 ) -> list[tuple[int, int]] | None:
-    """The results' axes that are multiples of a symbol, if the others do not depend on it."""
-    trials = (now, SMALLEST, max(LARGE, 3 * now))
+    """The entries that are multiples of a symbol, if the others do not depend on it."""
+
+    def at(size: int) -> Any:
+        return describe(lambda each: size if str(each) == name else example_size(each))
+
+    trials = (now, SMALLEST, max(LARGE, 3 * now), *[now + 1] * is_final)
     with contextlib.suppress(OprtError, ValueError):  # From zip too, if a rank has changed.
         found = []
-        shapes = [_shapes_at(bound, tensors, name, size) for size in trials]
-        for result, alike in enumerate(zip(*shapes, strict=True)):
+        for result, alike in enumerate(zip(*map(at, trials), strict=True)):
             for axis, sizes in enumerate(zip(*alike, strict=True)):
-                if len(set(sizes)) == 1:
+                if len(set(map(repr, sizes))) == 1:  # NaN differs from itself.
                     continue
-                if sizes != tuple(sizes[0] // now * size for size in trials):
+                is_number = type(sizes[0]) in (int, float)
+                if not is_number or sizes != tuple(sizes[0] // now * size for size in trials):
                     return None
                 found.append((result, axis))
         return found
     return None
-
-
-def _shapes_at(bound: BoundProgram, tensors: Tensors, name: str, size: int) -> list[Shape]:
-    traced = bound.traced(tensors, lambda each: size if str(each) == name else example_size(each))
-    return [value.shape for value in traced.graph.outputs]

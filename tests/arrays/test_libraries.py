@@ -54,7 +54,7 @@ def test_autograd_notices_a_write_through_out(torch):
 def test_torch_tensors_without_plain_storage_are_refused(torch):
     ops.neg(torch.ones(3))
     lazily_negated = torch.ones(3, dtype=torch.complex64).conj().imag
-    for x in (torch.ones(3).to_sparse(), torch.ones(3, device="meta"), lazily_negated):
+    for x in (torch.ones(3).to_sparse(), lazily_negated):
         with pytest.raises(oprt.OprtError, match="Neg: "):
             ops.neg(x)
 

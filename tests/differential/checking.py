@@ -31,7 +31,10 @@ def compiled(program, device):
 
 def check(program, device):
     """Raises `MismatchError`, or counts the elements: all, the judged, and the tightly judged."""
-    results = _results(program, device)
+    return judge(program, _results(program, device))
+
+
+def judge(program, results):
     _check_comparisons(program, results)
     return _compare(program, results)
 

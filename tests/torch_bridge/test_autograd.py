@@ -135,7 +135,6 @@ def test_what_would_lose_a_gradient_or_a_kernel_is_refused(device):
         (lambda: make_fx(lambda x: ops.tanh(x))(x), "Use torch.compile"),
         (lambda: torch.jit.trace(lambda x: ops.tanh(x), x), "Use torch.compile"),
         (lambda: torch.func.hessian(lambda x: ops.tanh(x).sum())(x), "Use jacrev"),
-        (lambda: torch.export.export(oprt.torch.Tanh(), (x,)), "Use oprt.onnx.save"),
     ]:
         ops.tanh(x), ops.tanh(x)
         with pytest.raises(oprt.OprtError, match=message):

@@ -1,0 +1,197 @@
+"""A call as its formula in ATen's operators, for torch.export and the meta device."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+import torch
+
+from oprt.arrays import torch_internals as internals
+from oprt.dtypes import DType
+from oprt.errors import Unsupported, prefix_errors
+from oprt.graph import tracing
+from oprt.graph.ir import Graph, Node, Parameters, Scalar, Value, held_in
+from oprt.graph.primitives import Pointwise, View, filled
+from oprt.graph.tracing import Values
+from oprt.ops.pointwise import isnan, stop_gradient, where
+from oprt.torch.bound_program import BoundProgram, Tensors
+from oprt.torch.primitives import Span, converted, function_for, keywords_of
+from oprt.torch.sizes import Rule, SizeOf, shapes_by, size_rule
+from oprt.transforms.autodiff import through
+
+
+class Operand(NamedTuple):
+    """The tensor at a place among the inputs and the steps' results, or else a number."""
+
+    place: int | None
+    number: Any
+    dtype: DType  # As it is read.
+
+
+class Step(NamedTuple):
+    """Plain data, so that the steps at two sizes can be compared."""
+
+    op: str
+    operands: list[Operand]
+    keywords: dict[str, Any]
+    dtypes: list[DType]
+
+
+def run_in_aten(bound: BoundProgram, tensors: Tensors) -> list[Any]:
+    device = tensors[0].device
+    with prefix_errors(bound.program.name), internals.without_modes():
+        constants = [each.numpy() for each in bound.traced(tensors).constants]
+        tree, rule = _steps_by_rule(bound, tensors)
+    steps, outputs = tree.unflatten(shapes_by(rule, tensors)[0])
+    known = [*(_constant(each, device) for each in constants), *tensors]
+
+    def read(operand: Operand) -> Any:
+        dtype = getattr(torch, operand.dtype)
+        if operand.place is None:
+            return torch.scalar_tensor(operand.number, dtype=dtype, device=device)
+        return converted(known[operand.place], dtype)
+
+    for step in steps:
+        function = function_for(step.op)
+        assert function
+        made = function(*map(read, step.operands), **step.keywords)
+        for y, dtype in zip(made if type(made) is list else [made], step.dtypes, strict=True):
+            known.append(converted(y, getattr(torch, dtype)))
+    return list(map(read, outputs))
+
+
+def _constant(array: Any, device: Any) -> Any:
+    dtype = DType(array.dtype.name)  # torch cannot read NumPy's bfloat16.
+    wide = torch.tensor(array.astype(dtype.computed_in.numpy), device=device)
+    return converted(wide, getattr(torch, dtype))
+
+
+def _steps_by_rule(bound: BoundProgram, tensors: Tensors) -> tuple[Any, Rule]:
+    """A size stays symbolic if it leaves the steps alike, but for numbers in proportion to it."""
+    follows_rules = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
+    def described(size_of: SizeOf) -> list[list[Any]]:
+        traced = bound.traced(tensors, size_of)
+        graph = _with_own_slopes(traced.graph) if follows_rules else traced.graph
+        steps = _Steps(graph, bound.numbers, tensors[0].device)
+        leaves, tree = optree.tree_flatten((steps.steps, steps.outputs))  # type: ignore[arg-type]
+        digests = (hashlib.sha256(each.numpy().tobytes()).digest() for each in traced.constants)
+        return [leaves, [tree, *digests]]
+
+    rule = size_rule(described, tensors, is_final=True)
+    return rule[1][0].factor, rule
+
+
+class _Steps:
+    """A graph, decomposed until torch has a function for each node."""
+
+    def __init__(self, graph: Graph, numbers: Parameters, device: Any) -> None:
+        for check in graph.checks:
+            check.enforce(numbers)
+        self._numbers, self._device, self._count = numbers, device, len(graph.inputs)
+        self._owned: set[int] = set()  # The places of results that share no memory.
+        self.steps: list[Step] = []
+        self.outputs: list[Operand] = []
+        places = self._add_graph(graph, range(self._count), is_wide=False)
+        for value, place in zip(graph.outputs, places, strict=True):
+            operand = self._operand(value, place, value.dtype)
+            if place not in self._owned:
+                (place,) = self._add(Step("Identity", [operand], {}, [value.dtype]))
+            self._owned.discard(place)
+            self.outputs.append(Operand(place, None, value.dtype))
+
+    def _add_graph(self, graph: Graph, inputs: Sequence[int | None], is_wide: bool) -> list[Any]:
+        """Inside a pointwise op, 16-bit values stay in float32, as they do in its kernel."""
+        places = dict(zip(graph.inputs, inputs, strict=True))
+        for node in graph.nodes:
+            given = list(map(places.get, node.inputs))
+            if function_for(node.builtin or ""):
+                made = self._add_node(node, given, is_wide)
+            elif node.body:
+                made = self._add_graph(node.body, given, is_wide or node.pointwise)
+                if node.pointwise and not is_wide:
+                    made = list(map(self._rounded, node.outputs, made))
+            else:
+                raise Unsupported(
+                    f"{node.op.name} has kernels but no formula, so torch's operators cannot "
+                    "express it. Write it with define_op, and register the kernels for that."
+                )
+            places.update(zip(node.outputs, made, strict=True))
+            for at, (y, place) in enumerate(zip(node.outputs, made, strict=True)):
+                if place is None and node.body:  # The formula gave a number for an array.
+                    number = self._operand(node.body.outputs[at], None, y.dtype)
+                    (places[y],) = self._add(Step("Identity", [number], {}, [y.dtype]))
+        return list(map(places.get, graph.outputs))
+
+    def _add_node(self, node: Node, places: Sequence[int | None], is_wide: bool) -> list[Any]:
+        dtypes, results = [x.dtype for x in node.inputs], [y.dtype for y in node.outputs]
+        if isinstance(node.op, Pointwise):
+            dtypes = node.op.operand_dtypes(node)
+        elif node.pointwise:
+            dtypes = [results[0].computed_in] * len(dtypes)
+        if is_wide and not node.op.only_converts:
+            results = [dtype.computed_in for dtype in results]
+        operands = list(map(self._operand, node.inputs, places, dtypes))
+        keywords = optree.tree_map(_plain, keywords_of(node, self._device))  # type: ignore[arg-type]
+        step = Step(node.op.name, operands, keywords, results)  # type: ignore[arg-type]
+        return self._add(step, is_view=isinstance(node.op, View) or node.op is stop_gradient)
+
+    def _add(self, step: Step, is_view: bool = False) -> list[int]:
+        self.steps.append(step)
+        places = list(range(self._count, self._count + len(step.dtypes)))
+        self._count += len(places)
+        self._owned.update(() if is_view else places)
+        return places
+
+    def _rounded(self, value: Value, place: int | None) -> int | None:
+        if place is None or not value.dtype.is_half:
+            return place
+        step = Step("Afresh", [Operand(place, None, value.dtype)], {}, [value.dtype])
+        return self._add(step, is_view=place not in self._owned)[0]
+
+    def _operand(self, value: Value, place: int | None, dtype: DType) -> Operand:
+        if not isinstance(value, Scalar):
+            return Operand(place, None, dtype)
+        with np.errstate(all="ignore"):
+            number = held_in(dtype, value.evaluate(self._numbers))
+        return Operand(None, float(number) if dtype.is_floating else number.item(), dtype)
+
+
+def _plain(leaf: Any) -> Any:
+    if isinstance(leaf, range):
+        return Span(leaf.start, len(leaf), leaf.step) if leaf else Span(0, 0, 1)
+    return leaf
+
+
+def _has_own_slope(node: Node) -> bool:
+    is_users = not node.op.builtin and callable(node.op.gradient_rule)
+    return is_users and node.pointwise and len(node.outputs) == 1
+
+
+def _with_own_slopes(graph: Graph) -> Graph:
+    """torch saves no gradient rule. So a user's pointwise one becomes a term whose value is 0."""
+    if graph.is_all_builtin:
+        return graph
+    stays_whole = lambda node: node.is_all_builtin or _has_own_slope(node)  # noqa: E731
+    return tracing.rewritten(graph, tracing.decomposing(stays_whole, _straight_through))
+
+
+def _straight_through(node: Node, inputs: Values) -> Values:
+    results = tracing.repeat(node, inputs)
+    if not (_has_own_slope(node) and (y := results[0]).dtype.is_floating):
+        return results
+    needed = [x.dtype.is_floating and not isinstance(x, Scalar) for x in inputs]
+    slopes = through(node, inputs, [filled(y.shape, y.dtype, 1)], needed, y.shape)
+    total = stop_gradient.emit(y)
+    for x, slope, is_needed in zip(inputs, slopes, needed, strict=True):
+        if slope is None or not is_needed:
+            continue
+        if slope.shape != y.shape:  # The rule has summed it.
+            return results
+        term = (x - stop_gradient.emit(x)) * stop_gradient.emit(slope)
+        total = total + where.emit(isnan.emit(term), 0, term).astype(y.dtype)
+    return (total,)
