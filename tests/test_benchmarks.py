@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 from oprt import ops
+from tests.support import import_model_library
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -117,7 +118,7 @@ WORKLOADS = [p for suite in bench.SUITES.values() for p in suite if type(p) is w
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.work)
 def test_a_workload_agrees_with_torch(workload, no_timing):
     if "shape" not in workload.make.keywords:
-        pytest.importorskip("timm" if "timm" in workload.work else "transformers")
+        import_model_library("timm" if "timm" in workload.work else "transformers")
     race, *_ = shrunk_workload(workload)(compilers=False, device="cpu")
     assert list(race.times)[:2] == ["oprt", "eager"]
 
