@@ -32,7 +32,7 @@ from oprt.torch.bound_program import (
     is_traced,
     needs_torch,
 )
-from oprt.torch.exporting import run_in_aten
+from oprt.torch.exporting.formula import run_in_aten
 from oprt.torch.programs import ArraysFirst, Autocast, Batched, FixedTrace, Functional
 
 

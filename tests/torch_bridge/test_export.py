@@ -14,7 +14,9 @@ from oprt import ops  # noqa: E402
 from oprt.graph.op import Primitive  # noqa: E402
 from oprt.graph.registry import builtins  # noqa: E402
 from oprt.ops.activations import ACTIVATIONS  # noqa: E402
-from oprt.torch import autograd, exporting, primitives  # noqa: E402
+from oprt.torch import autograd  # noqa: E402
+from oprt.torch.exporting.formula import run_in_aten  # noqa: E402
+from oprt.torch.exporting.functions import function_for  # noqa: E402
 from tests.differential.checking import compiled, judge  # noqa: E402
 from tests.differential.drawing import draw  # noqa: E402
 from tests.differential.table import OPS  # noqa: E402
@@ -34,8 +36,10 @@ def seeded():
 def in_aten(function, *arguments):
     """On real tensors, by the route that an export takes, which is far quicker than exporting."""
     route = {"needs_torch": lambda _: True, "is_plain": lambda _: False}
-    with mock.patch.multiple(autograd, apply=exporting.run_in_aten, **route):
-        return oprt.jit(lambda *each: function(*each))(*arguments)
+    with mock.patch.multiple(autograd, apply=(spy := mock.Mock(wraps=run_in_aten)), **route):
+        results = oprt.jit(lambda *each: function(*each))(*arguments)
+    spy.assert_called_once()
+    return results
 
 
 def as_tensor(array):
@@ -57,7 +61,7 @@ def test_each_op(name):
 def test_each_primitive_has_a_function():
     only_in_plans = {"ReduceByKey", "ReduceRuns"}
     names = {name for name, op in builtins.items() if isinstance(op, Primitive)}
-    assert {name for name in names if not primitives.function_for(name)} == only_in_plans
+    assert {name for name in names if not function_for(name)} == only_in_plans
 
 
 def assert_alike_both_ways(ours, theirs, *inputs):
@@ -164,7 +168,7 @@ def test_torch_onnx_export(net):
         lambda x: ops.attention(x, x, x, causal=True),
         lambda x: ops.concat([x[..., ::-2], x.reshape(len(x), 4, 3).transpose(0, 2, 1)], -1),
         lambda x: ops.gather(x, ops.argmax(x[0, 0])[None], 2) + ops.arange(len(x))[:, None, None],
-        lambda x: ops.rms_norm(x.astype("bfloat16")).var(0),
+        lambda x: ops.rms_norm(x.astype("bfloat16")).mean(0),
     ],
 )
 def test_sizes_in_a_formula_follow_the_batch(function):

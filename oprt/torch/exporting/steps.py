@@ -1,26 +1,22 @@
-"""A call as its formula in ATen's operators, for torch.export and the meta device."""
+"""A graph as a list of calls of torch's functions."""
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import optree
-import torch
 
-from oprt.arrays import torch_internals as internals
 from oprt.dtypes import DType
-from oprt.errors import Unsupported, prefix_errors
+from oprt.errors import Unsupported
 from oprt.graph import tracing
 from oprt.graph.ir import Graph, Node, Parameters, Scalar, Value, held_in
 from oprt.graph.primitives import Pointwise, View, filled
 from oprt.graph.tracing import Values
 from oprt.ops.pointwise import isnan, stop_gradient, where
-from oprt.torch.bound_program import BoundProgram, Tensors
-from oprt.torch.primitives import Span, converted, function_for, keywords_of
-from oprt.torch.sizes import Rule, SizeOf, shapes_by, size_rule
+from oprt.torch.exporting.functions import function_for, keywords_of
+from oprt.torch.exporting.indexing import Span
 from oprt.transforms.autodiff import through
 
 
@@ -41,52 +37,7 @@ class Step(NamedTuple):
     dtypes: list[DType]
 
 
-def run_in_aten(bound: BoundProgram, tensors: Tensors) -> list[Any]:
-    device = tensors[0].device
-    with prefix_errors(bound.program.name), internals.without_modes():
-        constants = [each.numpy() for each in bound.traced(tensors).constants]
-        tree, rule = _steps_by_rule(bound, tensors)
-    steps, outputs = tree.unflatten(shapes_by(rule, tensors)[0])
-    known = [*(_constant(each, device) for each in constants), *tensors]
-
-    def read(operand: Operand) -> Any:
-        dtype = getattr(torch, operand.dtype)
-        if operand.place is None:
-            return torch.scalar_tensor(operand.number, dtype=dtype, device=device)
-        return converted(known[operand.place], dtype)
-
-    for step in steps:
-        function = function_for(step.op)
-        assert function
-        made = function(*map(read, step.operands), **step.keywords)
-        for y, dtype in zip(made if type(made) is list else [made], step.dtypes, strict=True):
-            known.append(converted(y, getattr(torch, dtype)))
-    return list(map(read, outputs))
-
-
-def _constant(array: Any, device: Any) -> Any:
-    dtype = DType(array.dtype.name)  # torch cannot read NumPy's bfloat16.
-    wide = torch.tensor(array.astype(dtype.computed_in.numpy), device=device)
-    return converted(wide, getattr(torch, dtype))
-
-
-def _steps_by_rule(bound: BoundProgram, tensors: Tensors) -> tuple[Any, Rule]:
-    """A size stays symbolic if it leaves the steps alike, but for numbers in proportion to it."""
-    follows_rules = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-
-    def described(size_of: SizeOf) -> list[list[Any]]:
-        traced = bound.traced(tensors, size_of)
-        graph = _with_own_slopes(traced.graph) if follows_rules else traced.graph
-        steps = _Steps(graph, bound.numbers, tensors[0].device)
-        leaves, tree = optree.tree_flatten((steps.steps, steps.outputs))  # type: ignore[arg-type]
-        digests = (hashlib.sha256(each.numpy().tobytes()).digest() for each in traced.constants)
-        return [leaves, [tree, *digests]]
-
-    rule = size_rule(described, tensors, is_final=True)
-    return rule[1][0].factor, rule
-
-
-class _Steps:
+class Steps:
     """A graph, decomposed until torch has a function for each node."""
 
     def __init__(self, graph: Graph, numbers: Parameters, device: Any) -> None:
@@ -172,7 +123,7 @@ def _has_own_slope(node: Node) -> bool:
     return is_users and node.pointwise and len(node.outputs) == 1
 
 
-def _with_own_slopes(graph: Graph) -> Graph:
+def with_own_slopes(graph: Graph) -> Graph:
     """torch saves no gradient rule. So a user's pointwise one becomes a term whose value is 0."""
     if graph.is_all_builtin:
         return graph

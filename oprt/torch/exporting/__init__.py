@@ -1,0 +1,1 @@
+"""oprt's calls in ATen's operators: the reverse of `aten`."""
