@@ -13,6 +13,7 @@ import oprt  # noqa: E402
 from oprt import ops  # noqa: E402
 from oprt.graph.op import Primitive  # noqa: E402
 from oprt.graph.registry import builtins  # noqa: E402
+from oprt.ops import ufuncs  # noqa: E402
 from oprt.ops.activations import ACTIVATIONS  # noqa: E402
 from oprt.torch import autograd  # noqa: E402
 from oprt.torch.exporting.formula import run_in_aten  # noqa: E402
@@ -58,10 +59,20 @@ def test_each_op(name):
     assert_program_is_right(draw(0, name))
 
 
-def test_each_primitive_has_a_function():
+def test_each_primitive_has_a_function_or_a_formula():
     only_in_plans = {"ReduceByKey", "ReduceRuns"}
-    names = {name for name, op in builtins.items() if isinstance(op, Primitive)}
-    assert {name for name in names if not function_for(name)} == only_in_plans
+    primitives = [op for op in builtins.values() if isinstance(op, Primitive)]
+    lacking = [op for op in primitives if not function_for(op.name)]
+    assert {op.name for op in lacking if not callable(getattr(op, "onnx", 0))} == only_in_plans
+
+
+UFUNCS = [op for op in vars(ufuncs).values() if isinstance(op, Primitive) and op is not ops.where]
+
+
+@pytest.mark.parametrize("op", UFUNCS, ids=lambda op: op.name)
+def test_numpys_further_functions(op):
+    inputs = torch.randn(len(op.schema.inputs), 50) * 2
+    torch.testing.assert_close(in_aten(op, *inputs), op(*inputs), equal_nan=True)
 
 
 def assert_alike_both_ways(ours, theirs, *inputs):

@@ -55,7 +55,8 @@ def _steps_by_rule(bound: BoundProgram, tensors: Tensors) -> tuple[Any, Rule]:
         traced = bound.traced(tensors, size_of)
         graph = with_own_slopes(traced.graph) if follows_rules else traced.graph
         steps = Steps(graph, bound.numbers, tensors[0].device)
-        leaves, tree = optree.tree_flatten((steps.steps, steps.outputs))  # type: ignore[arg-type]
+        nested: Any = steps.steps, steps.outputs
+        leaves, tree = optree.tree_flatten(nested)
         digests = (hashlib.sha256(each.numpy().tobytes()).digest() for each in traced.constants)
         return [leaves, [tree, *digests]]
 

@@ -93,7 +93,7 @@ def _matmul(a: Any, b: Any, *, dtype: Any) -> Any:
 
 _floor_divide = partial(torch.div, rounding_mode="floor")
 
-# Any other pointwise primitive is torch's function of its name, in lower case.
+# Any other pointwise primitive is torch's function of its name, in lower case, if there is one.
 FUNCTIONS: dict[str, Function] = {
     "Equal": torch.eq,
     "NotEqual": torch.ne,
@@ -115,7 +115,6 @@ FUNCTIONS: dict[str, Function] = {
     "Mod": partial(_dividing, torch.remainder),
     "Fmod": partial(_dividing, torch.fmod),
     "Sign": lambda x: torch.where(x.isnan(), x, x.sign()),
-    "Cbrt": lambda x: x.sign() * x.abs() ** (1 / 3),
     "NormalQuantile": torch.special.ndtri,
     "Philox": lambda *inputs, form: _random_bits(*form, *inputs),
     "Cast": _cast,

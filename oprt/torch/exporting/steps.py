@@ -12,6 +12,7 @@ from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph import tracing
 from oprt.graph.ir import Graph, Node, Parameters, Scalar, Value, held_in
+from oprt.graph.operators import Operators
 from oprt.graph.primitives import Pointwise, View, filled
 from oprt.graph.tracing import Values
 from oprt.ops.pointwise import isnan, stop_gradient, where
@@ -62,21 +63,23 @@ class Steps:
             given = list(map(places.get, node.inputs))
             if function_for(node.builtin or ""):
                 made = self._add_node(node, given, is_wide)
-            elif node.body:
-                made = self._add_graph(node.body, given, is_wide or node.pointwise)
-                if node.pointwise and not is_wide:
-                    made = list(map(self._rounded, node.outputs, made))
             else:
-                raise Unsupported(
-                    f"{node.op.name} has kernels but no formula, so torch's operators cannot "
-                    "express it. Write it with define_op, and register the kernels for that."
-                )
+                made = self._add_body(node, given, is_wide)
             places.update(zip(node.outputs, made, strict=True))
-            for at, (y, place) in enumerate(zip(node.outputs, made, strict=True)):
-                if place is None and node.body:  # The formula gave a number for an array.
-                    number = self._operand(node.body.outputs[at], None, y.dtype)
-                    (places[y],) = self._add(Step("Identity", [number], {}, [y.dtype]))
         return list(map(places.get, graph.outputs))
+
+    def _add_body(self, node: Node, places: Sequence[int | None], is_wide: bool) -> list[Any]:
+        if (body := node.body or _formula(node)) is None:
+            raise Unsupported(
+                f"{node.op.name} has kernels but no formula, so torch's operators cannot "
+                "express it. Write it with define_op, and register the kernels for that."
+            )
+        made = self._add_graph(body, places, is_wide or node.pointwise)
+        for at, (value, y) in enumerate(zip(body.outputs, node.outputs, strict=True)):
+            if made[at] is None or (y.dtype.is_half and not is_wide):  # A number, or unrounded.
+                step = Step("Afresh", [self._operand(value, made[at], y.dtype)], {}, [y.dtype])
+                (made[at],) = self._add(step, is_view=made[at] not in self._owned)
+        return made
 
     def _add_node(self, node: Node, places: Sequence[int | None], is_wide: bool) -> list[Any]:
         dtypes, results = [x.dtype for x in node.inputs], [y.dtype for y in node.outputs]
@@ -98,18 +101,22 @@ class Steps:
         self._owned.update(() if is_view else places)
         return places
 
-    def _rounded(self, value: Value, place: int | None) -> int | None:
-        if place is None or not value.dtype.is_half:
-            return place
-        step = Step("Afresh", [Operand(place, None, value.dtype)], {}, [value.dtype])
-        return self._add(step, is_view=place not in self._owned)[0]
-
     def _operand(self, value: Value, place: int | None, dtype: DType) -> Operand:
         if not isinstance(value, Scalar):
             return Operand(place, None, dtype)
         with np.errstate(all="ignore"):
             number = held_in(dtype, value.evaluate(self._numbers))
         return Operand(None, float(number) if dtype.is_floating else number.item(), dtype)
+
+
+def _formula(node: Node) -> Graph | None:
+    """A primitive that torch lacks is one that ONNX lacks, and has a formula for that."""
+    if not (isinstance(op := node.op, Pointwise) and callable(formula := op.onnx)):
+        return None
+    dtypes = op.operand_dtypes(node)
+    return tracing.trace_formula(
+        lambda *inputs: [formula(*map(Operators.astype, inputs, dtypes))], node.inputs
+    )
 
 
 def _plain(leaf: Any) -> Any:
