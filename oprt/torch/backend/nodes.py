@@ -33,11 +33,15 @@ def arguments_of(node: Node, results: Mapping[Node, Any]) -> tuple[Any, Any]:
     return map_arg(node.args, results.__getitem__), map_arg(node.kwargs, results.__getitem__)
 
 
-def tensors_in(tree: Any) -> list[Any]:
+def leaves(tree: Any, kind: type) -> list[Any]:
     if isinstance(tree, dict | list | tuple):
         branches = tree.values() if isinstance(tree, dict) else tree
-        return [tensor for branch in branches for tensor in tensors_in(branch)]
-    return [tree] if isinstance(tree, torch.Tensor) else []
+        return [leaf for branch in branches for leaf in leaves(branch, kind)]
+    return [tree] if isinstance(tree, kind) else []
+
+
+def tensors_in(tree: Any) -> list[Any]:
+    return leaves(tree, torch.Tensor)
 
 
 def meets_gradients(node: Node) -> bool:
@@ -48,11 +52,11 @@ def mapped(function: Callable[[Any], Any], tree: Any, kind: type = torch.Tensor)
     """With Python's containers in place of fx's."""
     if isinstance(tree, dict):
         return {name: mapped(function, branch, kind) for name, branch in tree.items()}
-    if not isinstance(tree, list | tuple):
+    if not isinstance(tree, list | tuple) or isinstance(tree, torch.Size):
         return function(tree) if isinstance(tree, kind) else tree
     branches = [mapped(function, branch, kind) for branch in tree]
-    if hasattr(tree, "_fields"):
-        return type(tree)(*branches)
+    if hasattr(tree, "_make"):  # A named tuple.
+        return tree._make(branches)
     return branches if isinstance(tree, list) else tuple(branches)
 
 

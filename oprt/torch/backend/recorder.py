@@ -1,4 +1,4 @@
-"""Runs torch code on fake tensors, and records the ATen operators that it reaches as oprt's ops.
+"""Runs a node on fake tensors, and records the ATen operators that it reaches as oprt's ops.
 
 The fake tensors say what dtype, strides and memory each result has in torch.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -26,11 +26,13 @@ from oprt.graph.tracing import as_value, current_trace
 from oprt.layout import dense_strides, memory_order
 from oprt.torch import aten, dynamo
 from oprt.torch.aten.views import VIEWS, Step
+from oprt.torch.backend.contents import Contents
 from oprt.torch.backend.nodes import (
     Form,
     arguments_of,
     example,
     function_of,
+    leaves,
     mapped,
     meets_gradients,
     tensors_in,
@@ -45,60 +47,33 @@ class ConversionError(OprtError, RuntimeError):
     """A fault of ours. It is no TypeError, which torch's operators would take for a refusal."""
 
 
-class Contents:
-    """What a tensor holds. A view has a parent, and reads again when that has changed."""
-
-    def __init__(self, value: Value, parent: Contents | None = None, step: Any = None) -> None:
-        self._value, self._parent, self._step = value, parent, step
-        self._read_from: Value | None = None
-
-    def view(self, step: Step) -> Contents:
-        return Contents(self._value, self, step)
-
-    @property
-    def value(self) -> Value:
-        if self._parent and (whole := self._parent.value) is not self._read_from:
-            self._value, self._read_from = unwrap(self._step.read(wrap(whole))), whole
-        return self._value
-
-    @property
-    def is_writable(self) -> bool:
-        return not self._parent or (bool(self._step.write) and self._parent.is_writable)
-
-    def write(self, value: Value) -> None:
-        if self._parent:
-            self._parent.write(unwrap(self._step.write(wrap(self._parent.value), wrap(value))))
-        else:
-            self._value = value
-
-
 class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
     """It runs in inference mode, where a composite operator such as `linear` arrives whole."""
 
-    def __init__(self, key_at: Callable[[int], Any]) -> None:
+    def __init__(self, node: Node, state: State, floats: Mapping[float, Value]) -> None:
         super().__init__()
-        self._key_at, self._fake_mode = key_at, internals.FakeTensorMode()
+        self._node, self._state, self._floats = node, state, floats
+        self._meets_gradients, self._fake_mode = meets_gradients(node), internals.FakeTensorMode()
         self._contents: dict[int, tuple[Any, Contents]] = {}  # By the tensor's id.
-        self.floats: dict[float, Value] = {}  # What stands in for each float that may change.
-        self.keys_used = 0
-        self.written: list[Any] = []
+        self._newest = None
+        self.keys: list[Value] = []
+        self.written: set[Contents] = set()
 
-    def holding(self, form: Form, value: Value) -> Any:
+    def holding(self, form: Form, contents: Contents) -> Any:
         with torch.inference_mode(), self._fake_mode:
-            return self._bind(form.empty(), Contents(unwrap(value)))
+            return self._bind(form.empty(), contents)
 
     def contents(self, tensor: Any) -> Contents:
         if id(tensor) not in self._contents:
             raise Unsupported("it reads a tensor that is not in the graph")
         return self._contents[id(tensor)][1]
 
-    def run(self, node: Node, results: Mapping[Node, Any], state: State) -> Any:
-        args, kwargs = arguments_of(node, results)
+    def run(self, arguments: list[Any]) -> Any:
+        node = self._node
+        args, kwargs = arguments_of(node, dict(zip(node.all_input_nodes, arguments, strict=True)))
         if node.target is dynamo.tensors_of_call:
-            return self._oprt_call(node, state, *args)
-        self._state, self._meets_gradients = state, meets_gradients(node)
-        self._newest = None
-        with torch.inference_mode(), state.entered(), self._fake_mode, self:
+            return self._oprt_call(*args)
+        with torch.inference_mode(), self._state.entered(), self._fake_mode, self:
             return function_of(node)(*args, **kwargs)
 
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -115,7 +90,7 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
             # That is how a factory, such as zeros, hands its result over.
             value = self.contents(args[0]).value
             value = ops.stop_gradient(value) if self._meets_gradients else value
-            return self._bind(operator(*args), Contents(unwrap(value)))
+            return self._bind(operator(*args), Contents(value))
         if family in VIEWS and overload not in ("dtype", "Dimname"):
             return self._view(operator, args, kwargs)
         if family.endswith("dropout") and not (args[1] and args[2]):
@@ -156,11 +131,11 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
         (x, *others), _, _ = _with_defaults(operator, args, kwargs)
         parent, views = self.contents(x), tensors_in(result)
         if self._hides_gradients:
-            parent = parent.view(Step(ops.stop_gradient))
+            parent = parent.view([Step(ops.stop_gradient)])
         view = VIEWS[operator.__name__.partition(".")[0]]
         steps = view(tuple(x.shape), [tuple(y.shape) for y in views], *others)
         for tensor, step in zip(views, steps, strict=True):
-            self._bind(tensor, parent.view(step))
+            self._bind(tensor, parent.view([step]))
         return result
 
     def _convert(
@@ -182,8 +157,8 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
                 return wrap(self.contents(x).value)
             if isinstance(x, complex):
                 raise Unsupported("oprt has no complex numbers")
-            if isinstance(x, float) and family in ARITHMETIC and x in self.floats:
-                return wrap(self.floats[x])
+            if isinstance(x, float) and family in ARITHMETIC and x in self._floats:
+                return wrap(self._floats[x])
             return _usable(x) if isinstance(x, torch.dtype) else x
 
         call = aten.Call(named, result, self._new_key, lambda at, y: self._write(named[at], y))
@@ -211,31 +186,29 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
         if self._state.follows_gradients and self._hides_gradients:
             raise Unsupported("it hides a write from autograd")
         contents.write(self._as_result(tensor, value))
-        self.written.append(tensor)
+        self.written.add(contents.base)
 
     def _new_key(self) -> Any:
-        self.keys_used += 1
-        return self._key_at(self.keys_used - 1)
+        self.keys.append(Value((2,), DType.int32))
+        return wrap(self.keys[-1])
 
-    def _oprt_call(self, node: Node, state: State, token: str, *arguments: Any) -> list[Any]:
+    def _oprt_call(self, token: str, *arguments: Any) -> list[Any]:
         """An op or a jitted function in the model joins the trace, as under `jit`."""
         device, closure = tensors_in(arguments)[0].device, current_trace().closure
         args, kwargs = mapped(lambda x: wrap(self.contents(x).value), arguments)
-        if device.type in DEVICE_TYPES and (
-            dtype := state.autocast[DEVICE_TYPES.index(device.type)]
-        ):
+        if dtype := dict(zip(DEVICE_TYPES, self._state.autocast, strict=True)).get(device.type):
             closure.convert = functools.partial(autocast, as_dtype(dtype))
-        values: list[Value] = []
         try:
-            mapped(values.append, enrolled[token](*args, **kwargs), Value)
+            values = leaves(enrolled[token](*args, **kwargs), Value)
         finally:
             closure.convert = None
         results = []
-        for value, like in zip(values, example(node), strict=True):
+        for value, like in zip(values, example(self._node), strict=True):
             strides = dense_strides(value.shape, memory_order(*Form.of(like)[:2]))
             value = value.astype(value.dtype)
-            value = value if state.follows_gradients else ops.stop_gradient(value)
-            results.append(self.holding(Form(value.shape, strides, like.dtype, device), value))
+            value = value if self._state.follows_gradients else ops.stop_gradient(value)
+            form = Form(value.shape, strides, like.dtype, device)
+            results.append(self.holding(form, Contents(value)))
         return results
 
 
@@ -243,13 +216,17 @@ def share_memory(some: list[Any], others: list[Any]) -> bool:
     return any(x.untyped_storage() is y.untyped_storage() for x in some for y in others)
 
 
-def _usable(dtype: Any) -> DType:
+def readable(dtype: Any) -> DType:
     try:
-        if (ours := as_dtype(dtype)) is ours.widened:
-            return ours
+        return as_dtype(dtype).widened
     except ArgumentTypeError:
-        pass
-    raise Unsupported(f"oprt does not compute in {dtype}")
+        raise Unsupported(f"oprt does not compute in {dtype}") from None
+
+
+def _usable(dtype: Any) -> DType:
+    if (ours := readable(dtype)) is not as_dtype(dtype):
+        raise Unsupported(f"oprt does not compute in {dtype}")
+    return ours
 
 
 def _with_defaults(operator: Any, args: Any, kwargs: Any) -> tuple[Any, Any, dict[str, Any]]:

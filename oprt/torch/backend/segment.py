@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import warnings
 import weakref
@@ -13,10 +14,10 @@ from torch.fx import Node
 
 from oprt.caching import BoundedCache
 from oprt.dtypes import DType, as_dtype
-from oprt.errors import ArgumentValueError
+from oprt.errors import ArgumentValueError, prefix_errors
 from oprt.graph.closure import Closure
 from oprt.graph.ir import Value
-from oprt.graph.tracer import wrap
+from oprt.graph.tracer import unwrap, wrap
 from oprt.layout import Layout, dense_strides, is_dense, memory_order
 from oprt.picking import picker
 from oprt.runtime import caches
@@ -24,14 +25,16 @@ from oprt.runtime.collector import collector_paused
 from oprt.runtime.program import Program, Snapshots, Traced, record_on
 from oprt.runtime.targets import TargetCheck
 from oprt.specs import ArraySpec
+from oprt.torch.backend.contents import Contents
+from oprt.torch.backend.conversion import Conversions, Held
 from oprt.torch.backend.nodes import SYMBOLIC, Form, arguments_of, example, function_of, name_of
 from oprt.torch.backend.passes import Mode, Passes
-from oprt.torch.backend.recorder import ARITHMETIC, Recorder
-from oprt.torch.backend.survey import Facts
+from oprt.torch.backend.recorder import ARITHMETIC
+from oprt.torch.backend.survey import Facts, is_element
 from oprt.torch.bound_program import is_traced
 from oprt.transforms.recognition import recognised
 
-SIZES_KEPT = 256
+SIZES_KEPT = 512
 _requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -119,21 +122,22 @@ class Segment:
         settled: dict[int, Any] = {}
 
         def record(*operands: Any) -> list[Value]:
-            keys = operands[len(specs) - 1]
-            recorder = Recorder(lambda at: wrap(keys)[at])
+            keys = (unwrap(wrap(operands[len(specs) - 1])[at]) for at in range(self._keys))
+            # Each float that may change goes through torch as one that no code is likely to hold.
+            marks = [1 / (at + math.pi) for at in range(len(self._floats))]
+            conversions = Conversions(dict(zip(marks, operands[len(specs) :], strict=True)))
             found = dict(zip(outline.numbers, numbers, strict=True))
-            found.update(zip(outline.tensors, map(recorder.holding, forms, operands), strict=False))
-            for at, node in enumerate(self._floats):
-                found[node] = mark = 1 / (at + torch.pi)  # Any float that code is unlikely to hold.
-                recorder.floats[mark] = operands[len(specs) + at]
+            found.update(zip(self._floats, marks, strict=True))
+            held = map(Held, forms, map(Contents, operands))
+            found.update(zip(outline.tensors, held, strict=True))
             for node, facts in outline.nodes.items():
-                found[node] = recorder.run(node, found, facts.state)
+                found[node] = _recorded(node, facts, found, conversions, keys)
             for at, node in enumerate([*outline.results, *self._copied]):
-                if isinstance(found[node], torch.Tensor):
-                    returned[node] = _dense_like(Form.of(found[node]))
+                if isinstance(found[node], Held):
+                    returned[node] = _dense_like(found[node].form)
                 else:
                     settled[at] = found[node]
-            return [recorder.contents(found[node]).value for node in (*returned, *in_place)]
+            return [found[node].contents.value for node in (*returned, *in_place)]
 
         with collector_paused():
             types = [*specs, *[float] * len(self._floats)]
@@ -169,6 +173,18 @@ class Segment:
             with facts.state.entered():
                 found[node] = function_of(node)(*args, **kwargs)
         return [found[node] for node in outline.results]
+
+
+def _recorded(
+    node: Node, facts: Facts, found: dict[Node, Any], conversions: Conversions, keys: Any
+) -> Any:
+    arguments = [found[each] for each in node.all_input_nodes]
+    if is_element(node) or (facts.is_number and not any(isinstance(x, Held) for x in arguments)):
+        args, kwargs = arguments_of(node, found)
+        return function_of(node)(*args, **kwargs)
+    forms = [x.form if isinstance(x, Held) else x for x in arguments]
+    with prefix_errors(name_of(node)):
+        return conversions.of(node, facts.state, forms).applied(arguments, keys)
 
 
 def _overlap(check: TargetCheck, tensors: Sequence[Any]) -> bool:

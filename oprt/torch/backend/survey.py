@@ -12,26 +12,23 @@ from torch.fx import Graph, Node
 
 from oprt.arrays import torch_internals as internals
 from oprt.arrays.torch import PLAIN_TYPES
-from oprt.dtypes import DType, as_dtype
-from oprt.errors import ArgumentTypeError, OprtError, Unsupported
+from oprt.errors import OprtError, Unsupported
 from oprt.graph import tracing
 from oprt.graph.closure import Closure
-from oprt.graph.ir import Value
-from oprt.graph.tracer import wrap
 from oprt.runtime.program import Snapshots
 from oprt.torch import dynamo
+from oprt.torch.backend.conversion import Conversions, kind_of
 from oprt.torch.backend.nodes import (
     SYMBOLIC,
     Form,
     arguments_of,
     example,
     function_of,
-    meets_gradients,
     name_of,
     present_value,
     tensors_in,
 )
-from oprt.torch.backend.recorder import Recorder, share_memory
+from oprt.torch.backend.recorder import share_memory
 from oprt.torch.backend.state import State
 
 NUMBERS = (int, float, bool, torch.Size, *SYMBOLIC)
@@ -130,18 +127,15 @@ def _facts(node: Node, state: State, known: dict[Any, Facts]) -> Facts:
         return Facts(state, "its tensors are not plain and dense", is_opaque=True)
     if node.kwargs.get("requires_grad"):
         return Facts(state, "it makes a leaf", is_opaque=True)
-    forms = {each: _form(example(each)) for each in inputs}
+    forms = [_form(example(each)) for each in inputs]
     if isinstance(result, NUMBERS) and (
         name_of(node).partition(".")[0] in SIZE_QUERIES or not tensor_nodes(inputs)
     ):
-        refusal = "a size depends on the data" if None in forms.values() else None
+        refusal = "a size depends on the data" if None in forms else None
         return Facts(state, refusal, is_number=True)
-    if None in forms.values():
+    if None in forms:
         return Facts(state, "a size or a number depends on the data", is_opaque=True)
-    # A model's layers are alike.
-    places = {each: (at, forms[each]) for at, each in enumerate(inputs)}
-    key = node.target, state, meets_gradients(node), repr(arguments_of(node, places))
-    if key not in known:
+    if (key := kind_of(node, state, forms)) not in known:
         known[key] = _tried(node, state, forms)
     facts = known[key]
     written = [example(inputs[at]) for at in facts.writes]
@@ -179,38 +173,32 @@ def _form(value: Any) -> Any:
     return present_value(value) if isinstance(value, NUMBERS) else None
 
 
-def _tried(node: Node, state: State, forms: dict[Node, Any]) -> Facts:
-    recorder = Recorder(lambda _: wrap(Value((2,), DType.int32)))
+def _tried(node: Node, state: State, forms: list[Any]) -> Facts:
     try:
         with tracing.recording_into(tracing.Trace(Closure(Snapshots().of))):
-            given = {
-                each: recorder.holding(x, Value(x.shape, _readable(x.dtype)))
-                if isinstance(x, Form)
-                else x
-                for each, x in forms.items()
-            }
-            result = recorder.run(node, given, state)
-            is_writable = all(recorder.contents(y).is_writable for y in tensors_in(result))
+            conversion = Conversions({}).of(node, state, forms)
     except Unsupported as refusal:
         return replace(_watched(node, state, forms), refusal=str(refusal))
     except OprtError:
         raise
-    except Exception:  # Dynamo has run it on fake tensors, but with symbolic sizes.
-        return Facts(state, "its result depends on the data", is_opaque=True)
-    facts = _effects(state, given, result, recorder.written)
-    facts = replace(facts, keys=recorder.keys_used, is_writable=is_writable)
-    if not (tensors_in(result) or facts.writes):
+    except Exception as error:  # Dynamo could, but it has symbols for what depends on the data.
+        return Facts(state, f"torch cannot run it without data: {error!r:.80}", is_opaque=True)
+    results, writes = conversion.results, conversion.writes
+    if not (results or writes):
         return Facts(state, "it gives no tensor", is_opaque=True)
-    if facts.shares and not facts.is_view and facts.returns is None:
-        return replace(facts, refusal="only some of its results are views")
-    return facts
-
-
-def _readable(dtype: Any) -> DType:
-    try:
-        return as_dtype(dtype).widened
-    except ArgumentTypeError:
-        raise Unsupported(f"oprt does not compute in {dtype}") from None
+    views = [each for each in results if each.parent is not None]
+    is_view = len(views) == len(results) and not writes
+    returns = next((x.parent for x in views if x.parent in writes and not x.steps), None)
+    return Facts(
+        state,
+        "only some of its results are views" if views and not is_view and returns is None else None,
+        is_view=is_view,
+        is_writable=all(step.write for each in views for step in each.steps),
+        keys=conversion.keys,
+        shares=[each.parent for each in results if each.parent is not None],
+        writes=writes,
+        returns=returns,
+    )
 
 
 class _Watcher(internals.TorchDispatchMode):  # type: ignore[misc]
@@ -229,25 +217,19 @@ class _Watcher(internals.TorchDispatchMode):  # type: ignore[misc]
         return operator(*args, **kwargs or {})
 
 
-def _watched(node: Node, state: State, forms: dict[Node, Any]) -> Facts:
+def _watched(node: Node, state: State, forms: list[Any]) -> Facts:
     """What it does when torch runs it."""
     try:
         with state.entered(), internals.FakeTensorMode():
-            given = {each: x.empty() if isinstance(x, Form) else x for each, x in forms.items()}
-            args, kwargs = arguments_of(node, given)
+            given = [x.empty() if isinstance(x, Form) else x for x in forms]
+            args, kwargs = arguments_of(node, dict(zip(node.all_input_nodes, given, strict=True)))
             with _Watcher() as watcher:
                 result = function_of(node)(*args, **kwargs)
-            facts = _effects(state, given, result, watcher.written)
     except Exception:
         return Facts(state, is_opaque=True)
-    return replace(facts, is_random=watcher.is_random)
-
-
-def _effects(state: State, given: dict[Node, Any], result: Any, written: list[Any]) -> Facts:
-    arguments, results = list(map(tensors_in, given.values())), tensors_in(result)
-    shares = [at for at, x in enumerate(arguments) if share_memory(x, results)]
-    writes = [at for at, x in enumerate(arguments) if share_memory(x, written)]
-    is_view = bool(shares) and not writes
-    is_view = is_view and all(share_memory([y], tensors_in(arguments)) for y in results)
-    returns = next((at for at in writes if arguments[at][0] is result), None)
-    return Facts(state, is_view=is_view, shares=shares, writes=writes, returns=returns)
+    shares, writes = (
+        [at for at, x in enumerate(given) if share_memory(tensors_in(x), tensors)]
+        for tensors in (tensors_in(result), watcher.written)
+    )
+    returns = next((at for at in writes if given[at] is result), None)
+    return Facts(state, is_random=watcher.is_random, shares=shares, writes=writes, returns=returns)
