@@ -49,7 +49,7 @@ def _permuted(old: Shape, shapes: list[Shape], dims: Sequence[int]) -> list[Step
 
 
 @_views("transpose", "t")
-def _transposed(old: Shape, shapes: list[Shape], first: int = 0, second: int = -1) -> list[Step]:
+def _transposed(old: Shape, shapes: list[Shape], first: int = 0, second: int = -1) -> Any:
     axes = list(range(len(old)))
     if axes:
         axes[first], axes[second] = axes[second], axes[first]

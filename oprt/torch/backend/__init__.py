@@ -20,7 +20,7 @@ from oprt.runtime.collector import collector_paused
 from oprt.torch.backend.assembly import Assembly
 from oprt.torch.backend.nodes import example, name_of
 from oprt.torch.backend.passes import Mode
-from oprt.torch.backend.report import LeftToTorch, OwnProgram, Report, listening
+from oprt.torch.backend.report import LeftToTorch, Report, listening
 from oprt.torch.backend.schedule import Schedule
 from oprt.torch.backend.segment import Segment
 from oprt.torch.backend.survey import is_element, survey
@@ -74,13 +74,7 @@ def _compiled(module: GraphModule, mode: Mode) -> Callable[..., Any]:
     def compiled(*args: Any) -> Any:
         results = run(*args)
         if report := listening.report:
-            report.graphs.append(
-                [
-                    step if isinstance(step, LeftToTorch) else OwnProgram.of(step.latest)
-                    for step in steps
-                    if isinstance(step, LeftToTorch) or step.latest
-                ]
-            )
+            report.add(steps)
         return results
 
     return compiled

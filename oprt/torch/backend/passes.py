@@ -22,9 +22,9 @@ from oprt.runtime.program import OperandType, Program, Snapshots, Traced, record
 from oprt.settings import Options, this_thread
 from oprt.specs import ArraySpec
 from oprt.torch.bound_program import donated_by
-from oprt.torch.programs import Flags, with_constants
+from oprt.torch.programs import with_constants
 from oprt.transforms.autodiff import spread
-from oprt.transforms.residuals import Split
+from oprt.transforms.residuals import Flags, Split
 
 
 class Mode(NamedTuple):
@@ -92,7 +92,7 @@ class _Backward(Program):
 
         def record(*operands: Value) -> list[Any]:
             _, constants = with_constants(self._forward.traced, ())
-            arrays = {**dict(enumerate(constants)), **dict(zip(places, operands, strict=False))}
+            arrays: Any = dict([*enumerate(constants), *zip(places, operands, strict=False)])
             cotangents = spread(operands[len(places) :], self._has_cotangent)
             return [dx for dx in self._split.record_backward(arrays, cotangents) if dx is not None]
 

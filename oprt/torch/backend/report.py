@@ -15,6 +15,7 @@ from oprt.runtime.program import Program
 from oprt.runtime.signature import Signature
 from oprt.specs import ArraySpec
 from oprt.torch.backend.passes import Passes
+from oprt.torch.backend.segment import Segment
 
 
 @dataclass(frozen=True)
@@ -29,26 +30,25 @@ class LeftToTorch:
 @dataclass(frozen=True)
 class OwnProgram:
     forward: Explanation
-    backward: Explanation | None
+    backward: Explanation | None = None
 
     @classmethod
     def of(cls, passes: Passes) -> OwnProgram:
         device = device_name(passes.forward.specs[0].device)
-        forward, *backward = (Explanation.of(plan, device) for plan in plans_of(passes))
-        return cls(forward, *backward or [None])
+        return cls(*(Explanation.of(plan, device) for plan in _plans_of(passes)))
 
     def __str__(self) -> str:
         backward = f"\nand backward, {self.backward}" if self.backward else ""
         return f"oprt runs {self.forward}{backward}"
 
 
-def plans_of(passes: Passes) -> Iterator[Plan]:
+def _plans_of(passes: Passes) -> Iterator[Plan]:
     """The forward pass's, and the backward pass's for a dense cotangent of every result."""
     device = device_name(passes.forward.specs[0].device)
 
     def plan(program: Program, specs: Sequence[ArraySpec]) -> Plan:
         arrays = [Tensor(0, spec._replace(device=device), None, None) for spec in specs]
-        operands = [*arrays, *[float] * passes.floats]
+        operands: list[Any] = [*arrays, *[float] * passes.floats]
         return (
             Signature(program, operands, [], TENSORS, device, passes.mode.options())
             .prepare(())
@@ -65,6 +65,15 @@ def plans_of(passes: Passes) -> Iterator[Plan]:
 @dataclass
 class Report:
     graphs: list[list[OwnProgram | LeftToTorch]] = field(default_factory=list, repr=False)
+
+    def add(self, steps: Sequence[Segment | LeftToTorch]) -> None:
+        """Those of a graph that has just run."""
+        self.graphs.append(lines := [])
+        for step in steps:
+            if isinstance(step, LeftToTorch):
+                lines.append(step)
+            elif step.latest:
+                lines.append(OwnProgram.of(step.latest))
 
     @property
     def programs(self) -> list[OwnProgram]:

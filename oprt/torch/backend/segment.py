@@ -22,7 +22,7 @@ from oprt.layout import Layout, dense_strides, is_dense, memory_order
 from oprt.picking import picker
 from oprt.runtime import caches
 from oprt.runtime.collector import collector_paused
-from oprt.runtime.program import Program, Snapshots, Traced, record_on
+from oprt.runtime.program import OperandType, Program, Snapshots, Traced, record_on
 from oprt.runtime.targets import TargetCheck
 from oprt.specs import ArraySpec
 from oprt.torch.backend.contents import Contents
@@ -140,7 +140,7 @@ class Segment:
             return [found[node].contents.value for node in (*returned, *in_place)]
 
         with collector_paused():
-            types = [*specs, *[float] * len(self._floats)]
+            types: list[OperandType] = [*specs, *[float] * len(self._floats)]
             graph, captured = record_on(types, record, Closure(self._snapshots.of))
             if not graph.outputs:
                 return _Sized(None, settled, None)
