@@ -1,4 +1,5 @@
 import re
+from importlib.util import find_spec
 
 import pytest
 
@@ -14,7 +15,7 @@ def text_of(page):
 def blocks_of(page):
     blocks = re.findall(r"```python\n(.*?)```", text_of(page), re.S)
     assert blocks
-    return blocks
+    return [each for each in blocks if "import torch" not in each or find_spec("torch")]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ and `assembly` puts them between the rest, which torch runs as they are, under i
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

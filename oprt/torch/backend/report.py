@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from oprt.arrays.devices import device_name
 from oprt.arrays.lookup import TENSORS
