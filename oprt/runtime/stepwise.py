@@ -85,8 +85,8 @@ class Stepwise:
         for old in filter(held.__contains__, self._donors.get(root, ())):
             if old in self._allocators:
                 return held.pop(old)
-            at, address = self._positions.get(old), held[old][1]
-            is_ours = type(operands) is Donated and at is not None and at in operands.overwritable
+            at, address = self._positions.get(old, -1), held[old][1]
+            is_ours = type(operands) is Donated and at in operands.overwritable
             if is_ours and not address % FULL_ALIGNMENT:
                 return operands[at], held.pop(old)[1]
         return None

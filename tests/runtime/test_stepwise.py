@@ -98,13 +98,13 @@ def test_donated_operands_make_room_for_the_results(meter, device):
 
 
 @pytest.mark.parametrize("overwritable", [(), (0,)])
-def test_only_an_overwritable_operand_is_written_over(meter, overwritable):
-    x, w = draw("cpu", (ROWS, WIDTH), (WIDTH, 2))
+def test_only_an_overwritable_operand_is_written_over(meter, device, overwritable):
+    x, w = draw(device, (ROWS, WIDTH), (WIDTH, 2))
     before = x.clone()
     (y,) = run_donating(lambda x, w: ops.tanh(x) @ w, stepwise.Donated([x, w], overwritable))
     torch.testing.assert_close(y, before.tanh() @ w)
     torch.testing.assert_close(x, before.tanh() if overwritable else before)
-    assert (meter.peak < FULL) == bool(overwritable)
+    assert device == "cuda" or (meter.peak < FULL) == bool(overwritable)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -18,6 +18,7 @@ from oprt.graph.ir import Value
 from oprt.layout import Layout, is_dense
 from oprt.picking import picker
 from oprt.runtime import dispatch
+from oprt.runtime.collector import collector_paused
 from oprt.runtime.program import OperandType, Program, Snapshots, Traced, record_on
 from oprt.settings import Options, this_thread
 from oprt.specs import ArraySpec
@@ -81,7 +82,8 @@ class _Backward(Program):
     def __init__(self, forward: _Forward, split: Split, has_cotangent: Flags) -> None:
         self._forward, self._split, self._has_cotangent = forward, split, has_cotangent
         self.replays, self._constants = forward.replays, len(forward.traced.constants)
-        self.gives = split.backward(has_cotangent)[1][self._constants :]
+        with collector_paused():
+            self.gives = split.backward(has_cotangent)[1][self._constants :]
 
     @property
     def root(self) -> Program:
