@@ -241,6 +241,7 @@ identity = _declare("Identity", "x", _alike, np.asarray, "A copy of x.", lambda 
                     cuda="{}", instructions=0, selects=True, only_converts=True)
 stop_gradient = _declare("StopGradient", "x", _alike, np.asarray, "x, with no gradient.",
                          lambda x, dy: None, cuda="{}", selects=True, onnx=lambda x: x)
+stop_gradient.simplification_rule = lambda node, x: None if node.origin.backend else x
 
 sign = _stepped("Sign", _signed, np.sign, "-1, 0 or 1.")
 floor = _stepped("Floor", _rounding, np.floor, "x, rounded down.")

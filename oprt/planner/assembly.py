@@ -9,6 +9,7 @@ from collections import defaultdict
 
 from oprt.graph.ir import Graph, Node, Value
 from oprt.graph.primitives import Concatenation, View
+from oprt.layout import Strides, is_dense, memory_order, reshaped_strides
 
 
 def assemblies(graph: Graph) -> dict[Node, list[Value]]:
@@ -50,6 +51,22 @@ def assemblies(graph: Graph) -> dict[Node, list[Value]]:
         if is_whole and is_copied and must_be_stored(node.outputs[0]):
             found[node] = bases
     return found
+
+
+def strides_beneath(
+    part: Value, strides: Strides, base: Value, base_strides: Strides, wanted: Strides
+) -> Strides | None:
+    """Those that `base` needs, for its view `part` to have the `wanted` ones."""
+    if not is_dense(part.shape, strides):
+        return None
+    # In memory order, one is a reshape of the other.
+    order, base_order = memory_order(part.shape, strides), memory_order(base.shape, base_strides)
+    steps = reshaped_strides(
+        tuple(part.shape[axis] for axis in order),
+        tuple(wanted[axis] for axis in order),
+        tuple(base.shape[axis] for axis in base_order),
+    )
+    return steps and tuple(steps[base_order.index(axis)] for axis in range(base.ndim))
 
 
 def _stores(node: Node) -> bool:

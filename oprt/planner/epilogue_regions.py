@@ -90,7 +90,7 @@ def before_later_anchors(nodes: list[Node], flow: Dataflow, anchors: Container[N
     """An epilogue, up to where a later anchor's could go on, as in a sum of matmuls."""
     first = nodes[0]
     for at, node in enumerate(nodes):
-        for other in map(flow.producer.get, node.arrays):
+        for other in filter(None, map(flow.producer.get, node.arrays)):
             is_later = other in anchors and flow.position[other] > flow.position[first]
             if (
                 is_later

@@ -6,6 +6,7 @@ down to its consumers, or up to just after its last producer, so no cycle can fo
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterable
@@ -16,13 +17,15 @@ from oprt.graph.op import MAX_OPERANDS, MAX_PRIMITIVES
 from oprt.graph.primitives import Reduction
 from oprt.layout import Shape
 from oprt.planner.dataflow import Dataflow
-from oprt.planner.inlining import is_written_in_one_loop
+from oprt.planner.inlining import STORE_COST, instructions_of, is_written_in_one_loop
 
 MAX_ROW_SWEPT_TWICE = 2**18  # A longer row is better split over many blocks, in two kernels.
 MAX_ROW_CROSSED = 2**15  # Beside its rows, a kernel can also sum down this many columns.
 MAX_COLUMN_SWEPT_TWICE = 32  # So many terms, along any axes, fit in one thread's registers.
 MAX_RECOMPUTATIONS = 8
 MAX_LOADS = MAX_OPERANDS  # Each costs as many registers, and as long to compile, as an array.
+# A costly value is stored if it would be worked out so often in all, and for each of its elements.
+TABLE_POINTS, TABLE_REUSE = 2**21, 16
 
 Axes = tuple[int, ...]
 
@@ -147,7 +150,7 @@ class Fuser:
     def _sink(self, node: Node, consumers: set[Group]) -> set[Group]:
         """Put a pointwise node with its consumers, or else start a new group."""
         flow, shape = self._flow, node.outputs[0].shape
-        if is_elementwise(node) and consumers:
+        if is_elementwise(node) and consumers and not self._is_a_table(node, consumers):
             is_private = flow.delivered.isdisjoint(node.outputs)
             is_free = len(consumers) == 1 or self._is_worth_repeating(node, consumers)
             if is_private and is_free and all(self._has_room(group, node) for group in consumers):
@@ -166,6 +169,18 @@ class Fuser:
         group.exports = len(node.inputs if is_in_parts else node.outputs)
         group.is_closed = is_in_parts or node.op is WRITE
         return {group}
+
+    def _is_a_table(self, node: Node, consumers: set[Group]) -> bool:
+        """Whether it is costly, and broadcast so widely that it had better be stored, as RoPE's."""
+        result, flow = node.outputs[0], self._flow
+        points = sum(math.prod(group.shape or ()) for group in consumers)
+        if points < max(TABLE_POINTS, TABLE_REUSE * result.size) or result.shape[-1:] in ((), (1,)):
+            return False
+        formula = [node]
+        for each in itertools.islice(formula, MAX_RECOMPUTATIONS):
+            producers = filter(None, map(flow.producer.get, each.arrays))
+            formula += [x for x in producers if x.pointwise and x.outputs[0].shape == result.shape]
+        return sum(map(instructions_of, formula)) >= STORE_COST
 
     def _is_worth_repeating(self, node: Node, consumers: set[Group]) -> bool:
         """Whether each consumer would read no more by starting from the node's input."""

@@ -23,6 +23,7 @@ MAX_DEPTH = 96  # Of nodes between a kernel's result and an inlined value.
 MAX_BRANCHES = 8  # Parts of a concatenation, or updates in a row, among which a kernel selects.
 # In instructions for each element: a load, and the repeated work that a store would be worth.
 LOAD_COST, STORE_COST = 8, 40
+BRANCHING_COST = 40  # Of a function such as the sine.
 
 
 class _Use(NamedTuple):
@@ -94,7 +95,7 @@ class Inlining:
         if node.pointwise or node in self.selected or isinstance(op, Gather | Iota):
             # What is broadcast, such as a row's total, costs little for each element.
             full = {x for x in node.arrays if x.shape == result.shape or not node.pointwise}
-            cost = _instructions(node) + sum(self._costs.get(x, LOAD_COST) for x in full)
+            cost = instructions_of(node) + sum(self._costs.get(x, LOAD_COST) for x in full)
             self._costs.update(dict.fromkeys(node.outputs, min(cost, 2**20)))
 
     def _may_select(self, node: Node) -> bool:
@@ -239,7 +240,9 @@ def _covers_most(update: Node) -> bool:
     return 2 * math.prod(map(len, update.attributes["ranges"])) > update.outputs[0].size
 
 
-def _instructions(node: Node) -> int:
+def instructions_of(node: Node) -> int:
     if node.body:
-        return sum(map(_instructions, node.body.nodes))
-    return node.op.instructions if isinstance(node.op, Pointwise) else 1
+        return sum(map(instructions_of, node.body.nodes))
+    if not isinstance(node.op, Pointwise):
+        return 1
+    return BRANCHING_COST if node.op.has_branches else node.op.instructions

@@ -27,7 +27,7 @@ from oprt.layout import (
     same_strides,
     sliced,
 )
-from oprt.planner.assembly import assemblies
+from oprt.planner.assembly import assemblies, strides_beneath
 
 
 class Place(NamedTuple):
@@ -160,11 +160,7 @@ class Placement:
 
     def _with_aligned_rows(self, x: Value, origin: Origin) -> Value:
         """x or a copy, which the other views of its array share, as both gradients of dy do."""
-        strides, alignment = self.layout(self.places[x])
-        steps = [
-            step * x.dtype.itemsize for size, step in zip(x.shape, strides, strict=True) if size > 1
-        ]
-        if alignment_of(alignment, *(n for n in steps if n != x.dtype.itemsize)) == FULL_ALIGNMENT:
+        if _has_aligned_rows(x, *self.layout(self.places[x])):
             return x
         if x not in self._aligned:
             self._aligned[x] = copy = Value(x.shape, x.dtype)
@@ -186,31 +182,22 @@ class Placement:
         return runs[0] == runs[1]
 
     def _assemble(self, node: Node) -> None:
-        """Move each part into its window, if all would lie there aligned, and in their order."""
-        whole, moves = self.places[node.outputs[0]], {}
+        """Move each part into its window, if all can lie there. A matmul's must be aligned."""
+        whole, moves = self.places[node.outputs[0]], []
         parts = zip(node.inputs, self._assemblies[node], node.attributes["windows"], strict=True)
         for part, base, window in parts:
-            strides, offset = sliced(whole.strides, window)
-            own = self.places[part]
-            order, base_order = (
-                memory_order(v.shape, self.places[v].strides) for v in (part, base)
-            )
-            outer, inner = _in_order(strides, order)[:-1], _in_order(strides, order)[-1]
-            is_aligned = not any(n * part.dtype.itemsize % FULL_ALIGNMENT for n in (offset, *outer))
-            is_free = own.root is base and base not in self._imposed
-            suits = (is_aligned and inner == 1) or base not in self._of_matmuls
-            if not (is_free and suits and is_dense(part.shape, own.strides)):
+            own, (strides, offset) = self.places[part], sliced(whole.strides, window)
+            if own.root is not base or base in self._imposed:
                 return
-            shapes = _in_order(part.shape, order), _in_order(base.shape, base_order)
-            if (steps := reshaped_strides(shapes[0], (*outer, inner), shapes[1])) is None:
+            moved = strides_beneath(part, own.strides, base, self.places[base].strides, strides)
+            is_aligned = _has_aligned_rows(part, strides, offset * part.dtype.itemsize)
+            is_row_by_row = strides[memory_order(part.shape, own.strides)[-1]] == 1
+            if moved is None or (base in self._of_matmuls and not (is_aligned and is_row_by_row)):
                 return
-            base_strides = tuple(steps[base_order.index(axis)] for axis in range(base.ndim))
-            moves[part] = Place(base, strides)
-            moves[base] = Place(base, base_strides, offset)
-        for value, (base, strides, offset) in moves.items():
-            self.places[value] = Place(base, strides)
-            if value is base:
-                self._blocks[base] = Place(whole.root, strides, offset)
+            moves.append((part, strides, base, Place(whole.root, moved, offset)))
+        for part, strides, base, block in moves:
+            self.places[part], self.places[base] = Place(base, strides), Place(base, block.strides)
+            self._blocks[base] = block
         self.assembled.append(node)
 
     def _place_view(self, node: Node, op: View, x: Value) -> None:
@@ -312,8 +299,10 @@ class Placement:
         return fills_root and (not out or same_strides(value.shape, strides, out.strides))
 
 
-def _in_order(items: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
-    return tuple(items[axis] for axis in order)
+def _has_aligned_rows(x: Value, strides: Strides, start: int) -> bool:
+    """`start` is its offset in bytes, or its alignment."""
+    steps = (step for size, step in zip(x.shape, strides, strict=True) if size > 1 and step != 1)
+    return alignment_of(start, *(step * x.dtype.itemsize for step in steps)) == FULL_ALIGNMENT
 
 
 @functools.lru_cache(maxsize=1024)

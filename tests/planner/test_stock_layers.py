@@ -229,3 +229,22 @@ def test_the_gradients_of_merged_layers(device, layer, monkeypatch):
 
     for at in (0, 1, 2, 3, 4, 6):  # The keys' bias has no effect.
         assert_is_the_slope(gradients[at], functools.partial(loss, at), arrays[at])
+
+
+def test_stopped_gradients_cost_nothing():
+    def layer(x, w):
+        return ops.stop_gradient(ops.stop_gradient(x @ w) + x)
+
+    (step,) = plan_on_gpu(layer, *halves((*TOKENS, WIDTH), (WIDTH, WIDTH))).steps
+    assert step.backend == "cublaslt"
+
+
+@pytest.mark.parametrize(("heads", "launches"), [(1, 1), (32, 2)])
+def test_rope_works_its_table_out_once_where_many_heads_share_it(heads, launches):
+    def rope(x, angles):
+        turned = ops.concat([-x[..., 32:], x[..., :32]], -1)
+        return x * ops.cos(angles).astype(x.dtype)[None] + turned * ops.sin(angles).astype(x.dtype)
+
+    plan = plan_on_gpu(rope, *halves((heads, 2048, 64)), spec(2048, 64))
+    assert len(plan.steps) == launches
+    assert {"Cos", "Sin"} <= {node.op.name for node in plan.steps[0].nodes}
