@@ -63,6 +63,8 @@ class Pointwise(Primitive):
     def operand_dtypes(self, node: Node) -> list[DType]:
         """The type in which each of the node's inputs is read."""
         typing = self.function(*node.inputs, **node.attributes)
+        if isinstance(typing, Value):  # A cast of a weak array, which a pass has made strong.
+            return [value.dtype.computed_in for value in node.inputs]
         return [dtype.computed_in for dtype in typing.operands]
 
     def _record(self, binding: Binding) -> Values:

@@ -204,3 +204,39 @@ def test_an_empty_cache_costs_no_copy():
         return ops.attention(q, k, v)
 
     assert len(plan_on_gpu(attend, *specs_of([Q, K[:, :2], V[:, :2]])).steps) == 1
+
+
+def drawn_mask(seed, arange, padding, queries):
+    """A random formula, which runs on NumPy's arrays and on traced ones."""
+    rng, i, j = np.random.default_rng(seed), arange(queries)[:, None], arange(L)
+    terms = [j <= i, i >= j, j > i, j < i + 2, i - j < 5, i >= 0, j < 0, keys(padding), j < 20]
+
+    def condition(depth):
+        if not depth or rng.random() < 0.2:
+            return terms[rng.integers(len(terms))]
+        x, y = condition(depth - 1), condition(depth - 1)
+        wider = np.broadcast_to(x, (B, 1, queries, L))
+        return [x & y, x & terms[0], x | y, ~x, wider, x == y, x.reshape(-1).reshape(x.shape)][
+            rng.integers(7)
+        ]
+
+    def biased():
+        return np.where(condition(2), 0.0, float(rng.choice([-math.inf, -1e30, -2]))).astype("f4")
+
+    return [lambda: condition(3), biased, lambda: biased() + biased()][rng.integers(3)]()
+
+
+@pytest.mark.parametrize("seed", range(30, 60))
+def test_a_random_mask_keeps_its_meaning(seed):
+    queries, causal = (L, L - 7, 1)[seed % 3], seed % 5 == 0
+    q, k, v = (x.astype("float32") for x in (Q[:, :, :queries], K, V))
+
+    def attend(q, k, v, padding):
+        return ops.attention(q, k, v, drawn_mask(seed, ops.arange, padding, queries), causal=causal)
+
+    mask = drawn_mask(seed, np.arange, PADDING, queries)
+    mask = np.where(mask, 0, -np.inf) if mask.dtype == bool else mask
+    mask = np.where(np.tri(queries, L, dtype=bool) | (not causal), mask, -np.inf)
+    with oprt.options(device="cpu"):
+        result = oprt.jit(attend)(q, k, v, PADDING)
+    np.testing.assert_allclose(result, by_hand(*map(as_torch, (q, k, v, mask))), atol=1e-4)

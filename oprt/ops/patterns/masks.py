@@ -15,7 +15,7 @@ from oprt.layout import Shape, padded
 from oprt.transforms.known_values import Array, compact, diagonals, has_uniform_diagonals
 from oprt.transforms.recognition import MAX_DEPTH, Facts
 
-# A bias this low gives a weight of exactly 0, beside any key that has none. float16's lowest is one.
+# A bias this low, such as float16's lowest, gives a weight of 0 beside a key that has no bias.
 HIDING = -(2.0**15)
 
 
