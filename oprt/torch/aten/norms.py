@@ -49,7 +49,7 @@ def _per_channel(vector: Value | None, x: Value, sizes: Sequence[int]) -> Any:
 def _by_own_moments(
     x: Value, scale: Any, bias: Any, eps: float, call: Call, *, grouped: bool, whole_batch: bool
 ) -> Any:
-    """x is (N, C, ...), or (N, G, C / G, ...) if grouped. Gives the result, the mean and the variance.
+    """The result, mean and variance of x, which is (N, C, ...), or grouped as (N, G, C / G, ...).
 
     The axes go in the order of memory, by which the planner tells rows from columns.
     """
