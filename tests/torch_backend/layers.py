@@ -74,7 +74,7 @@ LAYERS = {
     "index_put accumulates": (lambda x, i: x.index_put((i,), x[:4], True), ROWS, REPEATED),
     "index_copy": (lambda x, i: x.index_copy(1, i, x[:, :3] * 2), IMAGES, DISTINCT),
     "index_add": (lambda x, i: x.index_add(0, i, x[:4], alpha=3), ROWS, REPEATED),
-    "index_fill": (lambda x, i: x.index_fill(1, i, -1.5), ROWS, REPEATED),
+    "index_fill": (lambda x, i: x.index_fill(1, i, x[0, 1]), ROWS, REPEATED),
     "scatter": (lambda x, i: x.scatter(1, i, x[:20, :3].exp()), ROWS, PLACES),
     "scatter_add": (lambda x, i: x.scatter_add(0, i, x[4:, :9]), ROWS, classes(20, 9)),
     "scatter mean": (lambda x, i: x.scatter_reduce(0, i, x, "mean", include_self=False),
