@@ -159,7 +159,7 @@ def _moments(x: Value, *, axes: Any, group: Any, epsilon: float) -> Any:
     return mean, variance, rsqrt(variance + epsilon)
 
 
-def normalised(x: Value, mean: Any, rstd: Any, scale: Value | None, bias: Value | None) -> Any:
+def normalised(x: Value, mean: Value, rstd: Value, scale: Value | None, bias: Value | None) -> Any:
     """(x - mean) * rstd * scale + bias."""
     result = (wide(x) - mean) * (rstd if scale is None else rstd * scale)
     return (result if bias is None else result + bias).astype(x.dtype)

@@ -46,6 +46,11 @@ def _per_channel(vector: Value | None, x: Value, sizes: Sequence[int]) -> Any:
     return None if vector is None else vector.reshape(1, *sizes, *[1] * (x.ndim - 1 - len(sizes)))
 
 
+def _of_nothing(x: Value, *vectors: Value | None) -> Any:
+    """An empty x's moments are NaN, but the vectors' gradients are zero."""
+    return sum((vector.sum() for vector in vectors if vector is not None), x)
+
+
 def _by_own_moments(
     x: Value, scale: Any, bias: Any, eps: float, call: Call, *, grouped: bool, whole_batch: bool
 ) -> Any:
@@ -53,8 +58,6 @@ def _by_own_moments(
 
     The axes go in the order of memory, by which the planner tells rows from columns.
     """
-    if not x.size:  # Its moments are NaN, which would reach the scale's gradient.
-        return normalised(x, 0, 1, scale, bias), None, None
     channels, spatial = range(1, 2 + grouped), range(2 + grouped, x.ndim)
     is_channels_last = call.arguments["input"].stride(1) == 1
     order = [0, *spatial, *channels] if is_channels_last else [0, *channels, *spatial]
@@ -75,6 +78,8 @@ def _group_norm(
     *,
     call: Call,
 ) -> Any:
+    if not x.size:
+        return _of_nothing(x, weight, bias)
     sizes = groups, x.shape[1] // groups
     parts = x.reshape(len(x), *sizes, *x.shape[2:])
     scale, shift = (_per_channel(vector, parts, sizes) for vector in (weight, bias))
@@ -96,6 +101,8 @@ def _tracking_norm(
     call: Call,
     whole_batch: bool,
 ) -> Any:
+    if not x.size:
+        return _of_nothing(x, weight, bias)
     vectors = running_mean, running_var, weight, bias
     old_mean, old_var, scale, shift = (_per_channel(each, x, x.shape[1:2]) for each in vectors)
     if not training:
@@ -103,7 +110,7 @@ def _tracking_norm(
     result, mean, variance = _by_own_moments(
         x, scale, shift, eps, call, grouped=False, whole_batch=whole_batch
     )
-    if old_mean is not None and x.size:
+    if old_mean is not None:
         count = size_at_launch(x.size // mean.size)
         unbiased = variance * (count / (count - 1))
         for name, old, new in ("running_mean", old_mean, mean), ("running_var", old_var, unbiased):
