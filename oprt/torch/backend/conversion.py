@@ -70,8 +70,9 @@ class Conversion:
 class Conversions:
     """For one trace. `floats` has the scalar that each float stands for, if it may change."""
 
-    def __init__(self, floats: Mapping[float, Value]) -> None:
-        self._floats, self._known = floats, dict[Any, Conversion]()
+    def __init__(self, floats: Mapping[float, Value], follows_gradients: bool = True) -> None:
+        self._floats, self._follows_gradients = floats, follows_gradients
+        self._known: dict[Any, Conversion] = {}
 
     def of(self, node: Node, state: State, forms: list[Any]) -> Conversion:
         """`forms` has each argument's form or number. `Unsupported` says that torch must run it."""
@@ -82,7 +83,9 @@ class Conversions:
         return self._known[key]
 
     def _converted(self, node: Node, state: State, forms: list[Any]) -> Conversion:
-        recorder, result, writes = Recorder(node, state, self._floats), None, list[int]()
+        is_followed = self._follows_gradients and meets_gradients(node)
+        recorder = Recorder(node, state, self._floats, meets_gradients=is_followed)
+        result, writes = None, list[int]()
         inputs = {
             at: Value(x.shape, readable(x.dtype))
             for at, x in enumerate(forms)

@@ -34,7 +34,6 @@ from oprt.torch.backend.nodes import (
     function_of,
     leaves,
     mapped,
-    meets_gradients,
     tensors_in,
 )
 from oprt.torch.backend.state import DEVICE_TYPES, State
@@ -50,10 +49,12 @@ class ConversionError(OprtError, RuntimeError):
 class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
     """It runs in inference mode, where a composite operator such as `linear` arrives whole."""
 
-    def __init__(self, node: Node, state: State, floats: Mapping[float, Value]) -> None:
+    def __init__(
+        self, node: Node, state: State, floats: Mapping[float, Value], *, meets_gradients: bool
+    ) -> None:
         super().__init__()
         self._node, self._state, self._floats = node, state, floats
-        self._meets_gradients, self._fake_mode = meets_gradients(node), internals.FakeTensorMode()
+        self._meets_gradients, self._fake_mode = meets_gradients, internals.FakeTensorMode()
         self._contents: dict[int, tuple[Any, Contents]] = {}  # By the tensor's id.
         self._newest = None
         self.keys: list[Value] = []
@@ -206,7 +207,8 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
         for value, like in zip(values, example(self._node), strict=True):
             strides = dense_strides(value.shape, memory_order(*Form.of(like)[:2]))
             value = value.astype(value.dtype)
-            value = value if self._state.follows_gradients else ops.stop_gradient(value)
+            if self._meets_gradients and not self._state.follows_gradients:
+                value = ops.stop_gradient(value)
             form = Form(value.shape, strides, like.dtype, device)
             results.append(self.holding(form, Contents(value)))
         return results

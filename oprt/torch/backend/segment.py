@@ -125,7 +125,8 @@ class Segment:
             keys = (unwrap(wrap(operands[len(specs) - 1])[at]) for at in range(self._keys))
             # Each float that may change goes through torch as one that no code is likely to hold.
             marks = [1 / (at + math.pi) for at in range(len(self._floats))]
-            conversions = Conversions(dict(zip(marks, operands[len(specs) :], strict=True)))
+            floats = dict(zip(marks, operands[len(specs) :], strict=True))
+            conversions = Conversions(floats, self._follows_gradients)
             found = dict(zip(outline.numbers, numbers, strict=True))
             found.update(zip(self._floats, marks, strict=True))
             held = map(Held, forms, map(Contents, operands))
@@ -147,8 +148,8 @@ class Segment:
             targets = {outline.tensors.index(node) - len(specs): node.name for node in in_place}
             constants = [each.array for each in captured.values()]
             if self._keys:  # Whatever needs gradients, as a recomputation must drop the same.
-                floats = [value for value in graph.inputs if value.dtype.is_floating]
-                graph = recognised(graph, constants, floats, may_redraw=True)
+                floating = [value for value in graph.inputs if value.dtype.is_floating]
+                graph = recognised(graph, constants, floating, may_redraw=True)
             traced = Traced(graph, constants, None, targets, layouts=list(returned.values()))
             ends = [*outline.tensors, *[None] * (len(specs) - len(tensors)), *returned, *in_place]
             passes = Passes(
