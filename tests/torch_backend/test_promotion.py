@@ -56,6 +56,13 @@ def test_a_comparison_rounds_to_the_common_dtype(device):
     assert_as_in_eager([Call(operator.eq, pair, {}) for pair in pairs])
 
 
+def test_an_in_place_op_computes_in_the_common_dtype(device):
+    small = torch.tensor([0, 1e-3, 2e-3], dtype=torch.float16, device=device)
+    large = torch.full((3,), 1e6, device=device)
+    methods = torch.Tensor.mul_, torch.Tensor.logical_and_, torch.Tensor.lt_
+    assert_as_in_eager([Call(method, (small, large), {}) for method in methods])
+
+
 def test_numbers_and_new_tensors_take_the_default_dtype(device):
     def scaled(x):
         ramps = torch.linspace(0.1, 0.7, 3, device=device) + torch.arange(0.1, 3, device=device)

@@ -15,6 +15,7 @@ from oprt.layout import Shape, padded
 from oprt.ops.indexing import Axes, slices_at, store, take, update, window
 from oprt.ops.scatter import add_at, maximum_at, minimum_at, multiply_at
 from oprt.ops.views import iota
+from oprt.torch.aten.promotion import promoted
 from oprt.torch.aten.table import Call, converts
 
 Places = tuple[list[Value], Axes]  # As `take` has them.
@@ -140,9 +141,17 @@ def _write_slices(how: Any, x: Value, dim: int, index: Value, values: Any) -> An
     return _write(how, target, _slices(target, dim, index), values).reshape(x.shape)
 
 
-@converts("index_copy", "index_fill")
+@converts("index_copy")
 def _index_copy(x: Value, dim: int, index: Value, source: Any) -> Any:
     return _write_slices(_replace, x, dim, index, source)
+
+
+@converts("index_fill")
+def _index_fill(x: Value, dim: int, index: Value, value: Any) -> Any:
+    """Through a mask, so that a repeated index counts once in the value's gradient."""
+    line = [size if at == dim % x.ndim else 1 for at, size in enumerate(x.shape)]
+    is_filled = _index_copy(ops.full(line, False), dim, index, True)
+    return ops.where(is_filled, *promoted(x.dtype, value, x))
 
 
 @converts("index_add")

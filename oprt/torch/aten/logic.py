@@ -10,21 +10,23 @@ import numpy as np
 import torch
 
 from oprt import ops
-from oprt.dtypes import as_dtype
+from oprt.dtypes import DType, as_dtype
 from oprt.graph.ir import Value
 from oprt.torch.aten.promotion import promote_all, promoted
 from oprt.torch.aten.table import Call, converts
 
 # fmt: off
 promote_all(
-    logical_and=ops.logical_and, logical_or=ops.logical_or,
-    logical_xor=ops.logical_xor, logical_not=ops.logical_not,
     bitwise_and=ops.bitwise_and, bitwise_or=ops.bitwise_or,
     bitwise_xor=ops.bitwise_xor, bitwise_not=ops.bitwise_not,
     bitwise_left_shift=ops.left_shift, __lshift__=ops.left_shift,
     bitwise_right_shift=ops.right_shift, __rshift__=ops.right_shift,
 )
 # fmt: on
+converts("logical_and")(lambda *xs: ops.logical_and(*promoted(DType.bool_, *xs)))
+converts("logical_or")(lambda *xs: ops.logical_or(*promoted(DType.bool_, *xs)))
+converts("logical_xor")(lambda *xs: ops.logical_xor(*promoted(DType.bool_, *xs)))
+converts("logical_not")(lambda x: ~x.astype(DType.bool_))
 converts("isnan")(lambda x: ops.isnan(x))
 converts("isinf")(lambda x: np.isinf(x))
 converts("isfinite")(lambda x: np.isfinite(x))

@@ -5,6 +5,7 @@ from typing import Any
 from oprt import ops
 from oprt.dtypes import DType
 from oprt.graph.ir import Value
+from oprt.torch.aten.promotion import promoted
 from oprt.torch.aten.table import converts
 
 
@@ -24,6 +25,7 @@ def _linear(x: Value, weight: Value, bias: Value | None) -> Any:
 def _addmm(
     bias: Value, a: Value, b: Value, out_dtype: DType | None = None, *, beta: float, alpha: float
 ) -> Any:
+    alpha, beta = promoted(a.dtype, alpha, beta)
     if alpha != 1 and a.dtype is DType.float16:  # Unscaled, the sums may overflow.
         out_dtype = DType.float32
     product = ops.matmul(a, b, dtype=out_dtype)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from oprt.dtypes import DType
+import torch
+
+from oprt.dtypes import DType, as_dtype
 from oprt.graph.ir import Value
 from oprt.torch.aten.table import Call, Converter, converts
 
@@ -28,13 +31,22 @@ def _promoted(dtype: DType, operand: Any) -> Any:
     return (int(operand) + half) % (2 * half) - half  # torch wraps one that does not fit.
 
 
+def _computed_in(call: Call) -> DType:
+    """The result's dtype, unless an in-place operator has a wider operand."""
+    x, *others = call.arguments.values()
+    if x is not call.result:
+        return call.dtype
+    dtypes = [torch.result_type(x, y) for y in others if isinstance(y, torch.Tensor)]
+    return as_dtype(functools.reduce(torch.promote_types, dtypes, x.dtype))
+
+
 def promotes(*names: str) -> Callable[[Converter], Converter]:
     """`converts`, for a formula that wants each positional argument in the result's dtype."""
 
     def declare(formula: Converter) -> Converter:
         @converts(*names)
         def _(*operands: Any, call: Call, **options: Any) -> Any:
-            return formula(*promoted(call.dtype, *operands), **options)
+            return formula(*promoted(_computed_in(call), *operands), **options)
 
         return formula
 

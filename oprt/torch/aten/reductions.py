@@ -9,6 +9,7 @@ from typing import Any
 from oprt import ops
 from oprt.dtypes import DType
 from oprt.graph.ir import Value
+from oprt.layout import broadcast_shapes
 from oprt.ops.scans import accumulate, along_one_axis
 from oprt.ops.sorting import sort_with_positions
 from oprt.torch.aten import kinks
@@ -95,11 +96,15 @@ def _std_mean(x: Value, dim: Any, **options: Any) -> Any:
     return _std(x, dim, **options), ops.reduce_mean(x, _axes(x, dim), options["keepdim"])
 
 
+def _length(x: Value, axes: Any, keepdim: bool) -> Any:
+    return kinks.norm_sqrt(ops.reduce_sum(_wide(x) * _wide(x), axes, keepdim))
+
+
 @converts("linalg_vector_norm", "norm")
 def _norm(x: Value, p: Any, dim: Any = None, keepdim: bool = False, *, call: Call, **_: Any) -> Any:
     x, axes = x.astype(call.dtype), _axes(x, dim)
     if p in (2, None):
-        return kinks.norm_sqrt(ops.reduce_sum(_wide(x) * _wide(x), axes, keepdim))
+        return _length(x, axes, keepdim)
     if p == 0:
         return ops.reduce_sum(x != 0, axes, keepdim)
     sizes = kinks.absolute(x)
@@ -108,6 +113,18 @@ def _norm(x: Value, p: Any, dim: Any = None, keepdim: bool = False, *, call: Cal
     if math.isinf(p):
         return (kinks.amax if p > 0 else kinks.amin)(sizes, axes, keepdim)
     return kinks.norm_pow(ops.reduce_sum(kinks.norm_pow(_wide(sizes), p), axes, keepdim), 1 / p)
+
+
+@converts("cosine_similarity")
+def _cosine_similarity(x: Value, y: Value, dim: int, eps: float, *, call: Call) -> Any:
+    def direction(z: Value) -> Any:
+        z = ops.expand(_wide(z.astype(call.dtype)), broadcast_shapes(x.shape, y.shape))
+        length = _length(z, _axes(z, dim), keepdim=True)
+        # torch hides the least length from autograd.
+        return z / (length + ops.stop_gradient(ops.maximum(eps - length, 0)))
+
+    products = direction(x) * direction(y)
+    return ops.reduce_sum(products, _axes(products, dim))
 
 
 @converts("cumsum")
