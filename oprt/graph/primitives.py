@@ -170,7 +170,7 @@ def wants_aligned_rows(node: Node) -> bool:
     if not (node.op.contracted_axes and node.inputs[0].dtype.is_half and node.inputs[1].ndim == 2):
         return False
     (k, n), size = node.inputs[1].shape, node.outputs[0].size
-    return size * k >= LARGE_MATMUL and min(size // n, n, k) >= THIN_MATMUL
+    return size * k >= LARGE_MATMUL and min(size // max(n, 1), n, k) >= THIN_MATMUL
 
 
 class Reduction(Primitive):

@@ -10,6 +10,7 @@ import numpy as np
 from oprt.graph.indexing import WRITE, from_positions
 from oprt.graph.ir import Node, Value
 from oprt.graph.primitives import Reduction
+from oprt.planner.inlining import is_loop
 from oprt.planner.layouts import Placement
 
 
@@ -50,6 +51,10 @@ class Dataflow:
             for value in node.outputs
             if value in self.delivered or any(each not in inside for each in self.readers[value])
         )
+
+    def is_stored_anyway(self, value: Value) -> bool:
+        """Whether the caller, or a node that cannot compute it, reads it."""
+        return value in self.delivered or not all(map(is_loop, self.readers[value]))
 
     def views_any(self, read: Iterable[Value], results: Collection[Value]) -> bool:
         """Whether one of `results` is read through a view, for which it must be in memory."""

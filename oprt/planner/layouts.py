@@ -88,9 +88,9 @@ class Placement:
             self._place(node)
         self.outputs = [self._deliver(y, wanted.get(at)) for at, y in enumerate(graph.outputs)]
         self.replacements = {self.outputs[at]: self.inputs[given] for at, given in in_place.items()}
-        self._drop_unread()
+        self.drop_unread()
 
-    def _drop_unread(self) -> None:
+    def drop_unread(self) -> None:
         """An empty result needs no node, and so may leave the nodes before it with no reader."""
         live, kept = {self.places[value].root for value in self.outputs}, []
         for node in reversed(self.nodes):
@@ -104,6 +104,13 @@ class Placement:
         return Layout(
             strides, alignment_of(self._alignments.get(root, 0), offset * root.dtype.itemsize)
         )
+
+    def twin_of(self, value: Value) -> Value:
+        """One more value of its type and memory order, for another node to compute."""
+        twin = Value(value.shape, value.dtype, value.weak)
+        order = memory_order(value.shape, self.places[value].strides)
+        self._own(twin, Layout(dense_strides(value.shape, order)))
+        return twin
 
     def in_its_block(self, place: Place) -> Place:
         while block := self._blocks.get(place.root):

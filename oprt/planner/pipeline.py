@@ -19,6 +19,7 @@ from oprt.planner.in_place import share_memory
 from oprt.planner.index_fusion import fuse_indexing
 from oprt.planner.kernels import Kernels
 from oprt.planner.layouts import Placement
+from oprt.planner.rematerialization import rematerialize
 from oprt.planner.reshapes import refine_reshapes
 from oprt.planner.selection import Selector
 from oprt.planner.simplify import simplifying
@@ -51,7 +52,12 @@ def run_passes(
                 exact = exact_values(fused, [*exact, *(fused.outputs if target.is_exact else ())])
                 placement = Placement(fused, inputs, outs, target.layouts_wanted, in_place)
                 anchors = find_anchors(placement.nodes, target)
-                placement.nodes = epilogues_behind_anchors(Dataflow(placement), anchors)
+                if copies := rematerialize(flow := Dataflow(placement), anchors):
+                    shared = [value for value in copies if len(flow.readers[value]) > 1]
+                    repeated = {*repeated, *shared, *map(copies.__getitem__, shared)}
+                    exact |= {copy for value, copy in copies.items() if value in exact}
+                    flow = Dataflow(placement)
+                placement.nodes = epilogues_behind_anchors(flow, anchors)
                 flow = Dataflow(placement)
                 selector = Selector(flow, kernels, exact, repeated)
                 with_epilogues = fuse_epilogues(flow, anchors, selector)

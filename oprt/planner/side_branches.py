@@ -11,7 +11,6 @@ from collections.abc import Container, Iterable, Sequence
 from oprt.graph.ir import Node, Value
 from oprt.graph.op import MAX_PRIMITIVES
 from oprt.planner.dataflow import Dataflow
-from oprt.planner.inlining import is_loop
 
 MAX_SEARCHED = 64  # Nodes around one epilogue.
 
@@ -32,7 +31,7 @@ def side_branches(region: Sequence[Node], flow: Dataflow, taken: Container[Node]
     side = _movable(_computable(near, region, flow), region, flow)
     whole = [*region, *side]
     written = flow.outputs(side, inside=set(whole))
-    is_lean = all(value in read or _is_stored_anyway(value, flow) for value in written)
+    is_lean = all(value in read or flow.is_stored_anyway(value) for value in written)
     fits = sum(node.primitives for node in whole) <= MAX_PRIMITIVES
     return side if is_lean and fits and _width(read_by(epilogue + side)) <= _width(read) else []
 
@@ -79,7 +78,7 @@ def _movable(nodes: Sequence[Node], region: Sequence[Node], flow: Dataflow) -> l
     end, inside = flow.position[region[-1]], set(region)
     for node in reversed(nodes):
         readers = [reader for value in node.outputs for reader in flow.readers[value]]
-        is_wanted = not inside.isdisjoint(readers) or _is_stored_anyway(node.outputs[0], flow)
+        is_wanted = not inside.isdisjoint(readers) or flow.is_stored_anyway(node.outputs[0])
         can_wait = all(
             reader.pointwise and not flow.views_any(reader.arrays, node.outputs)
             if reader in inside
@@ -89,10 +88,6 @@ def _movable(nodes: Sequence[Node], region: Sequence[Node], flow: Dataflow) -> l
         if is_wanted and can_wait:
             inside.add(node)
     return [node for node in nodes if node in inside]
-
-
-def _is_stored_anyway(value: Value, flow: Dataflow) -> bool:
-    return value in flow.delivered or not all(map(is_loop, flow.readers[value]))
 
 
 def _width(values: Iterable[Value]) -> int:

@@ -78,6 +78,10 @@ def test_a_small_matmul_is_left_alone():
     assert len(plan_on_gpu(ops.matmul, *halves((256, 255), (255, 257))).steps) == 1
 
 
+def test_a_matmul_with_no_columns_launches_nothing():
+    assert not plan_on_gpu(ops.matmul, *halves((M, K), (K, 0))).steps
+
+
 @pytest.fixture
 def all_are_large(monkeypatch):
     monkeypatch.setattr(primitives, "LARGE_MATMUL", 0)

@@ -73,6 +73,16 @@ def test_an_inline_activation_has_no_pass_of_its_own(activation, layer, tokens):
     assert not any(passes_over(plan, 1) for plan in plans)
 
 
+@ACTIVATIONS
+def test_nor_has_it_where_both_passes_are_one_graph(activation):
+    def both(x, v, w, dy):
+        y, pullback = oprt.vjp(lambda x, v, w: conv1d(activation(conv1d(x, v), ops), w), x, v, w)
+        return y, *pullback(dy)
+
+    plan = plan_on_gpu(both, *halves((*TOKENS, 1024), (1024, 4096), (4096, 1024), (*TOKENS, 1024)))
+    assert (len(plan.steps), len(plan.steps[0].outputs)) == (6, 2)
+
+
 def test_a_gated_layer_has_no_pass_of_its_own():
     specs = halves((*TOKENS, WIDTH), *[(WIDTH, 4 * WIDTH)] * 2, (4 * WIDTH, WIDTH))
     plans = both_passes(lambda x, g, u, w: (ops.swish(x @ g) * (x @ u)) @ w, *specs)
