@@ -13,6 +13,7 @@ from oprt.torch.aten import (  # noqa: F401
     random,
     rearranging,
     reductions,
+    transformer,
 )
 from oprt.torch.aten.table import CONVERTERS, Call, convert, has_converter
 
