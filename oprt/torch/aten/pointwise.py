@@ -41,7 +41,7 @@ promote_all(
     ceil=lambda x: ops.stop_gradient(ops.ceil(x)),
     trunc=lambda x: ops.stop_gradient(ufuncs.trunc(x)),
     frac=lambda x: x - ops.stop_gradient(ufuncs.trunc(x)),
-    floor_divide=lambda x, y: _div(x, y, rounding_mode="floor"),
+    floor_divide=lambda x, y: ops.stop_gradient(ops.floor_divide(x, y)),
     fmax=lambda x, y: ops.where((x >= y) | ops.isnan(y), x, y),
     fmin=lambda x, y: ops.where((x <= y) | ops.isnan(y), x, y),
 )
