@@ -28,6 +28,6 @@ def _attention(
         k, v = ops.expand(k, (*v.shape[:-2], 1, 1)), ops.expand(v, (*k.shape[:-2], 1, 1))
     q = ops.expand(q, (*call.shape[:-2], 1, 1))
     if dropout_p:
-        how = {"rate": dropout_p, "scale": scale, "causal": is_causal}
+        how: dict[str, Any] = {"rate": dropout_p, "scale": scale, "causal": is_causal}
         return attention_with_dropout(q, k, v, call.new_key(), mask, **how)
     return ops.attention(q, k, v, mask, scale=scale, causal=is_causal)

@@ -62,8 +62,9 @@ def _by_own_moments(
     is_channels_last = call.arguments["input"].stride(1) == 1
     order = [0, *spatial, *channels] if is_channels_last else [0, *channels, *spatial]
     axes = tuple(map(order.index, [*[0] * whole_batch, *spatial]))
-    arrays = [None if each is None else each.transpose(order) for each in (x, scale, bias)]
-    result, *moments = norm_with_moments(*arrays, eps, axes, (order.index(2),) if grouped else ())
+    group = (order.index(2),) if grouped else ()
+    scale, bias = (None if each is None else each.transpose(order) for each in (scale, bias))
+    result, *moments = norm_with_moments(x.transpose(order), scale, bias, eps, axes, group)
     return result.transpose(np.argsort(order)), *moments
 
 
