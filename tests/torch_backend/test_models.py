@@ -13,9 +13,10 @@ QUICK = {"llama-padded", "gpt2", "bert", "vit", "resnet"}
 # What torch runs, and how many programs that leaves. Each of the other models is one program.
 PATCHES, POOLS = {"conv2d": 1}, {"max_pool2d": 1, "avg_pool2d": 3}
 PARTS = {
-    **dict.fromkeys(["clip", "vit", "dinov2", "timm-vit", "swin", "mixer"], (PATCHES, 1)),
+    **dict.fromkeys(["clip", "vit", "timm-vit", "swin", "mixer"], (PATCHES, 1)),
     **dict.fromkeys(["resnet", "resnet-channels-last"], ({"conv2d": 15} | POOLS, 15)),
     **dict.fromkeys(["efficientnet", "efficientnet-group-norm"], ({"conv2d": 17}, 17)),
+    "dinov2": (PATCHES | {"interpolate": 1}, 1),
     "convnext": ({"conv2d": 16}, 13),
     "mobilenetv3": ({"conv2d": 53}, 53),
     "poolformer": ({"conv2d": 10, "avg_pool2d": 4}, 14),
