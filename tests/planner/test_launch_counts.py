@@ -195,3 +195,15 @@ def test_only_kernels_with_few_or_busy_blocks_get_a_dependent_launch():
     tables = [(spec(1000, 64), spec(count, dtype="int64")) for count in (128, 2**20)]
     gathers = [plan_on_gpu(ops.gather, *each).steps[0].kernel for each in tables]
     assert [kernel.is_dependent for kernel in gathers] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda u: u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2],
+        lambda u: u + ops.roll(u, 1, 0) + ops.roll(u, 1, 1),
+    ],
+)
+def test_reading_one_array_many_times_makes_no_block_busy(function):
+    (step,) = plan_on_gpu(function, spec(8192, 8192)).steps
+    assert not step.kernel.is_dependent

@@ -18,7 +18,7 @@ from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph.indexing import Access
 from oprt.graph.ir import Node, Scalar, Value
-from oprt.layout import FULL_ALIGNMENT, Axis, extent
+from oprt.layout import FULL_ALIGNMENT, Axis, extent, is_dense
 from oprt.specs import DeviceInfo
 
 HEADERS = Path(__file__).parent / "include"
@@ -75,6 +75,17 @@ def should_launch_dependent(launch: Launch, moved: Iterable[Value], device: Devi
     blocks, size = math.prod(launch.grid), sum(v.size * v.dtype.itemsize for v in moved)
     pays = blocks <= FEW_BLOCKS or size >= blocks * BUSY_BLOCK_BYTES
     return pays and device.capability >= (9, 0)
+
+
+def _moved(nest: LoopNest) -> list[Value]:
+    """What it surely reads and writes. Loads and windows may all be of one array, so one counts."""
+    reached = [Value(node.attributes["shape"], v.dtype) for v, node in nest.accesses.items()]
+    whole = []
+    for value in nest.operands:
+        if value not in nest.indexed_arrays and value not in nest.accesses:
+            is_whole = is_dense(value.shape, nest.region.layouts[value].strides)
+            (whole if is_whole or nest.is_output(value) else reached).append(value)
+    return whole + sorted(reached, key=lambda v: v.size * v.dtype.itemsize)[-1:]
 
 
 def _passed_literals(nest: LoopNest) -> set[Value]:
@@ -224,12 +235,7 @@ class Source:
     def kernel(
         self, device: DeviceInfo, *launches: Launch, workspace_bytes: int = 0
     ) -> GeneratedKernel:
-        nest = self.nest
-        moved = [
-            v for v in nest.operands if v not in nest.indexed_arrays and v not in nest.accesses
-        ]
-        moved += [Value(node.attributes["shape"], v.dtype) for v, node in nest.accesses.items()]
-        is_dependent = should_launch_dependent(launches[0], moved, device)
+        is_dependent = should_launch_dependent(launches[0], _moved(self.nest), device)
         self.number("is_dependent", is_dependent)
         scalars = [scalar for _, scalar in self.expressions.scalars]
         numbers, operands = tuple(self.numbers.values()), len(self.nest.operands)
