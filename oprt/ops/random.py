@@ -191,12 +191,25 @@ def sample_categorical(key: Value, logits: Value, *, axis: int, shape: Any) -> A
     return argmax(logits - log(-log1p(-p)), axis)
 
 
+_is_kept = Pointwise(
+    "IsKept",
+    lambda key0, key1, position, threshold: Typing(
+        (DType.int32, DType.int32, position.dtype, DType.int32), DType.bool_
+    ),
+    lambda *xs: _bits_on_host(DROPOUT_BITS, Stream.SAMPLES, *xs[:3]) >= xs[3],
+    "Whether a position's random bits reach the threshold.",
+    cuda=f"random_bits_reach<{DROPOUT_BITS}, {Stream.SAMPLES}>({{}}, {{}}, {{}}, {{}})",
+    instructions=50,
+    onnx=_refuse_export,
+)
+
+
 @internal(Composite, "DropoutAt")
 def _dropout_at(x: Value, key0: Value, key1: Value, position: Value, *, rate: float) -> Any:
     """One pointwise node, so that the backward pass has no mask to share with the forward one."""
     share = _in_full_precision(rate)
     threshold = round(share * 2.0**DROPOUT_BITS).astype(DType.int32)
-    is_kept = _generator(DROPOUT_BITS)(key0, key1, position) >= threshold
+    is_kept = _is_kept(key0, key1, position, threshold)
     scale = 1 / where(share < 1, 1 - share, 1)
     return where(is_kept, x * scale, 0).astype(x.dtype)
 

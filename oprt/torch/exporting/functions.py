@@ -16,7 +16,7 @@ from oprt.graph.ir import Node
 from oprt.graph.primitives import Pointwise
 from oprt.graph.registry import builtins
 from oprt.layout import checked_axes
-from oprt.ops.random import philox
+from oprt.ops.random import DROPOUT_BITS, Stream, philox
 from oprt.torch.exporting.indexing import INDEXING, Span, converted, for_arithmetic
 
 Function = Callable[..., Any]
@@ -117,6 +117,7 @@ FUNCTIONS: dict[str, Function] = {
     "Sign": lambda x: torch.where(x.isnan(), x, x.sign()),
     "NormalQuantile": torch.special.ndtri,
     "Philox": lambda *inputs, form: _random_bits(*form, *inputs),
+    "IsKept": lambda *xs: _random_bits(DROPOUT_BITS, Stream.SAMPLES, *xs[:3]) >= xs[3],
     "Cast": _cast,
     "Identity": torch.clone,
     "StopGradient": torch.detach,
