@@ -46,7 +46,8 @@ def ten_nearest(np: Any, special: Any, queries: Any, points: Any) -> Any:
 
 
 def k_means_step(np: Any, special: Any, points: Any, centres: Any) -> Any:
-    nearest = ((points[:, None] - centres) ** 2).sum(-1).argmin(1)
+    # XLA takes over 50 s to compile the argmin of `((points[:, None] - centres) ** 2).sum(-1)`.
+    nearest = ((centres**2).sum(1) - 2 * points @ centres.T).argmin(1)
     sums = np.zeros_like(centres)
     if np is numpy:
         np.add.at(sums, nearest, points)
@@ -57,7 +58,7 @@ def k_means_step(np: Any, special: Any, points: Any, centres: Any) -> Any:
 
 
 def k_means_in_torch(points: torch.Tensor, centres: torch.Tensor) -> torch.Tensor:
-    nearest = ((centres**2).sum(1) - 2 * points @ centres.T).argmin(1)
+    nearest = torch.cdist(points, centres).argmin(1)
     members = torch.nn.functional.one_hot(nearest, len(centres)).to(points.dtype)
     return members.T @ points / members.sum(0).clamp(min=1)[:, None]
 
