@@ -116,11 +116,12 @@ def gated_layer(anchor: Node, flow: Dataflow, taken: Container[Node]) -> list[No
     """With a later matmul of the same x, if their epilogues meet, as in act(x @ v) * (x @ w)."""
     if not anchor.op.contracted_axes:
         return None
-    a, own = anchor.inputs[0], set(with_epilogue([anchor], flow, taken))
+    a = anchor.inputs[0]
     for twin in flow.readers[flow.root(a)][:MAX_EPILOGUE]:
         is_twin = twin.op is anchor.op and twin.inputs[0] is a and twin is not anchor
         if is_twin and twin not in taken and flow.position[twin] > flow.position[anchor]:
             nodes = with_epilogue([anchor, twin], flow, taken)
+            own = set(with_epilogue([anchor], flow, taken))
             if own.intersection(with_epilogue([twin], flow, taken), nodes):
                 return nodes
     return None

@@ -173,8 +173,10 @@ class Fuser:
     def _is_a_table(self, node: Node, consumers: set[Group]) -> bool:
         """Whether it is costly, and broadcast so widely that it had better be stored, as RoPE's."""
         result, flow = node.outputs[0], self._flow
+        if result.shape[-1:] in ((), (1,)) or all(each.shape == result.shape for each in consumers):
+            return False
         points = sum(math.prod(group.shape or ()) for group in consumers)
-        if points < max(TABLE_POINTS, TABLE_REUSE * result.size) or result.shape[-1:] in ((), (1,)):
+        if points < max(TABLE_POINTS, TABLE_REUSE * result.size):
             return False
         formula = [node]
         for each in itertools.islice(formula, MAX_RECOMPUTATIONS):
