@@ -23,7 +23,9 @@ def op_db():
         from torch.testing._internal import common_methods_invocations as table
     hypothesis.settings.load_profile("seeded")
     table.wrapper_set_seed = _unseeded  # Dynamo cannot trace the seeding.
-    return {op.full_name.replace("nn.functional.", "nn."): op for op in table.op_db}
+    # Left out: kernels that are given as source, and private ones with uninitialised results.
+    public = [op for op in table.op_db if not op.name.startswith(("jiterator", "torch."))]
+    return {op.full_name.replace("nn.functional.", "nn."): op for op in public}
 
 
 def _unseeded(function, *args, **kwargs):
