@@ -41,9 +41,11 @@ def test_an_uneven_batch_is_copied_where_that_saves_many_calls(function, a, b, c
     assert (len(before), len(last.kernel.geometry.offsets)) == (copies, calls)
 
 
-@pytest.mark.parametrize(("rows", "is_fused"), [(1024, True), (2**20, False)])
-def test_a_long_sum_beside_a_small_result_leaves_the_matmul_bare(rows, is_fused):
-    plan = plan_on_gpu(lambda a, b: (a.T @ b, a.sum(0)), spec(rows, 64), spec(rows, 16))
+@pytest.mark.parametrize(
+    ("rows", "columns", "is_fused"), [(1024, 64, True), (2**15, 64, False), (4096, 4096, False)]
+)
+def test_a_long_or_large_sum_leaves_the_matmul_bare(rows, columns, is_fused):
+    plan = plan_on_gpu(lambda a, b: (a.T @ b, a.sum(0)), spec(rows, columns), spec(rows, 16))
     assert any("BGRAD" in step.kernel.source for step in plan.steps) == is_fused
 
 

@@ -101,7 +101,7 @@ def test_training_has_no_separate_activation_pass():
         return y, pullback(dy)
 
     steps = plan_on_gpu(step, SQUARE, ROW, SQUARE, TALL, TALL).steps
-    assert [step.nodes[0].builtin for step in steps] == ["MatMul"] * 5
+    assert sorted(step.nodes[0].builtin for step in steps) == ["MatMul"] * 5 + ["ReduceSum"]
 
 
 def test_a_gated_layers_gradient_is_in_its_products():

@@ -209,7 +209,8 @@ def test_learned_layers_of_one_input_merge_where_that_pays(layer, tokens, width,
     specs = halves((*tokens, width), *[(width, width)] * 4, *[(width,)] * 3)
     plans = both_passes(lambda x, w, *rest: separate_attention(x, *rest, layer=layer) @ w, *specs)
     assert list(map(matmuls_in, plans)) == expected
-    assert not any(passes_over(plan, math.prod(specs[0].shape)) for plan in plans)
+    others = [step for plan in plans for step in passes_over(plan, math.prod(specs[0].shape))]
+    assert all(step.nodes[0].builtin == "ReduceSum" for step in others)  # For the biases.
 
 
 @pytest.mark.parametrize("layer", [ops.linear, added_after])

@@ -1,6 +1,6 @@
 """The samples of torch's OpInfo through the backend, against eager mode: values and gradients.
 
-A GPU runs one sample of every op, and a CPU those of one op in ten. With ALL_OPINFO_SAMPLES=1,
+A GPU runs one sample of every op, and a CPU those of one op in ten. With OPRT_TEST_ALL=1,
 both run every sample, in more dtypes. native_ops.txt lists those that oprt runs whole.
 """
 
@@ -13,7 +13,7 @@ import torch
 from tests.torch_backend import opinfo
 
 NATIVE = (Path(__file__).parent / "native_ops.txt").read_text().split()
-IS_THOROUGH = bool(os.environ.get("ALL_OPINFO_SAMPLES"))
+IS_THOROUGH = bool(os.environ.get("OPRT_TEST_ALL"))
 DTYPES = ["float32", "bfloat16", *["float16", "float64", "int64", "bool"] * IS_THOROUGH]
 SORTS = {"argsort", "msort", "sort", "topk"}  # torch orders ties as it likes.
 SKIPPED = {

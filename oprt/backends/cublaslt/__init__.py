@@ -1,7 +1,7 @@
 """Matmuls with cuBLASLt's epilogues."""
 
 from oprt.backends.contract import Backend, Kernel, Region, Slack
-from oprt.backends.cublaslt.epilogue import read_matmul
+from oprt.backends.cublaslt.epilogue import drawback_of, read_matmul
 from oprt.backends.cublaslt.geometry import read_geometry
 from oprt.backends.cublaslt.kernel import MatmulKernel
 from oprt.backends.cublaslt.pieces import in_pieces
@@ -16,7 +16,9 @@ class CublasLtBackend(Backend):
     def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
         matmul = read_matmul(region)
         geometry = read_geometry(region, matmul)
-        return in_pieces(region, matmul, geometry) or MatmulKernel(region, matmul, geometry)
+        kernel = in_pieces(region, matmul, geometry) or MatmulKernel(region, matmul, geometry)
+        kernel.drawback = drawback_of(matmul)
+        return kernel
 
     def slack(self, op: str, dtype: DType) -> Slack:
         # Its GELU goes through the hardware's tanh, and 1 + tanh cancels in the negative tail.

@@ -7,8 +7,10 @@ from oprt.backends.cublaslt.binding import Epilogue
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Scalar, Value
+from oprt.layout import FULL_ALIGNMENT
 
 LONG_SUM = 2**14  # Terms. From here, one more launch costs less than a matmul on a few blocks.
+LARGE_OPERAND = 2**22  # Elements. Summing these takes longer than a launch does.
 
 
 @dataclass
@@ -57,6 +59,15 @@ def read_matmul(region: Region) -> Matmul:
     if not outputs <= {matmul.result, matmul.vector, matmul.aux} or matmul.result not in outputs:
         raise Unsupported("it cannot write these intermediate results")
     return matmul
+
+
+def drawback_of(matmul: Matmul) -> str | None:
+    summed = {Epilogue.BGRADA: matmul.b, Epilogue.BGRADB: matmul.a}.get(matmul.epilogue)
+    if summed is None or matmul.vector is None or summed.size < LARGE_OPERAND:
+        return None
+    if matmul.vector.size * summed.dtype.itemsize % FULL_ALIGNMENT == 0:  # Or none is quick.
+        return "its sums are a pass of their own, and slower than a generated one"
+    return None
 
 
 def _extend(matmul: Matmul, node: Node, others: list[Value], *, keeps_input: bool) -> Epilogue:
