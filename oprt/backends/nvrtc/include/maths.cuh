@@ -112,7 +112,8 @@ INLINE float divide_by_moderate(float x, float y) {
   return isfinite(quotient) ? corrected : quotient;
 }
 
-// The same for a constant y >= 1, whose reciprocal is worked out once (Brisebarre, Muller and Raina).
+// For a constant y >= 1, whose reciprocal is worked out once (Brisebarre, Muller and Raina). It is
+// correctly rounded unless x is under 2^-102.
 INLINE float divide_by_constant(float x, float y) {
   const float reciprocal = 1 / y, quotient = x * reciprocal;
   const float excess = fminf(fmaf(y, quotient, -x), 0x1p127f);  // An infinite x gives NaN here.
@@ -125,6 +126,16 @@ constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 INLINE float polynomial(float, float constant) { return constant; }
 template <class... Rest> INLINE float polynomial(float x, float constant, Rest... rest) {
   return fmaf(polynomial(x, rest...), x, constant);
+}
+
+// Half the instructions of CUDA's logf. The hardware's error is absolute, so near 1 a series takes over.
+INLINE double logarithm(double x) { return log(x); }
+INLINE float logarithm(float x) {
+  const float t = x - 1;  // The minimax fit is of (log(1 + t) - t) / t^2.
+  const float fit = polynomial(t, -0.499999361f, 0.333331981f, -0.250078189f, 0.200111686f,
+                               -0.164159613f, 0.13995808f, -0.153885375f, 0.140263533f);
+  const float near = fmaf(t * fit, t, t), far = __logf(x);
+  return fabsf(t) < 1 / 3.f ? near : far;
 }
 
 // As exact as CUDA's erff, within 2 ulp, in two thirds of the instructions.
