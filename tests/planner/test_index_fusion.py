@@ -332,3 +332,19 @@ def test_a_load_is_taken_for_aligned_only_if_its_packs_are(start, stop, before, 
     assert ("Lanes::aligned" in step.kernel.source) == is_aligned
     x = random(5, 32, dtype="float16")
     np.testing.assert_array_equal(oprt.jit(shifted)(x), shifted(x))
+
+
+@pytest.mark.parametrize("function", [stencil, padded_stencil])
+@pytest.mark.parametrize("shape", [(4, 1024), (5, 1025), (19, 1151)])
+def test_a_wide_stencil_is_walked_in_strips(function, shape, device):
+    (step,) = plan_on_gpu(function, spec(*shape)).steps
+    assert ("map_strip" in step.kernel.source) == (function is stencil)
+    u = np.round(random(*shape) * 100)
+    np.testing.assert_array_equal(oprt.jit(function)(u), function(u))
+
+
+@pytest.mark.gpu
+def test_a_stencil_that_is_large_enough_to_prefetch():
+    u = np.round(random(2600, 2601) * 100)
+    with oprt.options(device="cuda"):
+        np.testing.assert_array_equal(oprt.jit(stencil)(u), stencil(u))

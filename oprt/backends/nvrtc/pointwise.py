@@ -16,6 +16,7 @@ from oprt.backends.nvrtc.source import (
     pack_width,
 )
 from oprt.backends.nvrtc.transpose import Tiling, inputs_to_stage
+from oprt.backends.nvrtc.walks import WARP
 from oprt.dtypes import DType
 from oprt.graph.ir import Value
 from oprt.layout import Axis, dense_strides, same_strides
@@ -23,6 +24,11 @@ from oprt.specs import DeviceInfo
 
 THREADS = 128
 MOST_DEPTH = 4
+PREFETCH_BYTES = 3 << 20  # About what a Hopper card's memory delivers within its latency.
+CACHED_BYTES = 24 << 20  # Half its L2 cache. A smaller input is likely to be there already.
+STRIP_ROWS, STRIP_DEPTH = 8, 4
+# A shorter row wastes much of its last strip, and longer ones are too far apart to prefetch.
+STRIP_LENGTHS = range(8 * WARP * STRIP_DEPTH, 2**16)
 
 
 def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
@@ -32,6 +38,9 @@ def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
     loops = nest.loops(range(len(nest.shape)), rank=2)
     staged = inputs_to_stage(nest, loops, operands)
     width, depth, is_ragged = _share(nest, operands, staged, loops)
+    # Strips load single elements, for which 16 bits are too few.
+    if in_strips := width in (2, 4) and not staged and _suits_strips(nest, loops):
+        width, depth, is_ragged = 1, STRIP_DEPTH, False
     tiling = Tiling(source, loops, staged, width, device) if staged else None
     steps = {value: _flat_step(nest, value, width) for value in operands}
     if is_padded := not staged and _writes_padded_rows(nest, operands, loops, width):
@@ -52,15 +61,60 @@ def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
         return _strided_holder(source, indexer, value, loops, width, depth)
 
     holders = list(map(holder, operands))
-    body = [FOLLOW, source.space("space", loops, index), *indexer.take_declarations(), *formula]
+    lambdas = [*indexer.take_declarations(), *formula]
     if tiling:
-        return tiling.kernel(body, holders)
-    walk = "map_padded" if is_padded else "map_ragged" if is_ragged else "map"
-    body += call(f"{walk}<{THREADS}, {width}, {depth}>(space, formula", holders)
-    entry = source.add_entry("map", f"__launch_bounds__({THREADS})", body)
-    run = loops[-1].size if is_padded else count
-    blocks = count // run * ceil_div(run, THREADS * width * depth)
-    return source.kernel(device, Launch(entry, (blocks, 1), (THREADS, 1)))
+        return tiling.kernel([FOLLOW, source.space("space", loops, index), *lambdas], holders)
+    if in_strips:
+        walk, block = "map_strip", (WARP, STRIP_ROWS)
+        spaces, blocks = _strips(source, loops)
+    else:
+        walk = "map_padded" if is_padded else "map_ragged" if is_ragged else "map"
+        walk, block = f"{walk}<{THREADS}, {width}, {depth}>", (THREADS, 1)
+        spaces, run = [source.space("space", loops, index)], loops[-1].size if is_padded else count
+        blocks = count // run * ceil_div(run, THREADS * width * depth)
+    # Index arithmetic delays a kernel's loads. A plain one, or one of many inputs, would only lose.
+    streamed = [value for value in nest.swept_inputs if steps.get(value) == 1]
+    if nest.leaves and len(streamed) == 1:
+        spaces.insert(0, _prefetch(source, streamed[0], math.prod(block) * width * depth, blocks))
+    body = [FOLLOW, *spaces, *lambdas, *call(f"{walk}(space, formula", holders)]
+    entry = source.add_entry("map", f"__launch_bounds__({math.prod(block)})", body)
+    return source.kernel(device, Launch(entry, (blocks, 1), block))
+
+
+def _prefetch(source: Source, x: Value, points: int, blocks: int) -> str:
+    """For an input that lies in the space's order, of which a block takes up to so many points."""
+    share, ahead = ceil_div(x.size, blocks), PREFETCH_BYTES // x.dtype.itemsize
+    is_large = x.size * x.dtype.itemsize > CACHED_BYTES
+    fetching = (x.size - ahead - points) // share if is_large else 0
+    numbers = {"blocks": fetching, "ahead": ahead, "share": share}
+    names = ", ".join(source.number(f"prefetch_{name}", n) for name, n in numbers.items())
+    return f"prefetch<{points}>({source.pointer(x)}, {names});"
+
+
+def _suits_strips(nest: LoopNest, loops: list[Axis]) -> bool:
+    """Whether it is a wide stencil: several loads under one range check, which ends along a row."""
+    *_, outer, row = loops
+    checks = {tuple(nest.guards(value)) for value in nest.accesses}
+    if (
+        len(nest.accesses) < 3
+        or len(checks) > 1
+        or outer.size == 1
+        or row.size not in STRIP_LENGTHS
+    ):
+        return False
+    return any(row.strides[nest.place[guard]] for guard in checks.pop())
+
+
+def _strips(source: Source, loops: list[Axis]) -> tuple[list[str], int]:
+    """The declarations that lead to `space`, and the number of blocks."""
+    index, rows = source.index_type, math.prod(loop.size for loop in loops[:-1])
+    grid = ceil_div(rows, STRIP_ROWS), ceil_div(loops[-1].size, WARP * STRIP_DEPTH)
+    lines = [
+        source.space("whole", loops, index),
+        source.space("grid", [Axis(size, ()) for size in grid], index),
+        f"const Strip<{index}, {len(loops)}, {STRIP_DEPTH}> space(whole, grid);",
+    ]
+    return lines, math.prod(grid)
 
 
 class _Share(NamedTuple):

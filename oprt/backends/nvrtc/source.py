@@ -80,7 +80,7 @@ def should_launch_dependent(launch: Launch, moved: Iterable[Value], device: Devi
 def _moved(nest: LoopNest) -> list[Value]:
     """What it surely reads and writes. Loads and windows may all be of one array, so one counts."""
     reached = [Value(node.attributes["shape"], v.dtype) for v, node in nest.accesses.items()]
-    whole = []
+    whole = list[Value]()
     for value in nest.operands:
         if value not in nest.indexed_arrays and value not in nest.accesses:
             is_whole = is_dense(value.shape, nest.region.layouts[value].strides)

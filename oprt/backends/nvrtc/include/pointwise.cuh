@@ -33,6 +33,16 @@ template <class T, int Rank, int Width> struct StridedOutput : Output<T, Rank, W
   }
 };
 
+// Starts to bring a later block's `Points` of an input into the L2 cache, so that memory stays busy
+// while threads compute. The first `blocks` do so, each `share` further on than the last.
+template <int Points, class T> INLINE void prefetch(const T* input, uint32 blocks, uint32 ahead, uint32 share) {
+#if __CUDA_ARCH__ >= 900
+  if ((threadIdx.x | threadIdx.y) || blockIdx.x >= blocks) return;
+  const uint64 address = uint64(input + (uint64(blockIdx.x) * share + ahead)) & -16;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(uint32(Points * sizeof(T))));
+#endif
+}
+
 // Each thread takes `Depth` packs, a block apart. The first block also takes what is left over.
 template <int Threads, int Width, int Depth, class Space, class Formula, class... Operands>
 INLINE void map(const Space& space, Formula formula, Operands... operands) {
@@ -42,6 +52,42 @@ INLINE void map(const Space& space, Formula formula, Operands... operands) {
   map_batch<Width, Depth, Space>({space, first, Threads * Width, packed}, formula, operands...);
   if (blockIdx.x == 0)
     map_point(space, packed + Index(threadIdx.x), formula, operands.singly()...);
+}
+
+// A space as one warp of a stencil sees it: 32 * Depth points of one row, which need no division.
+// A block's warps take the same columns of successive rows, and so share them in the L1 cache.
+template <class IndexType, int Rank, int Depth> struct Strip {
+  using Index = IndexType;
+  Point<Index, Rank> head;  // Of the row.
+  Index row_start, row_end, first;
+  bool exists;
+
+  INLINE Strip(const Space<Index, Rank>& space, const Space<Index, 2>& grid) {
+    const Point<Index, 2> block = grid[blockIdx.x];
+    row_start = (block.along[0] * Index(blockDim.y) + Index(threadIdx.y)) * space.row_length();
+    row_end = row_start + space.row_length();
+    head = space[row_start];
+    first = row_start + block.along[1] * (32 * Depth);
+    exists = row_start < space.count();
+  }
+  INLINE Point<Index, Rank> operator[](Index index) const {
+    Point<Index, Rank> point = head;
+    point.along[Rank - 1] = index - row_start;
+    return point;
+  }
+};
+
+// Neighbouring threads take neighbouring points, so no alignment matters. A row's last strip moves
+// back to fit, and writes only the points that are its own.
+template <class Index, int Rank, int Depth, class Formula, class... Operands>
+INLINE void map_strip(const Strip<Index, Rank, Depth>& strip, Formula formula, Operands... operands) {
+  if (!strip.exists) return;
+  const Index first = min(strip.first, strip.row_end - 32 * Depth) + Index(threadIdx.x);
+  const Batch<Strip<Index, Rank, Depth>, 1, Depth, true> batch{strip, first, 32};
+  batch.read(operands...);
+#pragma unroll
+  for (int depth = 0; depth < Depth; ++depth)
+    if (first + 32 * depth >= strip.first) batch.apply_to(depth, formula, operands...);
 }
 
 // For operands that need each pack to lie in one row, where rows are no whole packs but have at least
