@@ -8,6 +8,7 @@ from oprt.graph.ir import Value
 from oprt.graph.op import Composite, marked
 from oprt.graph.primitives import filled
 from oprt.ops.define import internal
+from oprt.ops.indexing import concat
 from oprt.ops.matmul import matmul, swapped
 from oprt.ops.pointwise import exp, log, stop_gradient, where
 from oprt.ops.random import dropout, seeded_key
@@ -83,37 +84,23 @@ def _drawn(q: Value, k: Value, seed: Value, rate: Any) -> Any:
     return dropout(ones, seeded_key(seed.reshape(())), rate=rate)
 
 
-@marked("is_matmul")
-@internal(Composite, "SDPAKept")
-def _sdpa_kept(
-    q: Value,
-    k: Value,
-    v: Value,
-    seed: Value,
-    offset: Value,
-    bias: Value | None = None,
-    *,
-    scale: float,
-    causal: bool,
-    rate: float,
-) -> Any:
-    """SDPA's outputs again, and an array that is 0 where it dropped a weight that was visible.
+def _forward_gains(q: Value, k: Value, v: Value, *others: Any, rate: Any, **how: Any) -> Any:
+    """Dropout's factors as SDPA applies them on its route, where a weight is not zero anyway.
 
-    cuDNN drops other weights than the formula does. It takes this op just when it takes SDPA, so a
-    gradient's formula that reads this array is right after either forward pass.
+    With columns of the identity as v, its result is its weights. cuDNN could also dump its mask,
+    but that can take another engine, which draws another one.
     """
-    gains = _drawn(q, k, seed, rate)
-    return *_formula(q, k, v, bias, gains, scale, causal), gains
-
-
-_sdpa_kept.define_gradient(lambda *_, **__: [None] * 6)  # With a rule, autodiff leaves it whole.
-
-
-def _forward_gains(*inputs: Any, rate: Any, **how: Any) -> Any:
-    if rate is None:
+    if rate is None or not v.size:
         return None
-    *_, kept = _sdpa_kept(*inputs, rate=rate, **how)
-    return (kept != 0).astype(kept.dtype) * (1 / where(rate < 1, 1 - rate, 1))
+    keys, width = v.shape[2:]
+    diagonals = positions(v, 2) - positions(v, 3)
+    zeros = where(False, v, 0)  # Under vmap, it is then mapped just when the forward op is.
+    parts = [
+        sdpa(q, k, where(diagonals == at, 1, zeros), *others, absorbing=False, rate=rate, **how)[0]
+        for at in range(0, keys, width)
+    ]
+    is_kept = concat(*parts, axis=3)[..., :keys] != 0
+    return is_kept.astype(q.dtype.computed_in) * (1 / where(rate < 1, 1 - rate, 1))
 
 
 @marked("is_matmul")
@@ -146,7 +133,7 @@ def _sdpa_backward(
         inside = [x.transpose(HEADS_INSIDE) for x in shared]  # So that the sums lie as they do.
         sums = [x.reshape(*x.shape[:2], *copies[1:], x.shape[3]).sum(3) for x in inside]
         return dq, *(x.transpose(HEADS_INSIDE) for x in sums)
-    gains = _forward_gains(q, k, v, seed, offset, bias, rate=rate, scale=scale, causal=causal)
+    gains = _forward_gains(q, k, v, bias, seed, offset, rate=rate, scale=scale, causal=causal)
     return pull_back(
         lambda q, k, v: _formula(q, k, v, bias, gains, scale, causal)[0], (q, k, v), dy
     )
@@ -154,7 +141,6 @@ def _sdpa_backward(
 
 # The heads lie inside the length, so that the layers around need no copy.
 sdpa.layout_rule = lambda *_: [HEADS_INSIDE, None]
-_sdpa_kept.layout_rule = lambda *_: [HEADS_INSIDE, None, None]
 _sdpa_backward.layout_rule = lambda *_: [HEADS_INSIDE] * 3
 
 
@@ -194,7 +180,7 @@ def _(
         rows = expand(bias, (q.shape[2], 1))  # As cuDNN needs them.
         if absorbing:
             scaled_dy = (dy / _surplus(bias, q.shape[2], how["causal"])).astype(dy.dtype)
-        gains = _forward_gains(q, k, v, seed, offset, bias, rate=rate, **how)
+        gains = _forward_gains(q, k, v, bias, seed, offset, rate=rate, **how)
         (bias,) = pull_back(lambda own: _formula(q, k, v, own, gains, **how)[0], (bias,), dy)
     rest = *outputs, dy, rows, scaled_dy, seed, offset
     return *_sdpa_backward(q, k, v, *rest, rate=rate, **how), bias, None, None

@@ -20,6 +20,8 @@ CASES = {
     "brief": ((2, 2, 2, 24, 40), None, False, True),
     "a learned mask": ((2, 2, 2, 72, 104), "bfloat16", True, False),
     "only the forward pass suits cuDNN": ((2, 2, 1, 48, 64), "bool", False, False),
+    "the same with no mask": ((2, 2, 1, 48, 64), None, False, True),
+    "deterministic, with padding": ((2, 2, 2, 128, 256), "bool", False, True),
     "one query": ((2, 2, 2, 1, 40), None, False, False),
 }
 
@@ -51,11 +53,14 @@ def reference(q, k, v, bias, gains, dy):
     return weights * gains @ v, scores @ k * scale, dk, dv, scores.sum(0)
 
 
+@pytest.mark.parametrize("width", [64, 40, 128, 256])
 @pytest.mark.parametrize("name", CASES)
-def test_the_gradient_is_that_of_the_forward_mask(device, name):
+def test_the_gradient_is_that_of_the_forward_mask(device, name, width):
+    if width != 64 and device == "cpu":
+        pytest.skip("the width matters only to cuDNN's choice of engine")
     (batch, heads, groups, queries, keys), masking, causal, deterministic = CASES[name]
-    q, dy = (random(batch, heads, queries, 64, dtype="bfloat16", seed=seed) for seed in (0, 1))
-    k, v = (random(batch, groups, keys, 64, dtype="bfloat16", seed=seed) for seed in (2, 3))
+    q, dy = (random(batch, heads, queries, width, dtype="bfloat16", seed=seed) for seed in (0, 1))
+    k, v = (random(batch, groups, keys, width, dtype="bfloat16", seed=seed) for seed in (2, 3))
     mask, bias = None, np.where(np.tri(queries, keys) + (not causal), 0, -np.inf)
     if masking == "bool":
         mask = random(batch, 1, 1, keys) > -0.5
@@ -128,9 +133,9 @@ def on_cudnn(shape, keys, info=HOPPER, rate=RATE):
 
 def test_both_passes_take_their_mask_from_one_backend():
     assert on_cudnn((16, 12, 2048), 2048) == ["SDPA", "SDPABackward"]
-    assert on_cudnn((2, 2, 64), 64) == ["SDPA", "SDPAKept"]
+    assert on_cudnn((2, 2, 64), 64) == ["SDPA", "SDPA"]
     assert on_cudnn((2, 2, 1), 128) == []
     assert on_cudnn((2, 2, 128), 128, rate=1.0) == []
     assert on_cudnn((2, 2, 128), 128, dataclasses.replace(HOPPER, capability=(10, 0))) == []
     with pytest.raises(oprt.OprtError, match="must drop the same weights"):
-        on_cudnn((16, 16, 4096), 4096 + 64)
+        on_cudnn((4096, 16, 512), 128)

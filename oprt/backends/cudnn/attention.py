@@ -25,11 +25,7 @@ from oprt.graph.primitives import read_as
 from oprt.layout import FULL_ALIGNMENT, Layout, Shape, Strides, dense_strides
 from oprt.specs import DeviceInfo
 
-OPS = {  # With their outputs.
-    "SDPA": ("result", "logsumexp"),
-    "SDPAKept": ("result", "logsumexp", "kept"),
-    "SDPABackward": ("dq", "dk", "dv"),
-}
+OPS = {"SDPA": ("result", "logsumexp"), "SDPABackward": ("dq", "dk", "dv")}  # Their outputs.
 SCALE = Operand("scale", DType.float32, (1, 1, 1, 1), (1, 1, 1, 1), is_on_host=True)
 GRANULE = 256
 # The deterministic backward pass keeps a 16-bit gradient for each score, in whole tiles.
@@ -137,9 +133,8 @@ class AttentionKernel(Kernel):
 
 
 def _define_forward(graph: Any, given: Callable[[str], Any], stats: bool, *scoring: Any) -> Any:
-    inputs, kept = map(given, "qkv"), given("kept")
-    results = graph.sdpa(*inputs, generate_stats=stats, rng_dump=kept, **_scoring(given, *scoring))
-    return dict(zip(OPS["SDPAKept"], (*results, kept), strict=True))
+    results = graph.sdpa(*map(given, "qkv"), generate_stats=stats, **_scoring(given, *scoring))
+    return dict(zip(OPS["SDPA"], results, strict=True))
 
 
 def _define_backward(
@@ -210,7 +205,7 @@ def _operand(name: str, value: Value, strides: Strides, is_backward: bool) -> Op
 
 def _suits_cudnn(operand: Operand) -> bool:
     *outer, inner = operand.strides
-    if operand.name in ("bias", "logsumexp", "seed", "offset", "kept"):
+    if operand.name in ("bias", "logsumexp", "seed", "offset"):
         axes = list(zip(operand.shape, operand.strides, strict=True))
         dense = dense_strides(tuple(size if step else 1 for size, step in axes))
         return inner == 1 and all(step in (0, dense[at]) for at, step in enumerate(outer))

@@ -1,8 +1,8 @@
 """Attention's dropout, whose mask on cuDNN is not the formula's.
 
-So SDPA and SDPAKept, which shows the mask to a gradient's formula, take one route, and SDPABackward
-runs here only if they do. Whatever declines those two reads only what all three ops share: shapes,
-dtypes, numbers, the card and the installed packages. Any other obstacle is an error.
+So SDPA takes one route wherever it is run again, and SDPABackward runs here only if SDPA does.
+Whatever declines SDPA reads only what both ops share: shapes, dtypes, numbers, the card and the
+installed packages. Any other obstacle is an error.
 """
 
 import contextlib
