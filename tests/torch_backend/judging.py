@@ -54,6 +54,9 @@ def outcome(module, inputs, wrap=lambda module: module):
         cotangents = [torch.randn(y.shape, generator=generator).bfloat16().to(y) for y in outputs]
         found = torch.autograd.grad(outputs, list(leaves.values()), cotangents, allow_unused=True)
         gradients = {name: dx for name, dx in zip(leaves, found, strict=True) if dx is not None}
+    # Two errors in a single number can have any ratio, so such gradients are judged together.
+    if single := [name for name, dx in gradients.items() if dx.numel() == 1]:
+        gradients[f"of {single}"] = torch.cat([gradients.pop(name).flatten() for name in single])
     buffers = dict(module.named_buffers())
     return {"result": dict(enumerate(results)), "buffer": buffers, "gradient": gradients}
 

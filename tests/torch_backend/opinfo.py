@@ -42,6 +42,8 @@ def samples(name, device, dtype, count=None):
         torch.manual_seed(0)
         found = list(op.sample_inputs(device, dtype, is_differentiable and dtype.is_floating_point))
     calls = [Call(op.op, (each.input, *each.args), each.kwargs) for each in found]
+    # oprt takes one device's work in a graph.
+    calls = [x for x in calls if torch.device(x.kwargs.get("device") or device).type == device]
     if count:
         random.Random(f"{name} {dtype}").shuffle(calls)
         calls.sort(key=lambda call: all(x.numel() < 2 for x in call.tensors))

@@ -23,7 +23,8 @@ SKIPPED = {
 # The tests are not one to an op, since the table takes seconds to import.
 PARTS = 24
 
-pytestmark = pytest.mark.filterwarnings("ignore:::torch", "ignore:::tests")
+# torch's warnings about a sample name whichever frame has called it.
+pytestmark = pytest.mark.filterwarnings("ignore:::torch", "ignore:::tests", "ignore::UserWarning")
 
 
 def drawn(names, part, device, dtype):
