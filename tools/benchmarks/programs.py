@@ -92,7 +92,7 @@ class Program:
             "JAX": partial(theirs, *map(jax.dlpack.from_dlpack, inputs)),
         }
         eager = contenders["JAX"]().block_until_ready()
-        times = checked_race(contenders, expected, eager=eager, clock=wall_time, calls=10, rounds=5)
+        times = checked_race(contenders, expected, eager=eager, clock=wall_time, calls=50, rounds=5)
         yield Result(self.work, times, "JAX", 1.1)
 
 

@@ -81,7 +81,8 @@ def _race(
     for _ in range(rounds):
         for name in shuffler.sample(list(contenders), len(contenders)):
             # JAX's stream cannot hold our events, so many calls hide its one synchronisation.
-            own = (wall_time, 5 * calls) if name == "JAX" else (clock, calls)
+            is_odd_one = name == "JAX" and clock is not wall_time
+            own = (wall_time, 5 * calls) if is_odd_one else (clock, calls)
             samples[name].append(own[0](contenders[name], own[1]))
     return {name: statistics.median(times) for name, times in samples.items()}
 
