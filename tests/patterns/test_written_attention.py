@@ -61,6 +61,12 @@ def in_three_axes(q, k, v, p):
     return (ops.softmax(s) @ v).reshape(B, H, L, D)
 
 
+def with_a_mask_of_more_axes(q, k, v, p):
+    q, k, v = (x.reshape(B * H, L, D) for x in (q, k, v))
+    s = (scores(q, k).reshape(B, H, L, L) + bias(p[1:])).reshape(B * H, L, L)
+    return (ops.softmax(s) @ v).reshape(B, H, L, D)
+
+
 def as_onnx_has_it(q, k, v, p):
     k = k.reshape(B * H, L, D).transpose(0, 2, 1).reshape(B, H, D, L)
     return guarded(ops.softmax((q * 0.5) @ (0.5 * k) + bias(past() & p, -math.inf))) @ v
@@ -102,6 +108,12 @@ def test_each_spelling_is_attention(name, device):
     names = [node.op.name for step in steps for node in step.nodes]
     assert [names.count(each) for each in ("SDPA", "SDPABackward", "MatMul")] == [1, 1, 0]
     assert_agrees(function, reference(bool(causal), bool(padded), *rest), *ARRAYS)
+
+
+def test_a_shared_mask_may_have_more_axes_than_q(device):
+    assert attention_nodes(with_a_mask_of_more_axes, *specs_of(ARRAYS))
+    attend = reference(causal=False, padded=True)
+    assert_agrees(with_a_mask_of_more_axes, lambda q, k, v, p: attend(q, k, v, p[1:]), *ARRAYS)
 
 
 NO_KEYS = PADDING & (np.arange(B) == 0)[:, None, None, None]

@@ -61,6 +61,8 @@ def _attention(node: Node, result: Value, facts: Facts) -> Any:
     inner = scores.product.outputs[0].shape[:-2]
     usual = q.shape[:-2] if math.prod(q.shape[:-2]) == math.prod(inner) else inner
     batch = next(iter(scores.batches), usual)
+    if whole is not None:  # It may have been added where the scores had more axes.
+        batch = padded(batch, max(len(batch), whole.ndim - 2))
     q, k = _over(q, left.shape[:-2], inner, batch), _over(k, right.shape[:-2], inner, batch)
     k, v = grouped(facts, k, _over(v, v.shape[:-2], product.shape[:-2], batch))
     scale = (scores.scale * q_scale * k_scale).astype(DType.float32)
