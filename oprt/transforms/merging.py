@@ -42,12 +42,11 @@ def with_layers_merged(
             by_input[node.inputs[0]].append(node)
     if not (shared := [node for nodes in by_input.values() if len(nodes) > 1 for node in nodes]):
         return graph
-    finder, alike = (
-        _Finder(graph, constants, differentiated),
-        defaultdict[Hashable, list[_Layer]](list),
-    )
+    finder = _Finder(graph, constants, differentiated)
+    alike: dict[Hashable, list[_Layer]] = defaultdict(list)
     for layer in filter(None, map(finder.mergeable, shared)):
-        first, dtypes = layer.nodes[0], [x.dtype for x in (*layer.parameters, layer.result)]
+        first = layer.nodes[0]
+        dtypes = [x.dtype for x in (*layer.parameters, *first.outputs, layer.result)]
         is_fixed = finder.source(layer.parameters[0]) in constants
         alike[first.op, first.inputs[0], len(layer.nodes), is_fixed, *dtypes].append(layer)
     groups = {each[0].nodes[0]: each for each in alike.values() if 1 < len(each) <= MAX_LAYERS}
