@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
@@ -157,7 +158,8 @@ class Backward(Derived[Flags]):
 
     def __init__(self, base: Forward, setting: Flags) -> None:
         super().__init__(base, setting)
-        self.gives = base.split.backward(setting)[1][len(base.traced.constants) :]
+        used = reached(base.traced.graph, setting)[-len(base.wanted) :]
+        self.gives = tuple(map(operator.and_, base.wanted, used))
 
     def trace(self, types: Sequence[OperandType]) -> Traced:
         forward, count = self.base, len(self.gives)
@@ -167,7 +169,8 @@ class Backward(Derived[Flags]):
             _, inputs = with_constants(forward.traced, operands[:count])
             arrays = (*inputs, *[None] * forward.output_count, *operands[count:end])
             gradients = forward.split.record_backward(arrays, spread(operands[end:], self.setting))
-            return tuple(dx for dx in gradients if dx is not None)
+            pairs = zip(gradients[-count:], operands[:count], strict=True)
+            return tuple(or_zeros(dx, x) for dx, x in compress(pairs, self.gives))
 
         return _traced(types, record)
 

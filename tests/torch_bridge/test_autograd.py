@@ -240,3 +240,12 @@ def test_a_training_step_in_torchs_cuda_graph():
     inputs[0].data.normal_()
     graph.replay()
     torch.testing.assert_close(found, step(theirs), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("read", [ops.stop_gradient, lambda x: (x > 0).astype(x.dtype)])
+def test_an_input_that_is_read_with_no_slope_gets_zeros_and_not_none(read):
+    x, w = (torch.ones(4, 4, requires_grad=True) for _ in "xw")
+    y = oprt.jit(lambda x, w: ops.gelu(read(x) @ w))(x, w)
+    dx, dw = torch.autograd.grad(y.sum(), (x, w))
+    assert not dx.any()
+    assert dw.all()
