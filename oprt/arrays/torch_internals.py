@@ -119,6 +119,15 @@ def size_hint(size: Any) -> int | None:
         return int(size)
 
 
+def is_lazily_zero(tensor: Any) -> bool:
+    return bool(getattr(tensor, "_is_zerotensor", bool)())
+
+
+def writes_to(tensor: Any) -> int:
+    """How many autograd has counted, through any view."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+
+
 def base_of(tensor: Any) -> Any:
     """The tensor that it is a view of, or else itself. Without this, torch's checks come later."""
     base = getattr(tensor, "_base", None)

@@ -12,7 +12,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from oprt.torch.backend.nodes import example, function_of
+from oprt.arrays import torch_internals as internals
+from oprt.torch.backend.nodes import example, function_of, memory_of, tensors_in
 from oprt.torch.backend.passes import Mode
 from oprt.torch.backend.schedule import Schedule, Side
 from oprt.torch.backend.segment import Outline, Segment
@@ -32,13 +33,10 @@ class Assembly:
 
         stages = collections.defaultdict(list)
         self._last_use: dict[Node, float] = {}
-        self._last_write: dict[Node, int] = {}
+        self._last_write = _last_writes(schedule)
         for node, stage in sorted(schedule.stage_of.items(), key=operator.itemgetter(1)):
             stages[stage].append(node)
             self._last_use.update(dict.fromkeys(schedule.needs[node], stage))
-            for base in schedule.written.get(node, ()):
-                if schedule.sides[node] is Side.TORCH or base in schedule.shared:
-                    self._last_write[base] = stage
         self._last_use.update(dict.fromkeys(schedule.needed_by(output), float("inf")))
 
         for stage, nodes in stages.items():
@@ -101,9 +99,24 @@ class Assembly:
             ordered(inputs.difference(tensors)),
             results,
             ordered(written & schedule.shared),
-            {x for x in tensors if self._last_write.get(x, -1) >= stage}
-            | {y for y in results if self._last_write.get(y, -1) > stage},
+            {x for x in tensors if self._last_write.get(memory_of(x), -1) >= stage}
+            | {y for y in results if self._last_write.get(memory_of(y), -1) > stage},
         )
+
+
+def _last_writes(schedule: Schedule) -> dict[Any, int]:
+    """The last stage that overwrites each piece of memory, under any of its names."""
+    known = collections.Counter(memory_of(x) for bases in schedule.written.values() for x in bases)
+    last = {}
+    for node, stage in sorted(schedule.stage_of.items(), key=operator.itemgetter(1)):
+        for base in schedule.written.get(node, ()):
+            if schedule.sides[node] is Side.TORCH or base in schedule.shared:
+                last[memory_of(base)] = stage
+        if node in schedule.facts and schedule.facts[node].is_opaque:
+            for x in node.all_input_nodes:  # It may have made the writes that no other node did.
+                if sum(map(internals.writes_to, tensors_in(example(x)))) > known[memory_of(x)]:
+                    last[memory_of(x)] = stage
+    return last
 
 
 def _in_state(state: State, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -44,6 +44,14 @@ def tensors_in(tree: Any) -> list[Any]:
     return leaves(tree, torch.Tensor)
 
 
+def memory_of(node: Node) -> Any:
+    """Equal for nodes whose tensors shared memory when Dynamo traced them."""
+    try:
+        return example(node).untyped_storage()
+    except (AttributeError, RuntimeError):
+        return node
+
+
 def meets_gradients(node: Node) -> bool:
     return any(x.requires_grad for x in tensors_in(list(map(example, node.all_input_nodes))))
 

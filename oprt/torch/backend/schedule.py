@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from oprt.torch.backend.nodes import example, tensors_in
+from oprt.torch.backend.nodes import Form, example, memory_of, tensors_in
 from oprt.torch.backend.survey import Facts, is_element, tensor_nodes
 
 # Stand for all memory that may have other names, such as the inputs', and for torch's generator.
@@ -47,6 +47,7 @@ class Schedule:
         nodes = [n for n in graph.nodes if n in facts or n.op in ("placeholder", "get_attr")]
         for node in nodes:
             self._trace_memory(node)
+        self._refuse_writes_under_hidden_views()
         self._changed = {base for bases in self.written.values() for base in bases}
         for node in nodes:
             self.needs[node] = self.needed_by(node)
@@ -61,10 +62,10 @@ class Schedule:
 
     def _trace_memory(self, node: Node) -> None:
         self.bases[node], inputs = [node], node.all_input_nodes
-        if (facts := self.facts.get(node)) is None:
-            self.shared.add(node)
-        elif facts.is_opaque:
+        if (facts := self.facts.get(node)) is None or facts.is_opaque:
             self.shared.update([node], self._bases_of(inputs))
+            if any(map(_is_expanded, tensors_in(example(node)))):
+                self._read_only.add(node)
         elif is_element(node):
             if self.bases[inputs[0]] != inputs:
                 self._add_view(node, inputs)
@@ -84,6 +85,14 @@ class Schedule:
                 self._read_only.add(node)
             else:
                 self._add_view(node, parents)
+
+    def _refuse_writes_under_hidden_views(self) -> None:
+        """To a segment, a view that torch has made is another tensor."""
+        names = collections.Counter(map(memory_of, self.shared))
+        made = {memory_of(node) for node in self.shared if node in self.facts}
+        for node, bases in self.written.items():
+            if any(names[memory] > 1 for memory in made.intersection(map(memory_of, bases))):
+                self.refusals.setdefault(node, "its tensor has a view that oprt cannot follow")
 
     def _add_view(self, node: Node, parents: list[Node]) -> None:
         self.bases[node] = self._bases_of(parents)
@@ -141,6 +150,10 @@ class Schedule:
             last_read.update({each: max(last_read[each], stage) for each in read})
             last_write.update(dict.fromkeys(written, stage))
             floor, last = stage if facts.is_opaque else floor, max(last, stage)
+
+
+def _is_expanded(tensor: Any) -> bool:
+    return tensor.layout is torch.strided and 0 in Form.of(tensor).strides
 
 
 def _main_device(graph: Graph) -> Any:
