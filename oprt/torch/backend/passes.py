@@ -192,9 +192,15 @@ class _CompiledGraph(torch.autograd.Function):  # type: ignore[misc]
         present = tuple([dy is not None for dy in cotangents])
         backward = passes.backward(present)
         operands = donated_by(context, passes.residuals)
-        operands += (*compress(cotangents, present), *floats)
+        operands += (*map(_in_memory, compress(cotangents, present)), *floats)
         gradients = _run(backward, operands, options) if any(backward.gives) else ()
         return None, *spread(gradients, backward.gives)
+
+
+def _in_memory(dy: Any) -> Any:
+    """Autograd may give one that is sparse, or lazily negated, zero or communicated."""
+    is_lazy = type(dy) is not torch.Tensor or dy.is_neg() or internals.is_lazily_zero(dy)
+    return dy.to_dense().clone() if is_lazy or dy.layout is not torch.strided else dy
 
 
 _add_node = internals.apply_to_plain_tensors(_CompiledGraph)
