@@ -8,6 +8,7 @@ and `assembly` puts them between the rest, which torch runs as they are, under i
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -51,16 +52,20 @@ def compile_graph(
         if example(node) is None:
             node.meta["example_value"] = value
     with collector_paused():
-        return _compiled(module, MODES[mode])
+        return _compiled(module, MODES[mode])[0]
 
 
-def _compiled(module: GraphModule, mode: Mode) -> Callable[..., Any]:
+def _compiled(module: GraphModule, mode: Mode) -> tuple[Callable[..., Any], list[bool]]:
+    """With which of its arguments it writes to."""
     found = survey(module.graph)
     schedule = Schedule(module.graph, found.facts)
     regions = [node for node in found.facts if name_of(node) == "tag_activation_checkpoint"]
+    written = set[Any]().union(*schedule.written.values())
     for node in regions:
         with found.facts[node].state.entered():
-            _checkpoint(node, _compiled(getattr(module, node.args[0].target), mode))
+            body, writes = _compiled(getattr(module, node.args[0].target), mode)
+        written.update(compress(node.args[1:], writes))
+        _checkpoint(node, body, writes)
     assembly = Assembly(module, found, schedule, mode)
     run, steps = assembly.run, list[Segment | LeftToTorch]()
     for step in assembly.steps:
@@ -76,15 +81,22 @@ def _compiled(module: GraphModule, mode: Mode) -> Callable[..., Any]:
             report.add(steps)
         return results
 
-    return compiled
+    return compiled, [x in written for x in module.graph.find_nodes(op="placeholder")]
 
 
-def _checkpoint(node: Node, body: Callable[..., Any]) -> None:
+def _checkpoint(node: Node, body: Callable[..., Any], writes: list[bool]) -> None:
     """Dynamo's operator only marks the region. Run as it is, it would save everything."""
     keeps_generator = node.kwargs.get("preserve_rng_state", True)
 
     def checkpointed(*args: Any) -> Any:
-        return checkpoint(body, *args, use_reentrant=False, preserve_rng_state=keeps_generator)
+        # It would refuse a saved argument that has changed, as batch norm's buffers do.
+        unsaved = dict(compress(enumerate(args), writes))
+        return checkpoint(
+            lambda *saved: body(*[unsaved.get(at, x) for at, x in enumerate(saved)]),
+            *[None if is_written else x for x, is_written in zip(args, writes, strict=True)],
+            use_reentrant=False,
+            preserve_rng_state=keeps_generator,
+        )
 
     node.target, node.args, node.kwargs = checkpointed, node.args[1:], {}
 
