@@ -100,11 +100,15 @@ def _untouchable(graph: Graph) -> dict[Node, str]:
     for node in graph.nodes:
         if (name := name_of(node)) in REFORMING or "out" in node.kwargs:
             changed = tensor_nodes(node.kwargs.values() if "out" in node.kwargs else node.args[:1])
-            for each in [*changed, node]:
+            tensors = {id(example(each)) for each in changed}  # `x.add_(1)` is x by another name.
+            for each in [node, *(x for x in graph.nodes if id(example(x)) in tensors)]:
                 reason = f"{name} may change its tensor's sizes, strides or history"
                 reasons.update(dict.fromkeys([each, *each.users], reason))
         elif name in OBSERVING:
             reasons.update(dict.fromkeys(node.all_input_nodes, f"{name} watches its result"))
+    for node in reversed(graph.nodes):
+        if node in reasons and is_element(node):  # It comes from the side that made its tuple.
+            reasons.setdefault(node.args[0], reasons[node])
     return reasons
 
 
