@@ -146,6 +146,60 @@ def a_write_through_detach(x, y):
     return z * y
 
 
+@torch.library.custom_op("oprt_tests::increment", mutates_args=["x"])
+def increment(x: torch.Tensor) -> None:
+    x.add_(1)
+
+
+@case()
+def later_writes_under_other_names(x, y):
+    first, second, third = x * 2, y.detach() * 2, y.detach() * 3
+    z = (first + 1).sin() + (x + second).sin() + (x + third).sin()
+    first.diagonal().mul_(2)
+    second.data.mul_(2)
+    increment(third)
+    return z, first, second, third
+
+
+@case(programs=2)
+def a_tensor_that_needs_gradients_only_later(x, y):
+    z = y.detach() * 2
+    theirs = z.diagonal().lgamma()
+    z[0, :4] = x[0, :4] * theirs
+    return z
+
+
+@case(programs=2)
+def a_write_under_a_view_of_torchs(x, y):
+    z = x * 2
+    diagonal = z.diagonal()
+    z += y
+    return diagonal * 3
+
+
+@case(programs=2)
+def a_write_to_an_expanded_tensor(x, y):
+    z = x.detach()[0].clone().as_strided((4, 6), (0, 1))
+    z[::2].zero_()
+    return z + 1
+
+
+@case(programs=2)
+def one_of_several_results_is_watched_or_reformed(x, y):
+    largest, (first, _) = x.max(0)[0], y.chunk(2)
+    before = largest * 2
+    if x.requires_grad:
+        largest.register_hook(lambda dy: dy * 5)
+    return before + largest, x.detach().min(0)[0].unsqueeze_(0) * first
+
+
+@case()
+def sizes_that_change_under_another_name(x, y):
+    z = x + y
+    before = in_torch(z * 2) + z
+    return before, z.contiguous().t_().sin().cos()
+
+
 @case(programs=2)
 def sizes_that_change_in_place(x, y):
     z = x.sin() + y
@@ -328,6 +382,29 @@ def test_backward_twice_and_from_some_results(device):
     for _ in range(2):
         first.backward(retain_graph=True)
     assert x.grad.tolist() == [96] * 3
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        torch.sgn,
+        lambda y: (torch.complex(y.detach(), y).conj() * 3j).real,
+        lambda y: F.embedding(torch.tensor([1, 1], device=y.device), y, sparse=True),
+    ],
+    ids=["zero", "negated", "sparse"],
+)
+def test_a_cotangent_that_is_not_in_plain_memory(device, after):
+    x = torch.randn(4, 6, device=device, requires_grad=True)
+    results = [after(each(x)).sum() for each in (compiled(lambda x: x * 2), lambda x: x * 2)]
+    torch.testing.assert_close(*(torch.autograd.grad(y, x)[0].to_dense() for y in results))
+
+
+def test_an_input_from_inference_mode(device):
+    with torch.inference_mode():
+        shift = torch.ones(3, device=device)
+    x = torch.zeros(3, device=device, requires_grad=True)
+    compiled(lambda x: (x + shift).sin())(x).sum().backward()
+    torch.testing.assert_close(x.grad, shift.cos())
 
 
 def test_a_gradient_lies_as_its_parameter(device):

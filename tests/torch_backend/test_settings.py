@@ -40,6 +40,11 @@ def test_a_changing_float_is_planned_once(device):
         assert call < 2 or set(caches.plans) == plans
 
 
+def test_a_constant_is_not_taken_for_a_changing_float(device):
+    function = compiled(lambda x, rate: x * rate + x * (1 / torch.pi), dynamic=True)
+    assert function(torch.ones((), device=device), 2.0).item() == pytest.approx(2 + 1 / torch.pi)
+
+
 def test_a_float_that_shapes_the_trace(device):
     function = compiled(lambda x, low: x.clamp(min=low), dynamic=True)
     x = torch.arange(3.0, device=device)
@@ -94,6 +99,17 @@ def test_a_checkpoint_saves_only_its_inputs(device, is_reentrant):
     y.sum().backward()
     torch.testing.assert_close(x.grad, y.detach() / x.detach().tan())  # The same mask.
     assert left_to_torch(function, x, w) == []
+
+
+def test_batch_norm_in_a_checkpoint(device):
+    def run(wrap):
+        torch.manual_seed(0)
+        nn, x = torch.nn, torch.randn(8, 6, device=device)
+        model = nn.Sequential(nn.Linear(6, 5), nn.BatchNorm1d(5), nn.Tanh()).to(device)
+        wrap(lambda x: checkpoint(model, x, use_reentrant=False))(x).sin().sum().backward()
+        return model.state_dict(), [each.grad for each in model.parameters()]
+
+    torch.testing.assert_close(run(compiled), run(lambda model: model), atol=1e-4, rtol=1e-4)
 
 
 def test_oprts_own_ops_fuse_with_their_neighbours(device):

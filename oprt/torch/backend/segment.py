@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import operator
 import warnings
 import weakref
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +27,16 @@ from oprt.runtime.targets import TargetCheck
 from oprt.specs import ArraySpec
 from oprt.torch.backend.contents import Contents
 from oprt.torch.backend.conversion import Conversions, Held
-from oprt.torch.backend.nodes import SYMBOLIC, Form, arguments_of, example, function_of, name_of
+from oprt.torch.backend.nodes import (
+    SYMBOLIC,
+    Form,
+    arguments_of,
+    example,
+    function_of,
+    leaves,
+    meets_gradients,
+    name_of,
+)
 from oprt.torch.backend.passes import Mode, Passes
 from oprt.torch.backend.recorder import ARITHMETIC
 from oprt.torch.backend.survey import Facts, is_element
@@ -120,22 +129,32 @@ class Segment:
         in_place = [node for node in outline.targets if node not in self._copied]
         returned: dict[Node, Layout] = {}
         settled: dict[int, Any] = {}
+        wanted = [self._follows_gradients and x.requires_grad for x in tensors]
+        differentiable: list[bool] = []
 
         def record(*operands: Any) -> list[Value]:
             keys = (unwrap(wrap(operands[len(specs) - 1])[at]) for at in range(self._keys))
             # Each float that may change goes through torch as one that no code is likely to hold.
-            marks = [1 / (at + math.pi) for at in range(len(self._floats))]
+            marks = [1 / (at + 1.3719460582) for at in range(len(self._floats))]
             floats = dict(zip(marks, operands[len(specs) :], strict=True))
             conversions = Conversions(floats, self._follows_gradients)
             found = dict(zip(outline.numbers, numbers, strict=True))
             found.update(zip(self._floats, marks, strict=True))
             held = map(Held, forms, map(Contents, operands))
             found.update(zip(outline.tensors, held, strict=True))
+            # Dynamo's example of a tensor needs gradients even if only a later write makes it so.
+            followed = _bases([found[x] for x in compress(outline.tensors, wanted)])
             for node, facts in outline.nodes.items():
                 found[node] = _recorded(node, facts, found, conversions, keys)
+                arguments = [found[each] for each in node.all_input_nodes]
+                may_follow = facts.state.follows_gradients and meets_gradients(node)
+                if may_follow and not followed.isdisjoint(_bases(arguments)):
+                    followed |= _bases([found[node], *(arguments[at] for at in facts.writes)])
             for at, node in enumerate([*outline.results, *self._copied]):
                 if isinstance(found[node], Held):
                     returned[node] = _dense_like(found[node].form)
+                    is_followed = found[node].contents.base in followed
+                    differentiable.append(is_followed and example(node).requires_grad)
                 else:
                     settled[at] = found[node]
             return [found[node].contents.value for node in (*returned, *in_place)]
@@ -152,14 +171,17 @@ class Segment:
                 graph = recognised(graph, constants, floating, may_redraw=True)
             traced = Traced(graph, constants, None, targets, layouts=list(returned.values()))
             ends = [*outline.tensors, *[None] * (len(specs) - len(tensors)), *returned, *in_place]
+            # Autograd refuses to save a tensor that was made in inference mode.
+            unsaved = compress(outline.tensors, [x.is_inference() for x in tensors])
+            volatile = outline.volatile.union(unsaved)
             passes = Passes(
                 traced,
                 specs,
                 self._mode,
                 floats=len(self._floats),
-                wanted=[self._follows_gradients and x.requires_grad for x in tensors],
-                differentiable=[example(node).requires_grad for node in returned],
-                volatile=[node in outline.volatile for node in ends],
+                wanted=wanted,
+                differentiable=differentiable,
+                volatile=[node in volatile for node in ends],
                 programs=self._programs,
             )
         written = {outline.tensors.index(node): node.name for node in outline.targets}
@@ -186,6 +208,10 @@ def _recorded(
     forms = [x.form if isinstance(x, Held) else x for x in arguments]
     with prefix_errors(name_of(node)):
         return conversions.of(node, facts.state, forms).applied(arguments, keys)
+
+
+def _bases(tree: Any) -> set[Contents]:
+    return {x.contents.base for x in leaves(tree, Held)}
 
 
 def _overlap(check: TargetCheck, tensors: Sequence[Any]) -> bool:
