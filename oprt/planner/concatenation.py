@@ -9,7 +9,7 @@ from oprt.graph.ir import Graph, Node, Scalar, Value
 from oprt.graph.op import MAX_OPERANDS
 from oprt.graph.primitives import copy_node, read_as
 from oprt.layout import Shape, sliced
-from oprt.planner.layouts import Place
+from oprt.planner.places import Place
 
 
 def writing_windows(

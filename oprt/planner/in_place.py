@@ -14,7 +14,8 @@ from oprt.graph.indexing import LOAD, WRITE, is_elementwise
 from oprt.graph.ir import Origin, Value
 from oprt.layout import Shape, same_strides
 from oprt.planner.dataflow import Dataflow
-from oprt.planner.layouts import Place, Placement
+from oprt.planner.layouts import Placement
+from oprt.planner.places import Place
 from oprt.planner.steps import Step
 
 Copier = Callable[[Value, Place, Place, Origin], list[Step]]

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
-from oprt.affine import Affine, may_meet, offset_of
+from oprt.affine import offset_of
 from oprt.graph.indexing import LOAD, WRITE, from_positions, is_elementwise
 from oprt.graph.ir import Graph, Node, Origin, Scalar, Value
 from oprt.graph.primitives import Reshaping, View, copy_node, wants_aligned_rows
@@ -16,41 +15,23 @@ from oprt.layout import (
     Layout,
     Shape,
     Strides,
-    aligned_strides,
-    alignment_of,
     dense_strides,
-    extent,
     is_dense,
     memory_order,
-    padded,
     reshaped_strides,
     same_strides,
     sliced,
 )
 from oprt.planner.assembly import assemblies, strides_beneath
+from oprt.planner.places import Place, Places, has_aligned_rows
 
 
-class Place(NamedTuple):
-    """A value lies in the memory of `root`, from `offset` elements in."""
-
-    root: Value
-    strides: Strides
-    offset: int = 0
-
-    @staticmethod
-    def with_aligned_rows(value: Value, order: Sequence[int]) -> Place:
-        strides = aligned_strides(value.shape, order, value.dtype.itemsize)
-        return Place(Value((extent(value.shape, strides)[1],), value.dtype), strides)
-
-
-class Placement:
+class Placement(Places):
     """`nodes` are those that run. Each of `outputs` fills memory that nothing else shares.
 
     `replacements` has those outputs that must end up in the memory of an input, with that input.
     `outs` has a dense layout for each output that must lie so, and None for any other.
-
-    A value with padded rows, or a part of one of the `assembled` concatenations, lies within a
-    larger block. It counts as a root, with one node that writes it, until `move_into_blocks`.
+    `assembled` are the concatenations whose parts are computed in their windows.
     """
 
     def __init__(
@@ -61,11 +42,10 @@ class Placement:
         orders_wanted: Callable[[Node], Mapping[Value, Sequence[int]]],
         in_place: Mapping[int, int],
     ) -> None:
+        super().__init__()
         self.inputs, self._orders_wanted = graph.inputs, orders_wanted
         self._reordered: dict[tuple[Value, Strides], Value] = {}
         self.nodes: list[Node] = []
-        self.places: dict[Value, Place] = {}
-        self._alignments: dict[Value, int] = {}
         self._origins = {value: node.origin for node in graph.nodes for value in node.outputs}
         wanted = {at: out for at, out in enumerate(outs or ()) if out}
         for at, given in in_place.items():
@@ -75,7 +55,6 @@ class Placement:
         self._unordered = from_positions(graph.nodes)
         self._reshapes = {n.inputs[0]: n for n in graph.nodes if isinstance(n.op, Reshaping)}
         self._computed: set[Value] = set()
-        self._blocks: dict[Value, Place] = {}
         self._assemblies, self.assembled = assemblies(graph), list[Node]()
         self._views = {n.outputs[0]: n for n in graph.nodes if isinstance(n.op, View)}
         factors = (x for node in graph.nodes if wants_aligned_rows(node) for x in node.inputs)
@@ -98,48 +77,6 @@ class Placement:
                 kept.append(node)
                 live.update(self.places[value].root for value in node.arrays)
         self.nodes = kept[::-1]
-
-    def layout(self, place: Place) -> Layout:
-        root, strides, offset = self.in_its_block(place)
-        return Layout(
-            strides, alignment_of(self._alignments.get(root, 0), offset * root.dtype.itemsize)
-        )
-
-    def twin_of(self, value: Value) -> Value:
-        """One more value of its type and memory order, for another node to compute."""
-        twin = Value(value.shape, value.dtype, value.weak)
-        order = memory_order(value.shape, self.places[value].strides)
-        self._own(twin, Layout(dense_strides(value.shape, order)))
-        return twin
-
-    def in_its_block(self, place: Place) -> Place:
-        while block := self._blocks.get(place.root):
-            place = Place(block.root, place.strides, block.offset + place.offset)
-        return place
-
-    def move_into_blocks(self, operands: Iterable[list[Place]]) -> None:
-        """Those of the steps too."""
-        if self._blocks:
-            self.places.update({v: self.in_its_block(place) for v, place in self.places.items()})
-            for places in operands:
-                places[:] = map(self.in_its_block, places)
-
-    def is_safe_to_read(self, value: Value, write: Node) -> bool:
-        """Whether no point of the write changes an element of `value` that another point reads."""
-        axes, shape = write.attributes["axes"], write.attributes["shape"]
-        array, own = self.places[write.inputs[0]], self.places[value]
-        if own.root is not array.root or None in axes:
-            return own.root is not array.root
-        start, strides = offset_of(axes, array.strides, len(shape))
-        read, written = Affine(own.offset, own.strides), Affine(array.offset + start, strides)
-        is_full = padded(value.shape, len(shape)) == shape
-        if is_full and read.broadcast(value.shape, len(shape)) == written:
-            return True
-        return not may_meet(read, value.shape, written, shape)
-
-    def _own(self, value: Value, layout: Layout) -> None:
-        self.places[value] = Place(value, layout.strides)
-        self._alignments[value] = layout.alignment
 
     def _place(self, node: Node) -> None:
         result = node.outputs[0]
@@ -167,7 +104,7 @@ class Placement:
 
     def _with_aligned_rows(self, x: Value, origin: Origin) -> Value:
         """x or a copy, which the other views of its array share, as both gradients of dy do."""
-        if _has_aligned_rows(x, *self.layout(self.places[x])):
+        if has_aligned_rows(x, *self.layout(self.places[x])):
             return x
         if x not in self._aligned:
             self._aligned[x] = copy = Value(x.shape, x.dtype)
@@ -197,7 +134,7 @@ class Placement:
             if own.root is not base or base in self._imposed:
                 return
             moved = strides_beneath(part, own.strides, base, self.places[base].strides, strides)
-            is_aligned = _has_aligned_rows(part, strides, offset * part.dtype.itemsize)
+            is_aligned = has_aligned_rows(part, strides, offset * part.dtype.itemsize)
             is_row_by_row = strides[memory_order(part.shape, own.strides)[-1]] == 1
             if moved is None or (base in self._of_matmuls and not (is_aligned and is_row_by_row)):
                 return
@@ -304,12 +241,6 @@ class Placement:
             return root is value and self._imposed[root] == out
         fills_root = value.size == root.size and is_dense(value.shape, strides)
         return fills_root and (not out or same_strides(value.shape, strides, out.strides))
-
-
-def _has_aligned_rows(x: Value, strides: Strides, start: int) -> bool:
-    """`start` is its offset in bytes, or its alignment."""
-    steps = (step for size, step in zip(x.shape, strides, strict=True) if size > 1 and step != 1)
-    return alignment_of(start, *(step * x.dtype.itemsize for step in steps)) == FULL_ALIGNMENT
 
 
 @functools.lru_cache(maxsize=1024)

@@ -13,8 +13,8 @@ from oprt.graph.ir import Graph, Parameters, Scalar, Value
 from oprt.layout import Layout, dense_strides, memory_order
 from oprt.picking import picker
 from oprt.planner.buffers import Arena
-from oprt.planner.layouts import Place
 from oprt.planner.pipeline import ConstantFolder, run_passes
+from oprt.planner.places import Place
 from oprt.planner.steps import Offer, Target
 
 Numbers = list[list[Any]]  # The values of each step's scalars.

@@ -18,7 +18,7 @@ from oprt.planner.concatenation import copies_for, writing_windows
 from oprt.planner.dataflow import Dataflow
 from oprt.planner.fusion import Group
 from oprt.planner.kernels import Kernels, structure_of
-from oprt.planner.layouts import Place
+from oprt.planner.places import Place
 from oprt.planner.steps import Offer, Step
 
 Places = Mapping[Value, Place]

@@ -15,7 +15,7 @@ from oprt.errors import ArgumentValueError
 from oprt.graph.indexing import LOAD, WRITE
 from oprt.graph.ir import Node, Value
 from oprt.layout import Shape
-from oprt.planner.layouts import Place
+from oprt.planner.places import Place
 from oprt.specs import DeviceInfo
 
 
