@@ -119,8 +119,9 @@ def size_hint(size: Any) -> int | None:
         return int(size)
 
 
+@_stands_in_for("_is_zerotensor")
 def is_lazily_zero(tensor: Any) -> bool:
-    return bool(getattr(tensor, "_is_zerotensor", bool)())
+    return False
 
 
 def writes_to(tensor: Any) -> int:

@@ -53,7 +53,7 @@ def test_this_torch_has_the_private_names():
         or getattr(value, "__module__", "") == torch_internals.__name__
     }
     wrappers = {"apply_to_plain_tensors", "is_recorded", "may_have_forward_hooks", "size_hint"}
-    wrappers |= {"base_of", "release_saved_tensors", "decomposed", "parameters_of"}
+    wrappers |= {"base_of", "release_saved_tensors", "decomposed", "parameters_of", "writes_to"}
     by_name = {"changes_state", "is_bookkeeping", "is_torchs_own"}
     by_name |= {"enters_transform", "leaves_transform"}
     assert lacking - of_cuda == {*wrappers, *by_name, "T"}

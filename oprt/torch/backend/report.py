@@ -69,7 +69,7 @@ class Report:
 
     def add(self, steps: Sequence[Segment | LeftToTorch]) -> None:
         """Those of a graph that has just run."""
-        self.graphs.append(lines := [])
+        self.graphs.append(lines := list[OwnProgram | LeftToTorch]())
         for step in steps:
             if isinstance(step, LeftToTorch):
                 lines.append(step)
