@@ -18,6 +18,7 @@ from oprt.graph.primitives import Reduction
 from oprt.layout import Shape
 from oprt.planner.dataflow import Dataflow
 from oprt.planner.inlining import STORE_COST, instructions_of, is_written_in_one_loop
+from oprt.planner.totals import is_widely_broadcast, work_on_totals
 
 MAX_ROW_SWEPT_TWICE = 2**18  # A longer row is better split over many blocks, in two kernels.
 MAX_ROW_CROSSED = 2**15  # Beside its rows, a kernel can also sum down this many columns.
@@ -123,6 +124,7 @@ class Fuser:
         self._flow = flow
         self._groups_of = {node: {group} for group in settled for node in group.nodes - group.masks}
         self._recomputed: set[Node] = set()
+        self._totalled_by = work_on_totals(flow.placement.nodes, flow.root)
         self._last_readers: dict[Value, deque[Group]] = defaultdict(lambda: deque(maxlen=4))
 
     def groups(self) -> list[Group]:
@@ -150,7 +152,8 @@ class Fuser:
     def _sink(self, node: Node, consumers: set[Group]) -> set[Group]:
         """Put a pointwise node with its consumers, or else start a new group."""
         flow, shape = self._flow, node.outputs[0].shape
-        if is_elementwise(node) and consumers and not self._is_a_table(node, consumers):
+        stays = self._ends_a_reduction(node, consumers) or self._is_a_table(node, consumers)
+        if is_elementwise(node) and consumers and not stays:
             is_private = flow.delivered.isdisjoint(node.outputs)
             is_free = len(consumers) == 1 or self._is_worth_repeating(node, consumers)
             if is_private and is_free and all(self._has_room(group, node) for group in consumers):
@@ -169,6 +172,23 @@ class Fuser:
         group.exports = len(node.inputs if is_in_parts else node.outputs)
         group.is_closed = is_in_parts or node.op is WRITE
         return {group}
+
+    def _ends_a_reduction(self, node: Node, consumers: set[Group]) -> bool:
+        """Whether it is work on totals, which another kernel would repeat for each element."""
+        result = node.outputs[0]
+        if (reduction := self._totalled_by.get(result)) is None:
+            return False
+        shape, axes = reduction.inputs[0].shape, reduction.attributes["axis"]
+        has_rows = _reduces_rows(shape, axes, MAX_ROW_SWEPT_TWICE)
+        return any(
+            not (
+                has_rows
+                and g.shape == shape
+                and _can_reduce_together(shape, g.reduced_axes | {axes})
+            )
+            for g in consumers
+            if is_widely_broadcast(result, math.prod(g.shape or ()))
+        )
 
     def _is_a_table(self, node: Node, consumers: set[Group]) -> bool:
         """Whether it is costly, and broadcast so widely that it had better be stored, as RoPE's."""

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Mapping
 from oprt.backends.registry import BUILT_IN
 from oprt.graph.indexing import LOAD, WRITE, is_elementwise
 from oprt.graph.ir import Origin, Value
+from oprt.graph.primitives import Reduction
 from oprt.layout import Shape, same_strides
 from oprt.planner.dataflow import Dataflow
 from oprt.planner.layouts import Placement
@@ -127,7 +128,22 @@ def _maps_in_place(step: Step, old: Value, new: Value) -> bool:
     indexed = {node.inputs[0] for node in step.nodes if node.op is LOAD}
     reads = [each for each in zip(graph.inputs, step.inputs, strict=True) if each[1].root is old]
     writes = [each for each in zip(graph.outputs, step.outputs, strict=True) if each[1].root is new]
-    return all(map(is_elementwise, step.nodes)) and all(
+    is_a_map = all(map(is_elementwise, step.nodes))
+    return (is_a_map or _only_meets_totals(step, {x for x, _ in reads})) and all(
         x not in indexed and x.shape == y.shape and _is_same(y.shape, read, written)
         for (x, read), (y, written) in itertools.product(reads, writes)
     )
+
+
+def _only_meets_totals(step: Step, values: set[Value]) -> bool:
+    """Whether they are read once for each total, when it is known, as a running mean is."""
+    nodes = step.region.graph.nodes
+    shapes = {node.outputs[0].shape for node in nodes if isinstance(node.op, Reduction)}
+    if step.backend not in BUILT_IN or len(shapes) != 1 or {x.shape for x in values} != shapes:
+        return False
+    for node in nodes:
+        if not values.isdisjoint(node.arrays):
+            if not node.pointwise or node.outputs[0].shape not in shapes:
+                return False
+            values = values.union(node.outputs)
+    return True

@@ -17,6 +17,7 @@ from oprt.graph.ir import Graph, Node, Scalar, Value
 from oprt.graph.op import MAX_OPERANDS
 from oprt.graph.primitives import Concatenation, Pointwise, Reduction, View
 from oprt.planner.assembly import assemblies
+from oprt.planner.totals import is_widely_broadcast, work_on_totals
 
 MAX_COPIES = 9  # Of one value's formula, which is enough for a 3 x 3 stencil.
 MAX_DEPTH = 96  # Of nodes between a kernel's result and an inlined value.
@@ -56,9 +57,11 @@ class Inlining:
         self._uses: dict[Value, Uses] = defaultdict(dict)
         self._assembled = assemblies(graph)
         self._in_memory.update(part for node in self._assembled for part in node.inputs)
+        self._on_totals = work_on_totals(graph.nodes, self._base)
         epilogues = epilogue_values(graph)
         for node in graph.nodes:
-            if node.outputs[0] not in epilogues:
+            anchor = epilogues.get(node.outputs[0])
+            if not (anchor and _is_sure_to_take(anchor, node)):
                 self._assess(node)
         for node in reversed(graph.nodes):
             self._decide(node)
@@ -179,6 +182,8 @@ class Inlining:
         if uses.keys() <= {_DIRECT} or len(uses) > MAX_COPIES:
             return False
         most = _Use(*map(max, zip(*uses.values(), strict=True)))
+        if result in self._on_totals and is_widely_broadcast(result, most.points):
+            return False
         # Moved past a write to what it reads, it would force a copy of that whole array.
         writes = (self._next_write.get(self._base(x), math.inf) for x in node.arrays)
         if self._next_write and min(writes, default=math.inf) < most.place:
@@ -201,18 +206,25 @@ class Inlining:
                 self.inlined.discard(result)
 
 
-def epilogue_values(graph: Graph) -> set[Value]:
-    """Those that a matmul's kernel, or the like, could work out and store at no cost."""
-    found: set[Value] = set()
+def epilogue_values(graph: Graph) -> dict[Value, Node]:
+    """Those that a matmul, or the like, could work out and store at no cost, with that node."""
+    found: dict[Value, Node] = {}
     reduced: set[Value] = set()
     for node in graph.nodes:
         if node.op.takes_epilogue:
-            found.update(node.outputs)
+            found.update(dict.fromkeys(node.outputs, node))
         elif isinstance(node.op, Reduction) or (node.pointwise and reduced & {*node.arrays}):
             reduced.update(node.outputs)
-        elif node.pointwise and not found.isdisjoint(node.arrays):
-            found.update(node.outputs)
-    return found.difference(node.outputs[0] for node in graph.nodes if _widens(node))
+        elif node.pointwise and (matmul := next(filter(None, map(found.get, node.arrays)), None)):
+            found.update(dict.fromkeys(node.outputs, matmul))
+    for node in filter(_widens, graph.nodes):
+        found.pop(node.outputs[0], None)
+    return found
+
+
+def _is_sure_to_take(anchor: Node, node: Node) -> bool:
+    """Matmuls of wider factors come from libraries, which take little more than a bias."""
+    return anchor is node or anchor.inputs[0].dtype.is_half or anchor.outputs[0] in node.inputs
 
 
 def _widens(node: Node) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from oprt.backends.loop_nest import LoopNest
 from oprt.backends.nvrtc.source import ceil_div, pack_width, power_of_two_from
 from oprt.graph.ir import Value
-from oprt.layout import Axis
+from oprt.layout import FULL_ALIGNMENT, Axis
 from oprt.specs import DeviceInfo
 
 WARP, THREADS = 32, 256
@@ -22,6 +22,8 @@ PACKS_TO_BE_RAGGED = 64  # Such a row has enough threads for one element each of
 # A longer row goes to a cluster. One large block would leave its multiprocessor idle between the
 # row's loads and its stores.
 TEAM_BLOCK, MAX_CLUSTER = 128, 8
+# A block takes only a cache line of short columns, and so all their rows, which saves the join.
+SHORT_COLUMN, MANY_COLUMNS, LINE_OF_PACKS = 1023, 2**15, 8
 # What one multiprocessor takes on at once, which caps the registers. Measured on an H200.
 THREADS_HOLDING_SEVERAL, THREADS_TAKING_TURNS, ELEMENTS_CROSSING = 768, 512, 9216
 
@@ -74,13 +76,14 @@ def choose_walk(nest: LoopNest, device: DeviceInfo) -> Walk:
     )
 
 
-def _can_pack(nest: LoopNest, operand: Value, loops: Sequence[Axis], width: int) -> bool:
+def can_pack(nest: LoopNest, operand: Value, loops: Sequence[Axis], width: int) -> bool:
     """Whether `width` elements along the last of `loops` are one aligned access, or one element."""
     if operand in nest.leaves:  # A load finds out as it runs.
         return True
     at = nest.place[operand]
     *outer, inner = (loop.strides[at] for loop in loops)
-    aligned = nest.region.layouts[operand].alignment >= width * operand.dtype.itemsize
+    access = min(width * operand.dtype.itemsize, FULL_ALIGNMENT)
+    aligned = nest.region.layouts[operand].alignment >= access
     return inner == 0 or (inner == 1 and aligned and all(stride % width == 0 for stride in outer))
 
 
@@ -88,7 +91,7 @@ def _widest_pack(nest: LoopNest, loops: list[Axis]) -> int:
     operands = nest.swept_operands
     width = pack_width(nest, operands, loops[-1])
     while width > 1 and (
-        loops[-1].size % width or not all(_can_pack(nest, v, loops, width) for v in operands)
+        loops[-1].size % width or not all(can_pack(nest, v, loops, width) for v in operands)
     ):
         width //= 2
     return min(width, 8)
@@ -105,7 +108,7 @@ def _row_packs(nest: LoopNest, kept: list[Axis], reduced: list[Axis]) -> tuple[i
     moving = [value for value in operands if nest.varies_along(value, reduced[0])]
     leaders = list(filter(nest.is_output, moving)) or moving  # Only inputs can be out of step.
     are_alike = len({row_shifts(nest, value, kept, width) for value in leaders}) == 1
-    are_alike = are_alike and all(_can_pack(nest, v, reduced, width) for v in moving)
+    are_alike = are_alike and all(can_pack(nest, v, reduced, width) for v in moving)
     return (width, leaders[0]) if are_alike else (aligned, None)
 
 
@@ -203,8 +206,11 @@ def _column_walk(kept: list[Axis], reduced: list[Axis], across: int, width: int)
 
 def _columns(nest: LoopNest, kept: list[Axis], reduced: list[Axis]) -> Walk:
     width = _widest_pack(nest, reduced + kept)
-    walk = _column_walk(kept, reduced, min(power_of_two_from(_count(kept) // width), 32), width)
-    narrowness = pack_width(nest, nest.swept_operands, kept[-1]) // width
+    is_short = _count(reduced) <= SHORT_COLUMN and _count(kept) < MANY_COLUMNS
+    across = min(power_of_two_from(_count(kept) // width), LINE_OF_PACKS if is_short else WARP)
+    walk = _column_walk(kept, reduced, across, width)
+    streamed = [v for v in nest.swept_operands if any(nest.varies_along(v, r) for r in reduced)]
+    narrowness = max(pack_width(nest, streamed, kept[-1]) // width, 1)
     return replace(walk, depth=DEPTH * min(narrowness, 4))
 
 

@@ -121,6 +121,7 @@ template <> struct Access<2> { using Type = uint16; };
 template <> struct Access<4> { using Type = uint32; };
 template <> struct Access<8> { using Type = uint2; };
 template <> struct Access<16> { using Type = uint4; };
+template <> struct Access<32> { struct Type { uint4 low, high; }; };
 
 template <class Whole> INLINE Whole load(const void* address) {
   const auto bits = *static_cast<const typename Access<sizeof(Whole)>::Type*>(address);

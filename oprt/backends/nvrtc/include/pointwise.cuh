@@ -54,6 +54,19 @@ INLINE void map(const Space& space, Formula formula, Operands... operands) {
     map_point(space, packed + Index(threadIdx.x), formula, operands.singly()...);
 }
 
+// Each thread takes the same pack of `Depth` successive rows, and so reads a vector once for all.
+// `threads` has the axes (matrix, band of rows, pack), and a matrix has `size` points.
+template <int Threads, int Width, int Depth, class Space, class Bands, class Formula, class... Operands>
+INLINE void map_bands(const Space& space, const Bands& threads, int64 size, Formula formula,
+                      Operands... operands) {
+  using Index = typename Space::Index;
+  const Index thread = Index(blockIdx.x) * Threads + Index(threadIdx.x), row = space.row_length();
+  if (thread >= threads.count()) return;
+  const Point<Index, 3> at = threads[thread];
+  const Index start = at.along[0] * Index(size), first = start + at.along[1] * Depth * row + at.along[2] * Width;
+  map_batch<Width, Depth, Space>({space, first, row, start + Index(size)}, formula, operands...);
+}
+
 // A space as one warp of a stencil sees it: 32 * Depth points of one row, which need no division.
 // A block's warps take the same columns of successive rows, and so share them in the L1 cache.
 template <class IndexType, int Rank, int Depth> struct Strip {
