@@ -197,8 +197,8 @@ class LoopNest:
         totals = (node.outputs[0] for node in self.reductions)
         return self.graph.needed_for(values, [*known, *totals, *self.leaves])
 
-    def inputs_for(self, values: list[Value]) -> list[Value]:
-        used = {*values, *(value for node in self.nodes_for(values) for value in node.inputs)}
+    def inputs_for(self, values: list[Value], known: Iterable[Value] = ()) -> list[Value]:
+        used = {*values, *(x for node in self.nodes_for(values, known) for x in node.inputs)}
         used -= self.indexed_arrays
         return [value for value in (*self.graph.inputs, *self.leaves) if value in used]
 

@@ -103,7 +103,7 @@ class Expressions:
             return None
         if node.builtin == "Cast" and value.dtype is dtype:  # From 16 bits, it does nothing.
             return self.factors(node.inputs[0], dtype, names)
-        if node.builtin != "Mul":
+        if node.builtin != "Mul" or not all(factor in names for factor in node.arrays):
             return None
         return ", ".join(self.read(factor, dtype, names) for factor in node.inputs)
 

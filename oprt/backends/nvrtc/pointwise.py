@@ -85,7 +85,7 @@ def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
 
 
 def _width_in_bands(nest: LoopNest, operands: list[Value], loops: list[Axis]) -> int | None:
-    """If more would be read of vectors that the rows share than of any array, as in a batch norm."""
+    """If the vectors that rows share take more loads than any array does, as in a batch norm."""
     *_, outer, row = loops
     if (
         nest.leaves

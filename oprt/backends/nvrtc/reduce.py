@@ -133,16 +133,21 @@ class _Writer:
         ]
 
     def _sweeps(self) -> list[str]:
-        lines, known = [], dict(self.totals)
+        walk, known = self.walk, dict(self.totals)
+        saved = dict.fromkeys(walk.saved, "saved[lane]")
+        lines = [f"{value.dtype.computed_in} saved[{walk.depth * walk.width}];" for value in saved]
         for number, sweep in enumerate(self.nest.sweeps):
             lines += self.source.expressions.statements(self._once_a_row(sweep, known), known)
-            formula, operands = self.source.formula(f"sweep{number}", sweep, known)
+            at_hand, to_save = (known | saved, {}) if number else (known, saved)
+            formula, operands = self.source.formula(f"sweep{number}", sweep, at_hand, to_save)
             direct = [node for node in sweep.reductions if node in self.direct]
             lines += [*map(self._running, direct), *formula]
             arguments = ", ".join([f"sweep{number}", *map(self._name, operands)])
-            if self.walk.is_one_batch:
-                late = [v for v in self.nest.inputs_for(sweep.values) if v not in self.walk.held]
-                late = [v for v in late if v in self.nest.iotas or not self.walk.takes_turns]
+            if walk.is_one_batch:
+                late = [
+                    v for v in self.nest.inputs_for(sweep.values, at_hand) if v not in walk.held
+                ]
+                late = [v for v in late if v in self.nest.iotas or not walk.takes_turns]
                 lines += [*self._read(late), f"walk.apply({arguments});"]
             else:
                 lines.append(f"walk.sweep({arguments});")

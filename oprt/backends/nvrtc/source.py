@@ -184,16 +184,19 @@ class Source:
         return f"fetch({self.pointer(array)}, {spot}, {missing(load)})"
 
     def formula(
-        self, name: str, sweep: Sweep, known: dict[Value, str]
+        self, name: str, sweep: Sweep, known: dict[Value, str], saved: Mapping[Value, str] = {}
     ) -> tuple[list[str], list[Value]]:
         """Declare a lambda over one element of each operand, and list those operands.
 
         `known` names the totals so far. The running result of a reduction is `<total>_running`.
+        Each `saved` value is also assigned to the variable that it has there.
         """
-        inputs, outputs = self.nest.inputs_for(sweep.values), [s.output for s in sweep.stores]
+        inputs = self.nest.inputs_for(sweep.values, known)
+        outputs = [store.output for store in sweep.stores]
         names = known | {value: self.element(value) for value in inputs}
         nodes = self.nest.nodes_for(sweep.values, known)
         body = self.expressions.statements(nodes, names)
+        body += [f"{variable} = {names[value]};" for value, variable in saved.items()]
         for node in sweep.reductions:
             (x,), (total,) = node.inputs, node.outputs
             dtype = total.dtype.computed_in

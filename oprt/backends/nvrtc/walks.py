@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from oprt.backends.loop_nest import LoopNest
 from oprt.backends.nvrtc.source import ceil_div, pack_width, power_of_two_from
 from oprt.graph.ir import Value
+from oprt.graph.primitives import Pointwise
 from oprt.layout import FULL_ALIGNMENT, Axis
 from oprt.specs import DeviceInfo
 
@@ -24,6 +25,7 @@ PACKS_TO_BE_RAGGED = 64  # Such a row has enough threads for one element each of
 TEAM_BLOCK, MAX_CLUSTER = 128, 8
 # A block takes only a cache line of short columns, and so all their rows, which saves the join.
 SHORT_COLUMN, MANY_COLUMNS, LINE_OF_PACKS = 1023, 2**15, 8
+WORTH_SAVING = 8  # Instructions for each element, against a register for each.
 # What one multiprocessor takes on at once, which caps the registers. Measured on an H200.
 THREADS_HOLDING_SEVERAL, THREADS_TAKING_TURNS, ELEMENTS_CROSSING = 768, 512, 9216
 
@@ -46,6 +48,7 @@ class Walk:
     is_full: bool = False  # Whether the row also fills them exactly.
     takes_turns: bool = False  # Whether each block takes many rows.
     held: Sequence[Value] = ()  # The inputs that stay there for all the sweeps.
+    saved: Sequence[Value] = ()  # At most one value of the first sweep, that stays there too.
     ragged_like: Value | None = None  # An operand whose aligned packs the threads take.
 
 
@@ -172,7 +175,8 @@ def _held_rows(nest: LoopNest, kept: list[Axis], reduced: list[Axis], device: De
         # Not full: its branches make it recompute, and the registers saved are worth more. There
         # is then room to load a norm's two vectors with the row, which saves a wait for memory.
         has_room = len(inputs) <= 3 and threads <= TEAM_BLOCK
-        return replace(walk, held=inputs) if has_room else walk
+        saved = _worth_saving(nest, reduced) if ragged_like is None else []
+        return replace(walk, held=inputs if has_room else held, saved=saved)
     # In a full walk a spare thread repeats the last row, which a column's sum would count twice.
     # A tiny row has one thread, which just stops.
     has_spares = not is_tiny and _count(kept) % walk.block[1] != 0
@@ -190,6 +194,23 @@ def _held_rows(nest: LoopNest, kept: list[Axis], reduced: list[Axis], device: De
     room = device.multiprocessors * walk.resident_blocks * (0.9 if blocks > 1 else 1)
     grid = min(walk.grid[0], max(int(room) // blocks, 1) * blocks)
     return replace(walk, grid=(grid, 1), takes_turns=True)
+
+
+def _worth_saving(nest: LoopNest, reduced: list[Axis]) -> list[Value]:
+    """The one value that later sweeps need of the first, if it is costly, as in softmax(gelu(x))."""
+    first, *others = nest.sweeps
+    made = {
+        y for node in nest.nodes_for(first.values) for y in node.outputs if y.shape == nest.shape
+    }
+    needed = [value for sweep in others for value in sweep.values]
+    needed += [x for node in nest.nodes_for(needed, made) for x in node.inputs]
+    shared = list(made.intersection(needed))
+    if len(shared) != 1:
+        return []
+    ops = (node.op for node in nest.nodes_for(shared) if isinstance(node.op, Pointwise))
+    cost = sum(WORTH_SAVING if op.has_branches else op.instructions for op in ops)
+    vectors = sum(nest.varies_along(value, reduced[-1]) for value in nest.inputs_for(shared)) - 1
+    return shared if cost >= WORTH_SAVING or vectors > 1 else []
 
 
 def _held_columns(nest: LoopNest, kept: list[Axis], reduced: list[Axis]) -> Walk:
