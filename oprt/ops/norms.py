@@ -12,7 +12,7 @@ from oprt.ops.indexing import take
 from oprt.ops.pointwise import exp, floating_dtype, log, rsqrt, stop_gradient, where
 from oprt.ops.reductions import reduce_max, reduce_mean, reduce_sum
 from oprt.ops.statistics import mean_and_squared_deviations
-from oprt.ops.views import afresh, positions, size_at_launch
+from oprt.ops.views import positions, size_at_launch
 
 
 def wide(x: Value) -> Any:
@@ -185,17 +185,16 @@ def _(
     x: Value, mean: Value, rstd: Value, scale: Any, bias: Any, dy: Value, *, axes: Any, group: Any
 ) -> Any:
     """One pass gives two sums for each channel, from which all three gradients follow."""
-
-    def sums(x: Value, dy: Value) -> tuple[Any, Any]:
-        along = reduce_sum(wide(dy) * (wide(x) - mean), axes, True)
-        return along * rstd, reduce_sum(wide(dy), axes, True)
-
-    gain, count = rstd if scale is None else rstd * scale, _count(x, group + axes)
-    slope, shift = (reduce_sum(each * gain, group + axes, True) / count for each in sums(x, dy))
-    dx = wide(dy) * gain - shift - (wide(x) - mean) * (slope * rstd)
-    if not axes:  # The sums are as large as x, so it is cheaper to read that again.
-        x, dy = afresh(x), afresh(dy)
-    return dx, None, None, *sums(x, dy)
+    dy, deviation, gain = wide(dy), wide(x) - mean, rstd if scale is None else rstd * scale
+    if axes:
+        along, total = reduce_sum(dy * deviation, axes, True) * rstd, reduce_sum(dy, axes, True)
+        terms = along * gain, total * gain
+    else:  # `along` is as large as x, and would be stored if the slope's kernel used it too.
+        along, total = dy * (deviation * rstd), dy
+        terms = dy * gain * (deviation * rstd), dy * gain
+    count = _count(x, group + axes)
+    slope, shift = (reduce_sum(each, group + axes, True) / count for each in terms)
+    return dy * gain - shift - deviation * (slope * rstd), None, None, along, total
 
 
 def norm_with_moments(

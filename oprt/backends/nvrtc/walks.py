@@ -197,7 +197,7 @@ def _held_rows(nest: LoopNest, kept: list[Axis], reduced: list[Axis], device: De
 
 
 def _worth_saving(nest: LoopNest, reduced: list[Axis]) -> list[Value]:
-    """The one value that later sweeps need of the first, if it is costly, as in softmax(gelu(x))."""
+    """The one value that later sweeps need of the first, if costly, as in softmax(gelu(x))."""
     first, *others = nest.sweeps
     made = {
         y for node in nest.nodes_for(first.values) for y in node.outputs if y.shape == nest.shape

@@ -11,6 +11,7 @@ from oprt.layout import checked_axes
 from oprt.onnx.operators.table import convert_all, converts
 from oprt.onnx.tensors import dtype_of
 from oprt.ops.matmul import swapped
+from oprt.ops.norms import norm_with_moments, normalised, wide
 from oprt.ops.sdpa import HEADS_INSIDE
 
 convert_all(MatMul=lambda a, b: a @ b, Einsum=lambda *xs, equation: ops.einsum(equation, *xs))
@@ -94,9 +95,9 @@ def _layer_norm(
 ) -> Any:
     y = ops.layer_norm(x, scale, bias, axis=axis, epsilon=epsilon)
     # The statistics are dropped from the trace unless the model reads them.
-    axes, wide = range(checked_axes(axis, x.ndim)[0], x.ndim), x.astype(x.dtype.computed_in)
-    mean = wide.mean(axes, True)
-    spread = ops.rsqrt(((wide - mean) ** 2).mean(axes, True) + epsilon)
+    axes = range(checked_axes(axis, x.ndim)[0], x.ndim)
+    mean = wide(x).mean(axes, True)
+    spread = ops.rsqrt(((wide(x) - mean) ** 2).mean(axes, True) + epsilon)
     return y, mean.astype(dtype_of(stash_type)), spread.astype(dtype_of(stash_type))
 
 
@@ -106,12 +107,13 @@ def _rms_norm(x: Value, scale: Value, *, axis: int, epsilon: float) -> Any:
 
 
 def _per_channel(vector: Value, x: Value) -> Any:
-    return vector.reshape(vector.size, *[1] * (x.ndim - 2))
+    return vector.reshape(1, vector.size, *[1] * (x.ndim - 2))
 
 
 @converts("InstanceNormalization")
 def _instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float) -> Any:
-    return ops.layer_norm(x, _per_channel(scale, x), _per_channel(bias, x), axis=2, epsilon=epsilon)
+    scale, bias = _per_channel(scale, x), _per_channel(bias, x)
+    return norm_with_moments(x, scale, bias, epsilon, tuple(range(2, x.ndim)))[0]
 
 
 @converts("GroupNormalization", ignoring=["stash_type"])
@@ -123,16 +125,19 @@ def _group_norm(
         raise ArgumentValueError(f"cannot split {channels} channels into {num_groups} groups.")
     width = channels // num_groups
     grouped = x.reshape(batch, num_groups, width, math.prod(rest))
-    shape = num_groups, width if opset >= 21 else 1, 1  # Before 21, a group has one scale.
-    y = ops.layer_norm(grouped, scale.reshape(shape), bias.reshape(shape), axis=2, epsilon=epsilon)
+    axes = (3,) if rest else ()
+    shape = 1, num_groups, width if opset >= 21 else 1, 1  # Before 21, a group has one scale.
+    y, *_ = norm_with_moments(
+        grouped, scale.reshape(shape), bias.reshape(shape), epsilon, axes, (2,)
+    )
     return y.reshape(x.shape)
 
 
 @converts("MeanVarianceNormalization")
 def _mean_variance_norm(x: Value, *, axes: Any, epsilon: float = 1e-9) -> Any:
     """In two passes: ONNX's body takes the squared mean from the mean square, which cancels."""
-    axes, wide = axes or range(x.ndim), x.astype(x.dtype.computed_in)
-    deviation = wide - wide.mean(axes, True)
+    axes = axes or range(x.ndim)
+    deviation = wide(x) - wide(x).mean(axes, True)
     return (deviation / (ops.sqrt((deviation**2).mean(axes, True)) + epsilon)).astype(x.dtype)
 
 
@@ -141,12 +146,11 @@ def _batch_norm(x: Value, *vectors: Value, epsilon: float, training_mode: int = 
     if training_mode:
         raise Unsupported("oprt does not support BatchNormalization in training mode.")
     scale, bias, mean, variance = (_per_channel(vector, x) for vector in vectors)
-    return ((x - mean) * (scale * ops.rsqrt(variance + epsilon)) + bias).astype(x.dtype)
+    return normalised(x, mean, ops.rsqrt(wide(variance) + epsilon), scale, bias)
 
 
 @converts("LpNormalization")
 def _lp_norm(x: Value, *, axis: int, p: int) -> Any:
-    wide = x.astype(x.dtype.computed_in)
-    total = (abs(wide) ** p).sum(axis, True)
+    total = (abs(wide(x)) ** p).sum(axis, True)
     norm = ops.where(total == 0, 1, total) ** (1 / p)
-    return (wide / norm).astype(x.dtype)
+    return (wide(x) / norm).astype(x.dtype)
