@@ -124,6 +124,13 @@ def a_gradient_that_stays_none(x, y):
 
 
 @case()
+def steps_have_a_gradient_of_zero(x, y):
+    return x.floor() + x.ceil() + x.trunc() + x.round(), y.sign() + y.div(
+        0.3, rounding_mode="floor"
+    )
+
+
+@case()
 def enable_grad_inside(x, y):
     with torch.no_grad():
         z = x * 2

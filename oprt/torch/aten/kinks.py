@@ -25,6 +25,12 @@ def _at_most(x: Any, y: Any) -> Any:
     return pick_slope(x, y, by="LessOrEqual")
 
 
+@gradient_variant(ops.stop_gradient)
+def flat(x: Value, dy: Value) -> Any:
+    """For a step function's input. Its gradient is zero, even at NaN, and not None."""
+    return 0
+
+
 @gradient_variant(ops.abs)
 def absolute(x: Value, dy: Value) -> Any:
     return dy * ops.where(ops.isnan(x), 0, pick_slope(x, by="Sign"))

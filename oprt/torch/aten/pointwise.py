@@ -37,9 +37,9 @@ promote_all(
     rsub=lambda x, y, alpha=1: ops.sub(y, scaled(x, alpha)),
     addcmul=lambda x, a, b, value: x + scaled(a, *promoted(x.dtype, value)) * b,
     addcdiv=lambda x, a, b, value: x + scaled(a, value) / b,
-    floor=lambda x: ops.stop_gradient(ops.floor(x)),
-    ceil=lambda x: ops.stop_gradient(ops.ceil(x)),
-    trunc=lambda x: ops.stop_gradient(ufuncs.trunc(x)),
+    floor=lambda x: ops.floor(kinks.flat(x)),
+    ceil=lambda x: ops.ceil(kinks.flat(x)),
+    trunc=lambda x: ufuncs.trunc(kinks.flat(x)),
     frac=lambda x: x - ops.stop_gradient(ufuncs.trunc(x)),
     floor_divide=lambda x, y: ops.stop_gradient(ops.floor_divide(x, y)),
     fmax=lambda x, y: ops.where((x >= y) | ops.isnan(y), x, y),
@@ -55,11 +55,12 @@ def scaled(x: Any, factor: Any) -> Any:
 def _div(x: Any, y: Any, *, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
         return ops.div(x, y)
+    x, y = (kinks.flat(each) if isinstance(each, Value) else each for each in (x, y))
     if rounding_mode == "floor":
-        return ops.stop_gradient(ops.floor_divide(x, y))
+        return ops.floor_divide(x, y)
     remainder = ufuncs.fmod(x, y)
     if remainder.dtype.is_floating:
-        return ops.stop_gradient(ufuncs.trunc(ops.div(x, y)))
+        return ufuncs.trunc(ops.div(x, y))
     return (x - remainder) // y
 
 
@@ -84,13 +85,13 @@ def _pow(x: Any, exponent: Any) -> Any:
 @promotes("sign", "sgn")
 def _sign(x: Value) -> Any:
     """Of NaN, it is 0."""
-    return x if x.dtype is DType.bool_ else (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
+    return x if x.dtype is DType.bool_ else ops.where(ops.isnan(x), 0, ops.sign(kinks.flat(x)))
 
 
 @converts("round")
 def _round(x: Value, *, decimals: int = 0) -> Any:
     if not decimals:
-        return ops.stop_gradient(ops.round(x))
+        return ops.round(kinks.flat(x))
     x, scale = x.astype(x.dtype.computed_in), 10.0 ** abs(decimals)
     return _round(x * scale) / scale if decimals > 0 else _round(x / scale) * scale
 
