@@ -2,7 +2,7 @@
 
 It takes Dynamo's graph of the forward pass, so that patterns are found before they are
 differentiated. `survey` tries each node, `schedule` groups those that oprt can run into segments,
-and `assembly` puts them between the rest, which torch runs as they are, under its own autograd.
+and `stitching` puts them between the rest, which torch runs as they are, under its own autograd.
 """
 
 from __future__ import annotations
@@ -17,12 +17,12 @@ from torch.utils.checkpoint import checkpoint
 
 from oprt.errors import ArgumentValueError, MissingPackageError
 from oprt.runtime.collector import collector_paused
-from oprt.torch.backend.assembly import Assembly
 from oprt.torch.backend.nodes import example, name_of
 from oprt.torch.backend.passes import Mode
 from oprt.torch.backend.report import LeftToTorch, Report, listening
 from oprt.torch.backend.schedule import Schedule
 from oprt.torch.backend.segment import Segment
+from oprt.torch.backend.stitching import Stitching
 from oprt.torch.backend.survey import is_element, survey
 
 MODES = {
@@ -58,17 +58,17 @@ def compile_graph(
 def _compiled(module: GraphModule, mode: Mode) -> tuple[Callable[..., Any], list[bool]]:
     """With which of its arguments it writes to."""
     found = survey(module.graph)
-    schedule = Schedule(module.graph, found.facts)
-    regions = [node for node in found.facts if name_of(node) == "tag_activation_checkpoint"]
+    schedule = Schedule(module.graph, found.findings)
+    regions = [node for node in found.findings if name_of(node) == "tag_activation_checkpoint"]
     written = set[Any]().union(*schedule.written.values())
     for node in regions:
-        with found.facts[node].state.entered():
+        with found.findings[node].state.entered():
             body, writes = _compiled(getattr(module, node.args[0].target), mode)
         written.update(compress(node.args[1:], writes))
         _checkpoint(node, body, writes)
-    assembly = Assembly(module, found, schedule, mode)
-    run, steps = assembly.run, list[Segment | LeftToTorch]()
-    for step in assembly.steps:
+    stitching = Stitching(module, found, schedule, mode)
+    run, steps = stitching.run, list[Segment | LeftToTorch]()
+    for step in stitching.steps:
         if isinstance(step, Segment):
             steps.append(step)
         elif _launches(step, schedule) and step not in regions:
@@ -102,9 +102,9 @@ def _checkpoint(node: Node, body: Callable[..., Any], writes: list[bool]) -> Non
 
 
 def _launches(node: Node, schedule: Schedule) -> bool:
-    facts = schedule.facts[node]
-    is_free = facts.is_number or is_element(node) or (facts.is_view and not facts.refusal)
-    return not (is_free or facts.is_bookkeeping)
+    findings = schedule.findings[node]
+    is_free = findings.is_number or is_element(node) or (findings.is_view and not findings.refusal)
+    return not (is_free or findings.is_bookkeeping)
 
 
 def report_on(model: Callable[..., Any], args: Any, kwargs: Any) -> Report:

@@ -14,7 +14,7 @@ import torch
 from torch.fx import Graph, Node
 
 from oprt.torch.backend.nodes import Form, example, memory_of, tensors_in
-from oprt.torch.backend.survey import Facts, is_element, tensor_nodes
+from oprt.torch.backend.survey import Findings, is_element, tensor_nodes
 
 # Stand for all memory that may have other names, such as the inputs', and for torch's generator.
 OUTSIDE, GENERATOR = object(), object()
@@ -29,9 +29,9 @@ class Side(enum.Enum):
 class Schedule:
     """It replaces each use of an in-place operator's result by the tensor that it changed."""
 
-    def __init__(self, graph: Graph, facts: dict[Node, Facts]) -> None:
-        self.facts = facts
-        self.refusals = {node: each.refusal for node, each in facts.items() if each.refusal}
+    def __init__(self, graph: Graph, findings: dict[Node, Findings]) -> None:
+        self.findings = findings
+        self.refusals = {node: each.refusal for node, each in findings.items() if each.refusal}
         self.device = _main_device(graph)
         # The nodes whose memory a node's result lies in: itself, unless it is a view.
         self.bases: dict[Node, list[Node]] = {}
@@ -44,7 +44,7 @@ class Schedule:
         self._constants: set[Node] = set()
         self.stage_of: dict[Node, int] = {}
 
-        nodes = [n for n in graph.nodes if n in facts or n.op in ("placeholder", "get_attr")]
+        nodes = [n for n in graph.nodes if n in findings or n.op in ("placeholder", "get_attr")]
         for node in nodes:
             self._trace_memory(node)
         self._refuse_writes_under_hidden_views()
@@ -62,7 +62,7 @@ class Schedule:
 
     def _trace_memory(self, node: Node) -> None:
         self.bases[node], inputs = [node], node.all_input_nodes
-        if (facts := self.facts.get(node)) is None or facts.is_opaque:
+        if (findings := self.findings.get(node)) is None or findings.is_opaque:
             self.shared.update([node], self._bases_of(inputs))
             if any(map(_is_expanded, tensors_in(example(node)))):
                 self._read_only.add(node)
@@ -71,15 +71,15 @@ class Schedule:
                 self._add_view(node, inputs)
             elif inputs[0] in self.shared:
                 self.shared.add(node)
-        elif facts.writes:
-            targets = [inputs[at] for at in facts.writes]
+        elif findings.writes:
+            targets = [inputs[at] for at in findings.writes]
             self.written[node] = self._bases_of(targets)
             if any(each in self._read_only for each in targets):
                 self.refusals.setdefault(node, "it writes through a view that oprt cannot follow")
-            if facts.returns is not None:
-                node.replace_all_uses_with(inputs[facts.returns])
-        if facts and facts.shares and facts.returns is None:
-            parents = [inputs[at] for at in facts.shares]
+            if findings.returns is not None:
+                node.replace_all_uses_with(inputs[findings.returns])
+        if findings and findings.shares and findings.returns is None:
+            parents = [inputs[at] for at in findings.shares]
             if node in self.refusals:
                 self.shared.update([node], self._bases_of(parents))
                 self._read_only.add(node)
@@ -89,25 +89,25 @@ class Schedule:
     def _refuse_writes_under_hidden_views(self) -> None:
         """To a segment, a view that torch has made is another tensor."""
         names = collections.Counter(map(memory_of, self.shared))
-        made = {memory_of(node) for node in self.shared if node in self.facts}
+        made = {memory_of(node) for node in self.shared if node in self.findings}
         for node, bases in self.written.items():
             if any(names[memory] > 1 for memory in made.intersection(map(memory_of, bases))):
                 self.refusals.setdefault(node, "its tensor has a view that oprt cannot follow")
 
     def _add_view(self, node: Node, parents: list[Node]) -> None:
         self.bases[node] = self._bases_of(parents)
-        if not (self.facts[node].is_writable and self._read_only.isdisjoint(parents)):
+        if not (self.findings[node].is_writable and self._read_only.isdisjoint(parents)):
             self._read_only.add(node)
 
     def _bases_of(self, nodes: list[Node]) -> list[Node]:
         return list({base: None for each in nodes for base in self.bases[each]})
 
     def _side(self, node: Node) -> Side:
-        if node in self.refusals or node not in self.facts:
+        if node in self.refusals or node not in self.findings:
             return Side.TORCH
-        facts, tensors = self.facts[node], tensor_nodes(node.all_input_nodes)
-        is_constant = self._constants.issuperset(tensors) and not (facts.keys or facts.writes)
-        if facts.is_number:
+        findings, tensors = self.findings[node], tensor_nodes(node.all_input_nodes)
+        is_constant = self._constants.issuperset(tensors) and not (findings.keys or findings.writes)
+        if findings.is_number:
             if any(self.sides[each] is Side.OPRT for each in self.needs[node]):
                 return Side.OPRT
             return Side.EITHER if tensors and is_constant else Side.TORCH
@@ -132,15 +132,15 @@ class Schedule:
             return [OUTSIDE if base in self.shared else base for base in bases]
 
         for node in nodes:
-            facts = self.facts.get(node)
-            if facts is None or (is_element(node) and node.args[0] in self.stage_of):
-                self.stage_of[node] = self.stage_of[node.args[0]] if facts else 0
+            findings = self.findings.get(node)
+            if findings is None or (is_element(node) and node.args[0] in self.stage_of):
+                self.stage_of[node] = self.stage_of[node.args[0]] if findings else 0
                 continue
-            read = [] if facts.is_number else memory(tensor_nodes(self.needs[node]))
-            written = memory(self.written.get(node, ())) + [GENERATOR] * facts.is_random
+            read = [] if findings.is_number else memory(tensor_nodes(self.needs[node]))
+            written = memory(self.written.get(node, ())) + [GENERATOR] * findings.is_random
             stage = max(
                 [
-                    last if facts.is_opaque else floor,
+                    last if findings.is_opaque else floor,
                     *(self.stage_of[each] for each in self.needs[node]),
                     *(last_write.get(each, 0) for each in read + written),
                     *(last_read[each] for each in written),
@@ -149,7 +149,7 @@ class Schedule:
             self.stage_of[node] = stage = stage + (stage + self.sides[node].value) % 2
             last_read.update({each: max(last_read[each], stage) for each in read})
             last_write.update(dict.fromkeys(written, stage))
-            floor, last = stage if facts.is_opaque else floor, max(last, stage)
+            floor, last = stage if findings.is_opaque else floor, max(last, stage)
 
 
 def _is_expanded(tensor: Any) -> bool:

@@ -39,7 +39,7 @@ from oprt.torch.backend.nodes import (
 )
 from oprt.torch.backend.passes import Mode, Passes
 from oprt.torch.backend.recorder import ARITHMETIC
-from oprt.torch.backend.survey import Facts, is_element
+from oprt.torch.backend.survey import Findings, is_element
 from oprt.torch.bound_program import is_traced
 from oprt.transforms.recognition import recognised
 
@@ -50,7 +50,7 @@ _requires_grad = operator.attrgetter("requires_grad")
 class Outline(NamedTuple):
     """What a segment runs, takes and gives, as nodes of Dynamo's graph."""
 
-    nodes: dict[Node, Facts]
+    nodes: dict[Node, Findings]
     device: Any
     tensors: list[Node]
     numbers: list[Node]
@@ -71,7 +71,7 @@ class Segment:
     def __init__(self, outline: Outline, mode: Mode) -> None:
         self.outline, self._mode, self._snapshots = outline, mode, Snapshots()
         nodes, _, tensors, numbers, results, targets, _ = outline
-        self._keys = sum(facts.keys for facts in nodes.values())
+        self._keys = sum(findings.keys for findings in nodes.values())
         # Where autograd follows a write, torch makes it.
         self._copied = [node for node in targets if example(node).requires_grad]
         self._follows_gradients = any(
@@ -144,12 +144,12 @@ class Segment:
             found.update(zip(outline.tensors, held, strict=True))
             # Dynamo's example of a tensor needs gradients even if only a later write makes it so.
             followed = _bases([found[x] for x in compress(outline.tensors, wanted)])
-            for node, facts in outline.nodes.items():
-                found[node] = _recorded(node, facts, found, conversions, keys)
+            for node, findings in outline.nodes.items():
+                found[node] = _recorded(node, findings, found, conversions, keys)
                 arguments = [found[each] for each in node.all_input_nodes]
-                may_follow = facts.state.follows_gradients and meets_gradients(node)
+                may_follow = findings.state.follows_gradients and meets_gradients(node)
                 if may_follow and not followed.isdisjoint(_bases(arguments)):
-                    followed |= _bases([found[node], *(arguments[at] for at in facts.writes)])
+                    followed |= _bases([found[node], *(arguments[at] for at in findings.writes)])
             for at, node in enumerate([*outline.results, *self._copied]):
                 if isinstance(found[node], Held):
                     returned[node] = _dense_like(found[node].form)
@@ -191,23 +191,23 @@ class Segment:
     def _in_torch(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
         outline = self.outline
         found = dict(zip([*outline.tensors, *outline.numbers], [*tensors, *numbers], strict=True))
-        for node, facts in outline.nodes.items():
+        for node, findings in outline.nodes.items():
             args, kwargs = arguments_of(node, found)
-            with facts.state.entered():
+            with findings.state.entered():
                 found[node] = function_of(node)(*args, **kwargs)
         return [found[node] for node in outline.results]
 
 
 def _recorded(
-    node: Node, facts: Facts, found: dict[Node, Any], conversions: Conversions, keys: Any
+    node: Node, findings: Findings, found: dict[Node, Any], conversions: Conversions, keys: Any
 ) -> Any:
     arguments = [found[each] for each in node.all_input_nodes]
-    if is_element(node) or (facts.is_number and not any(isinstance(x, Held) for x in arguments)):
+    if is_element(node) or (findings.is_number and not any(isinstance(x, Held) for x in arguments)):
         args, kwargs = arguments_of(node, found)
         return function_of(node)(*args, **kwargs)
     forms = [x.form if isinstance(x, Held) else x for x in arguments]
     with prefix_errors(name_of(node)):
-        return conversions.of(node, facts.state, forms).applied(arguments, keys)
+        return conversions.of(node, findings.state, forms).applied(arguments, keys)
 
 
 def _bases(tree: Any) -> set[Contents]:
@@ -232,7 +232,7 @@ def _is_symbolic(tensor: Any) -> bool:
     return any(isinstance(size, SYMBOLIC) for size in (*tensor.shape, *tensor.stride()))
 
 
-def _is_passed_at_launch(number: Node, nodes: dict[Node, Facts]) -> bool:
+def _is_passed_at_launch(number: Node, nodes: dict[Node, Findings]) -> bool:
     """Otherwise each new value is traced again."""
 
     def is_operand(user: Node) -> bool:

@@ -43,7 +43,7 @@ OBSERVING = frozenset({"register_hook", "retain_grad", "grad", "backward"})
 
 
 @dataclass(frozen=True)
-class Facts:
+class Findings:
     state: State
     refusal: str | None = None  # Why oprt cannot run it.
     is_opaque: bool = False  # It may do anything, to any memory that it can reach.
@@ -62,14 +62,14 @@ class Facts:
 @dataclass
 class Survey:
     entry: State
-    facts: dict[Node, Facts] = field(default_factory=dict)
+    findings: dict[Node, Findings] = field(default_factory=dict)
     # Those that change the state, if the graph leaves it changed. No node depends on them.
     state_changes: list[Node] = field(default_factory=list)
 
 
 def survey(graph: Graph) -> Survey:
     found = Survey(State.current())
-    untouchable, known = _untouchable(graph), dict[Any, Facts]()
+    untouchable, known = _untouchable(graph), dict[Any, Findings]()
     results: dict[Node, Any] = {}
     transforms = int(internals.are_transforms_active())
     try:
@@ -84,9 +84,9 @@ def survey(graph: Graph) -> Survey:
                 continue
             transforms += internals.enters_transform(name)
             if refusal := "it is under torch.func" if transforms else untouchable.get(node):
-                found.facts[node] = Facts(state, refusal, is_opaque=True)
+                found.findings[node] = Findings(state, refusal, is_opaque=True)
             else:
-                found.facts[node] = _facts(node, state, known)
+                found.findings[node] = _findings(node, state, known)
             transforms -= internals.leaves_transform(name)
         if State.current() == found.entry:
             found.state_changes.clear()
@@ -118,36 +118,36 @@ def tensor_nodes(arguments: Iterable[Any]) -> list[Node]:
     return [node for node in found if tensors_in(example(node))]
 
 
-def _facts(node: Node, state: State, known: dict[Any, Facts]) -> Facts:
+def _findings(node: Node, state: State, known: dict[Any, Findings]) -> Findings:
     inputs, result = node.all_input_nodes, example(node)
     if internals.is_bookkeeping(node.target):
-        return Facts(state, "it is a check or a hint", is_bookkeeping=True)
+        return Findings(state, "it is a check or a hint", is_bookkeeping=True)
     is_oprts = node.target is dynamo.tensors_of_call
     if not (is_oprts or node.op == "call_method" or internals.is_torchs_own(node.target)):
-        return Facts(state, "it is none of torch's own functions", is_opaque=True)
+        return Findings(state, "it is none of torch's own functions", is_opaque=True)
     if is_element(node):
-        return Facts(state)
+        return Findings(state)
     if not all(map(_is_plain, tensors_in([result, *map(example, inputs)]))):
-        return Facts(state, "its tensors are not plain and dense", is_opaque=True)
+        return Findings(state, "its tensors are not plain and dense", is_opaque=True)
     if node.kwargs.get("requires_grad"):
-        return Facts(state, "it makes a leaf", is_opaque=True)
+        return Findings(state, "it makes a leaf", is_opaque=True)
     forms = [_form(example(each)) for each in inputs]
     if isinstance(result, NUMBERS) and (
         name_of(node).partition(".")[0] in SIZE_QUERIES or not tensor_nodes(inputs)
     ):
         refusal = "a size depends on the data" if None in forms else None
-        return Facts(state, refusal, is_number=True)
+        return Findings(state, refusal, is_number=True)
     if None in forms:
-        return Facts(state, "a size or a number depends on the data", is_opaque=True)
+        return Findings(state, "a size or a number depends on the data", is_opaque=True)
     if (key := kind_of(node, state, forms)) not in known:
         known[key] = _tried(node, state, forms)
-    facts = known[key]
-    written = [example(inputs[at]) for at in facts.writes]
+    findings = known[key]
+    written = [example(inputs[at]) for at in findings.writes]
     if not state.follows_gradients and any(x.requires_grad for x in written):
-        return replace(facts, refusal="it hides a write from autograd")
+        return replace(findings, refusal="it hides a write from autograd")
     if isinstance(result, tuple | list) and not all(map(is_element, node.users)):
-        return replace(facts, refusal="its results are used as one tuple")
-    return facts
+        return replace(findings, refusal="its results are used as one tuple")
+    return findings
 
 
 def is_element(node: Node) -> bool:
@@ -177,7 +177,7 @@ def _form(value: Any) -> Any:
     return present_value(value) if isinstance(value, NUMBERS) else None
 
 
-def _tried(node: Node, state: State, forms: list[Any]) -> Facts:
+def _tried(node: Node, state: State, forms: list[Any]) -> Findings:
     try:
         with tracing.recording_into(tracing.Trace(Closure(Snapshots().of))):
             conversion = Conversions({}).of(node, state, forms)
@@ -186,14 +186,14 @@ def _tried(node: Node, state: State, forms: list[Any]) -> Facts:
     except OprtError:
         raise
     except Exception as error:  # Dynamo could, but it has symbols for what depends on the data.
-        return Facts(state, f"torch cannot run it without data: {error!r:.80}", is_opaque=True)
+        return Findings(state, f"torch cannot run it without data: {error!r:.80}", is_opaque=True)
     results, writes = conversion.results, conversion.writes
     if not (results or writes):
-        return Facts(state, "it gives no tensor", is_opaque=True)
+        return Findings(state, "it gives no tensor", is_opaque=True)
     views = [each for each in results if each.parent is not None]
     is_view = len(views) == len(results) and not writes
     returns = next((x.parent for x in views if x.parent in writes and not x.steps), None)
-    return Facts(
+    return Findings(
         state,
         "only some of its results are views" if views and not is_view and returns is None else None,
         is_view=is_view,
@@ -221,7 +221,7 @@ class _Watcher(internals.TorchDispatchMode):  # type: ignore[misc]
         return operator(*args, **kwargs or {})
 
 
-def _watched(node: Node, state: State, forms: list[Any]) -> Facts:
+def _watched(node: Node, state: State, forms: list[Any]) -> Findings:
     """What it does when torch runs it."""
     try:
         with state.entered(), internals.FakeTensorMode():
@@ -230,10 +230,12 @@ def _watched(node: Node, state: State, forms: list[Any]) -> Facts:
             with _Watcher() as watcher:
                 result = function_of(node)(*args, **kwargs)
     except Exception:
-        return Facts(state, is_opaque=True)
+        return Findings(state, is_opaque=True)
     shares, writes = (
         [at for at, x in enumerate(given) if share_memory(tensors_in(x), tensors)]
         for tensors in (tensors_in(result), watcher.written)
     )
     returns = next((at for at in writes if given[at] is result), None)
-    return Facts(state, is_random=watcher.is_random, shares=shares, writes=writes, returns=returns)
+    return Findings(
+        state, is_random=watcher.is_random, shares=shares, writes=writes, returns=returns
+    )

@@ -21,7 +21,7 @@ from oprt.torch.backend.state import State
 from oprt.torch.backend.survey import Survey
 
 
-class Assembly:
+class Stitching:
     """`steps` has the segments and the nodes that torch runs, in order."""
 
     def __init__(self, module: GraphModule, survey: Survey, schedule: Schedule, mode: Mode) -> None:
@@ -53,14 +53,14 @@ class Assembly:
 
     def _in_torch(self, node: Node) -> Node:
         if node not in self._made:
-            facts = self._schedule.facts.get(node)
-            if facts and facts.state != self._entry and node.op != "call_module":
+            findings = self._schedule.findings.get(node)
+            if findings and findings.state != self._entry and node.op != "call_module":
                 arguments = map_arg((node.args, node.kwargs), self._in_torch)
-                function = _in_state(facts.state, function_of(node))
+                function = _in_state(findings.state, function_of(node))
                 self._made[node] = self._graph.call_function(function, *arguments)
             else:
                 self._made[node] = self._graph.node_copy(node, self._in_torch)
-            self.steps += [node] * bool(facts)
+            self.steps += [node] * bool(findings)
         return self._made[node]
 
     def _add_segment(self, stage: int, own: list[Node]) -> None:
@@ -93,7 +93,7 @@ class Assembly:
         fresh = [*own, *ordered(written - schedule.shared)]
         results = [node for node in fresh if self._last_use.get(node, 0) > stage]
         return Outline(
-            {node: schedule.facts[node] for node in ordered(nodes)},
+            {node: schedule.findings[node] for node in ordered(nodes)},
             schedule.device,
             tensors,
             ordered(inputs.difference(tensors)),
@@ -112,7 +112,7 @@ def _last_writes(schedule: Schedule) -> dict[Any, int]:
         for base in schedule.written.get(node, ()):
             if schedule.sides[node] is Side.TORCH or base in schedule.shared:
                 last[memory_of(base)] = stage
-        if node in schedule.facts and schedule.facts[node].is_opaque:
+        if node in schedule.findings and schedule.findings[node].is_opaque:
             for x in node.all_input_nodes:  # It may have made the writes that no other node did.
                 if sum(map(internals.writes_to, tensors_in(example(x)))) > known[memory_of(x)]:
                     last[memory_of(x)] = stage
