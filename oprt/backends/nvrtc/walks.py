@@ -15,6 +15,7 @@ WARP, THREADS = 32, 256
 NARROW_BLOCK = 128  # As in reduce.cuh.
 DEPTH = 4  # Loads in flight for each thread and operand.
 THREADS_TO_FILL = 1024  # One multiprocessor, at that depth.
+MOST_WORDS_HELD = 40  # Of the 64 registers that each of those has. With more, it would spill.
 HELD_ELEMENTS = 32  # Of each input's row, that a thread keeps in registers.
 # A thread's share of a row is rounded up to one of these, so that lengths have kernels in common.
 SHARES = (8, 16, 20, 24, 28, HELD_ELEMENTS)
@@ -68,15 +69,24 @@ def choose_walk(nest: LoopNest, device: DeviceInfo) -> Walk:
     walk = (_rows if innermost in nest.axes else _columns)(nest, kept, reduced)
     if walk.kind == "Rows" and walk.threads < THREADS:
         return walk
-    wanted = device.multiprocessors * THREADS_TO_FILL // THREADS // walk.grid[0]
+    is_crowded = walk.kind == "Columns" and _words_held(nest, walk) > MOST_WORDS_HELD
+    resident = THREADS_TO_FILL // THREADS // (2 if is_crowded else 1)
+    wanted = device.multiprocessors * resident // walk.grid[0]
     per_batch = walk.depth * (walk.threads * walk.width if walk.kind == "Rows" else walk.block[1])
     splits = max(1, min(wanted, _count(reduced) // (4 * per_batch)))
-    return replace(
-        walk,
-        may_split=True,
-        grid=(walk.grid[0], splits),
-        resident_blocks=THREADS_TO_FILL // THREADS,
-    )
+    return replace(walk, may_split=True, grid=(walk.grid[0], splits), resident_blocks=resident)
+
+
+def _words_held(nest: LoopNest, walk: Walk) -> int:
+    """The registers that a walk down columns needs for a batch, its vectors and its totals."""
+    words = walk.width * len(nest.reductions)
+    for value in nest.swept_inputs:
+        lanes = walk.width if nest.varies_along(value, walk.kept[-1]) else 1
+        if any(nest.varies_along(value, loop) for loop in walk.reduced):
+            words += walk.depth * ceil_div(lanes * value.dtype.itemsize, 4)
+        else:
+            words += lanes
+    return words
 
 
 def can_pack(nest: LoopNest, operand: Value, loops: Sequence[Axis], width: int) -> bool:
