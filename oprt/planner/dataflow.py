@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 
 import numpy as np
 
 from oprt.graph.indexing import WRITE, from_positions
 from oprt.graph.ir import Node, Value
 from oprt.graph.primitives import Reduction
+from oprt.layout import Shape, is_dense
 from oprt.planner.inlining import is_loop
 from oprt.planner.layouts import Placement
+
+MAX_SEARCHED = 32  # Nodes.
 
 
 class Dataflow:
@@ -55,6 +58,36 @@ class Dataflow:
     def is_stored_anyway(self, value: Value) -> bool:
         """Whether the caller, or a node that cannot compute it, reads it."""
         return value in self.delivered or not all(map(is_loop, self.readers[value]))
+
+    def formula_of(
+        self, values: Iterable[Value], shape: Shape, settled: Container[Node]
+    ) -> tuple[set[Value], set[Node]]:
+        """The arrays in memory that those of this shape come from, and the nodes between."""
+        pending, sources, steps = list(values), set[Value](), set[Node]()
+        for value in (each for each in pending if each.shape == shape):
+            node = self.producer.get(value)
+            is_open = node not in settled and len(steps) < MAX_SEARCHED
+            if not (node and node.pointwise and is_open) or self.is_stored_anyway(value):
+                sources.add(value)
+            elif node not in steps:
+                steps.add(node)
+                pending += node.arrays
+        return sources, steps
+
+    def is_an_outer_product(self, value: Value) -> bool:
+        """Or any such formula of smaller arrays, as a group's scale times a channel's is."""
+        node = self.producer.get(value)
+        if node is None or not node.pointwise or not node.arrays:
+            return False
+        return all(x.size < value.size for x in node.arrays)
+
+    def reduces_neighbours(self, node: Node) -> bool:
+        """Whether the terms of any total lie together in memory, as a transpose's columns do."""
+        if not isinstance(node.op, Reduction):
+            return True
+        (x,), axes = node.inputs, node.attributes["axis"]
+        strides = self.placement.places[x].strides
+        return is_dense(tuple(x.shape[at] for at in axes), tuple(strides[at] for at in axes))
 
     def views_any(self, read: Iterable[Value], results: Collection[Value]) -> bool:
         """Whether one of `results` is read through a view, for which it must be in memory."""

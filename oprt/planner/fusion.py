@@ -15,7 +15,7 @@ from oprt.graph.indexing import LOAD, WRITE, Iota, is_elementwise
 from oprt.graph.ir import Node, Value
 from oprt.graph.op import MAX_OPERANDS, MAX_PRIMITIVES
 from oprt.graph.primitives import Reduction
-from oprt.layout import Shape, is_dense
+from oprt.layout import Shape
 from oprt.planner.dataflow import Dataflow
 from oprt.planner.inlining import STORE_COST, instructions_of, is_written_in_one_loop
 from oprt.planner.totals import is_widely_broadcast, work_on_totals
@@ -23,7 +23,8 @@ from oprt.planner.totals import is_widely_broadcast, work_on_totals
 MAX_ROW_SWEPT_TWICE = 2**18  # A longer row is better split over many blocks, in two kernels.
 MAX_ROW_CROSSED = 2**15  # Beside its rows, a kernel can also sum down this many columns.
 MAX_COLUMN_SWEPT_TWICE = 32  # So many terms, along any axes, fit in one thread's registers.
-MAX_RECOMPUTATIONS, MAX_SEARCHED = 8, 32
+MAX_RECOMPUTATIONS = 8
+CHEAP_FORMULA = STORE_COST // 2  # Twice that, and a kernel would wait for it and not for memory.
 MAX_LOADS = MAX_OPERANDS  # Each costs as many registers, and as long to compile, as an array.
 # A costly value is stored if it would be worked out so often in all, and for each of its elements.
 TABLE_POINTS, TABLE_REUSE = 2**21, 16
@@ -211,36 +212,26 @@ class Fuser:
 
     def _is_worth_repeating(self, node: Node, consumers: set[Group]) -> bool:
         """Whether each consumer would read no more by starting from the node's input."""
-        result, free = node.outputs[0], self._flow.from_positions
+        flow, result = self._flow, node.outputs[0]
         if len(consumers) > MAX_RECOMPUTATIONS:
             return isinstance(node.op, Iota)
 
         def is_no_more(values: Iterable[Value]) -> bool:
-            read = (x for x in values if x.shape == result.shape and x not in free)
+            read = (x for x in values if x.shape == result.shape and x not in flow.from_positions)
             return sum(x.dtype.itemsize for x in read) <= result.dtype.itemsize
 
-        if is_no_more(set(node.arrays)):
+        if is_no_more(x for x in set(node.arrays) if not flow.is_an_outer_product(x)):
             return True
         reducing = [group for group in consumers if group.shape and group.reduced_axes]
         if reducing and all(result.shape in group.total_shapes for group in reducing):
             return not any(map(_has_rows, reducing))  # Stored by one, it would keep the others out.
-        if all(map(_has_rows, reducing)):
+        # A norm's backward passes, which mostly read the same arrays anyway.
+        sources, steps = flow.formula_of(node.arrays, result.shape, self._groups_of)
+        if not reducing or sum(map(instructions_of, [node, *steps])) > CHEAP_FORMULA:
             return False
-        # Columns take two passes, which mostly read the same arrays anyway.
-        others = {x for group in consumers for x in group.inputs if x.shape == result.shape}
-        return is_no_more(self._sources(node.arrays) - self._sources(others - {*node.outputs}))
-
-    def _sources(self, values: Iterable[Value]) -> set[Value]:
-        """The arrays in memory that they could be worked out from."""
-        flow, pending, found = self._flow, list(values), set()
-        for at, value in enumerate(pending):
-            node = flow.producer.get(value)
-            is_open = node and node.pointwise and node not in self._groups_of and at < MAX_SEARCHED
-            if node and is_open and not flow.is_stored_anyway(value):
-                pending += [x for x in node.arrays if x.shape == value.shape]
-            else:
-                found.add(value)
-        return found
+        others = (x for group in consumers for x in group.inputs if x not in node.outputs)
+        read_anyway, _ = flow.formula_of(others, result.shape, self._groups_of)
+        return is_no_more(sources - read_anyway)
 
     def _has_room(self, group: Group, node: Node) -> bool:
         if group.shape is None or group.backend != node.origin.backend:
@@ -299,18 +290,6 @@ class Fuser:
         readers = (self._groups_of[node] for given in replaced for node in flow.readers[given])
         return {each for each in set().union(*readers) if each.position < group.position}
 
-    def _reduces_neighbours(self, nodes: Iterable[Node]) -> bool:
-        """Whether the terms of each total lie together in memory, as a transpose's columns do."""
-        for node in nodes:
-            if isinstance(node.op, Reduction):
-                (x,), axes = node.inputs, node.attributes["axis"]
-                strides = self._flow.placement.places[x].strides
-                if not is_dense(
-                    tuple(x.shape[at] for at in axes), tuple(strides[at] for at in axes)
-                ):
-                    return False
-        return True
-
     def _can_merge(self, target: Group, group: Group) -> bool:
         shape = target.shape
         if shape is None or group.shape is None or target.backend != group.backend:
@@ -324,7 +303,7 @@ class Fuser:
             fits = _can_reduce_together(shape, reduced_axes)
             if target.revisits_columns or group.revisits_columns or _uses_columns(target, group):
                 terms = math.prod(shape[axis] for axes in reduced_axes for axis in axes)
-                is_a_row = self._reduces_neighbours(target.nodes | group.nodes)
+                is_a_row = all(map(self._flow.reduces_neighbours, target.nodes | group.nodes))
                 longest = MAX_ROW_SWEPT_TWICE if is_a_row else MAX_COLUMN_SWEPT_TWICE
                 fits = len(reduced_axes) == 1 and terms <= longest
             at_hand = {shape, *target.total_shapes}

@@ -24,7 +24,7 @@ def traffic(function, x, *others):
         ((4096, 256), (1, 256), (0,), (), 3, 5),
         ((64, 32, 784), (1, 32, 1), (0, 2), (), 3, 5),
         ((64, 32, 784), (1, 32, 1), (2,), (), 2, 3),
-        ((64, 8, 4, 784), (1, 8, 4, 1), (3,), (2,), 2, 6),
+        ((64, 8, 4, 784), (1, 8, 4, 1), (3,), (2,), 2, 5),
         ((64, 784, 8, 4), (1, 1, 8, 4), (1,), (3,), 3, 5),
         ((1024, 8, 128), (1, 8, 128), (), (2,), 2, 5),
     ],
@@ -110,3 +110,18 @@ def test_a_loss_stores_no_widened_logits():
 
     plan = plan_on_gpu(loss, spec(4, 64, 4000, dtype="bfloat16"), spec(256, dtype="int64"))
     assert max(value.size for step in plan.steps for value in step.region.graph.outputs) == 256
+
+
+def test_a_reduction_may_update_what_it_reads(device):
+    def track(running, x):
+        running[...] = 0.9 * running + 0.1 * x.mean(0)
+
+    def centre(running, x):
+
+        running[...] = (x - running).mean(0)
+
+    x = np.random.default_rng(0).normal(size=(3000, 40)).astype("float32")
+    for update, expected in (track, 0.9 + 0.1 * x.mean(0)), (centre, x.mean(0) - 1):
+        running = oprt.asarray(np.ones(40, "float32"))
+        oprt.jit(update, mutates="running")(running, x)
+        np.testing.assert_allclose(np.asarray(running), expected, rtol=1e-5)

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from oprt.backends.loop_nest import LoopNest
+from oprt.backends.nvrtc.bands import banded_kernel, width_in_bands
 from oprt.backends.nvrtc.indexing import Indexer, Loops
 from oprt.backends.nvrtc.source import (
     FOLLOW,
@@ -16,15 +17,14 @@ from oprt.backends.nvrtc.source import (
     pack_width,
 )
 from oprt.backends.nvrtc.transpose import Tiling, inputs_to_stage
-from oprt.backends.nvrtc.walks import WARP, can_pack
+from oprt.backends.nvrtc.walks import WARP
 from oprt.dtypes import DType
 from oprt.graph.ir import Value
-from oprt.layout import FULL_ALIGNMENT, Axis, dense_strides, same_strides
+from oprt.layout import Axis, dense_strides, same_strides
 from oprt.specs import DeviceInfo
 
 THREADS = 128
 MOST_DEPTH = 4
-BAND_ROWS, POINTS_FOR_BANDS = 4, 2**20
 PREFETCH_BYTES = 3 << 20  # About what a Hopper card's memory delivers within its latency.
 CACHED_BYTES = 24 << 20  # Half its L2 cache. A smaller input is likely to be there already.
 STRIP_ROWS, STRIP_DEPTH = 8, 4
@@ -37,8 +37,8 @@ def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
     source, count = Source(nest, "pointwise.cuh"), math.prod(nest.shape)
     formula, operands = source.formula("formula", nest.sweeps[0], {})
     loops = nest.loops(range(len(nest.shape)), rank=2)
-    if width := _width_in_bands(nest, operands, loops):
-        return _in_bands(source, formula, operands, loops, width, device)
+    if width := width_in_bands(nest, operands, loops):
+        return banded_kernel(source, formula, operands, loops, width, device)
     staged = inputs_to_stage(nest, loops, operands)
     width, depth, is_ragged = _share(nest, operands, staged, loops)
     # Strips load single elements, for which 16 bits are too few.
@@ -82,64 +82,6 @@ def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
     body = [FOLLOW, *spaces, *lambdas, *call(f"{walk}(space, formula", holders)]
     entry = source.add_entry("map", f"__launch_bounds__({math.prod(block)})", body)
     return source.kernel(device, Launch(entry, (blocks, 1), block))
-
-
-def _width_in_bands(nest: LoopNest, operands: list[Value], loops: list[Axis]) -> int | None:
-    """If the vectors that rows share take more loads than any array does, as in a batch norm."""
-    *_, outer, row = loops
-    if (
-        nest.leaves
-        or nest.accesses
-        or outer.size < BAND_ROWS**2
-        or math.prod(nest.shape) < POINTS_FOR_BANDS
-    ):
-        return None
-    moving = [value for value in operands if nest.varies_along(value, row)]
-    sizes = [value.dtype.itemsize for value in moving if nest.varies_along(value, outer)]
-    shared = [value.dtype.itemsize for value in moving if not nest.varies_along(value, outer)]
-    if sum(shared) <= max(sizes):
-        return None
-    width = min(FULL_ALIGNMENT // max(sizes), 2 * FULL_ALIGNMENT // max(shared))
-    fits = row.size % width == 0 and all(can_pack(nest, v, loops, width) for v in operands)
-    return width if fits else None
-
-
-def _in_bands(
-    source: Source,
-    formula: list[str],
-    operands: list[Value],
-    loops: list[Axis],
-    width: int,
-    device: DeviceInfo,
-) -> GeneratedKernel:
-    nest, index, (*_, outer, row) = source.nest, source.index_type, loops
-
-    def holder(value: Value) -> str:
-        if step := _flat_step(nest, value, width):
-            return _flat_holder(source, value, step, width, BAND_ROWS)
-        lanes = width if nest.varies_along(value, row) else 1
-        depth = BAND_ROWS if nest.varies_along(value, outer) else 1
-        strides = source.strides("space", loops, value, fix_inner=True)
-        return source.holder(value, len(loops), lanes, depth) + braced(
-            source.pointer(value), strides
-        )
-
-    size = outer.size * row.size
-    threads = math.prod(nest.shape) // size, ceil_div(outer.size, BAND_ROWS), row.size // width
-    opening = (
-        f"map_bands<{THREADS}, {width}, {BAND_ROWS}>(space, threads, {source.number('size', size)}"
-    )
-    body = [
-        FOLLOW,
-        source.space("space", loops, index),
-        source.space("threads", [Axis(count, ()) for count in threads], index),
-        *formula,
-        *call(f"{opening}, formula", map(holder, operands)),
-    ]
-    entry = source.add_entry("map", f"__launch_bounds__({THREADS})", body)
-    return source.kernel(
-        device, Launch(entry, (ceil_div(math.prod(threads), THREADS), 1), (THREADS, 1))
-    )
 
 
 def _prefetch(source: Source, x: Value, points: int, blocks: int) -> str:
