@@ -24,8 +24,8 @@ PACKS_TO_BE_RAGGED = 64  # Such a row has enough threads for one element each of
 # A longer row goes to a cluster. One large block would leave its multiprocessor idle between the
 # row's loads and its stores.
 TEAM_BLOCK, MAX_CLUSTER = 128, 8
-# A block takes only a cache line of short columns, and so all their rows, which saves the join.
-SHORT_COLUMN, MANY_COLUMNS, LINE_OF_PACKS = 1023, 2**15, 8
+# Short columns fill the GPU with narrow blocks, down to a cache line, since a split needs a join.
+SHORT_COLUMN, LINE_OF_PACKS, BLOCKS_TO_SHARE = 1023, 8, 3  # The last is for each multiprocessor.
 WORTH_SAVING = 8  # Instructions for each element, against a register for each.
 # What one multiprocessor takes on at once, which caps the registers. Measured on an H200.
 THREADS_HOLDING_SEVERAL, THREADS_TAKING_TURNS, ELEMENTS_CROSSING = 768, 512, 9216
@@ -66,7 +66,8 @@ def choose_walk(nest: LoopNest, device: DeviceInfo) -> Walk:
         return _held_columns(nest, kept, reduced)
     if len(nest.sweeps) > 1 or nest.crossing:
         return _held_rows(nest, kept, reduced, device)
-    walk = (_rows if innermost in nest.axes else _columns)(nest, kept, reduced)
+    along_rows = innermost in nest.axes
+    walk = _rows(nest, kept, reduced) if along_rows else _columns(nest, kept, reduced, device)
     if walk.kind == "Rows" and walk.threads < THREADS:
         return walk
     is_crowded = walk.kind == "Columns" and _words_held(nest, walk) > MOST_WORDS_HELD
@@ -235,11 +236,12 @@ def _column_walk(kept: list[Axis], reduced: list[Axis], across: int, width: int)
     return Walk("Columns", kept, reduced, grid, block, THREADS, width, DEPTH)
 
 
-def _columns(nest: LoopNest, kept: list[Axis], reduced: list[Axis]) -> Walk:
+def _columns(nest: LoopNest, kept: list[Axis], reduced: list[Axis], device: DeviceInfo) -> Walk:
     width = _widest_pack(nest, reduced + kept)
-    is_short = _count(reduced) <= SHORT_COLUMN and _count(kept) < MANY_COLUMNS
-    across = min(power_of_two_from(_count(kept) // width), LINE_OF_PACKS if is_short else WARP)
-    walk = _column_walk(kept, reduced, across, width)
+    across = packs = _count(kept) // width
+    if _count(reduced) <= SHORT_COLUMN:
+        across = min(max(packs // (BLOCKS_TO_SHARE * device.multiprocessors), LINE_OF_PACKS), packs)
+    walk = _column_walk(kept, reduced, min(power_of_two_from(across), WARP), width)
     streamed = [v for v in nest.swept_operands if any(nest.varies_along(v, r) for r in reduced)]
     narrowness = max(pack_width(nest, streamed, kept[-1]) // width, 1)
     return replace(walk, depth=DEPTH * min(narrowness, 4))
