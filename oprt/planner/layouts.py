@@ -23,7 +23,7 @@ from oprt.layout import (
     sliced,
 )
 from oprt.planner.assembly import assemblies, strides_beneath
-from oprt.planner.places import Place, Places, has_aligned_rows
+from oprt.planner.places import Place, Places, has_aligned_rows, read_in_rows
 
 
 class Placement(Places):
@@ -60,6 +60,7 @@ class Placement(Places):
         factors = (x for node in graph.nodes if wants_aligned_rows(node) for x in node.inputs)
         self._factors = {*map(self._whole_of, factors)} - {*map(self._whole_of, graph.outputs)}
         self._of_matmuls = {y for node in graph.nodes if node.op.is_matmul for y in node.outputs}
+        self._in_rows = read_in_rows(graph.nodes)
         self._aligned: dict[Value, Value] = {}
         for value, layout in zip(graph.inputs, inputs, strict=True):
             self._own(value, layout)
@@ -193,6 +194,8 @@ class Placement(Places):
         elif node.op is LOAD and None not in (axes := node.attributes["axes"]):
             strides = [offset_of(axes, self.places[node.inputs[0]].strides, len(shape)).steps]
         order = _order_of(shape, *strides)
+        if order and order[-1] != len(shape) - 1 and not self._in_rows.isdisjoint(node.outputs):
+            order = None
         return [
             order if order and self._suits_reshape(y, dense_strides(y.shape, order)) else None
             for y in node.outputs
