@@ -1,6 +1,7 @@
 """Scaled dot-product attention: its arguments and masks, as the core in sdpa.py needs them."""
 
 import math
+from numbers import Real
 from typing import Any
 
 from oprt.dtypes import DType
@@ -43,7 +44,7 @@ def attention_with_dropout(
     key: Value,
     mask: Value | None = None,
     *,
-    rate: float,
+    rate: Real,  # Not a float, which would be passed at launch. cuDNN needs a constant.
     scale: float | None = None,
     causal: bool = False,
 ) -> Any:

@@ -87,8 +87,7 @@ def _drawn(q: Value, k: Value, seed: Value, rate: Any) -> Any:
 def _forward_gains(q: Value, k: Value, v: Value, *others: Any, rate: Any, **how: Any) -> Any:
     """Dropout's factors as SDPA applies them on its route, where a weight is not zero anyway.
 
-    With columns of the identity as v, its result is its weights. cuDNN could also dump its mask,
-    but that can take another engine, which draws another one.
+    With columns of the identity as v, its result is its weights.
     """
     if rate is None or not v.size:
         return None

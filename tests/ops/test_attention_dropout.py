@@ -76,6 +76,8 @@ def test_the_gradient_is_that_of_the_forward_mask(device, name, width):
     with oprt.options(deterministic=deterministic):
         y, pullback = oprt.vjp(forward, q, k, v, *learned)  # Each pass has a plan of its own.
         results = y, *pullback(dy)
+    if device == "cuda" and queries > 1:
+        assert "cudnn" in [step.backend for step in oprt.explain(forward, q, k, v).steps]
     gains = (shown_weights(q, k, KEY, mask, causal) != 0) / (1 - RATE)
     expected = reference(wide(q), wide(k), wide(v), bias, gains, wide(dy))
     for result, right in zip(results, expected, strict=False):
