@@ -158,7 +158,12 @@ class Fuser:
     def _sink(self, node: Node, consumers: set[Group]) -> set[Group]:
         """Put a pointwise node with its consumers, or else start a new group."""
         flow, shape = self._flow, node.outputs[0].shape
-        stays = self._ends_a_reduction(node, consumers) or self._is_a_table(node, consumers)
+        transposes = bool(node.arrays) and flow.placement.transposing.get(node.arrays[0]) is node
+        stays = (
+            transposes
+            or self._ends_a_reduction(node, consumers)
+            or self._is_a_table(node, consumers)
+        )
         if is_elementwise(node) and consumers and not stays:
             is_private = flow.delivered.isdisjoint(node.outputs)
             is_free = len(consumers) == 1 or self._is_worth_repeating(node, consumers)
@@ -176,7 +181,7 @@ class Fuser:
         group = Group([node], flow.position[node], _index_space(node))
         is_in_parts = is_written_in_one_loop(node)
         group.exports = len(node.inputs if is_in_parts else node.outputs)
-        group.is_closed = is_in_parts or node.op is WRITE
+        group.is_closed = is_in_parts or node.op is WRITE or transposes
         return {group}
 
     def _ends_a_reduction(self, node: Node, consumers: set[Group]) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from oprt.affine import offset_of
 from oprt.graph.indexing import LOAD, WRITE, from_positions, is_elementwise
 from oprt.graph.ir import Graph, Node, Origin, Scalar, Value
-from oprt.graph.primitives import Reshaping, View, copy_node, wants_aligned_rows
+from oprt.graph.primitives import Concatenation, Reshaping, View, copy_node, wants_aligned_rows
 from oprt.layout import (
     FULL_ALIGNMENT,
     Layout,
@@ -23,7 +23,8 @@ from oprt.layout import (
     sliced,
 )
 from oprt.planner.assembly import assemblies, strides_beneath
-from oprt.planner.places import Place, Places, has_aligned_rows, read_in_rows
+from oprt.planner.places import Place, Places, has_aligned_rows
+from oprt.planner.preferences import Preferences
 
 
 class Placement(Places):
@@ -31,6 +32,7 @@ class Placement(Places):
 
     `replacements` has those outputs that must end up in the memory of an input, with that input.
     `outs` has a dense layout for each output that must lie so, and None for any other.
+    `transposing` has the copies that must stay kernels of their own, by what they copy.
     `assembled` are the concatenations whose parts are computed in their windows.
     """
 
@@ -60,7 +62,7 @@ class Placement(Places):
         factors = (x for node in graph.nodes if wants_aligned_rows(node) for x in node.inputs)
         self._factors = {*map(self._whole_of, factors)} - {*map(self._whole_of, graph.outputs)}
         self._of_matmuls = {y for node in graph.nodes if node.op.is_matmul for y in node.outputs}
-        self._in_rows = read_in_rows(graph.nodes)
+        self._preferred, self.transposing = Preferences(graph.nodes), dict[Value, Node]()
         self._aligned: dict[Value, Value] = {}
         for value, layout in zip(graph.inputs, inputs, strict=True):
             self._own(value, layout)
@@ -93,9 +95,21 @@ class Placement(Places):
             factors = (self._with_aligned_rows(x, node.origin) for x in node.inputs)
             self._run(replace(node, inputs=tuple(factors)))
         else:
-            self._run(node)
+            self._run(self._reading_rows(node))
             if node in self._assemblies:
                 self._assemble(node)
+
+    def _reading_rows(self, node: Node) -> Node:
+        """With a row-major copy in place of a transposed array that a norm would read."""
+        for x in node.arrays:
+            is_strided = x.shape and self.places[x].strides[-1] > 1
+            if is_strided and x in self._preferred.normalised and node not in self._assemblies:
+                if x not in self.transposing:
+                    self._copy(x, node.origin)
+                    self.transposing[x] = self.nodes[-1]
+                (copy,) = self.transposing[x].outputs
+                node = replace(node, inputs=tuple(copy if v is x else v for v in node.inputs))
+        return node
 
     def _whole_of(self, value: Value) -> Value:
         """The value that it is a transposed or reshaped view of."""
@@ -193,8 +207,10 @@ class Placement(Places):
             strides = [self.places[x].strides for x in full]
         elif node.op is LOAD and None not in (axes := node.attributes["axes"]):
             strides = [offset_of(axes, self.places[node.inputs[0]].strides, len(shape)).steps]
+        elif isinstance(node.op, Concatenation):
+            return [self._preferred.before_reshapes.get(node.outputs[0])]
         order = _order_of(shape, *strides)
-        if order and order[-1] != len(shape) - 1 and not self._in_rows.isdisjoint(node.outputs):
+        if order and order[-1] != len(shape) - 1 and node.outputs[0] in self._preferred.in_rows:
             order = None
         return [
             order if order and self._suits_reshape(y, dense_strides(y.shape, order)) else None

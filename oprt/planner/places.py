@@ -91,26 +91,3 @@ def has_aligned_rows(x: Value, strides: Strides, start: int) -> bool:
     """`start` is its offset in bytes, or its alignment."""
     steps = (step for size, step in zip(x.shape, strides, strict=True) if size > 1 and step != 1)
     return alignment_of(start, *(step * x.dtype.itemsize for step in steps)) == FULL_ALIGNMENT
-
-
-def read_in_rows(nodes: Sequence[Node]) -> set[Value]:
-    """The values that lead, point by point, to a layer's matmul or to its epilogue.
-
-    Their last axis had better be innermost. Otherwise one transposed input, such as an image's
-    patches, would set the layout of a whole model's residual stream.
-    """
-    products = {y for node in nodes if node.op.contracted_axes for y in node.outputs}
-    for node in nodes if products else ():
-        if node.pointwise and not products.isdisjoint(_full_inputs(node)):
-            products.update(node.outputs)
-    found: set[Value] = set()
-    for node in reversed(nodes) if products else ():
-        if node.op.contracted_axes and node.inputs[0].ndim > 2 == node.inputs[1].ndim:
-            found.add(node.inputs[0])
-        elif node.pointwise and (node.outputs[0] in products or node.outputs[0] in found):
-            found.update(node.outputs, _full_inputs(node))
-    return found
-
-
-def _full_inputs(node: Node) -> list[Value]:
-    return [x for x in node.arrays if x.shape == node.outputs[0].shape]

@@ -259,3 +259,37 @@ def test_rope_works_its_table_out_once_where_many_heads_share_it(heads, launches
     plan = plan_on_gpu(rope, *halves((heads, 2048, 64)), spec(2048, 64))
     assert len(plan.steps) == launches
     assert {"Cos", "Sin"} <= {node.op.name for node in plan.steps[0].nodes}
+
+
+def on_patches(patches, packed, w):
+    """As timm's ViT: a convolution's channels become the last axis, and q, k and v are unbound."""
+    x = patches.swapaxes(1, 2) * 2
+    for _ in range(2):
+        parts = (ops.layer_norm(x) @ packed).reshape(*x.shape[:2], 3, -1, 64)
+        x = x + ops.attention(*parts.transpose(2, 0, 3, 1, 4)).swapaxes(1, 2).reshape(x.shape) @ w
+    return x
+
+
+def test_transposed_patches_are_copied_once_and_nothing_else_is():
+    specs = halves((8, WIDTH, 197), (WIDTH, 3 * WIDTH), (WIDTH, WIDTH))
+    copies = [
+        [step for step in plan.steps if any(node.builtin == "Identity" for node in step.nodes)]
+        for plan in both_passes(on_patches, *specs)
+    ]
+    assert [len(step.nodes) for step in copies[0]] == [1]
+    assert len(copies[1]) <= 1
+
+
+def test_transposed_patches_give_what_dense_rows_do(device):
+    shapes = (4, 256, 257), (256, 768), (256, 256)
+    x, *weights = (random(*shape, dtype="float16", seed=at) / 16 for at, shape in enumerate(shapes))
+
+    @oprt.jit
+    def function(*arrays):
+        y, pullback = oprt.vjp(on_patches, *arrays)
+        return y, *pullback(y)
+
+    in_rows = np.ascontiguousarray(wide(x).swapaxes(1, 2)).swapaxes(1, 2)
+    expected = function(in_rows, *map(wide, weights))
+    for found, right in zip(function(x, *weights), expected, strict=True):
+        assert_close_by_norm(found, right, "float16")
