@@ -108,6 +108,17 @@ _alias.define_gradient(lambda x, dy, *, number: dy)
 _alias.define_batching(lambda batched, x, *, number: _alias(x, number=number))
 
 
+@internal(View, "Afresh")
+def afresh(x: Value) -> Inferred | Value:
+    """x, such that work on it is not shared with equal work on x."""
+    return x if isinstance(x, Scalar) else Inferred(x.shape, x.dtype)
+
+
+afresh.define_strides(lambda x, strides: (strides, 0))
+afresh.define_gradient(lambda x, dy: dy)
+afresh.define_batching(lambda batched, x: afresh(x))
+
+
 @internal(Iota, "Iota")
 def _iota(*, function: Any, shape: Any, dtype: Any) -> Inferred:
     return Inferred(shape, dtype)
