@@ -270,7 +270,7 @@ def test_a_small_layer_is_one_launch_without_being_asked(name, m, k, n):
     [
         (16384, 768, "bfloat16", AMPERE, "needs a Hopper GPU"),
         (16384, 768, "float32", HOPPER, "takes float16 and bfloat16"),
-        (16384, 770, "bfloat16", HOPPER, "multiples of 16 bytes"),
+        (64, 770, "bfloat16", HOPPER, "multiples of 16 bytes"),
         (4, 8192, "bfloat16", HOPPER, "likely to be slower"),
         (72, 2048, "bfloat16", HOPPER, "too few or too empty"),
         (640, 2048, "bfloat16", HOPPER, "likely to be slower"),
