@@ -84,8 +84,8 @@ def _pow(x: Any, exponent: Any) -> Any:
 
 @promotes("sign", "sgn")
 def _sign(x: Value) -> Any:
-    """Of NaN, it is 0."""
-    return x if x.dtype is DType.bool_ else ops.where(ops.isnan(x), 0, ops.sign(kinks.flat(x)))
+    """Of NaN and of -0, it is 0."""
+    return x if x.dtype is DType.bool_ else ops.where((x > 0) | (x < 0), ops.sign(kinks.flat(x)), 0)
 
 
 @converts("round")
