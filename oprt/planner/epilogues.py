@@ -15,7 +15,7 @@ from oprt.planner.epilogue_regions import (
     sums_beside,
     with_epilogue,
 )
-from oprt.planner.fusion import Group
+from oprt.planner.groups import Group
 from oprt.planner.inlining import is_loop
 from oprt.planner.selection import Route, Selector, named_backend
 from oprt.planner.side_branches import side_branches

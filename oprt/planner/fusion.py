@@ -14,115 +14,26 @@ from collections.abc import Iterable
 from oprt.graph.indexing import LOAD, WRITE, Iota, is_elementwise
 from oprt.graph.ir import Node, Value
 from oprt.graph.op import MAX_OPERANDS, MAX_PRIMITIVES
-from oprt.graph.primitives import Reduction
-from oprt.layout import Shape
 from oprt.planner.dataflow import Dataflow
+from oprt.planner.groups import (
+    MAX_ROW_SWEPT_TWICE,
+    Group,
+    can_reduce_together,
+    has_rows,
+    index_space,
+    indexes_by_totals,
+    reduces_rows,
+    uses_columns,
+)
 from oprt.planner.inlining import STORE_COST, instructions_of, is_written_in_one_loop
 from oprt.planner.totals import is_widely_broadcast, work_on_totals
 
-MAX_ROW_SWEPT_TWICE = 2**18  # A longer row is better split over many blocks, in two kernels.
-MAX_ROW_CROSSED = 2**15  # Beside its rows, a kernel can also sum down this many columns.
 MAX_COLUMN_SWEPT_TWICE = 32  # So many terms, along any axes, fit in one thread's registers.
 MAX_RECOMPUTATIONS = 8
 CHEAP_FORMULA = STORE_COST // 2  # Twice that, and a kernel would wait for it and not for memory.
 MAX_LOADS = MAX_OPERANDS  # Each costs as many registers, and as long to compile, as an array.
 # A costly value is stored if it would be worked out so often in all, and for each of its elements.
 TABLE_POINTS, TABLE_REUSE = 2**21, 16
-
-Axes = tuple[int, ...]
-
-
-class Group:
-    """Nodes for one kernel. `shape` is their index space, or None if nothing may join them.
-
-    It works `masks` out for itself, whether or not another kernel does too.
-    """
-
-    def __init__(
-        self,
-        nodes: list[Node],
-        position: int,
-        shape: Shape | None = None,
-        masks: Iterable[Node] = (),
-    ) -> None:
-        self.position, self.shape, self.masks = position, shape, set(masks)
-        self.nodes: set[Node] = set()
-        self.reduced_axes: set[Axes] = set()
-        self.inputs: set[Value] = set()
-        self.results: set[Value] = set()
-        self.primitives = self.exports = self.loads = 0
-        self.revisits_columns = False  # It uses the totals of axes that are not the last ones.
-        self.is_closed = False  # It ends in a write to part of an array, so only producers join.
-        self.add([*nodes, *self.masks])
-        self.backend = nodes[0].origin.backend
-
-    def add(self, nodes: Iterable[Node]) -> None:
-        for node in set(nodes) - self.nodes:
-            self.nodes.add(node)
-            self.primitives += node.primitives
-            self.loads += node.op is LOAD
-            self.results.update(node.outputs)
-            self.inputs.difference_update(node.outputs)
-            self.inputs.update(value for value in node.arrays if value not in self.results)
-            if isinstance(node.op, Reduction):
-                self.reduced_axes.add(node.attributes["axis"])
-
-    @property
-    def total_shapes(self) -> list[Shape]:
-        return [_total_shape(self.shape or (), axes) for axes in self.reduced_axes]
-
-
-def _total_shape(shape: Shape, axes: Axes) -> Shape:
-    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
-
-
-def _reduces_rows(shape: Shape, axes: Axes, longest: int) -> bool:
-    """Whether the axes are the last ones, which a block can revisit once it has their totals."""
-    length = math.prod(shape[axis] for axis in axes)
-    return length == math.prod(shape[axes[0] :]) and length <= longest
-
-
-def _has_rows(group: Group) -> bool:
-    shape = group.shape or ()
-    return all(_reduces_rows(shape, axes, MAX_ROW_SWEPT_TWICE) for axes in group.reduced_axes)
-
-
-def _can_reduce_together(shape: Shape, reduced_axes: set[Axes]) -> bool:
-    if len(reduced_axes) != 2:
-        return len(reduced_axes) < 2
-    columns, rows = sorted(reduced_axes)
-    every_axis = tuple(axis for axis, size in enumerate(shape) if size > 1)
-    return columns + rows == every_axis and _reduces_rows(shape, rows, MAX_ROW_CROSSED)
-
-
-def _uses_columns(target: Group, group: Group) -> bool:
-    """Whether the group's sweep needs totals of the target that are not those of rows."""
-    shape = target.shape or ()
-    columns = [a for a in target.reduced_axes if not _reduces_rows(shape, a, MAX_ROW_SWEPT_TWICE)]
-    totals = {_total_shape(shape, axes) for axes in columns}
-    return group.shape == shape and any(v.shape in totals for v in group.inputs & target.results)
-
-
-def _index_space(node: Node) -> Shape | None:
-    if is_elementwise(node):
-        return node.outputs[0].shape
-    if isinstance(node.op, Reduction) or is_written_in_one_loop(node):
-        return node.inputs[0].shape
-    return node.attributes["shape"] if node.op is WRITE else None
-
-
-def _indexes_by_totals(target: Group, group: Group) -> bool:
-    """A kernel may start all its loads before it reduces."""
-    if not target.reduced_axes or not any(node.op is LOAD for node in group.nodes):
-        return False
-    producers = {value: node for node in target.nodes | group.nodes for value in node.outputs}
-    pending = [x for node in group.nodes if node.op is LOAD for x in node.inputs]
-    while pending:
-        if node := producers.pop(pending.pop(), None):
-            if isinstance(node.op, Reduction):
-                return True
-            pending += node.inputs
-    return False
 
 
 class Fuser:
@@ -178,7 +89,7 @@ class Fuser:
                 first.add([node])
                 first.exports += len(node.outputs)
                 return {first}
-        group = Group([node], flow.position[node], _index_space(node))
+        group = Group([node], flow.position[node], index_space(node))
         is_in_parts = is_written_in_one_loop(node)
         group.exports = len(node.inputs if is_in_parts else node.outputs)
         group.is_closed = is_in_parts or node.op is WRITE or transposes
@@ -190,12 +101,12 @@ class Fuser:
         if (reduction := self._totalled_by.get(result)) is None:
             return False
         shape, axes = reduction.inputs[0].shape, reduction.attributes["axis"]
-        has_rows = _reduces_rows(shape, axes, MAX_ROW_SWEPT_TWICE)
+        is_by_rows = reduces_rows(shape, axes, MAX_ROW_SWEPT_TWICE)
         return any(
             not (
-                has_rows
+                is_by_rows
                 and g.shape == shape
-                and _can_reduce_together(shape, g.reduced_axes | {axes})
+                and can_reduce_together(shape, g.reduced_axes | {axes})
             )
             for g in consumers
             if is_widely_broadcast(result, math.prod(g.shape or ()))
@@ -229,7 +140,7 @@ class Fuser:
             return True
         reducing = [group for group in consumers if group.shape and group.reduced_axes]
         if reducing and all(result.shape in group.total_shapes for group in reducing):
-            return not any(map(_has_rows, reducing))  # Stored by one, it would keep the others out.
+            return not any(map(has_rows, reducing))  # Stored by one, it would keep the others out.
         # A norm's backward passes, which mostly read the same arrays anyway.
         sources, steps = flow.formula_of(node.arrays, result.shape, self._groups_of)
         if not reducing or sum(map(instructions_of, [node, *steps])) > CHEAP_FORMULA:
@@ -279,7 +190,7 @@ class Fuser:
         able = (c for c in candidates if c.position >= earliest and self._can_merge(c, group))
         home = next(able, group)
         if home is not group:
-            home.revisits_columns |= group.revisits_columns or _uses_columns(home, group)
+            home.revisits_columns |= group.revisits_columns or uses_columns(home, group)
             home.add(group.nodes)
             for node in group.nodes:
                 self._groups_of[node] = self._groups_of[node] - {group} | {home}
@@ -301,12 +212,12 @@ class Fuser:
             return False
         if target.loads + group.loads > MAX_LOADS:
             return False
-        if target.is_closed or group.is_closed or _indexes_by_totals(target, group):
+        if target.is_closed or group.is_closed or indexes_by_totals(target, group):
             return False
         if group.shape == shape:
             reduced_axes = target.reduced_axes | group.reduced_axes
-            fits = _can_reduce_together(shape, reduced_axes)
-            if target.revisits_columns or group.revisits_columns or _uses_columns(target, group):
+            fits = can_reduce_together(shape, reduced_axes)
+            if target.revisits_columns or group.revisits_columns or uses_columns(target, group):
                 terms = math.prod(shape[axis] for axes in reduced_axes for axis in axes)
                 is_a_row = all(map(self._flow.reduces_neighbours, target.nodes | group.nodes))
                 longest = MAX_ROW_SWEPT_TWICE if is_a_row else MAX_COLUMN_SWEPT_TWICE

@@ -16,7 +16,7 @@ from oprt.planner import tuning
 from oprt.planner.claims import DeclinedError
 from oprt.planner.concatenation import copies_for, writing_windows
 from oprt.planner.dataflow import Dataflow
-from oprt.planner.fusion import Group
+from oprt.planner.groups import Group
 from oprt.planner.kernels import Kernels, structure_of
 from oprt.planner.places import Place
 from oprt.planner.steps import Offer, Step
