@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from oprt.caching import BoundedCache
 from oprt.dtypes import DType, as_dtype
-from oprt.errors import ArgumentValueError, prefix_errors
+from oprt.errors import ArgumentValueError
 from oprt.graph.closure import Closure
 from oprt.graph.ir import Value
 from oprt.graph.tracer import unwrap, wrap
@@ -26,37 +26,22 @@ from oprt.runtime.program import OperandType, Program, Snapshots, Traced, record
 from oprt.runtime.targets import TargetCheck
 from oprt.specs import ArraySpec
 from oprt.torch.backend.contents import Contents
-from oprt.torch.backend.conversion import Conversions, Held
+from oprt.torch.backend.conversion import Held
 from oprt.torch.backend.nodes import (
     SYMBOLIC,
     Form,
-    arguments_of,
     example,
-    function_of,
-    leaves,
-    meets_gradients,
     name_of,
 )
+from oprt.torch.backend.outline import Outline, Recording
 from oprt.torch.backend.passes import Mode, Passes
 from oprt.torch.backend.recorder import ARITHMETIC
-from oprt.torch.backend.survey import Findings, is_element
+from oprt.torch.backend.survey import Findings
 from oprt.torch.bound_program import is_traced
 from oprt.transforms.recognition import recognised
 
 SIZES_KEPT = 512
 _requires_grad = operator.attrgetter("requires_grad")
-
-
-class Outline(NamedTuple):
-    """What a segment runs, takes and gives, as nodes of Dynamo's graph."""
-
-    nodes: dict[Node, Findings]
-    device: Any
-    tensors: list[Node]
-    numbers: list[Node]
-    results: list[Node]  # Tensors and numbers. One of `tensors` stands for its new contents.
-    targets: list[Node]  # Those of `tensors` whose own memory must change.
-    volatile: set[Node]  # Those whose memory changes before the backward pass.
 
 
 class _Sized(NamedTuple):
@@ -87,10 +72,9 @@ class Segment:
         weakref.finalize(self, caches.forget_programs, self._programs).atexit = False
 
     def __call__(self, tensors: list[Any], numbers: list[Any]) -> list[Any]:
-        if tensors and is_traced(
-            tensors[0]
-        ):  # DDP runs each part on fake tensors, for their sizes.
-            return self._in_torch(tensors, numbers)
+        # DDP runs each part on fake tensors, for their sizes.
+        if tensors and is_traced(tensors[0]):
+            return self.outline.run_in_torch(tensors, numbers)
         key = (
             repr(self._others_in(numbers)),  # Which tells 0.0 from -0.0, and 1 from True.
             self._follows_gradients and tuple(map(_requires_grad, tensors)),
@@ -101,7 +85,7 @@ class Segment:
         )
         self.latest = passes
         if check and _overlap(check, tensors):
-            return self._in_torch(tensors, numbers)
+            return self.outline.run_in_torch(tensors, numbers)
         results = passes(self._with_keys(tensors), self._floats_in(numbers)) if passes else []
         for node in reversed(self._copied):
             with torch.enable_grad():
@@ -133,31 +117,21 @@ class Segment:
         differentiable: list[bool] = []
 
         def record(*operands: Any) -> list[Value]:
-            keys = (unwrap(wrap(operands[len(specs) - 1])[at]) for at in range(self._keys))
-            # Each float that may change goes through torch as one that no code is likely to hold.
-            marks = [1 / (at + 1.3719460582) for at in range(len(self._floats))]
-            floats = dict(zip(marks, operands[len(specs) :], strict=True))
-            conversions = Conversions(floats, self._follows_gradients)
-            found = dict(zip(outline.numbers, numbers, strict=True))
-            found.update(zip(self._floats, marks, strict=True))
             held = map(Held, forms, map(Contents, operands))
-            found.update(zip(outline.tensors, held, strict=True))
-            # Dynamo's example of a tensor needs gradients even if only a later write makes it so.
-            followed = _bases([found[x] for x in compress(outline.tensors, wanted)])
-            for node, findings in outline.nodes.items():
-                found[node] = _recorded(node, findings, found, conversions, keys)
-                arguments = [found[each] for each in node.all_input_nodes]
-                may_follow = findings.state.follows_gradients and meets_gradients(node)
-                if may_follow and not followed.isdisjoint(_bases(arguments)):
-                    followed |= _bases([found[node], *(arguments[at] for at in findings.writes)])
+            recording = Recording(
+                outline,
+                dict(zip([*outline.tensors, *outline.numbers], [*held, *numbers], strict=True)),
+                dict(zip(self._floats, operands[len(specs) :], strict=True)),
+                (unwrap(wrap(operands[len(specs) - 1])[at]) for at in range(self._keys)),
+                list(compress(outline.tensors, wanted)),
+            )
             for at, node in enumerate([*outline.results, *self._copied]):
-                if isinstance(found[node], Held):
-                    returned[node] = _dense_like(found[node].form)
-                    is_followed = found[node].contents.base in followed
-                    differentiable.append(is_followed and example(node).requires_grad)
+                if isinstance(result := recording.found[node], Held):
+                    returned[node] = _dense_like(result.form)
+                    differentiable.append(recording.needs_gradients(node))
                 else:
-                    settled[at] = found[node]
-            return [found[node].contents.value for node in (*returned, *in_place)]
+                    settled[at] = result
+            return [recording.found[node].contents.value for node in (*returned, *in_place)]
 
         with collector_paused():
             types: list[OperandType] = [*specs, *[float] * len(self._floats)]
@@ -187,31 +161,6 @@ class Segment:
         written = {outline.tensors.index(node): node.name for node in outline.targets}
         actual = [_spec(Form.of(x)) for x in tensors] if written else []
         return _Sized(passes, settled, TargetCheck(actual, written, ()) if written else None)
-
-    def _in_torch(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
-        outline = self.outline
-        found = dict(zip([*outline.tensors, *outline.numbers], [*tensors, *numbers], strict=True))
-        for node, findings in outline.nodes.items():
-            args, kwargs = arguments_of(node, found)
-            with findings.state.entered():
-                found[node] = function_of(node)(*args, **kwargs)
-        return [found[node] for node in outline.results]
-
-
-def _recorded(
-    node: Node, findings: Findings, found: dict[Node, Any], conversions: Conversions, keys: Any
-) -> Any:
-    arguments = [found[each] for each in node.all_input_nodes]
-    if is_element(node) or (findings.is_number and not any(isinstance(x, Held) for x in arguments)):
-        args, kwargs = arguments_of(node, found)
-        return function_of(node)(*args, **kwargs)
-    forms = [x.form if isinstance(x, Held) else x for x in arguments]
-    with prefix_errors(name_of(node)):
-        return conversions.of(node, findings.state, forms).applied(arguments, keys)
-
-
-def _bases(tree: Any) -> set[Contents]:
-    return {x.contents.base for x in leaves(tree, Held)}
 
 
 def _overlap(check: TargetCheck, tensors: Sequence[Any]) -> bool:

@@ -14,9 +14,10 @@ from torch.fx.node import map_arg
 
 from oprt.arrays import torch_internals as internals
 from oprt.torch.backend.nodes import example, function_of, memory_of, tensors_in
+from oprt.torch.backend.outline import Outline
 from oprt.torch.backend.passes import Mode
 from oprt.torch.backend.schedule import Schedule, Side
-from oprt.torch.backend.segment import Outline, Segment
+from oprt.torch.backend.segment import Segment
 from oprt.torch.backend.state import State
 from oprt.torch.backend.survey import Survey
 
