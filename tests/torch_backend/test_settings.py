@@ -9,6 +9,7 @@ import oprt
 from oprt import ops
 from oprt.runtime import caches
 from oprt.torch import aten
+from oprt.torch.aten.views import VIEWS
 from tests.support import run_python
 from tests.torch_backend.support import assert_as_eager, compiled, left_to_torch, report
 
@@ -188,6 +189,12 @@ def test_a_failure_of_ours_is_an_error(monkeypatch):
     monkeypatch.setitem(aten.CONVERTERS, "add", lambda *_, **__: ops.exp("x", "y"))
     with pytest.raises(Exception, match=r"oprt failed to convert aten\.add"):
         compiled(lambda x: x + 1)(torch.ones(2))
+
+
+def test_so_is_a_failure_in_a_view(monkeypatch):
+    monkeypatch.setitem(VIEWS, "t", lambda *_: [][0])
+    with pytest.raises(Exception, match=r"oprt failed to convert aten\.t"):
+        compiled(lambda x: x.t() + 1)(torch.ones(2, 3))
 
 
 def test_explain_prints_and_changes_nothing(device, capsys):

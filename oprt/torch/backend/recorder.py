@@ -5,9 +5,10 @@ The fake tensors say what dtype, strides and memory each result has in torch.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,17 @@ ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div"})  # They take a floa
 
 class ConversionError(OprtError, RuntimeError):
     """A fault of ours. It is no TypeError, which torch's operators would take for a refusal."""
+
+
+@contextlib.contextmanager
+def _as_our_fault(operator: Any) -> Iterator[None]:
+    """Any other error would pass for one of torch's, and leave the node to torch."""
+    try:
+        yield
+    except Unsupported:
+        raise
+    except Exception as error:
+        raise ConversionError(f"oprt failed to convert {operator}: {error}") from error
 
 
 class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
@@ -134,9 +146,10 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
         if self._hides_gradients:
             parent = parent.view([Step(ops.stop_gradient)])
         view = VIEWS[operator.__name__.partition(".")[0]]
-        steps = view(tuple(x.shape), [tuple(y.shape) for y in views], *others)
-        for tensor, step in zip(views, steps, strict=True):
-            self._bind(tensor, parent.view([step]))
+        with _as_our_fault(operator):
+            steps = view(tuple(x.shape), [tuple(y.shape) for y in views], *others)
+            for tensor, step in zip(views, steps, strict=True):
+                self._bind(tensor, parent.view([step]))
         return result
 
     def _convert(
@@ -164,17 +177,14 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
 
         call = aten.Call(named, result, self._new_key, lambda at, y: self._write(named[at], y))
         operands = operand(args), {key: operand(x) for key, x in kwargs.items()}
-        try:
+        with _as_our_fault(operator):
             found = aten.convert(name, *operands, call)
             if is_in_place:
-                return self._write(args[0], found)
+                self._write(args[0], found)
+                return
             found = found if isinstance(result, tuple | list) else [found]
             for tensor, value in zip(tensors_in(result), found, strict=True):
                 self._newest = self._bind(tensor, Contents(self._as_result(tensor, value)))
-        except Unsupported:
-            raise
-        except Exception as error:
-            raise ConversionError(f"oprt failed to convert {operator}: {error}") from error
 
     def _as_result(self, tensor: Any, value: Any) -> Value:
         value = ops.expand(as_value(value).astype(as_dtype(tensor.dtype)), tuple(tensor.shape))
