@@ -264,7 +264,8 @@ expm1 = _smooth("Expm1", np.expm1, "e ** x - 1, exact near 0.", exp,
                 quick_cuda="quick::expm1({})", instructions=7,
                 onnx=lambda x: tanh(x / 2) * (exp(x) + 1))
 log = _smooth("Log", np.log, "The natural logarithm.", reciprocal,
-              cuda="logarithm({})", quick_cuda="quick::log({})", instructions=4)
+              cuda="logarithm({})", quick_cuda="quick::log({})", instructions=4,
+              misses_whole_results=True)
 log1p = _smooth("Log1p", np.log1p, "log(1 + x), exact near 0.", lambda x: reciprocal(1 + x),
                 quick_cuda="quick::log1p({})", instructions=7, onnx=_log1p_from_log)
 erf = _smooth("Erf", on_host.erf, "The error function.", _erf_slope,

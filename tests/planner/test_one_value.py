@@ -157,6 +157,12 @@ def test_a_step_sees_through_a_widening_cast(device):
     assert oprt.jit(lambda x: ops.floor((x * 3000.3).astype("float32")))(x).tolist() == [9024]
 
 
+def test_a_step_sees_the_nearest_logarithm(device):
+    x = np.arange(1, 4097, dtype="float32")
+    nearest = np.log(x.astype("float64")).astype("float32")
+    assert oprt.jit(lambda x, y: ops.log(x) == y)(x, nearest).all()
+
+
 def test_whole_roots_and_powers_stay_whole_for_a_step(device):
     n = np.arange(1, 256, dtype="float32")
     roots = oprt.jit(lambda s: (ops.floor(s**0.5), ops.floor(ops.sqrt(s))))(n * n)
