@@ -81,8 +81,9 @@ class Attribute:
 class Schema:
     """Positional parameters are tensors, and keyword-only ones are attributes.
 
-    The last input of a `variadic` op repeats. Where NumPy takes attributes by position, as in
-    `reshape(x, shape)`, the op does too: that is `by_position`.
+    The last input of a `variadic` op repeats, and may be left out if its annotation allows None.
+    Where NumPy takes attributes by position, as in `reshape(x, shape)`, the op does too: that is
+    `by_position`.
     """
 
     inputs: tuple[Input, ...]
@@ -101,8 +102,9 @@ class Schema:
             if parameter.kind is parameter.KEYWORD_ONLY:
                 attributes[name] = Attribute.of(parameter)
             else:
-                inputs.append(Input(name, parameter.default))
                 variadic = parameter.kind is parameter.VAR_POSITIONAL
+                may_be_empty = variadic and "None" in str(parameter.annotation)
+                inputs.append(Input(name, None if may_be_empty else parameter.default))
         return cls(tuple(inputs), attributes, variadic, by_position)
 
     def __str__(self) -> str:
@@ -195,6 +197,8 @@ class Schema:
         positional = []
         for each in self.inputs:
             positional += [value for name, value in named if name == each.name] or [None]
+        if self.variadic and self.input_names[-1] not in names:
+            positional.pop()
         floats = {name: value for name, value in named if name in self.attributes}
         return positional, {**attributes, **floats}
 

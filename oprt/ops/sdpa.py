@@ -13,6 +13,7 @@ from oprt.ops.matmul import matmul, swapped
 from oprt.ops.pointwise import exp, log, stop_gradient, where
 from oprt.ops.random import dropout, seeded_key
 from oprt.ops.reductions import reduce_max, reduce_sum
+from oprt.ops.score import Score
 from oprt.ops.views import expand, positions
 from oprt.transforms.autodiff import pull_back
 
@@ -39,15 +40,45 @@ def recentred(bias: Value, causal: bool) -> Any:
 
 
 def _formula(
-    q: Value, k: Value, v: Value, bias: Value | None, gains: Any, scale: Any, causal: bool
+    q: Value,
+    k: Value,
+    v: Value,
+    bias: Value | None,
+    gains: Any,
+    lengths: Any,
+    starts: Any,
+    *captured: Any,
+    scale: Any,
+    causal: bool,
+    window: int | None,
+    score: Any,
 ) -> Any:
     """`gains` are dropout's factors for the weights, or None."""
     (batch, heads, length, width), (_, groups, keys, _) = q.shape, k.shape
     grouped = (batch, groups, heads // max(groups, 1) * length)
     wide = q.dtype.computed_in
+    if lengths is not None:  # Zero times the NaN in an unused slot would be NaN.
+        k, v = (where(positions(x, 2) < lengths, x, 0) for x in (k, v))
     scores = matmul(q.reshape(*grouped, width), swapped(k), dtype=wide)
     scores = (scores.reshape(batch, heads, length, keys) * scale).astype(wide)
-    scores = _visible(scores if bias is None else scores + bias, causal)
+    b, h, i, j = (positions(scores, axis) for axis in range(4))
+    seen = []
+    if lengths is not None:
+        seen.append(j < lengths)
+        i = i + (lengths - length) if causal or window else i
+    if causal or window:
+        seen.append(j <= i)
+    if window:
+        seen.append(j > i - window)
+    if starts is not None:
+        first = reduce_max(where(starts[:, None, None] <= i, starts[:, None, None], 0), -1, True)
+        seen.append(first == swapped(first))
+        i, j = i - first, j - swapped(first)
+    if score is not None:
+        scores = expand(score(scores, b, h, i, j, *captured), scores.shape)
+    scores = scores if bias is None else scores + bias
+    for condition in seen:
+        scores = where(condition, scores, -math.inf)
     # Unlike Softmax, a row that is all -inf must give zeros.
     peak = stop_gradient(reduce_max(scores, -1, True))
     is_empty = peak == -math.inf
@@ -68,15 +99,20 @@ def sdpa(
     bias: Value | None = None,
     seed: Value | None = None,
     offset: Value | None = None,
-    *,
+    lengths: Value | None = None,
+    starts: Value | None = None,
+    *captured: Value | None,
     scale: float,
     causal: bool,
     absorbing: bool,
     rate: float | None = None,
+    window: int | None = None,
+    score: Score | None = None,
 ) -> Any:
     """The result, and each row's logsumexp. Only cuDNN reads the generator's `offset`."""
     gains = None if seed is None else _drawn(q, k, seed, rate)
-    return _formula(q, k, v, bias, gains, scale, causal)
+    how: dict[str, Any] = {"scale": scale, "causal": causal, "window": window, "score": score}
+    return _formula(q, k, v, bias, gains, lengths, starts, *captured, **how)
 
 
 def _drawn(q: Value, k: Value, seed: Value, rate: Any) -> Any:
@@ -116,27 +152,31 @@ def _sdpa_backward(
     scaled_dy: Value | None = None,
     seed: Value | None = None,
     offset: Value | None = None,
-    *,
+    lengths: Value | None = None,
+    starts: Value | None = None,
+    *captured: Value | None,
     scale: float,
     causal: bool,
     rate: float | None = None,
+    window: int | None = None,
+    score: Score | None = None,
 ) -> Any:
     """Only cuDNN reads the forward op's outputs and `scaled_dy`, so no gradient reaches them."""
     (batch, heads, *_), groups = q.shape, k.shape[1]
+    how: dict[str, Any] = {"scale": scale, "causal": causal, "window": window, "score": score}
+    rest = lengths, starts, *captured
     if heads > groups > 0 and seed is None:  # As equal heads, which cuDNN can take one at a time.
         copies = (batch, groups, heads // groups)
         each = [expand(x[:, :, None], (*copies, *x.shape[2:])) for x in (k, v)]
         each = [x.reshape(batch, heads, *x.shape[3:]) for x in each]
         dq, *shared = _sdpa_backward(
-            q, *each, result, logsumexp, dy, bias, scaled_dy, scale=scale, causal=causal
+            q, *each, result, logsumexp, dy, bias, scaled_dy, None, None, *rest, **how
         )
         inside = [x.transpose(HEADS_INSIDE) for x in shared]  # So that the sums lie as they do.
         sums = [x.reshape(*x.shape[:2], *copies[1:], x.shape[3]).sum(3) for x in inside]
         return dq, *(x.transpose(HEADS_INSIDE) for x in sums)
-    gains = _forward_gains(q, k, v, bias, seed, offset, rate=rate, scale=scale, causal=causal)
-    return pull_back(
-        lambda q, k, v: _formula(q, k, v, bias, gains, scale, causal)[0], (q, k, v), dy
-    )
+    gains = _forward_gains(q, k, v, bias, seed, offset, *rest, rate=rate, **how)
+    return pull_back(lambda q, k, v: _formula(q, k, v, bias, gains, *rest, **how)[0], (q, k, v), dy)
 
 
 # The heads lie inside the length, so that the layers around need no copy.
@@ -165,22 +205,21 @@ def _(
     bias: Value | None,
     seed: Value | None,
     offset: Value | None,
-    dy: Value,
-    _: Value,
-    *,
+    *others: Any,
     absorbing: bool,
     rate: Any,
     **how: Any,
 ) -> Any:
+    *more, dy, _ = others
     if bias is not None and absorbing and would_grow(bias, q.shape[2], how["causal"]):
         bias = recentred(expand(bias, (q.shape[2], 1)), True)
-    outputs = sdpa(q, k, v, bias, seed, offset, absorbing=absorbing, rate=rate, **how)
+    outputs = sdpa(q, k, v, bias, seed, offset, *more, absorbing=absorbing, rate=rate, **how)
     rows = scaled_dy = None
     if bias is not None:
         rows = expand(bias, (q.shape[2], 1))  # As cuDNN needs them.
         if absorbing:
             scaled_dy = (dy / _surplus(bias, q.shape[2], how["causal"])).astype(dy.dtype)
-        gains = _forward_gains(q, k, v, bias, seed, offset, rate=rate, **how)
-        (bias,) = pull_back(lambda own: _formula(q, k, v, own, gains, **how)[0], (bias,), dy)
-    rest = *outputs, dy, rows, scaled_dy, seed, offset
-    return *_sdpa_backward(q, k, v, *rest, rate=rate, **how), bias, None, None
+        gains = _forward_gains(q, k, v, bias, seed, offset, *more, rate=rate, **how)
+        (bias,) = pull_back(lambda own: _formula(q, k, v, own, gains, *more, **how)[0], (bias,), dy)
+    rest = *outputs, dy, rows, scaled_dy, seed, offset, *more
+    return *_sdpa_backward(q, k, v, *rest, rate=rate, **how), bias, None, None, *[None] * len(more)

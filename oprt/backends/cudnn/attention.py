@@ -40,6 +40,8 @@ class AttentionKernel(Kernel):
     def __init__(self, region: Region, node: Node, device: DeviceInfo) -> None:
         # An input with no name is a constant that only the formula needs.
         values = {name: v for name, v in zip(node.names, node.inputs, strict=True) if name}
+        if {"lengths", "starts"} & set(values) or any(map(node.argument, ("window", "score"))):
+            raise Unsupported("cuDNN is given no window, lengths, starts or score")
         scale = values.pop("scale")
         if not isinstance(scale, Scalar):
             raise Unsupported("cuDNN needs the scale as a plain number")
