@@ -1,6 +1,6 @@
 """A GPU operator runtime: write an op once, as a formula, and run it on the fastest backend."""
 
-from oprt import backends, nn, onnx, ops, random, testing
+from oprt import backends, nn, onnx, ops, optim, random, testing
 from oprt import old_paths as _old_paths  # noqa: F401  Released pickles need them.
 from oprt.api.arrays import asarray, empty, zeros
 from oprt.api.checkpoint import checkpoint
@@ -66,6 +66,7 @@ __all__ = [
     "nn",
     "onnx",
     "ops",
+    "optim",
     "options",
     "prefer",
     "profile",

@@ -17,10 +17,11 @@ from oprt import ops
 from oprt.api import trees
 from oprt.api.arrays import asarray, zeros
 from oprt.dtypes import as_dtype
-from oprt.errors import prefix_errors
+from oprt.errors import ArgumentValueError, prefix_errors
 from oprt.graph.ir import frozen
 from oprt.graph.op import Op
 from oprt.graph.registry import get_op
+from oprt.layout import checked_shape
 from oprt.ops.activations import ACTIVATIONS
 
 
@@ -44,9 +45,7 @@ class Layer:
 
     def parameters(self) -> dict[str, Any]:
         """The arrays, under names such as "layers.0.weight"."""
-        leaves, structure = trees.flatten(self)
-        named = zip(structure.paths(), leaves, strict=True)
-        return {".".join(map(str, path)): leaf for path, leaf in named if trees.is_array(leaf)}
+        return {name: leaf for name, leaf in trees.named_leaves(self) if trees.is_array(leaf)}
 
     def map(self, function: Callable[..., Any], *others: Self) -> Self:
         """A copy with each array replaced by `function` of it and of its match in the `others`."""
@@ -96,11 +95,32 @@ class Sequential(Layer):
         return x
 
 
-class FusedLinear(Layer):
-    """activation(x @ weight.T + bias), with the activations of FusedGemmEpilogue.
+class Linear(Layer):
+    """x @ weight.T + bias.
 
     Parameters start uniform within 1 / sqrt(in_features). `rng` is a seed or a NumPy generator.
     """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        dtype: Any = "float32",
+        rng: Any = None,
+    ) -> None:
+        shape = checked_shape((out_features, in_features))
+        bound, uniform = 1 / math.sqrt(max(in_features, 1)), np.random.default_rng(rng).uniform
+        self.weight = asarray(uniform(-bound, bound, shape), dtype)
+        self.bias = asarray(uniform(-bound, bound, out_features), dtype) if bias else None
+
+    def __call__(self, x: Any) -> Any:
+        return ops.linear(x, self.weight, self.bias)
+
+
+class FusedLinear(Linear):
+    """A `Linear` followed by one of the activations of FusedGemmEpilogue."""
 
     def __init__(
         self,
@@ -114,9 +134,7 @@ class FusedLinear(Layer):
     ) -> None:
         if activation not in (None, "none", "relu", "gelu"):
             get_op(activation)
-        bound, uniform = 1 / math.sqrt(max(in_features, 1)), np.random.default_rng(rng).uniform
-        self.weight = asarray(uniform(-bound, bound, (out_features, in_features)), dtype)
-        self.bias = asarray(uniform(-bound, bound, out_features), dtype) if bias else None
+        super().__init__(in_features, out_features, bias, dtype=dtype, rng=rng)
         self.activation = activation
 
     def __call__(self, x: Any) -> Any:
@@ -137,6 +155,41 @@ class LayerNorm(Layer):
 
     def __call__(self, x: Any) -> Any:
         return ops.layer_norm(x, self.weight, self.bias, epsilon=self.epsilon)
+
+
+class RMSNorm(Layer):
+    """Divides the last axis by its root mean square, then scales it."""
+
+    def __init__(self, features: int, *, epsilon: float = 1e-5, dtype: Any = "float32") -> None:
+        self.weight, self.epsilon = asarray(np.ones(features), dtype), epsilon
+
+    def __call__(self, x: Any) -> Any:
+        return ops.rms_norm(x, self.weight, epsilon=self.epsilon)
+
+
+class Embedding(Layer):
+    """The rows of `weight` at integer indices, as `ops.gather`. It starts standard normal."""
+
+    def __init__(
+        self, num_embeddings: int, features: int, *, dtype: Any = "float32", rng: Any = None
+    ) -> None:
+        shape = checked_shape((num_embeddings, features))
+        self.weight = asarray(np.random.default_rng(rng).standard_normal(shape), dtype)
+
+    def __call__(self, indices: Any) -> Any:
+        return ops.gather(self.weight, indices)
+
+
+class Dropout(Layer):
+    """`ops.dropout` when it is given a key, as in training. With none it changes nothing."""
+
+    def __init__(self, rate: float = 0.5) -> None:
+        if not 0 <= rate <= 1:
+            raise ArgumentValueError(f"Dropout: rate must be in [0, 1], got {rate}.")
+        self.rate = float(rate)
+
+    def __call__(self, x: Any, key: Any = None) -> Any:
+        return x if key is None or not self.rate else ops.dropout(x, key, rate=self.rate)
 
 
 def _differentiable(value: Any) -> Any:
@@ -163,4 +216,5 @@ if TYPE_CHECKING:
 else:
     for _op in ACTIVATIONS:
         globals()[_op.name] = type(_op.name, (_Activation,), {"_op": _op, "__doc__": _op.doc})
-    __all__ = ["FusedLinear", "Layer", "LayerNorm", "Sequential", *(op.name for op in ACTIVATIONS)]
+    __all__ = ["Dropout", "Embedding", "FusedLinear", "Layer", "LayerNorm", "Linear", "RMSNorm"]
+    __all__ += ["Sequential", *(op.name for op in ACTIVATIONS)]

@@ -39,6 +39,13 @@ flatten_quickly: Callable[[Any], tuple[list[Any], optree.PyTreeSpec]]
 flatten_quickly = functools.partial(optree.tree_flatten, namespace=NAMESPACE)
 
 
+def named_leaves(tree: Any) -> list[tuple[str, Any]]:
+    """Each leaf, with a name such as "layers.0.weight"."""
+    leaves, structure = flatten(tree)
+    names = (".".join(map(str, path)) for path in structure.paths())
+    return list(zip(names, leaves, strict=True))
+
+
 def tree_map(function: Callable[..., Any], tree: Any, /, *others: Any) -> Any:
     """`tree`, with each leaf replaced by `function` of it and of its match in each of the `others`.
 

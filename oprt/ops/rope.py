@@ -1,0 +1,72 @@
+"""Rotary position embedding."""
+
+from typing import Any
+
+from oprt.dtypes import DType
+from oprt.errors import ArgumentValueError
+from oprt.graph.ir import Value
+from oprt.graph.op import Composite
+from oprt.graph.tracing import as_value, require
+from oprt.layout import broadcasts_to, checked_axes
+from oprt.ops.define import builtin
+from oprt.ops.indexing import concat
+from oprt.ops.norms import wide
+from oprt.ops.pointwise import cos, floating_dtype, sin
+from oprt.ops.views import iota
+
+
+@builtin(Composite, "RoPE")
+def rope(
+    x: Value,
+    positions: Value | None = None,
+    *,
+    offset: float = 0.0,
+    base: float = 10000.0,
+    interleaved: bool = False,
+    axis: int = -2,
+) -> Any:
+    """Rotates pair i of the D features on x's last axis by position * base ** (-2 i / D).
+
+    Positions count along `axis` from `offset`, a number or one for each item of x's first axis.
+    Or else `positions` gives them, as [L] or [batch, L]. Pair i is features i and i + D / 2, or if
+    `interleaved`, 2 i and 2 i + 1. Angles are float32 at least.
+    """
+    if x.ndim < 2 or x.shape[-1] % 2:
+        raise ArgumentValueError(f"needs x [..., L, D] with an even D, got {x.shape}.")
+    require(base > 0, "base must be positive, got {}.", base)
+    half, dtype = x.shape[-1] // 2, floating_dtype(x)
+    # Rounded once: a frequency's error is multiplied by the position.
+    frequencies = as_value(base).astype(DType.float64) ** (iota(half).astype(DType.float64) / -half)
+    where = _positions(x, positions, as_value(offset), axis)
+    angles = where * frequencies.astype(dtype.computed_in)
+    return rotated(wide(x), cos(angles), sin(angles), interleaved).astype(dtype)
+
+
+def _positions(x: Value, positions: Value | None, offset: Value, axis: int) -> Any:
+    """Shaped to broadcast against x."""
+    (axis,), dtype = checked_axes(axis, x.ndim), floating_dtype(x).computed_in
+    if axis == x.ndim - 1:
+        raise ArgumentValueError("the last axis holds the features, so it cannot be `axis`.")
+    batch, length = x.shape[:1] if axis else (), x.shape[axis]
+    positions = iota(length) if positions is None else positions
+    for name, given, shape in ("positions", positions, (*batch, length)), ("offset", offset, batch):
+        if not broadcasts_to(given.shape, shape):
+            raise ArgumentValueError(
+                f"for x {x.shape} and axis {axis}, {name} must broadcast to {shape}, "
+                f"got {given.shape}."
+            )
+    offset = offset.reshape(*offset.shape, 1) if offset.shape else offset
+    where = positions.astype(dtype) + offset.astype(dtype)
+    sizes = dict(zip((axis, 0), reversed(where.shape), strict=False))
+    return where.reshape([sizes.get(each, 1) for each in range(x.ndim)])
+
+
+def rotated(x: Value, cosine: Value, sine: Value, interleaved: bool) -> Any:
+    """Each pair of x's features, turned by the angle that has this cosine and sine."""
+    half = x.shape[-1] // 2
+    if not interleaved:
+        a, b = x[..., :half], x[..., half:]
+        return concat(a * cosine - b * sine, b * cosine + a * sine, axis=-1)
+    a, b = x[..., ::2], x[..., 1::2]
+    turned = a * cosine - b * sine, b * cosine + a * sine
+    return concat(*(each[..., None] for each in turned), axis=-1).reshape(x.shape)

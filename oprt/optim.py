@@ -1,0 +1,254 @@
+"""Optimizers, which update trees of arrays in place, by torch's formulas.
+
+An optimizer holds only settings. All that changes is in the state that `init` makes.
+"""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import optree
+
+from oprt import ops
+from oprt.api import trees
+from oprt.api.jit import jit
+from oprt.api.torch_hooks import without_gradients
+from oprt.dtypes import DType, as_dtype
+from oprt.errors import ArgumentTypeError, ArgumentValueError, hint, prefix_errors
+from oprt.graph.tracing import as_value, require
+
+__all__ = ["SGD", "AdamW", "clip_by_global_norm"]
+
+Arrays = dict[str, Any]
+Schedule = Callable[[Any], Any]  # From the number of steps taken, as an array, to the rate.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Optimizer(abc.ABC):
+    lr: float | Schedule = 1e-3
+    _: dataclasses.KW_ONLY
+    weight_decay: float = 0.0
+    decays: Callable[[str, Any], bool] | None = None
+    master_weights: bool = False
+
+    def __init_subclass__(cls) -> None:
+        # As a branch with no leaves, it is an argument of jit that costs a call nothing.
+        register: Any = optree.register_pytree_node
+        register(cls, lambda self: ((), self), lambda self, _: self, namespace=trees.NAMESPACE)
+
+    def __post_init__(self) -> None:
+        if not callable(self.lr):
+            self._require_in_range("lr", self.lr)
+        self._require_in_range("weight_decay", self.weight_decay)
+        if not (self.decays is None or callable(self.decays)):
+            raise ArgumentTypeError(
+                f"{type(self).__name__}: decays must be a function of a parameter's name and "
+                f"array, such as lambda name, p: p.ndim > 1, got {self.decays!r:.60}."
+            )
+
+    def _require_in_range(self, name: str, number: Any, end: float = math.inf) -> None:
+        with prefix_errors(type(self).__name__):
+            if not isinstance(number, numbers.Real):
+                way_out = " Give a rate that changes to step, as lr=." * (name == "lr")
+                raise ArgumentTypeError(f"{name} must be a number, got {number!r:.60}.{way_out}")
+            if not 0 <= float(number) < end:
+                raise ArgumentValueError(f"{name} must be in [0, {end}), got {number}.")
+
+    @property
+    @abc.abstractmethod
+    def _moments(self) -> tuple[str, ...]:
+        """The names of the arrays that it keeps for each parameter."""
+
+    @abc.abstractmethod
+    def _updated(self, p: Any, g: Any, *moments: Any, lr: Any, decay: float, step: Any) -> Any:
+        """The new parameter, and its new moments. `step` counts from 1."""
+
+    def init(self, params: Any) -> dict[str, Any]:
+        """The state before the first step: dicts of arrays, of the parameters' own library."""
+        with prefix_errors(f"{type(self).__name__}.init"), without_gradients():
+            named = _floating_arrays(params, "params")
+            first = next(iter(named.values()))
+            state = {"step": ops.zeros_like(first, shape=(), dtype=DType.int32)}
+            for moment in self._moments:
+                state[moment] = {
+                    name: ops.zeros_like(p, dtype=self._moment_dtype(p))
+                    for name, p in named.items()
+                }
+            if self.master_weights:
+                state["master"] = {name: _wide(p) for name, p in named.items() if _is_half(p)}
+            return state
+
+    def _moment_dtype(self, p: Any) -> DType:
+        dtype = as_dtype(p.dtype)
+        # A small gradient's square is zero in float16.
+        return dtype.computed_in if self.master_weights or dtype is DType.float16 else dtype
+
+    def step(self, params: Any, grads: Any, state: dict[str, Any], *, lr: Any = None) -> None:
+        """Update `params` and `state` in place. Under `jit`, name both in `mutates`.
+
+        A parameter that `grads` lacks stays as it is. `lr` is the rate for this step alone.
+        """
+        with without_gradients():
+            _step(self, params, grads, state, float(lr) if isinstance(lr, numbers.Real) else lr)
+
+    def _record_step(self, params: Any, grads: Any, state: dict[str, Any], lr: Any) -> None:
+        params, grads = _floating_arrays(params, "params"), _floating_arrays(grads, "grads")
+        self._check(params, grads, state)
+        if lr is None:
+            lr = self.lr(state["step"].copy()) if callable(self.lr) else self.lr
+        if as_value(lr).shape:
+            raise ArgumentValueError(f"lr must be one number, got shape {as_value(lr).shape}.")
+        require(lr >= 0, "lr must not be negative, got {}.", lr)
+        state["step"][...] = step = state["step"] + 1
+        for name, gradient in grads.items():
+            param = params[name]
+            master = state.get("master", {}).get(name, param)
+            moments = [state[moment][name] for moment in self._moments]
+            decay = self.weight_decay if not self.decays or self.decays(name, param) else 0.0
+            p = _wide(master)
+            others = [each.astype(p.dtype) for each in (gradient, *moments)]
+            p, *new_moments = self._updated(p, *others, lr=lr, decay=decay, step=step)
+            for array, new in zip([param, master, *moments], [p, p, *new_moments], strict=True):
+                array[...] = new
+
+    def _check(self, params: Arrays, grads: Arrays, state: Any) -> None:
+        parts = {"step", *self._moments, *["master"] * self.master_weights}
+        if not (isinstance(state, dict) and state.keys() == parts):
+            raise ArgumentValueError(
+                f"the state must be a dict of {', '.join(sorted(parts))}. Make it with this "
+                "optimizer's init(params), and call step(params, grads, state)."
+            )
+        for name, gradient in grads.items():
+            if name not in params:
+                way_out = hint(name, params, otherwise="grads must be a tree like params.")
+                raise ArgumentValueError(f"there is no parameter {name!r}. {way_out}")
+            has_master = self.master_weights and _is_half(params[name])
+            kept = {
+                part: state[part].get(name) for part in self._moments + ("master",) * has_master
+            }
+            for part, array in {"gradient": gradient, **kept}.items():
+                if array is None or array.shape != params[name].shape:
+                    found = "missing" if array is None else array.shape
+                    raise ArgumentValueError(
+                        f"the parameter {name!r} is {params[name].shape}, but its {part} is "
+                        f"{found}. grads and the state must be made from these parameters."
+                    )
+
+
+@jit(mutates=("params", "state"))
+def _step(optimizer: _Optimizer, params: Any, grads: Any, state: Any, lr: Any) -> None:
+    with prefix_errors(f"{type(optimizer).__name__}.step"):
+        optimizer._record_step(params, grads, state, lr)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SGD(_Optimizer):
+    """Gradient descent, as `torch.optim.SGD`. Weight decay is added to the gradient."""
+
+    momentum: float = 0.0
+    nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_in_range("momentum", self.momentum)
+        if self.nesterov and not self.momentum:
+            raise ArgumentValueError("SGD: nesterov needs a momentum, such as momentum=0.9.")
+
+    @property
+    def _moments(self) -> tuple[str, ...]:
+        return ("momentum_buffer",) if self.momentum else ()
+
+    def _updated(self, p: Any, g: Any, *moments: Any, lr: Any, decay: float, step: Any) -> Any:
+        g = g + decay * p if decay else g
+        if not moments:
+            return (p - _like(lr, p) * g,)
+        velocity = self.momentum * moments[0] + g
+        direction = g + self.momentum * velocity if self.nesterov else velocity
+        return p - _like(lr, p) * direction, velocity
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AdamW(_Optimizer):
+    """Adam with decoupled weight decay, as `torch.optim.AdamW`."""
+
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 1e-2
+
+    _moments: ClassVar[tuple[str, ...]] = ("exp_avg", "exp_avg_sq")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (isinstance(self.betas, list | tuple) and len(self.betas) == 2):
+            raise ArgumentTypeError(f"AdamW: betas must be two numbers, got {self.betas!r:.60}.")
+        object.__setattr__(self, "betas", tuple(self.betas))
+        for beta in self.betas:
+            self._require_in_range("each beta", beta, 1)
+        self._require_in_range("eps", self.eps)
+
+    def _updated(self, p: Any, g: Any, *moments: Any, lr: Any, decay: float, step: Any) -> Any:
+        (mean, square), (beta1, beta2) = moments, self.betas
+        # In float64, as 1 - beta ** step cancels. All parameters share these few numbers.
+        lr, step = ops.cast(lr, DType.float64), step.astype(DType.float64)
+        step_size, correction = lr / (1 - beta1**step), ops.rsqrt(1 - beta2**step)
+        mean = beta1 * mean + (1 - beta1) * g
+        square = beta2 * square + (1 - beta2) * g * g
+        change = _like(step_size, p) * mean / (ops.sqrt(square) * _like(correction, p) + self.eps)
+        return p * _like(1 - lr * decay, p) - change, mean, square
+
+
+def clip_by_global_norm(grads: Any, max_norm: Any) -> tuple[Any, Any]:
+    """`grads`, scaled to a joint Euclidean norm of at most `max_norm`; and their old norm."""
+    limit = float(max_norm) if isinstance(max_norm, numbers.Real) else max_norm
+    clipped: tuple[Any, Any] = _clip(grads, limit)
+    return clipped
+
+
+@jit
+def _clip(grads: Any, max_norm: Any) -> tuple[Any, Any]:
+    with prefix_errors("clip_by_global_norm"):
+        require(max_norm >= 0, "max_norm must not be negative, got {}.", max_norm)
+        squares = [(_wide(g) * _wide(g)).sum() for g in _floating_arrays(grads, "grads").values()]
+        norm = ops.sqrt(sum(squares))
+        scale = ops.minimum(max_norm / (norm + 1e-6), 1)
+
+    def scaled(g: Any) -> Any:
+        return (_wide(g) * _like(scale, _wide(g))).astype(g.dtype) if _is_floating(g) else g
+
+    return trees.tree_map(scaled, grads), norm
+
+
+def _floating_arrays(tree: Any, role: str) -> Arrays:
+    """By their names. Arrays of integers, and leaves that are not numbers, are not trained."""
+    named: Arrays = {}
+    for name, leaf in trees.named_leaves(tree):
+        if trees.is_operand(leaf) and not (trees.is_array(leaf) and hasattr(leaf, "dtype")):
+            raise ArgumentTypeError(f"{role} has {leaf!r:.60} at {name!r}. Make it an array.")
+        if name in named:
+            raise ArgumentValueError(f"two arrays of {role} have the name {name!r}. Rename one.")
+        if _is_floating(leaf):
+            named[name] = leaf
+    if not named:
+        raise ArgumentValueError(f"{role} holds no floating array, got {tree!r:.60}.")
+    return named
+
+
+def _is_floating(leaf: Any) -> bool:
+    return trees.is_array(leaf) and as_dtype(leaf.dtype).is_floating
+
+
+def _is_half(x: Any) -> bool:
+    return as_dtype(x.dtype).is_half
+
+
+def _wide(x: Any) -> Any:
+    return ops.cast(x, as_dtype(x.dtype).computed_in)
+
+
+def _like(number: Any, x: Any) -> Any:
+    return ops.cast(number, x.dtype)
