@@ -80,6 +80,11 @@ def norm(vectors):
     return draw
 
 
+def rope(d):
+    x = d.value(FLOATS, lambda x: x.ndim > 1 and x.shape[-1] % 2 == 0)
+    return [x], {"offset": d.pick([0, 3]), "base": 100.0, "interleaved": d.chance(0.5)}
+
+
 def cross_entropy(d):
     x = d.value(FLOATS, lambda x: x.ndim and x.shape[-1])
     *rows, classes = d[x].shape

@@ -276,6 +276,19 @@ def rms_norm(x, scale, axis, epsilon):
     return _norm(x, _widened(x), scale, None, tuple(range(x.ndim))[axis:], epsilon)
 
 
+def rope(x, offset, base, interleaved):
+    *_, length, width = x.shape
+    at, half = torch.arange(width), max(width // 2, 1)
+    pair, is_second = (at // 2, at % 2) if interleaved else (at % half, at // half)
+    partner = at ^ 1 if interleaved else (at + half) % width
+    angle = (torch.arange(length)[:, None] + offset) * base ** (-pair.double() / half)
+    values = _widened(x)
+    angles = values.holding(angle, values.dtype) * 1.0  # Rounded, as a product is.
+    sines = formula(torch.sin)(angles) * values.holding(2.0 * is_second - 1, values.dtype)
+    others = values.holding(values.data[..., partner], values.dtype)
+    return converted(values * formula(torch.cos)(angles) + others * sines, floating(x))
+
+
 def _affine(x, y, bias):
     if bias is None:
         return matmul(x, y)

@@ -140,6 +140,7 @@ REDUCTIONS = {
     "SoftmaxCrossEntropy": Op("ops.softmax_cross_entropy", a.cross_entropy, f.softmax_cross_entropy),
     "LayerNormalization": Op("ops.layer_norm", a.norm(2), f.layer_norm),
     "RMSNormalization": Op("ops.rms_norm", a.norm(1), f.rms_norm),
+    "RoPE": Op("ops.rope", a.rope, f.rope),
 }
 
 SHAPES = {

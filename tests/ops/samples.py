@@ -40,6 +40,14 @@ def attended(q, k, v, bias=0, scale=None, causal=False):
     return scipy.special.softmax(scores, -1) @ v
 
 
+def turned(x, positions, base=10000.0, interleaved=False):
+    """As complex numbers."""
+    half = x.shape[-1] // 2
+    z = x[..., ::2] + 1j * x[..., 1::2] if interleaved else x[..., :half] + 1j * x[..., half:]
+    z = z * np.exp(1j * np.asarray(positions)[..., None] / base ** (np.arange(half) / half))
+    return np.stack([z.real, z.imag], -1 if interleaved else -2).reshape(x.shape)
+
+
 ROWS = np.array([[2, 0], [-1, 2]])
 LABELS = np.array([4, 0, 2])
 
@@ -105,6 +113,12 @@ SAMPLES = {
         lambda x: ops.layer_norm(x, axis=1), lambda x: norm(x, (1, 2)), [(2, 3, 4)]
     ),
     "rms norm": Sample(ops.rms_norm, lambda x, w: norm(x, -1, False) * w, [(3, 8), (8,)]),
+    "rope": Sample(ops.rope, lambda x: turned(x, range(3)), [(2, 3, 8)]),
+    "interleaved rope": Sample(
+        lambda x: ops.rope(x, LABELS, offset=2, base=50, interleaved=True),
+        lambda x: turned(x, LABELS + 2, 50, True),
+        [(2, 3, 6)],
+    ),
     "cross entropy": Sample(
         lambda x: ops.softmax_cross_entropy(x, LABELS),
         lambda x: -scipy.special.log_softmax(x, -1)[range(3), LABELS],
