@@ -55,7 +55,8 @@ def evaluate(
     if is_being_compiled():
         from oprt.torch.dynamo import call, call_between_graphs
 
-        return (call if out is None else call_between_graphs)(
+        joins_graph = out is None and not any(callable(x) for x in keywords.values())
+        return (call if joins_graph else call_between_graphs)(
             op._token, inputs, {**keywords, "backend": backend, "device": device, "out": out}
         )
     # Most calls are written like the op's last one, and that is quicker to confirm than to look up.
@@ -120,6 +121,9 @@ def program_for(
                 static[name] = value.tolist() if is_array else value
             else:
                 operands += (value,)
+        if (formula := schema.formula) and callable(function := static.get(formula.name)):
+            static[formula.name], captured = formula.kind.outside_a_trace(formula.name, function)
+            operands += captured
         key = (op, backend, len(kwargs), len(inputs), *keywords, *map(frozen, static.values()))
         try:
             pattern = op_programs[key]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -60,6 +60,8 @@ class Kernel(abc.ABC):
     # Why it is likely to be slower than other routes. It then runs only if its backend is named or
     # preferred, or if it wins in tuning.
     drawback: str | None = None
+    # Each input and output, by place among the operands, that may be one array if they lie alike.
+    in_place: Collection[tuple[int, int]] = ()
 
     def load(self, device: str) -> None:  # noqa: B027
         """Do the set-up that needs the device, which is current. May raise `Unsupported`."""

@@ -33,6 +33,7 @@ class Op:  # No ABC, which would slow the planner's many `isinstance` tests.
     # Traits: all that the planner and the transforms know of an op, beside its class.
     is_matmul = False  # Or mostly matmuls. torch's autocast narrows its inputs.
     is_loss = False  # torch's autocast widens its inputs.
+    ignores_autocast = False  # Whatever its other traits, as the op that uses it has converted.
     is_worth_saving = False  # For the backward pass, rather than working it out again.
     slope_is_same_at_result = False  # As at its one input, which then need not be kept.
     takes_epilogue = False  # Each backend is offered it with the pointwise ops that follow.
@@ -44,7 +45,9 @@ class Op:  # No ABC, which would slow the planner's many `isinstance` tests.
     simplification_rule: Callable[..., Value | None] | None = None
     # `rule(node, facts)` finds a better way to its result, or None. See transforms/recognition.py.
     recognition_rule: Callable[..., Value | None] | None = None
-    # As in `Primitive.define_batching`. A composite with none is batched through its body.
+    # `rule(node)` gives a graph to decompose a composite into, which runs better than its body.
+    decomposition_rule: Callable[[Node], Graph] | None = None
+    # As in `Primitive.define_batching`. With none, or given None, a composite's body is batched.
     batching_rule: Callable[..., Any] | None = None
     # The traits that graph/precision.py reads.
     is_step = False  # The least error in an input can change its result by a whole step.
@@ -104,6 +107,8 @@ class Op:  # No ABC, which would slow the planner's many `isinstance` tests.
             operands, names, static = self.schema.bind(inputs, attributes)
             floats = [name if name in self.schema.attributes else None for name in names]
             binding = Binding(tuple(map(as_value, operands, floats)), names, static)
+            if self.schema.formula:
+                binding = self._with_formula_traced(binding)
             with recording.within(Origin(self.name, backend)):
                 convert = recording.closure.convert
                 outputs = self._record(convert(self, binding) if convert else binding)
@@ -113,6 +118,14 @@ class Op:  # No ABC, which would slow the planner's many `isinstance` tests.
             error.within(self.name)
             raise
         return wrap(outputs[0]) if len(outputs) == 1 else wrap_all(outputs)
+
+    def _with_formula_traced(self, binding: Binding) -> Binding:
+        name, kind = self.schema.formula.name, self.schema.formula.kind
+        if (function := binding.attributes[name]) is None:
+            return binding
+        formula, captured = kind.inside_a_trace(name, function)
+        names = binding.names + (name,) * len(captured)
+        return Binding(binding.operands + captured, names, {**binding.attributes, name: formula})
 
     def emit(self, *inputs: Any, **attributes: Any) -> Any:
         """Record it on the IR's values, for a pass, whose arguments need no checks.
@@ -208,6 +221,9 @@ class Composite(Op):
         return source[max(source.find("def "), 0) :]
 
     def _record(self, binding: Binding) -> Values:
+        return self.record_body(self.body_for(binding), binding)
+
+    def body_for(self, binding: Binding) -> Body:
         def formula(*inputs: Value) -> Values:
             return as_outputs(self._call_function(Binding(as_arguments(inputs), *binding[1:])))
 
@@ -218,7 +234,7 @@ class Composite(Op):
             body = Body.of(formula, inputs)
             if self.builtin and body.graph.is_all_builtin:  # A user's formula may read a variable.
                 known[key] = body
-        return self.record_body(body, binding)
+        return body
 
     def reapply(self, node: Node, binding: Binding) -> Values:
         # From the traced body: the formula may have read its inputs' shapes, or may not be pure.

@@ -13,7 +13,8 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 import numpy as np
 
 from oprt.errors import ArgumentTypeError, ArgumentValueError, hint
-from oprt.graph.ir import Binding, Scalar, frozen
+from oprt.graph.formula import BoundFormula, Formula
+from oprt.graph.ir import Binding, Scalar, Value, frozen
 from oprt.pickling import portable
 
 RESERVED = ("backend", "device", "out")
@@ -29,7 +30,10 @@ class Input(NamedTuple):
 @portable
 @dataclass(frozen=True)
 class Attribute:
-    """A keyword-only parameter. A float one is passed at launch; any other shapes the graph."""
+    """A keyword-only parameter. A float one is passed at launch; any other shapes the graph.
+
+    A `Real` one is a float that a backend wants as a constant. It is passed only if it is traced.
+    """
 
     name: str
     default: Any = REQUIRED
@@ -41,6 +45,9 @@ class Attribute:
         name, default, annotation = parameter.name, parameter.default, parameter.annotation
         if get_origin(annotation) is Literal:
             return cls(name, default, choices=get_args(annotation))
+        for kind in get_args(annotation) or [annotation]:
+            if kind is numbers.Real or (isinstance(kind, type) and issubclass(kind, Formula)):
+                return cls(name, default, kind)
         if annotation is REQUIRED:
             annotation = type(default)
         # As text, so that postponed annotations need not be evaluated.
@@ -50,6 +57,14 @@ class Attribute:
             return cls(name, default, float)
         kinds = (kind for kind in (bool, int, str) if words == {kind.__name__})
         return cls(name, default, next(kinds, None))
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind is float or self.kind is numbers.Real
+
+    @property
+    def is_formula(self) -> bool:
+        return self.kind is not None and issubclass(self.kind, Formula)
 
     def checked(self, value: Any) -> Any:
         """`value` in its plain form. A float attribute may also be an array."""
@@ -63,10 +78,13 @@ class Attribute:
         if self.kind is float and hasattr(value, "shape"):
             is_whole = isinstance(value, Scalar) and value.weak and not value.dtype.is_floating
             return value * 1.0 if is_whole else value
-        if self.kind is float and isinstance(value, numbers.Real):
+        if self.is_float and isinstance(value, numbers.Real):
             return float(value)
+        if (self.is_float and isinstance(value, Value)) or (self.is_formula and callable(value)):
+            return value
         if self.kind and not isinstance(value, self.kind):
-            needed = "a number" if self.kind is float else f"of type {self.kind.__name__}"
+            other = "a function" if self.is_formula else f"of type {self.kind.__name__}"
+            needed = "a number" if self.is_float else other
             raise ArgumentTypeError(f"{self.name} must be {needed}, got {value!r}.")
         value = value.tolist() if isinstance(value, np.ndarray) else value
         try:
@@ -146,6 +164,11 @@ class Schema:
     def input_names(self) -> tuple[str, ...]:
         return tuple(each.name for each in self.inputs)
 
+    @functools.cached_property
+    def formula(self) -> Any:
+        """The attribute that takes a function, if there is one."""
+        return next((each for each in self.attributes.values() if each.is_formula), None)
+
     def bind(self, positional: tuple[Any, ...], keywords: dict[str, Any]) -> Binding:
         """Match a call's arguments to the parameters, with defaults filled in."""
         is_simple = not (keywords or self.attributes) and len(positional) == len(self.inputs)
@@ -176,7 +199,8 @@ class Schema:
             if (value := given.get(name, attribute.default)) is REQUIRED:
                 raise ArgumentTypeError(f"attribute {name} is missing. Its parameters are {self}.")
             value = attribute.checked(value)
-            if attribute.kind is float and value is not None:
+            is_traced = attribute.kind is numbers.Real and isinstance(value, Value)
+            if is_traced or (attribute.kind is float and value is not None):
                 operands.append((name, value))
             else:
                 static[name] = value
@@ -191,7 +215,7 @@ class Schema:
     def arguments(self, binding: Binding) -> tuple[list[Any], dict[str, Any]]:
         """The inverse of `bind`: positional and keyword arguments for the op's function."""
         operands, names, attributes = binding
-        if names == self.input_names:
+        if names == self.input_names and not self.formula:
             return list(operands), dict(attributes)  # Each input is there, and no float.
         named = list(zip(names, operands, strict=True))
         positional = []
@@ -199,8 +223,15 @@ class Schema:
             positional += [value for name, value in named if name == each.name] or [None]
         if self.variadic and self.input_names[-1] not in names:
             positional.pop()
-        floats = {name: value for name, value in named if name in self.attributes}
-        return positional, {**attributes, **floats}
+        return positional, self.keywords([x for x in named if x[0] in self.attributes], attributes)
+
+    def keywords(self, named: list[tuple[str, Any]], static: Mapping[str, Any]) -> dict[str, Any]:
+        """The attributes and these operands, of which a formula takes all that have its name."""
+        keywords = {**static, **dict(named)}
+        if self.formula and isinstance(formula := static.get(self.formula.name), Formula):
+            captured = tuple(value for name, value in named if name == self.formula.name)
+            keywords[self.formula.name] = BoundFormula(formula, captured)
+        return keywords
 
 
 def _joined(by_position: dict[str, Any], by_name: dict[str, Any]) -> dict[str, Any]:

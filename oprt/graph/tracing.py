@@ -278,6 +278,9 @@ def decomposing(stays_whole: Callable[[Node], bool], then: Rewrite = repeat) -> 
             # Inside a formula, a node has yet to inherit the backend that its caller named.
             if recording.origin and recording.origin.backend != node.origin.backend:
                 node = replace(node, origin=recording.origin)
-            return then(node, inputs) if stays_whole(node) else inline(body, inputs, rewrite)
+            if stays_whole(node):
+                return then(node, inputs)
+            rule = node.op.decomposition_rule
+            return inline(rule(node) if rule else body, inputs, rewrite)
 
     return rewrite

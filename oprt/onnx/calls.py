@@ -10,6 +10,7 @@ from onnx import FunctionProto, ModelProto
 
 from oprt.dtypes import DType, as_dtype
 from oprt.errors import ArgumentValueError, Unsupported
+from oprt.graph.formula import Formula
 from oprt.graph.ir import Binding, Node, Scalar, Value
 from oprt.graph.op import Composite, as_outputs
 from oprt.graph.primitives import Pointwise
@@ -60,6 +61,7 @@ class Call(NamedTuple):
             for name, value in zip(node.names, node.inputs, strict=True)
         )
         builtin = builtins.get(node.op.name) is node.op and node.is_all_builtin
+        builtin &= not any(isinstance(x, Formula) for x in node.attributes.values())
         attributes = dict(node.attributes)
         if builtin and attributes.get("dtype") is not None:  # It may be a class, or torch's.
             attributes["dtype"] = as_dtype(attributes["dtype"])

@@ -3,16 +3,15 @@
 import math
 from typing import Any
 
-from oprt.errors import ArgumentTypeError, ArgumentValueError
+from oprt.errors import ArgumentValueError
 from oprt.graph.ir import Value
-from oprt.graph.op import Composite, marked
+from oprt.graph.op import Composite
 from oprt.layout import broadcasts_to, checked_axes
 from oprt.ops.define import builtin, internal
-from oprt.ops.indexing import take
-from oprt.ops.pointwise import exp, floating_dtype, log, rsqrt, stop_gradient, where
+from oprt.ops.pointwise import exp, floating_dtype, log, rsqrt, stop_gradient
 from oprt.ops.reductions import reduce_max, reduce_mean, reduce_sum
 from oprt.ops.statistics import mean_and_squared_deviations
-from oprt.ops.views import afresh, positions, size_at_launch
+from oprt.ops.views import afresh, size_at_launch
 
 
 def wide(x: Value) -> Any:
@@ -20,74 +19,31 @@ def wide(x: Value) -> Any:
     return x.astype(floating_dtype(x).computed_in)
 
 
-def _peak(x: Value, axis: int) -> Any:
+def peak(x: Value, axis: int) -> Any:
     return stop_gradient(reduce_max(x.astype(floating_dtype(x)), axis, True))
 
 
-def _shifted(x: Value, axis: int) -> Any:
+def shifted(x: Value, axis: int) -> Any:
     """x less its maximum, so that exp cannot overflow. Softmax does not depend on the shift."""
-    return x.astype(floating_dtype(x)) - _peak(x, axis)
+    return x.astype(floating_dtype(x)) - peak(x, axis)
 
 
 @builtin(Composite, "Softmax", by_position=True)
 def softmax(x: Value, *, axis: int = -1) -> Any:
     """exp(x) / sum(exp(x)), along one axis."""
-    grown = exp(_shifted(x, axis))
+    grown = exp(shifted(x, axis))
     return (wide(grown) * (1 / reduce_sum(wide(grown), axis, True))).astype(grown.dtype)
 
 
-def _wide_log_softmax(x: Value, axis: int) -> Any:
-    total = reduce_sum(wide(exp(_shifted(x, axis))), axis, True)
-    return wide(x) - _peak(x, axis) - log(total)
+def wide_log_softmax(x: Value, axis: int) -> Any:
+    total = reduce_sum(wide(exp(shifted(x, axis))), axis, True)
+    return wide(x) - peak(x, axis) - log(total)
 
 
 @builtin(Composite, "LogSoftmax", by_position=True)
 def log_softmax(x: Value, *, axis: int = -1) -> Any:
     """x - log(sum(exp(x))), along one axis."""
-    return _wide_log_softmax(x, axis).astype(floating_dtype(x))
-
-
-@marked("is_loss")
-@builtin(Composite, "SoftmaxCrossEntropy")
-def softmax_cross_entropy(logits: Value, labels: Value) -> Any:
-    """The loss of each row of logits, whose last axis is the class.
-
-    `labels` holds a class for each row, or probabilities of the logits' shape. A class out of range
-    gives NaN.
-    """
-    if labels.dtype.is_floating and labels.shape == logits.shape:
-        loss = reduce_sum(where(labels == 0, 0, -_wide_log_softmax(logits, -1)) * labels, -1)
-    elif labels.shape != logits.shape[:-1]:
-        raise ArgumentValueError(
-            f"logits {logits.shape} need integer labels {logits.shape[:-1]}, or floating ones of "
-            f"their own shape, got {labels.dtype} {labels.shape}."
-        )
-    elif labels.dtype.is_floating:
-        raise ArgumentTypeError(f"class labels must be integers, got {labels.dtype}.")
-    else:
-        loss = _surprise(logits, labels.reshape(*labels.shape, 1)).reshape(labels.shape)
-    return loss.astype(floating_dtype(logits))
-
-
-def _is_a_class(label: Value, logits: Value) -> Any:
-    return (label >= 0) & (label < logits.shape[-1])
-
-
-@internal(Composite, "Surprise")
-def _surprise(logits: Value, label: Value) -> Any:
-    """-log_softmax at one class of each row. The row is swept only for its total."""
-    total = reduce_sum(wide(exp(_shifted(logits, -1))), -1, True)
-    chosen = take(logits, label, axes=(*range(logits.ndim - 1), None))
-    loss = wide(_peak(logits, -1)) - wide(chosen) + log(total)
-    return where(_is_a_class(label, logits), loss, float("nan"))
-
-
-@_surprise.define_gradient
-def _(logits: Value, label: Value, dy: Value) -> Any:
-    grown, classes = wide(exp(_shifted(logits, -1))), positions(logits, -1)
-    is_chosen = classes == label.astype(classes.dtype)
-    share = grown * (1 / reduce_sum(grown, -1, True))
-    return where(is_chosen, share - 1, share) * where(_is_a_class(label, logits), dy, 0), None
+    return wide_log_softmax(x, axis).astype(floating_dtype(x))
 
 
 def _deviation_and_scale(x: Value, centred: bool, axes: Any, epsilon: float) -> tuple[Any, Any]:

@@ -174,11 +174,14 @@ def _pow_gradient(x: Value, y: Value, dy: Value) -> tuple[Value, Value]:
     return dx, where(is_tie(x, 0), 0, dy * x**y * log(x))
 
 
+def is_one(x: Value) -> bool:
+    return isinstance(x, Scalar) and x.literal and x.evaluate(()) == 1
+
+
 def _without_a_one(node: Node, *factors: Value) -> Value | None:
     """Gradients begin with a product by one."""
     for x, factor in (factors, factors[::-1]):
-        is_one = isinstance(factor, Scalar) and factor.literal and factor.evaluate(()) == 1
-        if is_one and (x.dtype, x.weak) == (node.outputs[0].dtype, node.outputs[0].weak):
+        if is_one(factor) and (x.dtype, x.weak) == (node.outputs[0].dtype, node.outputs[0].weak):
             return x
     return None
 

@@ -79,7 +79,7 @@ def _refuse_export(*_: Value) -> NoReturn:
     raise Unsupported("ONNX has no random numbers with a key. Draw them outside, as an input.")
 
 
-def _words_and_positions(key: Value, shape: Shape) -> tuple[Any, Any, Any]:
+def words_and_positions(key: Value, shape: Shape) -> tuple[Any, Any, Any]:
     if key.shape != (2,) or key.dtype not in (DType.int32, DType.int64):
         way_out = "Make one with oprt.random.key(seed)."
         if key.shape[-1:] == (2,) and not key.dtype.is_floating:
@@ -92,7 +92,7 @@ def _words_and_positions(key: Value, shape: Shape) -> tuple[Any, Any, Any]:
 
 def _random_bits(key: Value, shape: Shape, bits: int, dtype: DType) -> Any:
     """Whole numbers from 0 to 2**bits - 1."""
-    return _generator(bits)(*_words_and_positions(key, shape)).astype(dtype)
+    return _generator(bits)(*words_and_positions(key, shape)).astype(dtype)
 
 
 def _unit_interval(key: Value, shape: Shape, dtype: DType) -> Any:
@@ -124,7 +124,7 @@ def seeded_key(seed: Value) -> Any:
 
 @internal(Composite, "SplitKey")
 def split_key(key: Value, *, n: int) -> Any:
-    return _generator(32, Stream.KEYS)(*_words_and_positions(key, checked_shape((n, 2))))
+    return _generator(32, Stream.KEYS)(*words_and_positions(key, checked_shape((n, 2))))
 
 
 @internal(Composite, "SampleUniform")
@@ -205,7 +205,7 @@ _is_kept = Pointwise(
 
 
 @internal(Composite, "DropoutAt")
-def _dropout_at(x: Value, key0: Value, key1: Value, position: Value, *, rate: float) -> Any:
+def dropout_at(x: Value, key0: Value, key1: Value, position: Value, *, rate: float) -> Any:
     """One pointwise node, so that the backward pass has no mask to share with the forward one."""
     share = _in_full_precision(rate)
     threshold = round(share * 2.0**DROPOUT_BITS).astype(DType.int32)
@@ -219,7 +219,7 @@ def dropout(x: Value, key: Value, *, rate: float) -> Any:
     """0 with probability `rate`, rounded to a multiple of 2**-16, and otherwise x / (1 - rate)."""
     require((rate >= 0) & (rate <= 1), "rate must be in [0, 1], got {}.", rate)
     _shape_for(x.shape, rate=as_value(rate).shape)
-    return _dropout_at(x.astype(floating_dtype(x)), *_words_and_positions(key, x.shape), rate=rate)
+    return dropout_at(x.astype(floating_dtype(x)), *words_and_positions(key, x.shape), rate=rate)
 
 
 dropout.define_gradient(lambda x, key, dy, *, rate: (dropout(dy, key, rate=rate), None))

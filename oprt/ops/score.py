@@ -1,40 +1,34 @@
-"""A formula over attention's scores."""
+"""A formula over attention's scores: the user's, and the part of it that a kernel must work out."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 from oprt.dtypes import DType
+from oprt.errors import ArgumentValueError
 from oprt.graph import tracing
-from oprt.graph.ir import Graph, Scalar, Value
-from oprt.graph.tracer import unwrap, wrap
+from oprt.graph.formula import Formula
+from oprt.graph.ir import Graph, Node, Scalar, Value
+from oprt.graph.tracer import unwrap, wrap_all
+from oprt.graph.tracing import Values
 from oprt.transforms.autodiff import backward
+from oprt.transforms.batching import batch
 
 
-class Score:
-    """A pointwise graph from (s, b, h, i, j, *captured) to the new score. Each value has no axes.
+class Score(Formula):
+    """From (s, b, h, i, j, *captured) to the new score. In SDPA it is pointwise.
 
     i and j are positions. With `starts` they count from the start of the document, and with
     `lengths` and a causal mask, row r has i = lengths[b] - L + r.
     """
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    parameters: ClassVar = {"s": DType.float32} | dict.fromkeys("bhij", DType.int32)
 
     @classmethod
-    def of(cls, function: Callable[..., Any], *captured: Value) -> "Score":
-        inputs = [Value((), DType.float32), *(Value((), DType.int32) for _ in "bhij")]
+    def of(cls, function: Any, *captured: Value) -> "Score":
+        inputs = [Value((), dtype) for dtype in cls.parameters.values()]
         inputs += [Value((), DType.float32 if x.weak else x.dtype, x.weak) for x in captured]
         return cls(tracing.trace_formula(lambda *own: [function(*own)], inputs))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Score) and self.graph.structure == other.graph.structure
-
-    def __hash__(self) -> int:
-        return hash(self.graph.structure)
-
-    def __call__(self, *inputs: Value) -> Any:
-        return wrap(tracing.inline(self.graph, tuple(map(unwrap, inputs)))[0])
 
     @functools.cached_property
     def slope(self) -> Graph:
@@ -47,3 +41,51 @@ class Score:
             return [Scalar.of(0.0).astype(s.dtype) if slope is None else slope]
 
         return tracing.trace(record, graph.inputs, formula=True)
+
+
+def for_kernels(score: Any, indices: Sequence[Value], dtype: DType) -> tuple[Score, Values]:
+    """A user's formula as a pointwise one in `dtype`, and the values that this captures.
+
+    Those are numbers, and arrays that broadcast to the scores: each look-up, and whatever depends
+    on no more than b and h. So a kernel may renumber its items and its heads.
+    """
+    graph = score.formula.graph
+    s, _, _, i, j = graph.inputs[:5]
+    varying, after_s, inner = {s, i, j}, {s}, list[Node]()
+    for node in graph.nodes:
+        is_pointwise = node.pointwise and not node.outputs[0].shape
+        if not after_s.isdisjoint(node.inputs):
+            if not is_pointwise:
+                raise ArgumentValueError(
+                    f"score must be pointwise in s, but it gives s to {node.origin.name}."
+                )
+            after_s.update(node.outputs)
+        if is_pointwise and not varying.isdisjoint(node.inputs):
+            varying.update(node.outputs)
+            inner.append(node)
+    inner = Graph((), tuple(inner), ()).needed_for(graph.outputs)
+    read = dict.fromkeys([*(x for node in inner for x in node.inputs), *graph.outputs])
+    hoisted = tuple(x for x in read if x not in varying and not isinstance(x, Scalar))
+    outer = Graph(graph.inputs[1:], graph.nodes, hoisted).pruned()
+    found = _at_each(outer, tuple(map(unwrap, indices)), tuple(map(unwrap, score.captured)))
+    captured = [x.astype(dtype) if x.dtype.is_floating and x.ndim else x for x in found]
+
+    pointwise = Graph(graph.inputs[:5] + hoisted, tuple(inner), graph.outputs)
+    own = [Value((), dtype if x.dtype.is_floating else x.dtype) for x in (s, *captured)]
+    inputs = (own[0], *graph.inputs[1:5], *own[1:])
+    typed = tracing.trace(lambda *xs: [tracing.inline(pointwise, xs)[0].astype(dtype)], inputs)
+    return Score(typed), wrap_all(captured)
+
+
+def _at_each(graph: Graph, indices: Values, captured: Values) -> Values:
+    """A graph of single indices, mapped over each axis of arrays of them."""
+    if not indices[0].ndim:
+        return tracing.inline(graph, indices + captured)
+    is_mapped = [len(x) != 1 for x in indices]
+    examples = tuple(Value(x.shape[1:], x.dtype) for x in indices)
+    inner = tracing.trace(lambda *own: _at_each(graph, own, captured), examples)
+    inputs = tuple(x if len(x) != 1 else x.reshape(x.shape[1:]) for x in indices)
+    return tuple(
+        y if has_axis or isinstance(y, Scalar) else y.reshape(1, *y.shape)
+        for y, has_axis in zip(*batch(inner, inputs, is_mapped), strict=True)
+    )

@@ -1,97 +1,40 @@
 """Attention's core and its gradient, on four axes. cuDNN takes each whole, or its formula runs."""
 
-import math
+import functools
+from collections.abc import Sequence
 from typing import Any
 
-from oprt.dtypes import DType
-from oprt.graph.ir import Value
+from oprt.graph.ir import Binding, Graph, Node, Scalar, Value
 from oprt.graph.op import Composite, marked
-from oprt.graph.primitives import filled
 from oprt.ops.define import internal
-from oprt.ops.indexing import concat
-from oprt.ops.matmul import matmul, swapped
-from oprt.ops.pointwise import exp, log, stop_gradient, where
-from oprt.ops.random import dropout, seeded_key
-from oprt.ops.reductions import reduce_max, reduce_sum
-from oprt.ops.score import Score
-from oprt.ops.views import expand, positions
-from oprt.transforms.autodiff import pull_back
+from oprt.ops.indexing import concat, stack
+from oprt.ops.pointwise import where
+from oprt.ops.random import dropout_at, seeded_key, words_and_positions
+from oprt.ops.sdpa_formula import Block, Scoring, blocks_of, is_differentiable, whole_block
+from oprt.ops.views import afresh, expand, positions
+from oprt.ops.visibility import Visibility
+from oprt.transforms.autodiff import spread
 
 HEADS_INSIDE = (0, 2, 1, 3)  # Between [batch, heads, length, width] and its like, either way.
-# From these sizes on, a mask blurs a score that float32 adds to it, and then absorbs it.
-COARSE, ABSORBING = 2.0**14, 2.0**27
+MAX_UNROLLED = 16  # Of the items that vmap maps an attention with dropout over.
 
 
-def _visible(scores: Value, causal: bool) -> Any:
-    if not causal:
-        return scores
-    return where(positions(scores, -1) <= positions(scores, -2), scores, -math.inf)
+def _core(name: str) -> Any:
+    """Its body is the plain formula, as most are never run. The planner asks for it `in_blocks`."""
+
+    def in_blocks(node: Node) -> Graph:
+        attributes = {**node.attributes, "in_blocks": True}
+        return node.op.body_for(Binding(node.inputs, node.names, attributes)).graph  # type: ignore[attr-defined,no-any-return]
+
+    def declare(function: Any) -> Composite:
+        op = marked("ignores_autocast")(marked("is_matmul")(internal(Composite, name)(function)))
+        op.decomposition_rule = in_blocks
+        return op
+
+    return declare
 
 
-def would_grow(bias: Value, queries: int, causal: bool) -> bool:
-    """To a row for each query, if it were recentred. Only the gradient is worth that."""
-    return causal and bias.shape[2] < queries
-
-
-def recentred(bias: Value, causal: bool) -> Any:
-    """Softmax ignores a row's offset, and a large one would blur the scores and `logsumexp`."""
-    peak = stop_gradient(reduce_max(_visible(bias, causal), -1, True))
-    return bias - where((abs(peak) >= COARSE) & (abs(peak) < ABSORBING), peak, 0)
-
-
-def _formula(
-    q: Value,
-    k: Value,
-    v: Value,
-    bias: Value | None,
-    gains: Any,
-    lengths: Any,
-    starts: Any,
-    *captured: Any,
-    scale: Any,
-    causal: bool,
-    window: int | None,
-    score: Any,
-) -> Any:
-    """`gains` are dropout's factors for the weights, or None."""
-    (batch, heads, length, width), (_, groups, keys, _) = q.shape, k.shape
-    grouped = (batch, groups, heads // max(groups, 1) * length)
-    wide = q.dtype.computed_in
-    if lengths is not None:  # Zero times the NaN in an unused slot would be NaN.
-        k, v = (where(positions(x, 2) < lengths, x, 0) for x in (k, v))
-    scores = matmul(q.reshape(*grouped, width), swapped(k), dtype=wide)
-    scores = (scores.reshape(batch, heads, length, keys) * scale).astype(wide)
-    b, h, i, j = (positions(scores, axis) for axis in range(4))
-    seen = []
-    if lengths is not None:
-        seen.append(j < lengths)
-        i = i + (lengths - length) if causal or window else i
-    if causal or window:
-        seen.append(j <= i)
-    if window:
-        seen.append(j > i - window)
-    if starts is not None:
-        first = reduce_max(where(starts[:, None, None] <= i, starts[:, None, None], 0), -1, True)
-        seen.append(first == swapped(first))
-        i, j = i - first, j - swapped(first)
-    if score is not None:
-        scores = expand(score(scores, b, h, i, j, *captured), scores.shape)
-    scores = scores if bias is None else scores + bias
-    for condition in seen:
-        scores = where(condition, scores, -math.inf)
-    # Unlike Softmax, a row that is all -inf must give zeros.
-    peak = stop_gradient(reduce_max(scores, -1, True))
-    is_empty = peak == -math.inf
-    grown = exp(scores - where(is_empty, 0, peak))
-    total = where(is_empty, 1, reduce_sum(grown, -1, True))
-    weights = grown * (1 / total)
-    weights = (weights if gains is None else weights * gains).astype(q.dtype)
-    result = (weights.reshape(*grouped, keys) @ v).reshape(batch, heads, length, v.shape[-1])
-    return result, peak + log(total)
-
-
-@marked("is_matmul")
-@internal(Composite, "SDPA")
+@_core("SDPA")
 def sdpa(
     q: Value,
     k: Value,
@@ -107,27 +50,32 @@ def sdpa(
     absorbing: bool,
     rate: float | None = None,
     window: int | None = None,
-    score: Score | None = None,
+    score: Any = None,
+    in_blocks: bool = False,
 ) -> Any:
     """The result, and each row's logsumexp. Only cuDNN reads the generator's `offset`."""
-    gains = None if seed is None else _drawn(q, k, seed, rate)
-    how: dict[str, Any] = {"scale": scale, "causal": causal, "window": window, "score": score}
-    return _formula(q, k, v, bias, gains, lengths, starts, *captured, **how)
+    visibility = Visibility(q.shape[2], k.shape[2], causal, window, lengths, starts)
+    scoring = Scoring(visibility, scale, score, _drawn(q, k, seed, rate))
+    blocks = blocks_of(q, visibility) if in_blocks else [whole_block(visibility)]
+    return scoring.forward((q, k, v, bias, *captured), blocks)
 
 
-def _drawn(q: Value, k: Value, seed: Value, rate: Any) -> Any:
-    ones = filled((*q.shape[:3], k.shape[2]), q.dtype.computed_in, 1)
-    return dropout(ones, seeded_key(seed.reshape(())), rate=rate)
+def _drawn(q: Value, k: Value, seed: Value | None, rate: Any) -> Any:
+    """The formula's own dropout."""
+    if seed is None:
+        return None
+    *words, at = words_and_positions(seeded_key(seed.reshape(())), (*q.shape[:3], k.shape[2]))
+    return lambda weights, block: dropout_at(weights, *words, block.cut(at), rate=rate)
 
 
-def _forward_gains(q: Value, k: Value, v: Value, *others: Any, rate: Any, **how: Any) -> Any:
-    """Dropout's factors as SDPA applies them on its route, where a weight is not zero anyway.
+def _as_forward(q: Value, k: Value, v: Value, *others: Any, rate: Any, **how: Any) -> Any:
+    """Dropout as SDPA applies it on its route, where a weight is not zero anyway.
 
     With columns of the identity as v, its result is its weights. cuDNN could also dump its mask,
     but that can take another engine, which draws another one.
     """
-    if rate is None or not v.size:
-        return None
+    if rate is None or not (v.size and q.dtype.is_half):  # It cannot have run on cuDNN.
+        return _drawn(q, k, others[1], rate)
     keys, width = v.shape[2:]
     diagonals = positions(v, 2) - positions(v, 3)
     zeros = where(False, v, 0)  # Under vmap, it is then mapped just when the forward op is.
@@ -135,12 +83,30 @@ def _forward_gains(q: Value, k: Value, v: Value, *others: Any, rate: Any, **how:
         sdpa(q, k, where(diagonals == at, 1, zeros), *others, absorbing=False, rate=rate, **how)[0]
         for at in range(0, keys, width)
     ]
-    is_kept = concat(*parts, axis=3)[..., :keys] != 0
-    return is_kept.astype(q.dtype.computed_in) * (1 / where(rate < 1, 1 - rate, 1))
+    is_kept, gain = concat(*parts, axis=3)[..., :keys] != 0, 1 / where(rate < 1, 1 - rate, 1)
+
+    def dropped(weights: Value, block: Block) -> Any:
+        return where(block.cut(is_kept), weights * gain, 0)
+
+    return dropped
 
 
-@marked("is_matmul")
-@internal(Composite, "SDPABackward")
+def _gradients(
+    inputs: Sequence[Any], dy: Value, wanted: Sequence[int], in_blocks: bool, **how: Any
+) -> list[Any]:
+    """Of the `wanted` among q, k, v, the bias and the captured values, given SDPA's inputs."""
+    q, k, _, _, _, _, lengths, starts, *_ = inputs
+    visibility = Visibility(q.shape[2], k.shape[2], how["causal"], how["window"], lengths, starts)
+    blocks = blocks_of(q, visibility) if in_blocks else [whole_block(visibility)]
+    if len(blocks) > 1:  # Work that is shared with another op would be kept for all the blocks.
+        for _ in range(1 + (wanted[0] > 0)):
+            dy, *inputs = (None if x is None else afresh(x) for x in (dy, *inputs))
+        visibility = visibility._replace(lengths=inputs[6], starts=inputs[7])
+    scoring = Scoring(visibility, how["scale"], how["score"], _as_forward(*inputs, **how))
+    return scoring.gradients((*inputs[:4], *inputs[8:]), dy, wanted, blocks)
+
+
+@_core("SDPABackward")
 def _sdpa_backward(
     q: Value,
     k: Value,
@@ -159,24 +125,48 @@ def _sdpa_backward(
     causal: bool,
     rate: float | None = None,
     window: int | None = None,
-    score: Score | None = None,
+    score: Any = None,
+    in_blocks: bool = False,
 ) -> Any:
     """Only cuDNN reads the forward op's outputs and `scaled_dy`, so no gradient reaches them."""
     (batch, heads, *_), groups = q.shape, k.shape[1]
-    how: dict[str, Any] = {"scale": scale, "causal": causal, "window": window, "score": score}
-    rest = lengths, starts, *captured
+    how = {"scale": scale, "causal": causal, "rate": rate, "window": window, "score": score}
+    rest = seed, offset, lengths, starts, *captured
     if heads > groups > 0 and seed is None:  # As equal heads, which cuDNN can take one at a time.
         copies = (batch, groups, heads // groups)
         each = [expand(x[:, :, None], (*copies, *x.shape[2:])) for x in (k, v)]
         each = [x.reshape(batch, heads, *x.shape[3:]) for x in each]
-        dq, *shared = _sdpa_backward(
-            q, *each, result, logsumexp, dy, bias, scaled_dy, None, None, *rest, **how
-        )
+        dq, *shared = _sdpa_backward(q, *each, result, logsumexp, dy, bias, scaled_dy, *rest, **how)
         inside = [x.transpose(HEADS_INSIDE) for x in shared]  # So that the sums lie as they do.
         sums = [x.reshape(*x.shape[:2], *copies[1:], x.shape[3]).sum(3) for x in inside]
         return dq, *(x.transpose(HEADS_INSIDE) for x in sums)
-    gains = _forward_gains(q, k, v, bias, seed, offset, *rest, rate=rate, **how)
-    return pull_back(lambda q, k, v: _formula(q, k, v, bias, gains, *rest, **how)[0], (q, k, v), dy)
+    return _gradients((q, k, v, bias, *rest), dy, range(3), in_blocks, **how)
+
+
+@_core("SDPAScoresBackward")
+def _scores_backward(
+    dy: Value,
+    q: Value,
+    k: Value,
+    v: Value,
+    bias: Value | None = None,
+    seed: Value | None = None,
+    offset: Value | None = None,
+    lengths: Value | None = None,
+    starts: Value | None = None,
+    *captured: Value | None,
+    scale: float,
+    causal: bool,
+    rate: float | None = None,
+    window: int | None = None,
+    score: Any = None,
+    in_blocks: bool = False,
+) -> Any:
+    """For the bias and each floating array that is captured. Only the formula gives these."""
+    wanted = [at for at, x in enumerate((bias, *captured), 3) if is_differentiable(x)]
+    how = {"scale": scale, "causal": causal, "rate": rate, "window": window, "score": score}
+    inputs = q, k, v, bias, seed, offset, lengths, starts, *captured
+    return _gradients(inputs, dy, wanted, in_blocks, **how)
 
 
 # The heads lie inside the length, so that the layers around need no copy.
@@ -184,42 +174,52 @@ sdpa.layout_rule = lambda *_: [HEADS_INSIDE, None]
 _sdpa_backward.layout_rule = lambda *_: [HEADS_INSIDE] * 3
 
 
-def _surplus(bias: Value, queries: int, causal: bool) -> Any:
-    """What each row of weights adds up to, as cuDNN recovers them from `logsumexp`.
-
-    That is 1, unless the row's peak absorbs the logarithm of its total, as a mask of -1e9 does.
-    Each key at the peak then gets a weight of 1.
-    """
-    bias = _visible(expand(bias, (queries, 1)) if causal else bias, causal)
-    peak = reduce_max(bias, -1, True)
-    absorbs = (abs(peak) >= ABSORBING) & (abs(peak) < math.inf)
-    at_peak = reduce_sum((bias == peak).astype(DType.float32), -1, True)
-    return where(absorbs, at_peak, 1)
-
-
 @sdpa.define_gradient
-def _(
-    q: Value,
-    k: Value,
-    v: Value,
-    bias: Value | None,
-    seed: Value | None,
-    offset: Value | None,
-    *others: Any,
-    absorbing: bool,
-    rate: Any,
-    **how: Any,
-) -> Any:
-    *more, dy, _ = others
-    if bias is not None and absorbing and would_grow(bias, q.shape[2], how["causal"]):
-        bias = recentred(expand(bias, (q.shape[2], 1)), True)
-    outputs = sdpa(q, k, v, bias, seed, offset, *more, absorbing=absorbing, rate=rate, **how)
-    rows = scaled_dy = None
-    if bias is not None:
-        rows = expand(bias, (q.shape[2], 1))  # As cuDNN needs them.
-        if absorbing:
-            scaled_dy = (dy / _surplus(bias, q.shape[2], how["causal"])).astype(dy.dtype)
-        gains = _forward_gains(q, k, v, bias, seed, offset, *more, rate=rate, **how)
-        (bias,) = pull_back(lambda own: _formula(q, k, v, own, gains, *more, **how)[0], (bias,), dy)
-    rest = *outputs, dy, rows, scaled_dy, seed, offset, *more
-    return *_sdpa_backward(q, k, v, *rest, rate=rate, **how), bias, None, None, *[None] * len(more)
+def _(q: Value, k: Value, v: Value, bias: Any, *others: Any, absorbing: bool, **how: Any) -> Any:
+    *rest, dy, _ = others
+    _, _, lengths, starts, *captured = rest
+    visibility = Visibility(q.shape[2], k.shape[2], how["causal"], how["window"], lengths, starts)
+    if absorbing and visibility.would_grow(bias):
+        bias = visibility.recentred(bias)
+    outputs = sdpa(q, k, v, bias, *rest, absorbing=absorbing, **how)
+    rows = None if bias is None else expand(bias, (q.shape[2], 1))  # As cuDNN needs them.
+    scaled_dy = (dy / visibility.surplus(bias)).astype(dy.dtype) if absorbing else None
+    dq, dk, dv = _sdpa_backward(q, k, v, *outputs, dy, rows, scaled_dy, *rest, **how)
+    flags = list(map(is_differentiable, (bias, *captured)))
+    found = _scores_backward(dy, q, k, v, bias, *rest, **how) if any(flags) else ()
+    dbias, *dcaptured = spread(found if isinstance(found, tuple) else [found], flags)
+    return dq, dk, dv, dbias, None, None, None, None, *dcaptured
+
+
+def _on_batch(op: Composite, batched: Sequence[bool], *inputs: Any, **how: Any) -> Any:
+    """The mapped axis joins the batch. A seed serves a whole batch, so dropout goes item by item.
+
+    Both passes then drop the same weights, whichever of them are mapped.
+    """
+    flags = spread(batched, [x is not None for x in inputs])
+    if any(batched[len(inputs) - flags.count(None) :]) or how["scale"].ndim > 3:
+        return None
+    pairs = list(zip(inputs, flags, strict=True))
+    size = next(len(x) for x, flag in pairs if flag)
+    if how["rate"] is not None:
+        if not 0 < size <= MAX_UNROLLED:
+            return None
+        items = [op(*(x[at] if flag else x for x, flag in pairs), **how) for at in range(size)]
+        return [stack(*results) for results in zip(*items, strict=True)]
+    batch = inputs[0].shape[-4]
+
+    def folded(name: str, x: Any, flag: bool | None) -> Any:
+        if x is None or isinstance(x, Scalar):
+            return x
+        own, inner = x.shape[bool(flag)], x.shape[1 + bool(flag) :]
+        if own == 1 and not flag and name in ("bias", "captured"):
+            return x
+        return expand(x, (size, batch, *inner)).reshape(size * batch, *inner)
+
+    names = [*op.schema.input_names, *["captured"] * len(inputs)]
+    results = op(*map(folded, names, inputs, flags), **how)
+    return [y.reshape(size, batch, *y.shape[1:]) for y in results]
+
+
+sdpa.batching_rule = functools.partial(_on_batch, sdpa)
+_sdpa_backward.batching_rule = functools.partial(_on_batch, _sdpa_backward)

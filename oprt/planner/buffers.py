@@ -9,6 +9,7 @@ from oprt.graph.ir import Value
 from oprt.planner.steps import Step
 
 GRANULE = 256  # The alignment that libraries ask of a workspace.
+LARGE = 4 << 20  # Writing and reading this much takes a GPU longer than allocating takes the host.
 
 
 def bytes_of(value: Value) -> int:

@@ -9,13 +9,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from oprt.graph.indexing import LOAD, WRITE, Iota, is_elementwise
 from oprt.graph.ir import Node, Value
 from oprt.graph.op import MAX_OPERANDS, MAX_PRIMITIVES
 from oprt.graph.primitives import Reduction
 from oprt.layout import Shape
+from oprt.planner.buffers import LARGE, bytes_of
 from oprt.planner.dataflow import Dataflow
 from oprt.planner.inlining import STORE_COST, instructions_of, is_written_in_one_loop
 
@@ -123,7 +124,7 @@ class Fuser:
         self._flow = flow
         self._groups_of = {node: {group} for group in settled for node in group.nodes - group.masks}
         self._recomputed: set[Node] = set()
-        self._last_readers: dict[Value, deque[Group]] = defaultdict(lambda: deque(maxlen=4))
+        self._last_readers: dict[Hashable, deque[Group]] = defaultdict(lambda: deque(maxlen=4))
 
     def groups(self) -> list[Group]:
         """All groups, in an order in which they can run."""
@@ -228,8 +229,8 @@ class Fuser:
         producers = set().union(*(self._groups_of[node] for node in writers))
         before = producers | self._readers_of_replaced(group)
         earliest = max((each.position for each in before), default=-1)
-        shared = {flow.root(value) for value in group.inputs if value.shape == group.shape}
-        siblings = {reader for value in shared for reader in self._last_readers[value]}
+        shared = {self._part(value) for value in group.inputs if value.shape == group.shape}
+        siblings = {reader for part in shared for reader in self._last_readers[part]}
         candidates = sorted(producers | siblings, key=lambda each: each.position)
         able = (c for c in candidates if c.position >= earliest and self._can_merge(c, group))
         home = next(able, group)
@@ -238,10 +239,15 @@ class Fuser:
             home.add(group.nodes)
             for node in group.nodes:
                 self._groups_of[node] = self._groups_of[node] - {group} | {home}
-        for value in shared:
-            if home not in self._last_readers[value]:
-                self._last_readers[value].append(home)
+        for part in shared:
+            if home not in self._last_readers[part]:
+                self._last_readers[part].append(home)
         return home is not group
+
+    def _part(self, value: Value) -> Hashable:
+        """Large slices of an array count apart. Joint readers would only hold more memory."""
+        root, _, offset = self._flow.placement.places[value]
+        return root, offset // value.size if bytes_of(value) >= LARGE else 0
 
     def _readers_of_replaced(self, group: Group) -> set[Group]:
         """Those that must stay ahead of it, for its results to take the memory of inputs."""

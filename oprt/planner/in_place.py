@@ -13,6 +13,7 @@ from oprt.backends.registry import BUILT_IN
 from oprt.graph.indexing import LOAD, WRITE, is_elementwise
 from oprt.graph.ir import Origin, Value
 from oprt.layout import Shape, same_strides
+from oprt.planner.buffers import LARGE, bytes_of
 from oprt.planner.dataflow import Dataflow
 from oprt.planner.layouts import Place, Placement
 from oprt.planner.steps import Step
@@ -23,7 +24,10 @@ Copier = Callable[[Value, Place, Place, Origin], list[Step]]
 def share_memory(steps: list[Step], flow: Dataflow, copy: Copier) -> list[Step]:
     if flow.overwriter:
         steps = _with_writes_in_place(steps, flow, copy)
-    return _with_inputs_replaced(steps, flow.placement, copy) if flow.replaced else steps
+    if flow.replaced:
+        steps = _with_inputs_replaced(steps, flow.placement, copy)
+    _reuse_dead_operands(steps, flow)
+    return steps
 
 
 def _with_writes_in_place(steps: list[Step], flow: Dataflow, copy: Copier) -> list[Step]:
@@ -74,6 +78,42 @@ def _with_inputs_replaced(steps: list[Step], placement: Placement, copy: Copier)
             copies += copy(value, new, old, steps[at].nodes[-1].origin)
     _move(steps, homes)
     return steps + copies
+
+
+def _reuse_dead_operands(steps: list[Step], flow: Dataflow) -> None:
+    """A large result takes the memory of an intermediate that its kernel is the last to read."""
+    able = [(at, step) for at, step in enumerate(steps) if step.kernel.in_place]
+    able = [(at, step) for at, step in able if any(bytes_of(y.root) >= LARGE for y in step.outputs)]
+    if not able:
+        return
+    uses = [
+        (place.root, at) for at, step in enumerate(steps) for place in step.inputs + step.outputs
+    ]
+    first, last = dict(reversed(uses)), dict(uses)
+    inputs, homes = set(flow.placement.inputs), dict[Value, Value]()
+    for at, step in reversed(able):
+        taken: set[Value] = set()
+        for pair in step.kernel.in_place:
+            old, new = ((step.inputs + step.outputs)[each].root for each in pair)
+            is_free = last[old] == at == first[new] and old not in flow.delivered
+            is_free = is_free and inputs.isdisjoint((old, new)) and taken.isdisjoint((old, new))
+            if is_free and _is_allowed(step, old, new, flow):
+                homes[old] = homes.get(new, new)
+                taken |= {old, new}
+    _move(steps, homes)
+
+
+def _is_allowed(step: Step, old: Value, new: Value, flow: Dataflow) -> bool:
+    """Whether the kernel lets each of its operands in one block be each of those in the other."""
+    reads, writes = (
+        [(at, *operand) for at, operand in enumerate(step.operands) if operand[1].root is root]
+        for root in (old, new)
+    )
+    return old.dtype is new.dtype and all(
+        (source, target) in step.kernel.in_place
+        and _fills_alike(flow.placement, shape, read, written)
+        for (source, shape, read), (target, _, written) in itertools.product(reads, writes)
+    )
 
 
 def _move(steps: Collection[Step], homes: Mapping[Value, Value]) -> None:

@@ -78,7 +78,8 @@ class Placement:
         self._blocks: dict[Value, Place] = {}
         self._assemblies, self.assembled = assemblies(graph), list[Node]()
         self._views = {n.outputs[0]: n for n in graph.nodes if isinstance(n.op, View)}
-        factors = (x for node in graph.nodes if wants_aligned_rows(node) for x in node.inputs)
+        matmuls = filter(wants_aligned_rows, graph.nodes)
+        factors = (x for node in matmuls for x in (*node.inputs, *node.outputs))
         self._factors = {*map(self._whole_of, factors)} - {*map(self._whole_of, graph.outputs)}
         self._of_matmuls = {y for node in graph.nodes if node.op.is_matmul for y in node.outputs}
         self._aligned: dict[Value, Value] = {}

@@ -7,11 +7,9 @@ from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from oprt.graph.ir import Value
-from oprt.planner.buffers import Arena, bytes_of
+from oprt.planner.buffers import LARGE, Arena, bytes_of
 from oprt.planner.in_place import may_overwrite
 from oprt.planner.steps import Step
-
-LARGE = 4 << 20  # Writing and reading this much takes a GPU longer than allocating takes the host.
 
 
 class Stage(NamedTuple):

@@ -157,6 +157,8 @@ class OpProgram(Program):
     def __init__(
         self, op: Op, keywords: Sequence[str], static: dict[str, Any], backend: str | None
     ) -> None:
+        if (attribute := op.schema.formula) and (formula := static.get(attribute.name)):
+            keywords = [*keywords, *[attribute.name] * len(formula.captured)]
         self.name, self._op, self._keywords = op.name, op, keywords
         self._static, self.backend = static, backend
 
@@ -168,8 +170,11 @@ class OpProgram(Program):
         """NumPy numbers count as Python ones, unless no input is an array: then all are."""
         attributes = self._op.schema.attributes
         names = [*[""] * (len(operands) - len(self._keywords)), *self._keywords]
+        floats = [
+            name for name in self._keywords if name in attributes and attributes[name].is_float
+        ]
         operands = [
-            attributes[name].checked(x) if name in attributes and type(x) not in NUMBERS else x
+            attributes[name].checked(x) if name in floats and type(x) not in NUMBERS else x
             for name, x in zip(names, operands, strict=True)
         ]
         inputs = [at for at, name in enumerate(names) if name not in attributes]
@@ -189,5 +194,6 @@ class OpProgram(Program):
 
     def _record(self, *operands: Value | None) -> Values:
         count = len(operands) - len(self._keywords)
-        keywords = self._static | dict(zip(self._keywords, operands[count:], strict=True))
+        named = list(zip(self._keywords, operands[count:], strict=True))
+        keywords = self._op.schema.keywords(named, self._static)
         return as_outputs(self._op(*operands[:count], backend=self.backend, **keywords))

@@ -11,7 +11,7 @@ import torch
 from oprt.api.trees import flatten_quickly
 from oprt.caching import enrolled
 
-_REASON = {"reason": "an oprt call with mutates= or out= cannot join a graph"}
+_REASON = {"reason": "an oprt call with mutates=, out= or a function cannot join a graph"}
 _latest: dict[str, Any] = {}  # torch compiles under a lock.
 
 

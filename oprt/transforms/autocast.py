@@ -10,7 +10,7 @@ from oprt.graph.op import Op
 
 
 def autocast(narrow: DType, op: Op, binding: Binding) -> Binding:
-    if not (op.is_matmul or op.is_loss):
+    if op.ignores_autocast or not (op.is_matmul or op.is_loss):
         return binding
 
     def cast(value: Value, name: str) -> Value:

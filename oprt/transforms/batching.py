@@ -8,7 +8,7 @@ from typing import Any
 
 from oprt.errors import ArgumentTypeError
 from oprt.graph import tracing
-from oprt.graph.ir import Graph, Node, Scalar, Value
+from oprt.graph.ir import Binding, Graph, Node, Scalar, Value
 from oprt.graph.op import Primitive, as_outputs
 from oprt.graph.primitives import expanded
 from oprt.graph.tracer import wrap_all
@@ -47,17 +47,19 @@ def _batch_node(node: Node, inputs: Values, batched: list[bool]) -> tuple[Values
         # An output that does not use the batched inputs has no batch axis yet.
         shape = (_size(inputs, batched), *node.outputs[0].shape)
         return tuple(expanded(y, shape) for y in outputs), everything
+    if rule := node.op.batching_rule:
+        binding = Binding(wrap_all(inputs), node.names, node.attributes)
+        positional, keywords = node.op.schema.arguments(binding)
+        if (results := rule(batched, *positional, **keywords)) is not None:
+            return as_outputs(results), everything
     if node.body and node.op.gradient_rule:
         return _with_batched_gradient(node, inputs, batched), everything
-    if node.body and not node.op.batching_rule:
+    if node.body:
         return batch(node.body, inputs, batched)
     if isinstance(node.op, Primitive) and node.op.takes_batch_axis:
         pairs = zip(inputs, all_batched(inputs, batched), strict=True)
         return repeat(node, tuple(x if isinstance(x, Scalar) else y for x, y in pairs)), everything
-    if not node.op.batching_rule:
-        raise ArgumentTypeError(f"{node.op.name} has no batching rule.")
-    results = node.op.batching_rule(batched, *wrap_all(inputs), **node.attributes)
-    return as_outputs(results), everything
+    raise ArgumentTypeError(f"{node.op.name} has no batching rule.")
 
 
 def _size(inputs: Sequence[Value], batched: Sequence[bool]) -> int:

@@ -207,3 +207,15 @@ class Facts:
             for value in values
             for reader in self._readers.get(value, ())
         )
+
+    def lead_to_a_number(self, values: Collection[Value], besides: Value) -> bool:
+        """Whether a single number, as a loss is, depends smoothly on them by another way."""
+        seen, pending = {*values, besides}, list(values)
+        while pending:
+            for reader in self._readers.get(pending.pop(), ()):
+                if reader is not None and reader.dtype.is_floating and reader not in seen:
+                    if reader.size == 1:
+                        return True
+                    seen.add(reader)
+                    pending.append(reader)
+        return False

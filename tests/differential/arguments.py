@@ -238,6 +238,13 @@ def linear(d):
     return [x, w, d.optional(d[w].shape[:1], d.float_like(x))], {}
 
 
+def linear_cross_entropy(d):
+    x = d.value(FLOATS, lambda x: x.ndim and x.size)
+    w = d.weight((classes := d.size() or 1, d[x].shape[-1]), x)
+    labels = d.new(d[x].shape[:-1], d.pick(INTEGERS), "positive", scale=classes / 4)
+    return [x, w, labels], {}
+
+
 def fc(d):
     x = d.value(FLOATS, lambda x: x.ndim > 1)
     axis, n = d.rng.randrange(1, d[x].ndim), d.size()

@@ -302,6 +302,11 @@ def linear(x, w, b=None):
     return _affine(x, swapped(w), b)
 
 
+def linear_cross_entropy(x, w, labels):
+    losses = softmax_cross_entropy(_widened(linear(x, w)), labels)
+    return reduce_sum(reshape(losses, (-1,)), 0) * (1 / labels.data.numel())
+
+
 def _as_matrix(x, axis):
     return reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 

@@ -188,6 +188,7 @@ SORTS_AND_SCANS = {
 MATMULS = {
     "MatMul": Op("ops.matmul", a.matmul, matmul),
     "Linear": Op("ops.linear", a.linear, f.linear),
+    "LinearCrossEntropy": Op("ops.linear_cross_entropy", a.linear_cross_entropy, f.linear_cross_entropy),
     "FC": Op("ops.fc", a.fc, f.fc),
     "FusedGemmEpilogue": Op("ops.fused_gemm_epilogue", a.gemm, f.fused_gemm_epilogue),
     "einsum": Op("ops.einsum", a.einsum, af.einsum),

@@ -113,6 +113,11 @@ SAMPLES = {
         lambda x: ops.layer_norm(x, axis=1), lambda x: norm(x, (1, 2)), [(2, 3, 4)]
     ),
     "rms norm": Sample(ops.rms_norm, lambda x, w: norm(x, -1, False) * w, [(3, 8), (8,)]),
+    "linear cross-entropy": Sample(
+        lambda x, w: ops.linear_cross_entropy(x, w, LABELS).astype(x.dtype),
+        lambda x, w: -scipy.special.log_softmax(x @ w.T, -1)[range(3), LABELS].mean(),
+        [(3, 4), (5, 4)],
+    ),
     "rope": Sample(ops.rope, lambda x: turned(x, range(3)), [(2, 3, 8)]),
     "interleaved rope": Sample(
         lambda x: ops.rope(x, LABELS, offset=2, base=50, interleaved=True),

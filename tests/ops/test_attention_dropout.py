@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import oprt
-from oprt.ops.attention import attention_with_dropout
+from oprt import ops
 from tests.support import HOPPER, assert_close_by_norm, plan_on_gpu, random, spec, wide
 
 RATE = 0.1
@@ -27,7 +27,7 @@ CASES = {
 
 
 def dropped(q, k, v, key, mask=None, causal=False):
-    return attention_with_dropout(q, k, v, key, mask, rate=RATE, causal=causal)
+    return ops.attention(q, k, v, mask, key=key, dropout=RATE, causal=causal)
 
 
 def shown_weights(q, k, key, mask=None, causal=False):
@@ -120,7 +120,7 @@ def test_a_captured_graph_reads_its_key_anew(torch):
 
 def on_cudnn(shape, keys, info=HOPPER, rate=RATE):
     def both(q, k, key, mask):
-        y, pullback = oprt.vjp(lambda *x: attention_with_dropout(*x, key, mask, rate=rate), q, k, k)
+        y, pullback = oprt.vjp(lambda *x: ops.attention(*x, mask, key=key, dropout=rate), q, k, k)
         return y, *pullback(q)
 
     q, k = spec(*shape, 64, dtype="bfloat16"), spec(*shape[:2], keys, 64, dtype="bfloat16")

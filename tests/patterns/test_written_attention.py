@@ -183,8 +183,8 @@ def test_a_near_miss_is_left_as_it_is(name):
 def test_dropout_joins_where_it_may_be_drawn_anew():
     graph = graph_of(dropped, (Q, K, V, np.asarray(oprt.random.key(0))))
     (node,) = recognised(graph, may_redraw=True).nodes
-    assert (node.op.name, node.inputs[:4]) == ("AttentionWithDropout", graph.inputs)
-    assert [node.argument(name).evaluate(()) for name in ("rate", "scale")] == [0.25, 0.25]
+    assert (node.op.name, node.inputs[:4]) == ("Attention", graph.inputs)
+    assert [node.argument(name).evaluate(()) for name in ("dropout", "scale")] == [0.25, 0.25]
 
 
 def test_a_learned_bias_joins_only_where_it_needs_no_gradient():

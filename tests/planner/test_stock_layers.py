@@ -122,7 +122,7 @@ def test_cross_entropy_reads_narrow_logits_once_each_way():
     def head(x, w, labels):
         logits = ops.linear(x, w)
         rows = logits.astype("float32").reshape(-1, len(w))
-        return ops.softmax_cross_entropy(rows, labels.reshape(-1)).mean()
+        return ops.softmax_cross_entropy(rows, labels.reshape(-1))
 
     size = math.prod(TOKENS) * 32_000
     plans = both_passes(

@@ -61,7 +61,7 @@ def widened(tensors: Any) -> list[torch.Tensor]:
     return [each.to(wider.get(each.dtype, each.dtype)) for each in _tensors(tensors)]
 
 
-def both_ways(function: Callable[..., Any], dy: torch.Tensor, *inputs: torch.Tensor) -> Any:
+def both_ways(function: Callable[..., Any], dy: Any, *inputs: torch.Tensor) -> Any:
     """A function's result and every gradient, through torch's autograd."""
     leaves = [each if each.requires_grad else each.detach().requires_grad_() for each in inputs]
     result = function(*leaves)

@@ -44,6 +44,8 @@ class MatmulKernel(Kernel):
         self.matmul, self.geometry, self._region = matmul, geometry, region
         places = {value: at for at, value in enumerate(region.graph.inputs + region.graph.outputs)}
         self._places = {role: places[getattr(matmul, role)] for role in geometry.matrices}
+        if matmul.addend is not None and matmul.addend not in (matmul.a, matmul.b):
+            self.in_place = [(places[matmul.addend], places[matmul.result])]
         self._pointers = {
             attribute: (places[value], region.layouts[value].alignment)
             for attribute, value in [

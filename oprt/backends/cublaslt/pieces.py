@@ -45,7 +45,7 @@ def in_pieces(region: Region, matmul: Matmul, geometry: Geometry) -> Kernel | No
     if not (_is_aligned(matrices["a"]) and _is_aligned(matrices["b"])):
         return None
     whole = {"m": range(matmul.result.size // n), "n": range(n), "k": range(k)}
-    if all(map(_is_aligned, matrices.values())):
+    if is_aligned := all(map(_is_aligned, matrices.values())):
         boxes = _bulk_and_remainders(whole, matrices)
     else:
         boxes = list(_interleaved(whole, matmul, matrices))
@@ -53,7 +53,10 @@ def in_pieces(region: Region, matmul: Matmul, geometry: Geometry) -> Kernel | No
         return None
     if matmul.epilogue in (*SUMMED, Epilogue.DGELU) and any(b["k"] != whole["k"] for b in boxes):
         raise Unsupported(f"its epilogue {matmul.epilogue.name} needs all of an odd sum at once")
-    return PiecewiseKernel(region, [_piece(region, matmul, matrices, box) for box in boxes])
+    kernel = PiecewiseKernel(region, [_piece(region, matmul, matrices, box) for box in boxes])
+    if is_aligned:  # Interleaved pieces overlap, and would add the addend twice.
+        kernel.in_place = MatmulKernel(region, matmul, geometry).in_place
+    return kernel
 
 
 def _is_aligned(matrix: Matrix) -> bool:

@@ -25,7 +25,14 @@ PART_BYTES = 8  # Each partial result gets room for the widest type.
 
 
 def reduction_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
-    return _Writer(nest, choose_walk(nest, device)).kernel(device)
+    walk = choose_walk(nest, device)
+    kernel = _Writer(nest, walk).kernel(device)
+    if not (walk.is_full and walk.block[1] > 1):  # Spare threads would read the last row again.
+        # The last sweep's thread for a point has read it, and nothing reads it later.
+        read = [x for x in nest.swept_inputs if x.shape == nest.shape and x not in nest.leaves]
+        written = [store.output for store in nest.sweeps[-1].stores]
+        kernel.in_place = [(nest.place[x], nest.place[y]) for x in read for y in written]
+    return kernel
 
 
 class _Writer:

@@ -4,7 +4,7 @@ from typing import Any
 
 from oprt.graph.ir import Node
 from oprt.graph.registry import builtins
-from oprt.ops.patterns import closed_forms, sdpa, written_attention
+from oprt.ops.patterns import closed_forms, loss, sdpa, written_attention
 from oprt.transforms.recognition import Facts
 
 
@@ -13,13 +13,20 @@ def _matmul(node: Node, facts: Facts) -> Any:
     return written_attention.as_attention(node, facts) if product is None else product
 
 
+def _sum(node: Node, facts: Facts) -> Any:
+    total = closed_forms.as_iota(node, facts)
+    return loss.as_linear_loss(node, facts) if total is None else total
+
+
 def set_rules() -> None:
     """Once all the ops are declared."""
     for names, rule in {
-        "Attention AttentionWithDropout": sdpa.leaner,
+        "Attention": sdpa.leaner,
         "MatMul": _matmul,
         "Einsum": written_attention.as_attention,
-        "Scan CumSum ReduceSum ReduceMax ReduceMin Any All": closed_forms.as_iota,
+        "Scan CumSum ReduceMax ReduceMin Any All": closed_forms.as_iota,
+        "ReduceSum": _sum,
+        "ReduceMean": loss.as_linear_loss,
         "Index": closed_forms.as_window,
     }.items():
         for name in names.split():

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from oprt.graph.ir import Node, Value
+from oprt.graph.ir import Binding, Node, Value
 from oprt.graph.primitives import Broadcast, Reshaping, expanded
 from oprt.graph.tracing import repeat
 from oprt.layout import padded
@@ -44,12 +44,12 @@ def _unrepeated(facts: Facts, x: Value, axis: int) -> Value:
 def leaner(node: Node, facts: Facts) -> Any:
     if "key" in node.names and not facts.may_redraw:  # Another backend might then draw the mask.
         return None
-    given = {name: node.argument(name) for name in node.op.schema.input_names}
-    mask = simplified(facts, Mask(given["mask"], node.attributes["causal"]), given["k"].shape[-2])
-    k, v = grouped(facts, given["k"], given["v"])
-    inputs = given | {"k": k, "v": v, "mask": mask.array}
-    if inputs == given and mask.causal == node.attributes["causal"]:
+    binding = Binding(node.inputs, node.names, node.attributes)
+    (q, *keys_and_values, array, lengths, starts, key), how = node.op.schema.arguments(binding)
+    mask = given = Mask(array, how["causal"] or bool(how["window"]))
+    if lengths is None:  # Otherwise a causal mask would not start at the corner.
+        mask = simplified(facts, given, keys_and_values[0].shape[-2])
+    k, v = grouped(facts, *keys_and_values)
+    if (mask, [k, v]) == (given, keys_and_values):
         return None
-    attributes = {name: node.argument(name) for name in node.op.schema.attributes}
-    attributes["causal"] = mask.causal
-    return node.op(*inputs.values(), **attributes)
+    return node.op(q, k, v, mask.array, lengths, starts, key, **how | {"causal": mask.causal})

@@ -15,7 +15,7 @@ from oprt.graph.primitives import Broadcast, View, expanded
 from oprt.graph.tracer import unwrap
 from oprt.graph.tracing import repeat
 from oprt.layout import Shape, padded
-from oprt.ops.attention import attention, attention_with_dropout
+from oprt.ops.attention import attention
 from oprt.ops.matmul import matmul
 from oprt.ops.patterns.masks import Mask, is_finite, simplified
 from oprt.ops.patterns.scores import Scores, factor_in, scores_in
@@ -70,7 +70,7 @@ def _attention(node: Node, result: Value, facts: Facts) -> Any:
         if dropout is None:
             return attention(q, k, v, mask.array, **how)
         key, rate = dropout.argument("key"), dropout.argument("rate")
-        return attention_with_dropout(q, k, v, key, mask.array, rate=rate, **how)
+        return attention(q, k, v, mask.array, key=key, dropout=rate, **how)
 
     if whole is None or mask.array is None:
         return attend(q, mask).reshape(product.shape)

@@ -5,7 +5,6 @@ from typing import Any
 from oprt import ops
 from oprt.errors import Unsupported
 from oprt.graph.ir import Value
-from oprt.ops.attention import attention_with_dropout
 from oprt.torch.aten.table import Call, converts
 
 
@@ -27,7 +26,5 @@ def _attention(
             raise Unsupported("its keys and values have different numbers of heads")
         k, v = ops.expand(k, (*v.shape[:-2], 1, 1)), ops.expand(v, (*k.shape[:-2], 1, 1))
     q = ops.expand(q, (*call.shape[:-2], 1, 1))
-    if dropout_p:
-        how: dict[str, Any] = {"rate": dropout_p, "scale": scale, "causal": is_causal}
-        return attention_with_dropout(q, k, v, call.new_key(), mask, **how)
-    return ops.attention(q, k, v, mask, scale=scale, causal=is_causal)
+    key = call.new_key() if dropout_p else None
+    return ops.attention(q, k, v, mask, key=key, scale=scale, causal=is_causal, dropout=dropout_p)

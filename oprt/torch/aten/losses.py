@@ -1,10 +1,12 @@
 """Losses. Each is worked out in at least float32, and rounded once, after its reduction."""
 
 import math
+from functools import partial
 from typing import Any
 
 from oprt import ops
 from oprt.graph.ir import Value
+from oprt.ops.cross_entropy import is_counted, smoothed
 from oprt.ops.indexing import take
 from oprt.ops.losses import binary_cross_entropy, huber
 from oprt.ops.norms import wide
@@ -37,10 +39,10 @@ def _over_labels(
     ignore_index: int,
     unweighted: Value | None = None,
 ) -> Any:
-    """Each loss has its label's weight, and a mean divides by their sum. Of none, it is NaN."""
-    counts = labels != ignore_index
+    """Ignored losses are 0 already. A mean divides by the weights' sum: of none, it is NaN."""
+    counts = is_counted(labels, ignore_index)
     weights = None if weight is None else ops.where(counts, wide(ops.gather(weight, labels)), 0)
-    losses = _weighted(ops.where(counts, losses, 0), weights)
+    losses = _weighted(losses, weights)
     if unweighted is not None:
         losses = losses + ops.where(counts, unweighted, 0)
     if reduction != MEAN:
@@ -58,17 +60,16 @@ def _cross_entropy(
     smoothing: float,
 ) -> Any:
     has_probabilities, logits = target.shape == logits.shape, _classes_last(logits)
-    floor = smoothing / size_at_launch(logits.shape[-1])  # The least probability of a class.
     if has_probabilities and target.dtype.is_floating:
-        target = _classes_last(target)
-        target = target * (1 - smoothing) + floor if smoothing else target
-        terms = _weighted(ops.log_softmax(logits) * target, weight)
-        return _reduced(-terms.sum(-1), reduction)
-    labels = target.reshape(logits.shape[:-1])
-    losses, spread = ops.softmax_cross_entropy(logits, labels), None
-    if smoothing:
-        losses = losses * (1 - smoothing)
-        spread = _weighted(ops.log_softmax(logits), weight).sum(-1) * -floor
+        target = smoothed(_classes_last(target), smoothing or None)
+        return _reduced(-_weighted(ops.log_softmax(logits) * target, weight).sum(-1), reduction)
+    labels, spread = target.reshape(logits.shape[:-1]), None
+    loss_of = partial(ops.softmax_cross_entropy, logits, labels, ignore_index=ignore_index)
+    if weight is None or not smoothing:
+        losses = loss_of(label_smoothing=smoothing)
+    else:  # What is spread over the classes has their weights, and not the label's.
+        losses, floor = loss_of() * (1 - smoothing), smoothing / size_at_launch(logits.shape[-1])
+        spread = (ops.log_softmax(logits) * weight).sum(-1) * -floor
     return _over_labels(losses, labels, weight, reduction, ignore_index, spread)
 
 
@@ -79,9 +80,10 @@ def _nll_loss(
     x = _classes_last(x)
     labels = target.reshape(x.shape[:-1])
     chosen = take(x, labels, axes=(*range(labels.ndim), None))
-    return _over_labels(
-        -ops.where(labels < 0, math.nan, chosen), labels, weight, reduction, ignore_index
+    losses = ops.where(
+        is_counted(labels, ignore_index), ops.where(labels < 0, math.nan, -chosen), 0
     )
+    return _over_labels(losses, labels, weight, reduction, ignore_index)
 
 
 @converts("mse_loss")
