@@ -7,7 +7,7 @@ import functools
 import types
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from oprt.api import mutation, trees
 from oprt.api.draws import warning_of_draws
@@ -19,6 +19,7 @@ from oprt.graph.closure import Closure, Conversion
 from oprt.graph.ir import Scalar, frozen
 from oprt.graph.tracer import Tracer, as_arguments, as_shared_argument, wrap
 from oprt.graph.tracing import Values, as_value, current_trace
+from oprt.picking import picker
 from oprt.pickling import reduced
 from oprt.planner.explanation import Explanation
 from oprt.runtime import caches, dispatch
@@ -78,12 +79,21 @@ class FunctionProgram(Program):
         return Traced(graph, constants, rebuild, targets, closed_over)
 
 
+class _Settings(NamedTuple):
+    """For arguments of one structure and types: the programs, by the leaves that are no operands."""
+
+    settings_in: Callable[[Sequence[Any]], Sequence[Any]]
+    operands_in: Callable[[Sequence[Any]], Sequence[Any]]
+    programs: BoundedCache[tuple[Any, ...], FunctionProgram]
+
+
 class Jitted:
     def __init__(self, function: Callable[..., Any], mutates: tuple[str, ...] = ()) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._mutates, self._snapshots = function, mutates, Snapshots()
         self._token = enrol(self)
         self._programs: BoundedCache[Any, FunctionProgram] = BoundedCache(256)
+        self._settings: BoundedCache[Any, _Settings] = BoundedCache(16)
         self._traced: weakref.WeakSet[FunctionProgram] = weakref.WeakSet()  # Evicted ones too.
         # Its plans hold the snapshots, which must not outlive it.
         weakref.finalize(self, caches.forget_programs, self._traced).atexit = False
@@ -112,10 +122,26 @@ class Jitted:
 
             return (call_between_graphs if self._mutates else call)(self._token, args, kwargs)
         leaves, structure = trees.flatten_quickly((args, kwargs))
-        program = self._programs.get((structure, *map(type, leaves)))
+        program = self._programs.get(kinds := (structure, *map(type, leaves)))
         if program is None:
-            program, leaves = self._bind((args, kwargs))
+            program, leaves = self._bind_quickly((args, kwargs), kinds, leaves)
         return dispatch.run(program, leaves, None, (), intercept)[0]
+
+    def _bind_quickly(
+        self, arguments: Any, kinds: tuple[Any, ...], leaves: list[Any]
+    ) -> tuple[FunctionProgram, list[Any]]:
+        """Beside an integer, a flag or a string, hundreds of arrays need no closer look."""
+        known = self._settings.get(kinds)
+        if known and (program := known.programs.get(tuple(known.settings_in(leaves)))):
+            return program, list(known.operands_in(leaves))
+        program, operands = self._bind(arguments)
+        places = [at for at, leaf in enumerate(leaves) if type(leaf) in (int, bool, str)]
+        others = sorted(set(range(len(leaves))).difference(places))
+        # A list of numbers is one operand.
+        if len(others) == len(operands) and all(leaves[a] is x for a, x in zip(others, operands)):  # noqa: B905
+            known = known or _Settings(picker(places), picker(others), BoundedCache(16))
+            self._settings.add(kinds, known).programs.add(tuple(known.settings_in(leaves)), program)
+        return program, operands
 
     def _inside_a_trace(self, args: Any, kwargs: Any) -> Any:
         """Its arguments are the outer trace's affair, but its closure keeps its own snapshots."""

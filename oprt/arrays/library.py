@@ -79,7 +79,9 @@ class TensorLibrary(NativeLibrary):
         def recognise(arrays: Sequence[Any]) -> list[int] | None:
             addresses = []
             for array, (spec, stream) in zip(arrays, expected):  # noqa: B905
-                if type(array) is not Tensor or array._stream is not stream or array._spec != spec:
+                if type(array) is not Tensor or array._stream is not stream:
+                    return None
+                if array._spec is not spec and array._spec != spec:
                     return None
                 addresses.append(array._address)
             return addresses

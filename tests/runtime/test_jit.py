@@ -45,6 +45,15 @@ def test_floats_never_trace_again_but_other_values_do(device):
     assert function(x, 1.0, 1).tolist() == [3, 3]
 
 
+def test_settings_that_come_back_find_their_own_program(device):
+    function = oprt.jit(lambda tree, name, by: tree[name] * by + isinstance(by, bool))
+    tree = {"a": np.ones(2, "int32"), "b": np.full(2, 5, "int32")}
+    calls = [("a", 1), ("b", 1), ("a", 3), ("a", True), ("b", [2, 3]), ("b", [4, 1])]
+    for _ in range(3):
+        results = [function(tree, *call).tolist() for call in calls]
+        assert results == [[1, 1], [5, 5], [3, 3], [2, 2], [10, 15], [20, 5]]
+
+
 def test_a_list_of_numbers_is_an_array(device):
     function = oprt.jit(lambda x: ops.relu(x).sum())
     assert [function([[1.0, -2.0], [3.0, 4.0]]), function([1, 2]), function([5, 2])] == [8, 3, 7]
