@@ -5,6 +5,7 @@ from oprt.backends.cublaslt.epilogue import drawback_of, read_matmul
 from oprt.backends.cublaslt.geometry import read_geometry
 from oprt.backends.cublaslt.kernel import MatmulKernel
 from oprt.backends.cublaslt.pieces import in_pieces
+from oprt.backends.thin_matmul import is_thin
 from oprt.dtypes import DType
 from oprt.specs import DeviceInfo
 
@@ -18,6 +19,8 @@ class CublasLtBackend(Backend):
         geometry = read_geometry(region, matmul)
         kernel = in_pieces(region, matmul, geometry) or MatmulKernel(region, matmul, geometry)
         kernel.drawback = drawback_of(matmul)
+        if is_thin(region, device):
+            kernel.drawback = "with so few rows, it is slower than a generated kernel"
         return kernel
 
     def slack(self, op: str, dtype: DType) -> Slack:

@@ -10,6 +10,7 @@ from oprt.backends.nvrtc.array_ops.sorting import layouts_wanted
 from oprt.backends.nvrtc.matmul import matmul_kernel
 from oprt.backends.nvrtc.pointwise import pointwise_kernel
 from oprt.backends.nvrtc.reduce import reduction_kernel
+from oprt.backends.nvrtc.single_query import is_single_query, single_query_kernel
 from oprt.backends.nvrtc.source import HEADERS
 from oprt.caching import BoundedCache
 from oprt.cuda import obstacle_in_card
@@ -17,7 +18,7 @@ from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Value
 from oprt.specs import DeviceInfo
 
-_BY_FIRST_OP = {**array_ops.KERNELS, "MatMul": matmul_kernel}
+_BY_FIRST_OP = {**array_ops.KERNELS, "MatMul": matmul_kernel, "SDPA": single_query_kernel}
 
 
 class NvrtcBackend(Backend):
@@ -42,6 +43,9 @@ class NvrtcBackend(Backend):
             return None
         self._begun.add(module, True)
         return functools.partial(load_module, *module, HEADERS)
+
+    def claims(self, node: Node) -> bool:
+        return is_single_query(node)
 
     def layouts(self, node: Node) -> Mapping[Value, Sequence[int]]:
         return layouts_wanted(node)

@@ -65,6 +65,12 @@ def divisor(size: int, index: DType = DType.int64) -> Divisor:
     return Divisor(size, (magic + 2**63) % 2**64 - 2**63, shift)
 
 
+class Entry(NamedTuple):
+    name: str
+    bounds: str
+    body: list[str]
+
+
 class Launch(NamedTuple):
     entry: str
     grid: tuple[int, int]
@@ -108,12 +114,12 @@ def _passed_literals(nest: LoopNest) -> set[Value]:
 class Source:
     """A module under construction. All its entry points take the same arguments."""
 
-    def __init__(self, nest: LoopNest, header: str) -> None:
-        self.nest = nest
+    def __init__(self, nest: LoopNest, header: str, operands: Sequence[Value] = ()) -> None:
+        self.nest, self.operands = nest, operands or nest.operands
         self.expressions = Expressions(nest.graph.nodes, _passed_literals(nest), self._fetch)
         self.numbers: dict[str, int] = {}  # Sizes and strides: arguments, so that they may change.
         self.header = header
-        self._entries: list[tuple[str, str, list[str]]] = []
+        self._entries: list[Entry] = []
         # Only letters, digits and underscores from an op's name reach the source.
         names = [
             re.sub(r"\W", "", node.op.name, flags=re.ASCII) for node in nest.region.graph.nodes
@@ -229,18 +235,24 @@ class Source:
 
     def add_entry(self, suffix: str, bounds: str, body: list[str]) -> str:
         name = f"{self._stem}_{suffix}"
-        self._entries.append((name, bounds, body))
+        self._entries.append(Entry(name, bounds, body))
         return name
 
     def kernel(
-        self, device: DeviceInfo, *launches: Launch, workspace_bytes: int = 0
+        self,
+        device: DeviceInfo,
+        *launches: Launch,
+        workspace_bytes: int = 0,
+        is_dependent: bool = False,
     ) -> GeneratedKernel:
-        is_dependent = should_launch_dependent(launches[0], _moved(self.nest), device)
+        is_dependent = is_dependent or should_launch_dependent(
+            launches[0], _moved(self.nest), device
+        )
         self.number("is_dependent", is_dependent)
         scalars = [scalar for _, scalar in self.expressions.scalars]
-        numbers, operands = tuple(self.numbers.values()), len(self.nest.operands)
+        numbers, operands = tuple(self.numbers.values()), len(self.operands)
         return GeneratedKernel(
-            self.text(self.nest.operands),
+            self.text(self.operands),
             device,
             launches,
             operands,
@@ -260,13 +272,17 @@ class Source:
             *(f"int64 {name}" for name in self.numbers),
             *more_parameters,
         ]
-        rows = [", ".join(parameters[at : at + 4]) for at in range(0, len(parameters), 4)]
-        signature = "    " + ",\n    ".join(rows)
-        lines = [f'#include "{self.header}"', "using namespace oprt;"]
-        for name, bounds, body in self._entries:
-            lines += ["", f'extern "C" __global__ void {bounds} {name}(']
-            lines += [f"{signature}) {{", *indented(body), "}"]
-        return "\n".join(lines) + "\n"
+        return module_text(self.header, parameters, self._entries)
+
+
+def module_text(header: str, parameters: Sequence[str], entries: Iterable[Entry]) -> str:
+    rows = [", ".join(parameters[at : at + 4]) for at in range(0, len(parameters), 4)]
+    signature = "    " + ",\n    ".join(rows)
+    lines = [f'#include "{header}"', "using namespace oprt;"]
+    for name, bounds, body in entries:
+        lines += ["", f'extern "C" __global__ void {bounds} {name}(']
+        lines += [f"{signature}) {{", *indented(body), "}"]
+    return "\n".join(lines) + "\n"
 
 
 def pack_width(nest: LoopNest, operands: Iterable[Value], loop: Axis) -> int:

@@ -66,6 +66,9 @@ def choose_walk(nest: LoopNest, device: DeviceInfo) -> Walk:
     wanted = device.multiprocessors * THREADS_TO_FILL // THREADS // walk.grid[0]
     per_batch = walk.depth * (walk.threads * walk.width if walk.kind == "Rows" else walk.block[1])
     splits = max(1, min(wanted, _count(reduced) // (4 * per_batch)))
+    if walk.kind == "Rows" and (batches := ceil_div(_count(reduced), per_batch)) > 4:
+        # A few long rows, such as one token's logits, would leave most multiprocessors idle.
+        splits = max(splits, min(device.multiprocessors // walk.grid[0], batches))
     return replace(
         walk,
         may_split=True,

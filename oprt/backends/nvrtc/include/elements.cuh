@@ -129,6 +129,8 @@ template <class Whole> INLINE Whole load(const void* address) {
   return whole;
 }
 
+INLINE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 template <class Whole> INLINE void store(void* address, const Whole& whole) {
   typename Access<sizeof(Whole)>::Type bits;
   memcpy(&bits, &whole, sizeof(Whole));
