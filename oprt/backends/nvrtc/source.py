@@ -107,7 +107,7 @@ def _passed_literals(nest: LoopNest) -> set[Value]:
         if node.builtin != "Pow" and not (recomputes and node.outputs[0].dtype.is_half)
         for value in node.inputs
         if isinstance(value, Scalar) and value.literal
-        if abs(value.evaluate(())) not in (0, 1, math.inf)
+        if abs(float(value.evaluate(()))) not in (0, 1, math.inf)
     }
 
 
