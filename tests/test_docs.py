@@ -26,6 +26,7 @@ def blocks_of(page):
         "docs/numpy.md",
         "docs/pipelines.md",
         "docs/random.md",
+        "docs/training.md",
         "docs/onnx.md",
         "docs/pytorch.md",
     ],

@@ -1,0 +1,53 @@
+"""The layers of a language model, against torch's."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import oprt
+from oprt import nn
+
+X = np.random.default_rng(0).normal(size=(2, 3, 6)).astype("float32")
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "x"),
+    [
+        ("Linear", (6, 4), X),
+        ("Linear", (6, 4, False), X[0, 0]),
+        ("Embedding", (5, 4), np.array([[1, 4], [1, 0]])),
+        ("RMSNorm", (6,), X),
+    ],
+)
+def test_a_layer_and_its_gradients_are_torchs(device, torch, name, arguments, x):
+    layer = pickle.loads(pickle.dumps(getattr(nn, name)(*arguments).map(lambda p: p + 0.5)))
+    theirs = getattr(torch.nn, name)(*arguments, **{"eps": 1e-5} if name == "RMSNorm" else {})
+    theirs.load_state_dict({k: torch.tensor(p.numpy()) for k, p in layer.parameters().items()})
+    (expected := theirs(torch.tensor(x))).square().sum().backward()
+    np.testing.assert_allclose(layer(x), expected.detach(), 1e-5, 1e-5)
+    gradients = oprt.grad(lambda layer: (layer(x) ** 2).sum())(layer).parameters()
+    for key, p in theirs.named_parameters():
+        np.testing.assert_allclose(gradients[key], p.grad, 1e-4, 1e-4)
+
+
+def test_a_seed_and_a_dtype_decide_the_parameters(device):
+    first, again, other = (nn.Embedding(50, 40, dtype="float16", rng=seed) for seed in (1, 1, 2))
+    assert first.weight.dtype == "float16"
+    assert first.weight.numpy().tolist() == again.weight.numpy().tolist()
+    assert first.weight.numpy().tolist() != other.weight.numpy().tolist()
+    assert first.weight.numpy().std() == pytest.approx(1, abs=0.1)
+
+
+def test_dropout_drops_only_with_a_key(device):
+    dropout, ones = nn.Dropout(0.75), np.ones(4096, "float32")
+    assert dropout(ones) is ones
+    dropped = np.asarray(dropout(ones, oprt.random.key(0)))
+    assert set(dropped) == {0, 4}
+    assert (dropped == 0).mean() == pytest.approx(0.75, abs=0.03)
+
+
+def test_bad_sizes_and_rates_are_refused():
+    for make in lambda: nn.Dropout(1.5), lambda: nn.Linear(-1, 2), lambda: nn.Embedding(3, 2.5):
+        with pytest.raises(oprt.OprtError):
+            make()
