@@ -80,7 +80,7 @@ class FunctionProgram(Program):
 
 
 class _Settings(NamedTuple):
-    """For arguments of one structure and types: the programs, by the leaves that are no operands."""
+    """For arguments of one structure and types: the programs, by their other leaves."""
 
     settings_in: Callable[[Sequence[Any]], Sequence[Any]]
     operands_in: Callable[[Sequence[Any]], Sequence[Any]]

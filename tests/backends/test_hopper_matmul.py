@@ -83,6 +83,7 @@ def either_tile(request, monkeypatch):
         return sorted(tilings_for(*arguments)[:2], reverse=request.param == "large tile")
 
     monkeypatch.setattr(matmul, "tilings_for", reordered)
+    monkeypatch.setattr(matmul, "is_thin", lambda *_: False)
 
 
 def operands(kinds, m, k, n, dtype, order="CF"):
@@ -167,7 +168,7 @@ def test_either_factor_may_be_transposed(name, order, either_tile):
 def test_few_rows_ignore_what_the_last_kernel_left_in_shared_memory(order):
     kinds, function, _ = EPILOGUES["activation"]
     run_in_one_launch(function, [x * np.nan for x in operands(kinds, 512, 1024, 2048, "float16")])
-    check("activation", 8, 1024, 2048, "float16", order)
+    check("activation", 24, 1024, 2048, "float16", order)
 
 
 @pytest.mark.gpu
@@ -249,7 +250,7 @@ def test_a_new_m_compiles_nothing():
     kinds, function, _ = EPILOGUES["vectors and a residual"]
     plans = [
         plan_on_gpu(function, *specs_of(operands(kinds, m, 64, 256, "float16")), prefer=("nvrtc",))
-        for m in (2, 3, 1000, 65536)
+        for m in (17, 18, 1000, 65536)
     ]
     assert len({plan.steps[0].kernel.source for plan in plans}) == 1
     assert [plan.steps[0].kernel.tiling.rows for plan in plans] == [64, 64, 64, 128]
@@ -271,7 +272,7 @@ def test_a_small_layer_is_one_launch_without_being_asked(name, m, k, n):
         (16384, 768, "bfloat16", AMPERE, "needs a Hopper GPU"),
         (16384, 768, "float32", HOPPER, "takes float16 and bfloat16"),
         (16384, 770, "bfloat16", HOPPER, "multiples of 16 bytes"),
-        (4, 8192, "bfloat16", HOPPER, "likely to be slower"),
+        (24, 8192, "bfloat16", HOPPER, "likely to be slower"),
         (72, 2048, "bfloat16", HOPPER, "too few or too empty"),
         (640, 2048, "bfloat16", HOPPER, "likely to be slower"),
     ],

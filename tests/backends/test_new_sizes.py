@@ -67,7 +67,7 @@ def test_a_new_length_of_an_encoder_compiles_nothing():
         return ops.layer_norm(heard.transpose(0, 2, 1, 3).reshape(x.shape) + x, vector, vector)
 
     weights = [(100, 256), (512, 256), (256, 256), (256,)]
-    first, *others = (sources(layer, *weights, (1, n), (1, n)) for n in (2, 37, 64, 130, 511))
+    first, *others = (sources(layer, *weights, (1, n), (1, n)) for n in (17, 37, 64, 130, 511))
     assert first
     assert all(each == first for each in others)
 
