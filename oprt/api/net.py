@@ -60,6 +60,7 @@ class _OpEntry:
     outputs: Names
     attributes: Mapping[str, Any]
     backend: str | None
+    keywords: Names = ()  # The parameters that the last inputs fill by name.
 
     def __str__(self) -> str:
         settings = {**self.attributes, **({"backend": self.backend} if self.backend else {})}
@@ -68,7 +69,8 @@ class _OpEntry:
 
     def record(self, blobs: _Blobs) -> None:
         inputs = [blobs[name] for name in self.inputs]
-        results = as_outputs(self.op(*inputs, backend=self.backend, **self.attributes))
+        named = {name: inputs.pop() for name in reversed(self.keywords)}
+        results = as_outputs(self.op(*inputs, backend=self.backend, **self.attributes, **named))
         if len(results) != len(self.outputs):
             raise ArgumentValueError(
                 f"it has {len(results)} outputs, but {len(self.outputs)} are named."
@@ -170,13 +172,18 @@ class Net:
         backend: str | None = None,
         **attributes: Any,
     ) -> Net:
-        """Append an op, and return the net. An output may reuse an earlier blob's name."""
+        """Append an op, and return the net. An output may reuse an earlier blob's name.
+
+        An input may also be given by its parameter's name, as in `lengths="used"`.
+        """
         if backend is not None:
             get_backend(backend)
-        entry = _OpEntry(get_op(op), _names(inputs), _names(outputs), attributes, backend)
+        found, inputs = get_op(op), _names(inputs)
         with prefix_errors(op):
-            entry.op.schema.bind(entry.inputs, attributes)
-        self._append(entry)
+            found.schema.bind(inputs, attributes)
+        named = tuple(x for x in found.schema.input_names if isinstance(attributes.get(x), str))
+        inputs += _names(map(attributes.pop, named))
+        self._append(_OpEntry(found, inputs, _names(outputs), attributes, backend, named))
         return self
 
     def add_gradient_ops(self, losses: str | Iterable[str] | Mapping[str, str]) -> dict[str, str]:

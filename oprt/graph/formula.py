@@ -7,15 +7,15 @@ operands of the op, under the attribute's name. So a new lambda or a new float m
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from oprt.dtypes import DType
+from oprt.dtypes import DType, as_dtype
 from oprt.errors import ArgumentTypeError
 from oprt.graph import tracing
-from oprt.graph.closure import Closure
+from oprt.graph.closure import Captured, Closure
 from oprt.graph.ir import Binding, Graph, Node, Scalar, Value
 from oprt.graph.proxies import with_arrays_traced
 from oprt.graph.tracer import as_arguments, unwrap, wrap
@@ -64,7 +64,7 @@ class Formula:
     def outside_a_trace(cls, name: str, function: Function) -> tuple[Self, tuple[Any, ...]]:
         """With the arrays and numbers that it closes over."""
         floats: list[float] = []
-        recording = tracing.Trace(Closure(parameters=floats))
+        recording = tracing.Trace(_ByReference(parameters=floats))
         with tracing.recording_into(recording), np.errstate(all="ignore"):
             formula, captured = cls.inside_a_trace(name, function)
             for check in recording.checks.values():
@@ -100,6 +100,16 @@ class BoundFormula(NamedTuple):
 
     def __call__(self, *arguments: Value) -> Any:
         return self.formula(*arguments, *self.captured)
+
+
+class _ByReference(Closure):
+    """It does not touch the arrays, which become operands. So torch's autograd can follow them."""
+
+    def value_for(self, array: Any, key: Hashable = None) -> Value:
+        if key is not None or not hasattr(array, "dtype"):
+            return super().value_for(array, key)
+        value = Value(tuple(array.shape), as_dtype(array.dtype))
+        return self.arrays.setdefault(id(array), Captured(value, array, False)).value
 
 
 def _takes(function: Function, count: int) -> bool:

@@ -24,12 +24,6 @@ class Score(Formula):
 
     parameters: ClassVar = {"s": DType.float32} | dict.fromkeys("bhij", DType.int32)
 
-    @classmethod
-    def of(cls, function: Any, *captured: Value) -> "Score":
-        inputs = [Value((), dtype) for dtype in cls.parameters.values()]
-        inputs += [Value((), DType.float32 if x.weak else x.dtype, x.weak) for x in captured]
-        return cls(tracing.trace_formula(lambda *own: [function(*own)], inputs))
-
     @functools.cached_property
     def slope(self) -> Graph:
         """The like graph for the derivative with respect to s."""
