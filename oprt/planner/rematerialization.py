@@ -20,6 +20,7 @@ def rematerialize(flow: Dataflow, anchors: Container[Node]) -> dict[Value, Value
     placement, nodes = flow.placement, list[Node]()
     lengths: dict[Value, int] = {}  # Of the formula so far, for each pre-activation.
     sources: dict[Value, Value] = {}  # The pre-activation that each value depends on alone.
+    gates: dict[Value, list[Value]] = {}  # For a product such as act(h) * u, the pre-activations.
     consumed: set[Value] = set()  # Those whose activation has gone into the next anchor.
     copies: dict[Value, Value] = {}
 
@@ -36,7 +37,8 @@ def rematerialize(flow: Dataflow, anchors: Container[Node]) -> dict[Value, Value
     for node in placement.nodes:
         result = node.outputs[0]
         if node in anchors:
-            consumed.update(sources[x] for x in map(flow.root, node.arrays) if x in sources)
+            for x in map(flow.root, node.arrays):
+                consumed.update([sources[x]] if x in sources else gates.get(x, ()))
             lengths[result] = 0
         elif node.pointwise and not node.origin.backend:
             if consumed and any(map(is_late, node.arrays)):
@@ -54,6 +56,8 @@ def rematerialize(flow: Dataflow, anchors: Container[Node]) -> dict[Value, Value
                     else:
                         sources[result] = source
                         lengths[source] += 1
+            else:
+                gates[result] = [sources[x] for x in node.arrays if x in sources]
         nodes.append(node)
     placement.nodes = nodes
     if copies:
