@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from oprt.backends.operands import OperandViews
 from oprt.dtypes import DType
+from oprt.errors import Unsupported
 from oprt.graph.ir import Graph, Node, Scalar, Value
 from oprt.layout import FULL_ALIGNMENT, Layout, dense_strides, same_strides
 from oprt.pickling import portable
@@ -62,6 +63,7 @@ class Kernel(abc.ABC):
     drawback: str | None = None
     # Each input and output, by place among the operands, that may be one array if they lie alike.
     in_place: Collection[tuple[int, int]] = ()
+    join_key: Hashable = None  # Its backend can `join` kernels for which this is equal.
 
     def load(self, device: str) -> None:  # noqa: B027
         """Do the set-up that needs the device, which is current. May raise `Unsupported`."""
@@ -104,6 +106,10 @@ class Backend(abc.ABC):
     def compile_task(self, kernel: Kernel, device: DeviceInfo) -> Callable[[], object] | None:
         """Any slow part of the kernel's `load` that another thread can do first, with no device."""
         return None
+
+    def join(self, kernels: Sequence[Kernel]) -> Kernel:
+        """One kernel for independent ones. It takes all their inputs, and all their outputs."""
+        raise Unsupported("it joins no kernels")
 
     def claims(self, node: Node) -> bool:
         """Whether it wants this composite whole, not its formula. A plugin must be asked for."""

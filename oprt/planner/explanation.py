@@ -41,7 +41,8 @@ class Explanation:
     def of(cls, plan: Plan, device: str) -> Explanation:
         steps = []
         for step in plan.steps:
-            parts = tuple(node.op.name for node in step.nodes)
+            parts = tuple(node.op.name for node in (*step.members, step)[0].nodes)
+            parts += (f"for {len(step.members)} sets of arrays",) * bool(step.members)
             steps.append(
                 ExplainedStep(
                     step.backend,

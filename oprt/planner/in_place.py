@@ -153,6 +153,7 @@ def may_overwrite(step: Step, old: Value, new: Value) -> bool:
     written = zip(step.region.graph.outputs, step.outputs, strict=True)
     return (
         step.backend in BUILT_IN  # The contract asks no other to allow it.
+        and not step.members
         and (old.size, old.dtype) == (new.size, new.dtype)
         and any(place.root is new and y.size == new.size for y, place in written)
         and any(place.root is old for place in step.inputs)

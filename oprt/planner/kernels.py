@@ -77,6 +77,16 @@ class Kernels:
             raise
         return answer
 
+    def joined(self, backend: Backend, members: Sequence[Kernel], offer: Offer) -> Kernel:
+        """It is ready after `finish_loading`. Raises `Unsupported`."""
+        kernel = self._answers[offer] = _checked(backend.join(members), backend)
+        if self.target.device:
+            self._put_off.add(offer)
+            if task := backend.compile_task(kernel, self.target.info):
+                self._workers.start(task)
+                self._compiling.add(backend.name)
+        return kernel
+
     def _puts_off(self, backend: Backend, kernel: Kernel, offer: Offer) -> bool:
         if not self._may_put_off:
             return False

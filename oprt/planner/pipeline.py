@@ -15,6 +15,7 @@ from oprt.planner.dataflow import Dataflow
 from oprt.planner.epilogue_regions import epilogues_behind_anchors, find_anchors
 from oprt.planner.epilogues import fuse_epilogues
 from oprt.planner.fusion import Fuser
+from oprt.planner.horizontal import fuse_horizontally
 from oprt.planner.in_place import share_memory
 from oprt.planner.index_fusion import fuse_indexing
 from oprt.planner.kernels import Kernels
@@ -70,4 +71,5 @@ def run_passes(
             if kernels.finish_loading(steps):  # Otherwise a backend declined one late.
                 claims.add_refusals_to(steps)
                 placement.move_into_blocks(x for s in steps for x in (s.inputs, s.outputs))
-                return placement, share_memory(steps, flow, selector.copy)
+                steps = share_memory(steps, flow, selector.copy)
+                return placement, fuse_horizontally(steps, placement, kernels)

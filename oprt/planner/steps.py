@@ -84,6 +84,7 @@ class Step:
     outputs: list[Place]
     declined: dict[str, str] = field(default_factory=dict)
     timings: dict[str, float] = field(default_factory=dict)  # Of the candidates, if it was tuned.
+    members: Sequence[Step] = ()  # Those that horizontal fusion has made it of.
 
     @property
     def backend(self) -> str:

@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from oprt.backends.contract import Backend, Kernel, Region
 from oprt.backends.loop_nest import LoopNest
 from oprt.backends.nvrtc import array_ops
 from oprt.backends.nvrtc.array_ops.sorting import layouts_wanted
 from oprt.backends.nvrtc.matmul import matmul_kernel
+from oprt.backends.nvrtc.members import JoinedKernel
 from oprt.backends.nvrtc.pointwise import pointwise_kernel
 from oprt.backends.nvrtc.reduce import reduction_kernel
 from oprt.backends.nvrtc.single_query import is_single_query, single_query_kernel
@@ -43,6 +45,9 @@ class NvrtcBackend(Backend):
             return None
         self._begun.add(module, True)
         return functools.partial(load_module, *module, HEADERS)
+
+    def join(self, kernels: Sequence[Any]) -> Kernel:
+        return JoinedKernel(kernels)
 
     def claims(self, node: Node) -> bool:
         return is_single_query(node)

@@ -78,7 +78,7 @@ def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
         spaces.insert(0, _prefetch(source, streamed[0], math.prod(block) * width * depth, blocks))
     body = [FOLLOW, *spaces, *lambdas, *call(f"{walk}(space, formula", holders)]
     entry = source.add_entry("map", f"__launch_bounds__({math.prod(block)})", body)
-    return source.kernel(device, Launch(entry, (blocks, 1), block))
+    return source.joinable_kernel(device, Launch(entry, (blocks, 1), block))
 
 
 def _prefetch(source: Source, x: Value, points: int, blocks: int) -> str:

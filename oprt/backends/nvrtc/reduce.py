@@ -58,15 +58,17 @@ class _Writer:
     def kernel(self, device: DeviceInfo) -> GeneratedKernel:
         body = self._turns() if self.walk.takes_turns else self._one_turn()
         launch = self._launch("sweep", self.walk, body)
+        is_plain = self.walk.kind == "Rows" and self.walk.blocks == 1 and not self.nest.crossing
+        finished = self.source.joinable_kernel if is_plain else self.source.kernel
         if not self.parted:
-            return self.source.kernel(device, launch)
+            return finished(device, launch)
         loops = self.walk.reduced if self.nest.crossing else self.walk.kept
         joining = walk_over_parts(loops, self.parts)
         join = self._launch("join", joining, self._join(joining))
         if self.parts == 1 and not self.nest.crossing:
-            return self.source.kernel(device, launch)
+            return finished(device, launch)
         size = PART_BYTES * len(self.parted) * self.parts * math.prod(loop.size for loop in loops)
-        return self.source.kernel(device, launch, join, workspace_bytes=size)
+        return finished(device, launch, join, workspace_bytes=size)
 
     def _launch(self, name: str, walk: Walk, body: list[str]) -> Launch:
         bounds = f"__launch_bounds__({math.prod(walk.block)}, {walk.resident_blocks})"

@@ -83,7 +83,7 @@ def should_launch_dependent(launch: Launch, moved: Iterable[Value], device: Devi
     return pays and device.capability >= (9, 0)
 
 
-def _moved(nest: LoopNest) -> list[Value]:
+def moved_by(nest: LoopNest) -> list[Value]:
     """What it surely reads and writes. Loads and windows may all be of one array, so one counts."""
     reached = [Value(node.attributes["shape"], v.dtype) for v, node in nest.accesses.items()]
     whole = list[Value]()
@@ -119,7 +119,7 @@ class Source:
         self.expressions = Expressions(nest.graph.nodes, _passed_literals(nest), self._fetch)
         self.numbers: dict[str, int] = {}  # Sizes and strides: arguments, so that they may change.
         self.header = header
-        self._entries: list[Entry] = []
+        self.entries: list[Entry] = []
         # Only letters, digits and underscores from an op's name reach the source.
         names = [
             re.sub(r"\W", "", node.op.name, flags=re.ASCII) for node in nest.region.graph.nodes
@@ -235,7 +235,7 @@ class Source:
 
     def add_entry(self, suffix: str, bounds: str, body: list[str]) -> str:
         name = f"{self._stem}_{suffix}"
-        self._entries.append(Entry(name, bounds, body))
+        self.entries.append(Entry(name, bounds, body))
         return name
 
     def kernel(
@@ -246,7 +246,7 @@ class Source:
         is_dependent: bool = False,
     ) -> GeneratedKernel:
         is_dependent = is_dependent or should_launch_dependent(
-            launches[0], _moved(self.nest), device
+            launches[0], moved_by(self.nest), device
         )
         self.number("is_dependent", is_dependent)
         scalars = [scalar for _, scalar in self.expressions.scalars]
@@ -262,6 +262,15 @@ class Source:
             is_dependent,
         )
 
+    def joinable_kernel(
+        self, device: DeviceInfo, *launches: Launch, workspace_bytes: int = 0
+    ) -> GeneratedKernel:
+        """For members.py. It may use no cluster, and must leave some shared memory to spare."""
+        kernel = self.kernel(device, *launches, workspace_bytes=workspace_bytes)
+        kernel.join_key = kernel.source, *((each.entry, each.block) for each in launches)
+        kernel.origin = self
+        return kernel
+
     def text(self, operands: Iterable[Value], *more_parameters: str) -> str:
         inputs = set(self.nest.graph.inputs)
         pointers = [f"{'const ' * (v in inputs)}{v.dtype}* {self.pointer(v)}" for v in operands]
@@ -272,7 +281,7 @@ class Source:
             *(f"int64 {name}" for name in self.numbers),
             *more_parameters,
         ]
-        return module_text(self.header, parameters, self._entries)
+        return module_text(self.header, parameters, self.entries)
 
 
 def module_text(header: str, parameters: Sequence[str], entries: Iterable[Entry]) -> str:
@@ -296,6 +305,8 @@ def pack_width(nest: LoopNest, operands: Iterable[Value], loop: Axis) -> int:
 class GeneratedKernel(Kernel):
     """Its entry points take the operands' addresses, the scalars, the workspace and `numbers`."""
 
+    origin: Source  # If it has a `join_key`.
+
     def __init__(
         self,
         source: str,
@@ -313,27 +324,27 @@ class GeneratedKernel(Kernel):
         self.is_dependent = is_dependent
         self.source: str = source
         self.scalars, self.workspace_bytes = scalars, workspace_bytes
-        self._capability, self._launches, self._numbers = device.capability, launches, numbers
-        self._types = [DType.int64] * operands + [scalar.dtype for scalar in scalars]
-        self._types.append(DType.int64)  # The workspace.
-        if 8 * (count := len(self._types) + len(numbers)) > ARGUMENT_BYTES:
+        self.device, self.launches, self._numbers = device, launches, numbers
+        self.types = [DType.int64] * operands + [scalar.dtype for scalar in scalars]
+        self.types.append(DType.int64)  # The workspace.
+        if 8 * (count := len(self.types) + len(numbers)) > ARGUMENT_BYTES:
             raise Unsupported(f"it would need {count} arguments, past CUDA's limit")
 
     def load(self, device: str) -> None:
         from oprt.cuda.compiler import load_module
         from oprt.cuda.launching import launcher
 
-        self._module = load_module(self.source, self._capability, HEADERS)
+        self._module = load_module(self.source, self.device.capability, HEADERS)
         self._launchers = [
             launcher(
                 self._module.get_kernel(entry),
                 grid,
                 block,
-                self._types,
+                self.types,
                 self._numbers,
                 is_dependent=self.is_dependent,
             )
-            for entry, grid, block in self._launches
+            for entry, grid, block in self.launches
         ]
         if len(self._launchers) == 1:  # Saves a call on the hottest path.
             self.launch = self._launchers[0]  # type: ignore[method-assign]
