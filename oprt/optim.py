@@ -112,7 +112,8 @@ class _Optimizer(abc.ABC):
             decay = self.weight_decay if not self.decays or self.decays(name, param) else 0.0
             p = _wide(master)
             others = [each.astype(p.dtype) for each in (gradient, *moments)]
-            p, *new_moments = self._updated(p, *others, lr=lr, decay=decay, step=step)
+            rate = lr if as_value(lr).weak else lr.astype(p.dtype)
+            p, *new_moments = self._updated(p, *others, lr=rate, decay=decay, step=step)
             for array, new in zip([param, master, *moments], [p, p, *new_moments], strict=True):
                 array[...] = new
 
@@ -166,10 +167,10 @@ class SGD(_Optimizer):
     def _updated(self, p: Any, g: Any, *moments: Any, lr: Any, decay: float, step: Any) -> Any:
         g = g + decay * p if decay else g
         if not moments:
-            return (p - _like(lr, p) * g,)
+            return (p - lr * g,)
         velocity = self.momentum * moments[0] + g
         direction = g + self.momentum * velocity if self.nesterov else velocity
-        return p - _like(lr, p) * direction, velocity
+        return p - lr * direction, velocity
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -193,13 +194,17 @@ class AdamW(_Optimizer):
 
     def _updated(self, p: Any, g: Any, *moments: Any, lr: Any, decay: float, step: Any) -> Any:
         (mean, square), (beta1, beta2) = moments, self.betas
-        # In float64, as 1 - beta ** step cancels. All parameters share these few numbers.
-        lr, step = ops.cast(lr, DType.float64), step.astype(DType.float64)
-        step_size, correction = lr / (1 - beta1**step), ops.rsqrt(1 - beta2**step)
+        step = step.astype(p.dtype)
+        step_size, correction = lr / _bias(beta1, step), ops.rsqrt(_bias(beta2, step))
         mean = beta1 * mean + (1 - beta1) * g
         square = beta2 * square + (1 - beta2) * g * g
-        change = _like(step_size, p) * mean / (ops.sqrt(square) * _like(correction, p) + self.eps)
-        return p * _like(1 - lr * decay, p) - change, mean, square
+        change = step_size * mean / (ops.sqrt(square) * correction + self.eps)
+        return (p * (1 - lr * decay) if decay else p) - change, mean, square
+
+
+def _bias(beta: float, step: Any) -> Any:
+    """1 - beta ** step, which as written would cancel."""
+    return -ops.expm1(step * math.log(beta)) if beta else ops.ones_like(step)
 
 
 def clip_by_global_norm(grads: Any, max_norm: Any) -> tuple[Any, Any]:
@@ -214,11 +219,11 @@ def _clip(grads: Any, max_norm: Any) -> tuple[Any, Any]:
     with prefix_errors("clip_by_global_norm"):
         require(max_norm >= 0, "max_norm must not be negative, got {}.", max_norm)
         squares = [(_wide(g) * _wide(g)).sum() for g in _floating_arrays(grads, "grads").values()]
-        norm = ops.sqrt(sum(squares))
+        norm = ops.sqrt(ops.stack(squares).sum())
         scale = ops.minimum(max_norm / (norm + 1e-6), 1)
 
     def scaled(g: Any) -> Any:
-        return (_wide(g) * _like(scale, _wide(g))).astype(g.dtype) if _is_floating(g) else g
+        return (_wide(g) * scale).astype(g.dtype) if _is_floating(g) else g
 
     return trees.tree_map(scaled, grads), norm
 
@@ -248,7 +253,3 @@ def _is_half(x: Any) -> bool:
 
 def _wide(x: Any) -> Any:
     return ops.cast(x, as_dtype(x.dtype).computed_in)
-
-
-def _like(number: Any, x: Any) -> Any:
-    return ops.cast(number, x.dtype)

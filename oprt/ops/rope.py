@@ -11,7 +11,7 @@ from oprt.layout import broadcasts_to, checked_axes
 from oprt.ops.define import builtin
 from oprt.ops.indexing import concat
 from oprt.ops.norms import wide
-from oprt.ops.pointwise import cos, floating_dtype, sin
+from oprt.ops.pointwise import cos, exp, floating_dtype, log, sin
 from oprt.ops.views import iota
 
 
@@ -35,11 +35,12 @@ def rope(
         raise ArgumentValueError(f"needs x [..., L, D] with an even D, got {x.shape}.")
     require(base > 0, "base must be positive, got {}.", base)
     half, dtype = x.shape[-1] // 2, floating_dtype(x)
+    decay = log(as_value(base).astype(DType.float64)) / -max(half, 1)
     # Rounded once: a frequency's error is multiplied by the position.
-    frequencies = as_value(base).astype(DType.float64) ** (iota(half).astype(DType.float64) / -half)
+    frequencies = exp(iota(half).astype(DType.float64) * (decay))
     where = _positions(x, positions, as_value(offset), axis)
     angles = where * frequencies.astype(dtype.computed_in)
-    return rotated(wide(x), cos(angles), sin(angles), interleaved).astype(dtype)
+    return _rotated(x, cos(angles), sin(angles), interleaved)
 
 
 def _positions(x: Value, positions: Value | None, offset: Value, axis: int) -> Any:
@@ -61,12 +62,8 @@ def _positions(x: Value, positions: Value | None, offset: Value, axis: int) -> A
     return where.reshape([sizes.get(each, 1) for each in range(x.ndim)])
 
 
-def rotated(x: Value, cosine: Value, sine: Value, interleaved: bool) -> Any:
-    """Each pair of x's features, turned by the angle that has this cosine and sine."""
+def _rotated(x: Value, cosine: Value, sine: Value, interleaved: bool) -> Any:
     half = x.shape[-1] // 2
-    if not interleaved:
-        a, b = x[..., :half], x[..., half:]
-        return concat(a * cosine - b * sine, b * cosine + a * sine, axis=-1)
-    a, b = x[..., ::2], x[..., 1::2]
-    turned = a * cosine - b * sine, b * cosine + a * sine
-    return concat(*(each[..., None] for each in turned), axis=-1).reshape(x.shape)
+    a, b = map(wide, (x[..., ::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:]))
+    parts = [y.astype(floating_dtype(x)) for y in (a * cosine - b * sine, b * cosine + a * sine)]
+    return concat([y[..., None] for y in parts] if interleaved else parts, -1).reshape(x.shape)
