@@ -12,7 +12,7 @@ torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
 from tools.benchmarks import __main__ as bench  # noqa: E402
-from tools.benchmarks import arrays, cases, programs, timing, workloads  # noqa: E402
+from tools.benchmarks import arrays, cases, programs, timing, training_steps, workloads  # noqa: E402
 from tools.benchmarks.checking import assert_right  # noqa: E402
 
 
@@ -121,6 +121,17 @@ def test_a_workload_agrees_with_torch(workload, no_timing):
         import_model_library("timm" if "timm" in workload.work else "transformers")
     race, *_ = shrunk_workload(workload)(compilers=False, device="cpu")
     assert list(race.times)[:2] == ["oprt", "eager"]
+
+
+@pytest.mark.parametrize(
+    "part", training_steps.OPTIMIZERS + training_steps.STEPS, ids=lambda part: part.work
+)
+def test_training_in_oprt_alone_agrees_with_torch(part, no_timing, monkeypatch):
+    monkeypatch.setattr(training_steps, "peak_mebibytes", lambda contender: 0.0)
+    shared = 4 * part.model.shared_heads // part.model.heads
+    small = type(part.model)(1, 32, 64, heads=4, shared_heads=shared, words=99, batch=2, length=16)
+    race, *_ = replace(part, model=small)(compilers=False, device="cpu")
+    assert len(race.times) == 2
 
 
 def test_a_write_is_planned_once_for_all_positions(no_timing):

@@ -27,6 +27,7 @@ from . import (
     small_modules,
     stock_models,
     training,
+    training_steps,
 )
 from .timing import Result, mean_of
 
@@ -83,6 +84,8 @@ SUITES |= {
     "reduce_overhead": stock_models.REDUCE_OVERHEAD,
     "small_modules": small_modules.MODULES,
     "untuned_models": stock_models.UNTUNED,
+    "optimizers": training_steps.OPTIMIZERS,
+    "training_steps": training_steps.STEPS,
     "exports": exports.EXPORTS,
 }
 BARS_ON_THE_MEAN = {
