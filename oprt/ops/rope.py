@@ -9,7 +9,6 @@ from oprt.graph.op import Composite
 from oprt.graph.tracing import as_value, require
 from oprt.layout import broadcasts_to, checked_axes
 from oprt.ops.define import builtin
-from oprt.ops.indexing import concat
 from oprt.ops.norms import wide
 from oprt.ops.pointwise import cos, exp, floating_dtype, log, sin
 from oprt.ops.views import iota
@@ -37,10 +36,14 @@ def rope(
     half, dtype = x.shape[-1] // 2, floating_dtype(x)
     decay = log(as_value(base).astype(DType.float64)) / -max(half, 1)
     # Rounded once: a frequency's error is multiplied by the position.
-    frequencies = exp(iota(half).astype(DType.float64) * (decay))
-    where = _positions(x, positions, as_value(offset), axis)
-    angles = where * frequencies.astype(dtype.computed_in)
-    return _rotated(x, cos(angles), sin(angles), interleaved)
+    frequencies = exp(iota(half).astype(DType.float64) * decay).astype(dtype.computed_in)
+    # With a pair's first angle negated, both of its features have one formula.
+    signs = iota(2).astype(dtype.computed_in) * 2 - 1
+    signed = frequencies[:, None] * signs if interleaved else signs[:, None] * frequencies
+    angles = _positions(x, positions, as_value(offset), axis)[..., None] * signed
+    pairs = x.reshape(*x.shape[:-1], *signed.shape)
+    partners = pairs[..., ::-1] if interleaved else pairs[..., ::-1, :]
+    return (wide(pairs) * cos(angles) + wide(partners) * sin(angles)).astype(dtype).reshape(x.shape)
 
 
 def _positions(x: Value, positions: Value | None, offset: Value, axis: int) -> Any:
@@ -60,10 +63,3 @@ def _positions(x: Value, positions: Value | None, offset: Value, axis: int) -> A
     where = positions.astype(dtype) + offset.astype(dtype)
     sizes = dict(zip((axis, 0), reversed(where.shape), strict=False))
     return where.reshape([sizes.get(each, 1) for each in range(x.ndim)])
-
-
-def _rotated(x: Value, cosine: Value, sine: Value, interleaved: bool) -> Any:
-    half = x.shape[-1] // 2
-    a, b = map(wide, (x[..., ::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:]))
-    parts = [y.astype(floating_dtype(x)) for y in (a * cosine - b * sine, b * cosine + a * sine)]
-    return concat([y[..., None] for y in parts] if interleaved else parts, -1).reshape(x.shape)
