@@ -71,8 +71,7 @@ def _drawn(q: Value, k: Value, seed: Value | None, rate: Any) -> Any:
 def _as_forward(q: Value, k: Value, v: Value, *others: Any, rate: Any, **how: Any) -> Any:
     """Dropout as SDPA applies it on its route, where a weight is not zero anyway.
 
-    With columns of the identity as v, its result is its weights. cuDNN could also dump its mask,
-    but that can take another engine, which draws another one.
+    With columns of the identity as v, its result is its weights.
     """
     if rate is None or not (v.size and q.dtype.is_half):  # It cannot have run on cuDNN.
         return _drawn(q, k, others[1], rate)

@@ -19,11 +19,13 @@ from oprt.layout import Shape
 from oprt.planner.buffers import LARGE, bytes_of
 from oprt.planner.dataflow import Dataflow
 from oprt.planner.inlining import STORE_COST, instructions_of, is_written_in_one_loop
+from oprt.planner.totals import is_widely_broadcast, work_on_totals
 
 MAX_ROW_SWEPT_TWICE = 2**18  # A longer row is better split over many blocks, in two kernels.
 MAX_ROW_CROSSED = 2**15  # Beside its rows, a kernel can also sum down this many columns.
 MAX_COLUMN_SWEPT_TWICE = 32  # So many terms, along any axes, fit in one thread's registers.
 MAX_RECOMPUTATIONS = 8
+CHEAP_FORMULA = STORE_COST // 2  # Twice that, and a kernel would wait for it and not for memory.
 MAX_LOADS = MAX_OPERANDS  # Each costs as many registers, and as long to compile, as an array.
 # A costly value is stored if it would be worked out so often in all, and for each of its elements.
 TABLE_POINTS, TABLE_REUSE = 2**21, 16
@@ -81,6 +83,11 @@ def _reduces_rows(shape: Shape, axes: Axes, longest: int) -> bool:
     return length == math.prod(shape[axes[0] :]) and length <= longest
 
 
+def _has_rows(group: Group) -> bool:
+    shape = group.shape or ()
+    return all(_reduces_rows(shape, axes, MAX_ROW_SWEPT_TWICE) for axes in group.reduced_axes)
+
+
 def _can_reduce_together(shape: Shape, reduced_axes: set[Axes]) -> bool:
     if len(reduced_axes) != 2:
         return len(reduced_axes) < 2
@@ -124,6 +131,7 @@ class Fuser:
         self._flow = flow
         self._groups_of = {node: {group} for group in settled for node in group.nodes - group.masks}
         self._recomputed: set[Node] = set()
+        self._totalled_by = work_on_totals(flow.placement.nodes, flow.root)
         self._last_readers: dict[Hashable, deque[Group]] = defaultdict(lambda: deque(maxlen=4))
 
     def groups(self) -> list[Group]:
@@ -151,7 +159,13 @@ class Fuser:
     def _sink(self, node: Node, consumers: set[Group]) -> set[Group]:
         """Put a pointwise node with its consumers, or else start a new group."""
         flow, shape = self._flow, node.outputs[0].shape
-        if is_elementwise(node) and consumers and not self._is_a_table(node, consumers):
+        transposes = bool(node.arrays) and flow.placement.transposing.get(node.arrays[0]) is node
+        stays = (
+            transposes
+            or self._ends_a_reduction(node, consumers)
+            or self._is_a_table(node, consumers)
+        )
+        if is_elementwise(node) and consumers and not stays:
             is_private = flow.delivered.isdisjoint(node.outputs)
             is_free = len(consumers) == 1 or self._is_worth_repeating(node, consumers)
             if is_private and is_free and all(self._has_room(group, node) for group in consumers):
@@ -168,8 +182,25 @@ class Fuser:
         group = Group([node], flow.position[node], _index_space(node))
         is_in_parts = is_written_in_one_loop(node)
         group.exports = len(node.inputs if is_in_parts else node.outputs)
-        group.is_closed = is_in_parts or node.op is WRITE
+        group.is_closed = is_in_parts or node.op is WRITE or transposes
         return {group}
+
+    def _ends_a_reduction(self, node: Node, consumers: set[Group]) -> bool:
+        """Whether it is work on totals, which another kernel would repeat for each element."""
+        result = node.outputs[0]
+        if (reduction := self._totalled_by.get(result)) is None:
+            return False
+        shape, axes = reduction.inputs[0].shape, reduction.attributes["axis"]
+        has_rows = _reduces_rows(shape, axes, MAX_ROW_SWEPT_TWICE)
+        return any(
+            not (
+                has_rows
+                and g.shape == shape
+                and _can_reduce_together(shape, g.reduced_axes | {axes})
+            )
+            for g in consumers
+            if is_widely_broadcast(result, math.prod(g.shape or ()))
+        )
 
     def _is_a_table(self, node: Node, consumers: set[Group]) -> bool:
         """Whether it is costly, and broadcast so widely that it had better be stored, as RoPE's."""
@@ -187,12 +218,26 @@ class Fuser:
 
     def _is_worth_repeating(self, node: Node, consumers: set[Group]) -> bool:
         """Whether each consumer would read no more by starting from the node's input."""
-        result, free = node.outputs[0], self._flow.from_positions
-        read = sum(
-            x.dtype.itemsize for x in set(node.arrays) if x.shape == result.shape and x not in free
-        )
-        is_few = len(consumers) <= MAX_RECOMPUTATIONS or isinstance(node.op, Iota)
-        return read <= result.dtype.itemsize and is_few
+        flow, result = self._flow, node.outputs[0]
+        if len(consumers) > MAX_RECOMPUTATIONS:
+            return isinstance(node.op, Iota)
+
+        def is_no_more(values: Iterable[Value]) -> bool:
+            read = (x for x in values if x.shape == result.shape and x not in flow.from_positions)
+            return sum(x.dtype.itemsize for x in read) <= result.dtype.itemsize
+
+        if is_no_more(x for x in set(node.arrays) if not flow.is_an_outer_product(x)):
+            return True
+        reducing = [group for group in consumers if group.shape and group.reduced_axes]
+        if reducing and all(result.shape in group.total_shapes for group in reducing):
+            return not any(map(_has_rows, reducing))  # Stored by one, it would keep the others out.
+        # A norm's backward passes, which mostly read the same arrays anyway.
+        sources, steps = flow.formula_of(node.arrays, result.shape, self._groups_of)
+        if not reducing or sum(map(instructions_of, [node, *steps])) > CHEAP_FORMULA:
+            return False
+        others = (x for group in consumers for x in group.inputs if x not in node.outputs)
+        read_anyway, _ = flow.formula_of(others, result.shape, self._groups_of)
+        return is_no_more(sources - read_anyway)
 
     def _has_room(self, group: Group, node: Node) -> bool:
         if group.shape is None or group.backend != node.origin.backend:
@@ -269,7 +314,9 @@ class Fuser:
             fits = _can_reduce_together(shape, reduced_axes)
             if target.revisits_columns or group.revisits_columns or _uses_columns(target, group):
                 terms = math.prod(shape[axis] for axes in reduced_axes for axis in axes)
-                fits = len(reduced_axes) == 1 and terms <= MAX_COLUMN_SWEPT_TWICE
+                is_a_row = all(map(self._flow.reduces_neighbours, target.nodes | group.nodes))
+                longest = MAX_ROW_SWEPT_TWICE if is_a_row else MAX_COLUMN_SWEPT_TWICE
+                fits = len(reduced_axes) == 1 and terms <= longest
             at_hand = {shape, *target.total_shapes}
             fits = fits and all(value.shape in at_hand for value in group.inputs & target.results)
         else:

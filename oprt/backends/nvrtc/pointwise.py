@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from oprt.backends.loop_nest import LoopNest
+from oprt.backends.nvrtc.bands import banded_kernel, width_in_bands
 from oprt.backends.nvrtc.indexing import Indexer, Loops
 from oprt.backends.nvrtc.source import (
     FOLLOW,
@@ -36,6 +37,8 @@ def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
     source, count = Source(nest, "pointwise.cuh"), math.prod(nest.shape)
     formula, operands = source.formula("formula", nest.sweeps[0], {})
     loops = nest.loops(range(len(nest.shape)), rank=2)
+    if width := width_in_bands(nest, operands, loops):
+        return banded_kernel(source, formula, operands, loops, width, device)
     staged = inputs_to_stage(nest, loops, operands)
     width, depth, is_ragged = _share(nest, operands, staged, loops)
     # Strips load single elements, for which 16 bits are too few.

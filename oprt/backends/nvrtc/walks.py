@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 from oprt.backends.loop_nest import LoopNest
 from oprt.backends.nvrtc.source import ceil_div, pack_width, power_of_two_from
 from oprt.graph.ir import Value
-from oprt.layout import Axis
+from oprt.graph.primitives import Pointwise
+from oprt.layout import FULL_ALIGNMENT, Axis
 from oprt.specs import DeviceInfo
 
 WARP, THREADS = 32, 256
 NARROW_BLOCK = 128  # As in reduce.cuh.
 DEPTH = 4  # Loads in flight for each thread and operand.
 THREADS_TO_FILL = 1024  # One multiprocessor, at that depth.
+MOST_WORDS_HELD = 40  # Of the 64 registers that each of those has. With more, it would spill.
 HELD_ELEMENTS = 32  # Of each input's row, that a thread keeps in registers.
 # A thread's share of a row is rounded up to one of these, so that lengths have kernels in common.
 SHARES = (8, 16, 20, 24, 28, HELD_ELEMENTS)
@@ -22,6 +24,9 @@ PACKS_TO_BE_RAGGED = 64  # Such a row has enough threads for one element each of
 # A longer row goes to a cluster. One large block would leave its multiprocessor idle between the
 # row's loads and its stores.
 TEAM_BLOCK, MAX_CLUSTER = 128, 8
+# Short columns fill the GPU with narrow blocks, down to a cache line, since a split needs a join.
+SHORT_COLUMN, LINE_OF_PACKS, BLOCKS_TO_SHARE = 1023, 8, 3  # The last is for each multiprocessor.
+WORTH_SAVING = 8  # Instructions for each element, against a register for each.
 # What one multiprocessor takes on at once, which caps the registers. Measured on an H200.
 THREADS_HOLDING_SEVERAL, THREADS_TAKING_TURNS, ELEMENTS_CROSSING = 768, 512, 9216
 
@@ -44,6 +49,7 @@ class Walk:
     is_full: bool = False  # Whether the row also fills them exactly.
     takes_turns: bool = False  # Whether each block takes many rows.
     held: Sequence[Value] = ()  # The inputs that stay there for all the sweeps.
+    saved: Sequence[Value] = ()  # At most one value of the first sweep, that stays there too.
     ragged_like: Value | None = None  # An operand whose aligned packs the threads take.
 
 
@@ -60,30 +66,41 @@ def choose_walk(nest: LoopNest, device: DeviceInfo) -> Walk:
         return _held_columns(nest, kept, reduced)
     if len(nest.sweeps) > 1 or nest.crossing:
         return _held_rows(nest, kept, reduced, device)
-    walk = (_rows if innermost in nest.axes else _columns)(nest, kept, reduced)
+    along_rows = innermost in nest.axes
+    walk = _rows(nest, kept, reduced) if along_rows else _columns(nest, kept, reduced, device)
     if walk.kind == "Rows" and walk.threads < THREADS:
         return walk
-    wanted = device.multiprocessors * THREADS_TO_FILL // THREADS // walk.grid[0]
+    is_crowded = walk.kind == "Columns" and _words_held(nest, walk) > MOST_WORDS_HELD
+    resident = THREADS_TO_FILL // THREADS // (2 if is_crowded else 1)
+    wanted = device.multiprocessors * resident // walk.grid[0]
     per_batch = walk.depth * (walk.threads * walk.width if walk.kind == "Rows" else walk.block[1])
     splits = max(1, min(wanted, _count(reduced) // (4 * per_batch)))
     if walk.kind == "Rows" and (batches := ceil_div(_count(reduced), per_batch)) > 4:
         # A few long rows, such as one token's logits, would leave most multiprocessors idle.
         splits = max(splits, min(device.multiprocessors // walk.grid[0], batches))
-    return replace(
-        walk,
-        may_split=True,
-        grid=(walk.grid[0], splits),
-        resident_blocks=THREADS_TO_FILL // THREADS,
-    )
+    return replace(walk, may_split=True, grid=(walk.grid[0], splits), resident_blocks=resident)
 
 
-def _can_pack(nest: LoopNest, operand: Value, loops: Sequence[Axis], width: int) -> bool:
+def _words_held(nest: LoopNest, walk: Walk) -> int:
+    """The registers that a walk down columns needs for a batch, its vectors and its totals."""
+    words = walk.width * len(nest.reductions)
+    for value in nest.swept_inputs:
+        lanes = walk.width if nest.varies_along(value, walk.kept[-1]) else 1
+        if any(nest.varies_along(value, loop) for loop in walk.reduced):
+            words += walk.depth * ceil_div(lanes * value.dtype.itemsize, 4)
+        else:
+            words += lanes
+    return words
+
+
+def can_pack(nest: LoopNest, operand: Value, loops: Sequence[Axis], width: int) -> bool:
     """Whether `width` elements along the last of `loops` are one aligned access, or one element."""
     if operand in nest.leaves:  # A load finds out as it runs.
         return True
     at = nest.place[operand]
     *outer, inner = (loop.strides[at] for loop in loops)
-    aligned = nest.region.layouts[operand].alignment >= width * operand.dtype.itemsize
+    access = min(width * operand.dtype.itemsize, FULL_ALIGNMENT)
+    aligned = nest.region.layouts[operand].alignment >= access
     return inner == 0 or (inner == 1 and aligned and all(stride % width == 0 for stride in outer))
 
 
@@ -91,7 +108,7 @@ def _widest_pack(nest: LoopNest, loops: list[Axis]) -> int:
     operands = nest.swept_operands
     width = pack_width(nest, operands, loops[-1])
     while width > 1 and (
-        loops[-1].size % width or not all(_can_pack(nest, v, loops, width) for v in operands)
+        loops[-1].size % width or not all(can_pack(nest, v, loops, width) for v in operands)
     ):
         width //= 2
     return min(width, 8)
@@ -108,7 +125,7 @@ def _row_packs(nest: LoopNest, kept: list[Axis], reduced: list[Axis]) -> tuple[i
     moving = [value for value in operands if nest.varies_along(value, reduced[0])]
     leaders = list(filter(nest.is_output, moving)) or moving  # Only inputs can be out of step.
     are_alike = len({row_shifts(nest, value, kept, width) for value in leaders}) == 1
-    are_alike = are_alike and all(_can_pack(nest, v, reduced, width) for v in moving)
+    are_alike = are_alike and all(can_pack(nest, v, reduced, width) for v in moving)
     return (width, leaders[0]) if are_alike else (aligned, None)
 
 
@@ -172,7 +189,8 @@ def _held_rows(nest: LoopNest, kept: list[Axis], reduced: list[Axis], device: De
         # Not full: its branches make it recompute, and the registers saved are worth more. There
         # is then room to load a norm's two vectors with the row, which saves a wait for memory.
         has_room = len(inputs) <= 3 and threads <= TEAM_BLOCK
-        return replace(walk, held=inputs) if has_room else walk
+        saved = _worth_saving(nest, reduced) if ragged_like is None else []
+        return replace(walk, held=inputs if has_room else held, saved=saved)
     # In a full walk a spare thread repeats the last row, which a column's sum would count twice.
     # A tiny row has one thread, which just stops.
     has_spares = not is_tiny and _count(kept) % walk.block[1] != 0
@@ -192,6 +210,23 @@ def _held_rows(nest: LoopNest, kept: list[Axis], reduced: list[Axis], device: De
     return replace(walk, grid=(grid, 1), takes_turns=True)
 
 
+def _worth_saving(nest: LoopNest, reduced: list[Axis]) -> list[Value]:
+    """The one value that later sweeps need of the first, if costly, as in softmax(gelu(x))."""
+    first, *others = nest.sweeps
+    made = {
+        y for node in nest.nodes_for(first.values) for y in node.outputs if y.shape == nest.shape
+    }
+    needed = [value for sweep in others for value in sweep.values]
+    needed += [x for node in nest.nodes_for(needed, made) for x in node.inputs]
+    shared = list(made.intersection(needed))
+    if len(shared) != 1:
+        return []
+    ops = (node.op for node in nest.nodes_for(shared) if isinstance(node.op, Pointwise))
+    cost = sum(WORTH_SAVING if op.has_branches else op.instructions for op in ops)
+    vectors = sum(nest.varies_along(value, reduced[-1]) for value in nest.inputs_for(shared)) - 1
+    return shared if cost >= WORTH_SAVING or vectors > 1 else []
+
+
 def _held_columns(nest: LoopNest, kept: list[Axis], reduced: list[Axis]) -> Walk:
     """A short column is one thread's row. Its neighbours' lie beside it, and nothing is joined."""
     held = [value for value in nest.swept_inputs if _differs_by_row(nest, value, kept)]
@@ -204,10 +239,14 @@ def _column_walk(kept: list[Axis], reduced: list[Axis], across: int, width: int)
     return Walk("Columns", kept, reduced, grid, block, THREADS, width, DEPTH)
 
 
-def _columns(nest: LoopNest, kept: list[Axis], reduced: list[Axis]) -> Walk:
+def _columns(nest: LoopNest, kept: list[Axis], reduced: list[Axis], device: DeviceInfo) -> Walk:
     width = _widest_pack(nest, reduced + kept)
-    walk = _column_walk(kept, reduced, min(power_of_two_from(_count(kept) // width), 32), width)
-    narrowness = pack_width(nest, nest.swept_operands, kept[-1]) // width
+    across = packs = _count(kept) // width
+    if _count(reduced) <= SHORT_COLUMN:
+        across = min(max(packs // (BLOCKS_TO_SHARE * device.multiprocessors), LINE_OF_PACKS), packs)
+    walk = _column_walk(kept, reduced, min(power_of_two_from(across), WARP), width)
+    streamed = [v for v in nest.swept_operands if any(nest.varies_along(v, r) for r in reduced)]
+    narrowness = max(pack_width(nest, streamed, kept[-1]) // width, 1)
     return replace(walk, depth=DEPTH * min(narrowness, 4))
 
 

@@ -2,12 +2,13 @@
 
 It takes Dynamo's graph of the forward pass, so that patterns are found before they are
 differentiated. `survey` tries each node, `schedule` groups those that oprt can run into segments,
-and `assembly` puts them between the rest, which torch runs as they are, under its own autograd.
+and `stitching` puts them between the rest, which torch runs as they are, under its own autograd.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -16,12 +17,12 @@ from torch.utils.checkpoint import checkpoint
 
 from oprt.errors import ArgumentValueError, MissingPackageError
 from oprt.runtime.collector import collector_paused
-from oprt.torch.backend.assembly import Assembly
 from oprt.torch.backend.nodes import example, name_of
 from oprt.torch.backend.passes import Mode
 from oprt.torch.backend.report import LeftToTorch, Report, listening
 from oprt.torch.backend.schedule import Schedule
 from oprt.torch.backend.segment import Segment
+from oprt.torch.backend.stitching import Stitching
 from oprt.torch.backend.survey import is_element, survey
 
 MODES = {
@@ -51,19 +52,23 @@ def compile_graph(
         if example(node) is None:
             node.meta["example_value"] = value
     with collector_paused():
-        return _compiled(module, MODES[mode])
+        return _compiled(module, MODES[mode])[0]
 
 
-def _compiled(module: GraphModule, mode: Mode) -> Callable[..., Any]:
+def _compiled(module: GraphModule, mode: Mode) -> tuple[Callable[..., Any], list[bool]]:
+    """With which of its arguments it writes to."""
     found = survey(module.graph)
-    schedule = Schedule(module.graph, found.facts)
-    regions = [node for node in found.facts if name_of(node) == "tag_activation_checkpoint"]
+    schedule = Schedule(module.graph, found.findings)
+    regions = [node for node in found.findings if name_of(node) == "tag_activation_checkpoint"]
+    written = set[Any]().union(*schedule.written.values())
     for node in regions:
-        with found.facts[node].state.entered():
-            _checkpoint(node, _compiled(getattr(module, node.args[0].target), mode))
-    assembly = Assembly(module, found, schedule, mode)
-    run, steps = assembly.run, list[Segment | LeftToTorch]()
-    for step in assembly.steps:
+        with found.findings[node].state.entered():
+            body, writes = _compiled(getattr(module, node.args[0].target), mode)
+        written.update(compress(node.args[1:], writes))
+        _checkpoint(node, body, writes)
+    stitching = Stitching(module, found, schedule, mode)
+    run, steps = stitching.run, list[Segment | LeftToTorch]()
+    for step in stitching.steps:
         if isinstance(step, Segment):
             steps.append(step)
         elif _launches(step, schedule) and step not in regions:
@@ -76,23 +81,30 @@ def _compiled(module: GraphModule, mode: Mode) -> Callable[..., Any]:
             report.add(steps)
         return results
 
-    return compiled
+    return compiled, [x in written for x in module.graph.find_nodes(op="placeholder")]
 
 
-def _checkpoint(node: Node, body: Callable[..., Any]) -> None:
+def _checkpoint(node: Node, body: Callable[..., Any], writes: list[bool]) -> None:
     """Dynamo's operator only marks the region. Run as it is, it would save everything."""
     keeps_generator = node.kwargs.get("preserve_rng_state", True)
 
     def checkpointed(*args: Any) -> Any:
-        return checkpoint(body, *args, use_reentrant=False, preserve_rng_state=keeps_generator)
+        # It would refuse a saved argument that has changed, as batch norm's buffers do.
+        unsaved = dict(compress(enumerate(args), writes))
+        return checkpoint(
+            lambda *saved: body(*[unsaved.get(at, x) for at, x in enumerate(saved)]),
+            *[None if is_written else x for x, is_written in zip(args, writes, strict=True)],
+            use_reentrant=False,
+            preserve_rng_state=keeps_generator,
+        )
 
     node.target, node.args, node.kwargs = checkpointed, node.args[1:], {}
 
 
 def _launches(node: Node, schedule: Schedule) -> bool:
-    facts = schedule.facts[node]
-    is_free = facts.is_number or is_element(node) or (facts.is_view and not facts.refusal)
-    return not (is_free or facts.is_bookkeeping)
+    findings = schedule.findings[node]
+    is_free = findings.is_number or is_element(node) or (findings.is_view and not findings.refusal)
+    return not (is_free or findings.is_bookkeeping)
 
 
 def report_on(model: Callable[..., Any], args: Any, kwargs: Any) -> Report:

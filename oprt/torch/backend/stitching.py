@@ -12,7 +12,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from oprt.torch.backend.nodes import example, function_of
+from oprt.arrays import torch_internals as internals
+from oprt.torch.backend.nodes import example, function_of, memory_of, tensors_in
 from oprt.torch.backend.passes import Mode
 from oprt.torch.backend.schedule import Schedule, Side
 from oprt.torch.backend.segment import Outline, Segment
@@ -20,7 +21,7 @@ from oprt.torch.backend.state import State
 from oprt.torch.backend.survey import Survey
 
 
-class Assembly:
+class Stitching:
     """`steps` has the segments and the nodes that torch runs, in order."""
 
     def __init__(self, module: GraphModule, survey: Survey, schedule: Schedule, mode: Mode) -> None:
@@ -32,13 +33,10 @@ class Assembly:
 
         stages = collections.defaultdict(list)
         self._last_use: dict[Node, float] = {}
-        self._last_write: dict[Node, int] = {}
+        self._last_write = _last_writes(schedule)
         for node, stage in sorted(schedule.stage_of.items(), key=operator.itemgetter(1)):
             stages[stage].append(node)
             self._last_use.update(dict.fromkeys(schedule.needs[node], stage))
-            for base in schedule.written.get(node, ()):
-                if schedule.sides[node] is Side.TORCH or base in schedule.shared:
-                    self._last_write[base] = stage
         self._last_use.update(dict.fromkeys(schedule.needed_by(output), float("inf")))
 
         for stage, nodes in stages.items():
@@ -55,14 +53,14 @@ class Assembly:
 
     def _in_torch(self, node: Node) -> Node:
         if node not in self._made:
-            facts = self._schedule.facts.get(node)
-            if facts and facts.state != self._entry and node.op != "call_module":
+            findings = self._schedule.findings.get(node)
+            if findings and findings.state != self._entry and node.op != "call_module":
                 arguments = map_arg((node.args, node.kwargs), self._in_torch)
-                function = _in_state(facts.state, function_of(node))
+                function = _in_state(findings.state, function_of(node))
                 self._made[node] = self._graph.call_function(function, *arguments)
             else:
                 self._made[node] = self._graph.node_copy(node, self._in_torch)
-            self.steps += [node] * bool(facts)
+            self.steps += [node] * bool(findings)
         return self._made[node]
 
     def _add_segment(self, stage: int, own: list[Node]) -> None:
@@ -95,15 +93,30 @@ class Assembly:
         fresh = [*own, *ordered(written - schedule.shared)]
         results = [node for node in fresh if self._last_use.get(node, 0) > stage]
         return Outline(
-            {node: schedule.facts[node] for node in ordered(nodes)},
+            {node: schedule.findings[node] for node in ordered(nodes)},
             schedule.device,
             tensors,
             ordered(inputs.difference(tensors)),
             results,
             ordered(written & schedule.shared),
-            {x for x in tensors if self._last_write.get(x, -1) >= stage}
-            | {y for y in results if self._last_write.get(y, -1) > stage},
+            {x for x in tensors if self._last_write.get(memory_of(x), -1) >= stage}
+            | {y for y in results if self._last_write.get(memory_of(y), -1) > stage},
         )
+
+
+def _last_writes(schedule: Schedule) -> dict[Any, int]:
+    """The last stage that overwrites each piece of memory, under any of its names."""
+    known = collections.Counter(memory_of(x) for bases in schedule.written.values() for x in bases)
+    last = {}
+    for node, stage in sorted(schedule.stage_of.items(), key=operator.itemgetter(1)):
+        for base in schedule.written.get(node, ()):
+            if schedule.sides[node] is Side.TORCH or base in schedule.shared:
+                last[memory_of(base)] = stage
+        if node in schedule.findings and schedule.findings[node].is_opaque:
+            for x in node.all_input_nodes:  # It may have made the writes that no other node did.
+                if sum(map(internals.writes_to, tensors_in(example(x)))) > known[memory_of(x)]:
+                    last[memory_of(x)] = stage
+    return last
 
 
 def _in_state(state: State, function: Callable[..., Any]) -> Callable[..., Any]:
