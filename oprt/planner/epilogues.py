@@ -57,7 +57,9 @@ class _Search:
         refusals: dict[str, str] = {}  # Each backend's first, which is of the longest region.
         for nodes, shown in self._regions():
             declined: dict[str, str] = {}
-            among = self._takers if self._saves_work(nodes) else self._usual
+            among = self._takers if (saves := self._saves_work(nodes)) else self._usual
+            if not saves and _itemsize(nodes[-1]) > _itemsize(self._anchor):
+                continue  # It would only store more, as by a cast that a norm starts with.
             route = self._selector.offer(nodes, declined, shown, among)
             if route and not self._loses_to_two_kernels(route, nodes, declined):
                 break
@@ -141,6 +143,10 @@ class _Search:
                     steps, rest = steps + route.steps, [node for node in rest if node not in part]
                     break
         return steps + self._selector.whole_or_singly(rest, set(self._flow.outputs(rest, rest)))
+
+
+def _itemsize(node: Node) -> int:
+    return node.outputs[0].dtype.itemsize
 
 
 def _prefixes(nodes: Sequence[Node], shortest: int) -> Iterator[list[Node]]:

@@ -124,19 +124,19 @@ def _reshapes(graph: Graph) -> Iterator[tuple[Value, Value]]:
 
 def _groups_of_rows(graph: Graph) -> _Groups:
     """Across reshapes that keep the last axis, which a matmul can follow with its epilogue."""
-    sources = {
-        y: x for x, y in _reshapes(graph) if x.shape[-1:] == y.shape[-1:] and x.size > x.shape[-1]
-    }
+    sources = {y: x for x, y in _reshapes(graph) if x.shape[-1:] == y.shape[-1:] and x.size > 1}
     groups, sizes = _Groups(tells_unit_axes=True), {(y.size, y.shape[-1:]) for y in sources}
+    totals = set[Value]()  # Work on them has an index space of its own.
     for node in graph.nodes if sources else ():
         if node.origin.backend or not (is_loop(node) or _is_layer(node)):
             continue
         if (math.prod(shape := _space(node)), shape[-1:]) in sizes:
             if isinstance(node.op, Reduction):
                 linked = [sources.get(node.inputs[0], node.inputs[0])]
+                totals.update(node.outputs)
             else:
                 full = [x for x in node.arrays if x.shape == shape and node.pointwise]
-                linked = [*node.outputs, *(sources.get(x, x) for x in full)]
+                linked = [*node.outputs, *({sources.get(x, x) for x in full} - totals)]
             groups.add(node, linked)
     return groups
 

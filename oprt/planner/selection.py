@@ -103,19 +103,19 @@ class Selector:
         raise Unsupported(f"No backend can run {name} on {self.target.info.type}. {reasons}.")
 
     def up_to_first_for(self, node: Node) -> list[Backend]:
-        """The backends in their order, as far as the first that takes `node` alone."""
+        """The backends in their order, as far as the first that would run `node` alone."""
         backends = self.target.backends
-        able = (at for at, backend in enumerate(backends) if self._accepts(backend, node))
+        able = (at for at, each in enumerate(backends) if self._accepts(each, node, gladly=True))
         return backends[: next(able, len(backends)) + 1]
 
-    def _accepts(self, backend: Backend, node: Node) -> bool:
+    def _accepts(self, backend: Backend, node: Node, *, gladly: bool = False) -> bool:
         graph = self._graph([node], [node])
         region = self._region(graph, self._places(graph))
         try:
-            self._kernels.get(backend, region, Offer(backend.name, structure_of(region)))
+            kernel = self._kernels.get(backend, region, Offer(backend.name, structure_of(region)))
         except Unsupported as refusal:
             return bool(refusal.unless_dense)
-        return True
+        return not (gladly and kernel.drawback and backend.name not in self.target.preferred)
 
     def _graph(self, nodes: Sequence[Node], shown: Sequence[Node]) -> Graph:
         return Graph(self._flow.inputs(shown), tuple(shown), self._flow.outputs(nodes, nodes))

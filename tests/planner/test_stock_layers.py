@@ -293,3 +293,15 @@ def test_transposed_patches_give_what_dense_rows_do(device):
     expected = function(in_rows, *map(wide, weights))
     for found, right in zip(function(x, *weights), expected, strict=True):
         assert_close_by_norm(found, right, "float16")
+
+
+def test_a_reshape_of_indices_does_not_split_a_norms_rows():
+    """The indices have the shape of its totals, and their count divides the width."""
+
+    def last_states(words, w, vector, ids):
+        x = ops.layer_norm(words[ids], vector, vector)
+        return ops.layer_norm(x + ops.linear(x, w), vector, vector)[:, -1] @ w
+
+    weights = [spec(*shape, dtype="bfloat16") for shape in [(99, 256), (256, 256), (256,)]]
+    steps = plan_on_gpu(last_states, *weights, spec(16, 1, dtype="int32")).steps
+    assert {y.shape[-1] for step in steps for y in step.region.graph.outputs} == {256}
