@@ -7,8 +7,9 @@ from oprt.layout import FULL_ALIGNMENT
 from oprt.specs import DeviceInfo
 
 MOST_ROWS, PACK = 16, 8  # As in thin_matmul.cuh.
-FEWEST_COLUMNS = 256
-MOST_WEIGHTS = 2**27
+FEWEST_COLUMNS = 256  # Smaller layers are not worth the time to compile.
+# Up to these sizes a matmul mostly waits for its launch, and for memory's latency.
+MOST_TERMS, MOST_WEIGHTS = 2**13, 2**22
 
 
 def is_thin(region: Region, device: DeviceInfo) -> bool:
@@ -21,7 +22,9 @@ def is_thin(region: Region, device: DeviceInfo) -> bool:
         and a.dtype.is_half
         and math.prod(a.shape[:-1]) <= MOST_ROWS
         and n >= FEWEST_COLUMNS
-        and 0 < b.size == k * n <= MOST_WEIGHTS
+        and 0 < k <= MOST_TERMS
+        and b.size == k * n
+        and (b.size <= MOST_WEIGHTS or n % PACK != 0)  # cuBLASLt is slow on an odd vocabulary.
         and is_packed
         and a not in region.not_contiguous()
     )

@@ -86,3 +86,11 @@ def test_it_is_one_launch_after_the_lengths_are_clipped(dtype, card):
     q, k = spec(2, 8, 1, 64, dtype=dtype), spec(2, 2, 512, 64, dtype=dtype)
     _, step = plan_on_gpu(attend, q, k, k, spec(2, dtype="int32"), info=card).steps
     assert (step.backend, step.nodes[0].op.name) == ("nvrtc", "SDPA")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_few_long_heads_are_left_to_cudnn_where_it_takes_them(dtype):
+    q, k = spec(1, 8, 1, 128, dtype=dtype), spec(1, 2, 8192, 128, dtype=dtype)
+    steps = plan_on_gpu(attend, q, k, k, spec(1, dtype="int32")).steps
+    is_ours = any("single_query.cuh" in (step.kernel.source or "") for step in steps)
+    assert is_ours == (dtype == "float32")

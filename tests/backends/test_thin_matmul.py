@@ -30,6 +30,16 @@ def test_any_epilogue_is_one_launch(name, compile_later):
     compile_later(step.kernel.source, (9, 0))
 
 
+def test_a_residual_joins_it_but_a_norms_first_cast_does_not():
+    def layer(x, w, b):
+        return ops.layer_norm(x + ops.linear(x, w, b), b, b)
+
+    specs = [spec(*shape, dtype="bfloat16") for shape in [(4, 256), (256, 256), (256,)]]
+    matmul, _ = plan_on_gpu(layer, *specs).steps
+    assert is_thin(matmul)
+    assert [node.op.name for node in matmul.nodes] == ["MatMul", "Add", "Add"]
+
+
 def test_other_matmuls_stay_with_cublaslt():
     def plan(x, w, **card):
         (step,) = plan_on_gpu(ops.linear, x, w, **card).steps
@@ -39,7 +49,9 @@ def test_other_matmuls_stay_with_cublaslt():
         return spec(*shape, dtype="float16", **layout)
 
     assert is_thin(plan(half(16, 64), half(512, 64)))
+    assert is_thin(plan(half(1, 768), half(50257, 768)))
     others = [
+        plan(half(1, 4096), half(4096, 4096)),
         plan(half(17, 64), half(512, 64)),
         plan(half(16, 60), half(512, 60)),
         plan(half(16, 64), half(512, 64, strides=(1, 512))),

@@ -21,7 +21,7 @@ from oprt.specs import DeviceInfo
 THREADS, NAME = 256, "oprt_single_query"  # As in single_query.cuh.
 WIDEST_BYTES = 32 * FULL_ALIGNMENT  # A key is read by at most a warp.
 ARRAYS = ("q", "k", "v", "lengths")
-BRIEF_BYTES = 512 << 10  # What a multiprocessor reads in the time that cuDNN takes to start.
+BRIEF_BYTES = 192 << 10  # What a multiprocessor reads in the time that cuDNN takes to start.
 
 
 def is_single_query(node: Node) -> bool:
@@ -67,7 +67,7 @@ def single_query_kernel(region: Region, device: DeviceInfo) -> Kernel:
     parameters += ["float32 scale", "int64* workspace", *(f"int64 {name}" for name in numbers)]
     body = [FOLLOW, *call(f"attend<{q.dtype}, {lanes}>({first}", arguments)]
     entry = Entry(NAME, f"__launch_bounds__({THREADS}, 2)", body)
-    return GeneratedKernel(
+    kernel = GeneratedKernel(
         module_text("single_query.cuh", parameters, [entry]),
         device,
         [Launch(NAME, (batch * heads, 1), (THREADS, 1))],
@@ -76,6 +76,19 @@ def single_query_kernel(region: Region, device: DeviceInfo) -> Kernel:
         [read_as(scale, DType.float32)],
         is_dependent=is_dependent,
     )
+    if q.dtype.is_half:  # Otherwise only the formula is left, which reads the whole cache.
+        in_use = min(window, keys // 2) * (key_width + value_width) * q.dtype.itemsize
+        kernel.drawback = _drawback(batch * heads, batch * groups, in_use, device)
+    return kernel
+
+
+def _drawback(heads: int, groups: int, head_bytes: int, device: DeviceInfo) -> str | None:
+    """cuDNN shares a long head out among blocks, and reads a group's keys once."""
+    busiest = max(heads / device.multiprocessors, 1) * head_bytes
+    # One multiprocessor can read about twice its share of what the memory gives.
+    if busiest <= BRIEF_BYTES + 2 * groups * head_bytes / device.multiprocessors:
+        return None
+    return "it gives each head one block, which is slow for few, long or grouped heads"
 
 
 def _require_packs(region: Region, inputs: list[Value], result: Value) -> None:

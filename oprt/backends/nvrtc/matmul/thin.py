@@ -59,6 +59,8 @@ def thin_kernel(problem: Problem, device: DeviceInfo) -> Kernel:
         *writes,
     ]
     entry = source.add_entry("thin_matmul", f"__launch_bounds__({32 * MOST_WARPS}, 1)", body)
-    warps = min(max(ceil_div(problem.k, TERMS_OF_A_WARP), FEWEST_WARPS), MOST_WARPS)
-    launch = Launch(entry, (ceil_div(problem.n, COLUMNS), 1), (32 * warps, 1))
+    blocks, warps = ceil_div(problem.n, COLUMNS), ceil_div(problem.k, TERMS_OF_A_WARP)
+    # A large block has a multiprocessor to itself, which would idle between one and the next.
+    most = MOST_WARPS if blocks <= device.multiprocessors else MOST_WARPS // 2
+    launch = Launch(entry, (blocks, 1), (32 * min(max(warps, FEWEST_WARPS), most), 1))
     return source.kernel(device, launch, is_dependent=True)
