@@ -12,7 +12,7 @@ torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
 from tools.benchmarks import __main__ as bench  # noqa: E402
-from tools.benchmarks import arrays, cases, programs, timing, training_steps, workloads  # noqa: E402
+from tools.benchmarks import arrays, cases, decoding, programs, timing, training_steps, workloads  # noqa: E402
 from tools.benchmarks.checking import assert_right  # noqa: E402
 
 
@@ -132,6 +132,12 @@ def test_training_in_oprt_alone_agrees_with_torch(part, no_timing, monkeypatch):
     small = type(part.model)(1, 32, 64, heads=4, shared_heads=shared, words=99, batch=2, length=16)
     race, *_ = replace(part, model=small)(compilers=False, device="cpu")
     assert len(race.times) == 2
+
+
+def test_decoding_agrees_with_float32_and_plans_nothing_later(no_timing, transformers):
+    sizes = {"n_layer": 1, "n_head": 2, "n_embd": 16, "vocab_size": 99, "initializer_range": 0.3}
+    race, plans = decoding.Decoding(2, 6, sizes)(compilers=False, device="cpu")
+    assert (list(race.times), plans.times["oprt"]) == (["oprt", "eager"], 0)
 
 
 def test_a_write_is_planned_once_for_all_positions(no_timing):

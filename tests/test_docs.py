@@ -27,6 +27,7 @@ def blocks_of(page):
         "docs/pipelines.md",
         "docs/random.md",
         "docs/training.md",
+        "docs/decoding.md",
         "docs/onnx.md",
         "docs/pytorch.md",
     ],

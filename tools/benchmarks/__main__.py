@@ -10,6 +10,7 @@ import torch
 from . import (
     arrays,
     attention,
+    decoding,
     exports,
     losses,
     matmul,
@@ -87,6 +88,7 @@ SUITES |= {
     "optimizers": training_steps.OPTIMIZERS,
     "training_steps": training_steps.STEPS,
     "exports": exports.EXPORTS,
+    "decoding": decoding.DECODING,
 }
 BARS_ON_THE_MEAN = {
     "programs": 0.9,
