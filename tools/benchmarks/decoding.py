@@ -11,6 +11,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+import torch._inductor.config
 
 from oprt.planner.plan import Plan
 
@@ -39,8 +40,10 @@ class Decoding:
             "oprt": self.ours(model, prompts),
             peer: self.theirs(model, prompts, compilers),
         }
-        for contender in contenders.values():
-            _assert_greedy(model, prompts, contender())
+        # Without its CUDA graphs, the peer would be too easy to beat.
+        with torch._inductor.config.patch({"triton.cudagraph_or_error": True}):
+            for contender in contenders.values():
+                _assert_greedy(model, prompts, contender())
         with mock.patch.object(Plan, "__init__", autospec=True, side_effect=Plan.__init__) as spy:
             times = unchecked_race(contenders, calls=1, rounds=5, clock=wall_time)
             _assert_greedy(model, prompts, contenders["oprt"]())
