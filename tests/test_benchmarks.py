@@ -12,7 +12,16 @@ torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
 from tools.benchmarks import __main__ as bench  # noqa: E402
-from tools.benchmarks import arrays, cases, decoding, programs, timing, training_steps, workloads  # noqa: E402
+from tools.benchmarks import (  # noqa: E402
+    arrays,
+    cases,
+    decoding,
+    losses,
+    programs,
+    timing,
+    training_steps,
+    workloads,
+)
 from tools.benchmarks.checking import assert_right  # noqa: E402
 
 
@@ -153,3 +162,10 @@ def test_a_failing_case_is_reported_and_the_rest_still_run(no_timing, monkeypatc
     results, failed = bench.run_suite("table", compilers=False)
     assert ([result.work for result in results], failed) == (["Right"], ["Wrong"])
     assert "Wrong FAILED" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("is_capped", [False, True])
+def test_the_linear_loss_agrees_with_torch(is_capped, no_timing, monkeypatch):
+    monkeypatch.setattr(losses, "peak_mebibytes", lambda contender: 1.0)
+    results = losses.LinearLoss(48, 32, 99, is_capped=is_capped)(compilers=False, device="cpu")
+    assert [result.peer for result in results] == ["matmuls", "matmuls", "1 GiB and gradients"]

@@ -36,7 +36,7 @@ def softmax_cross_entropy(
             raise ArgumentTypeError("ignore_index needs classes as labels, got probabilities.")
         labels = smoothed(labels, smoothing)
         loss = reduce_sum(where(labels == 0, 0, -wide_log_softmax(logits, -1)) * labels, -1)
-    elif labels.shape != logits.shape[:-1] or not logits.ndim:
+    elif labels.shape != logits.shape[:-1]:
         raise ArgumentValueError(
             f"logits {logits.shape} need integer labels {logits.shape[:-1]}, or floating ones of "
             f"their own shape, got {labels.dtype} {labels.shape}."
@@ -77,7 +77,7 @@ def class_losses(
     Unless it `gathers`, the sweep over a row also picks the label's logit. That takes more
     instructions, but no later kernel reads the logits.
     """
-    losses = _surprise(logits, label, smoothing, gathers=gathers)
+    losses = _surprise(logits, label, smoothing=smoothing, gathers=gathers)
     return losses if ignore_index is None else where(is_counted(label, ignore_index), losses, 0)
 
 
@@ -95,7 +95,7 @@ def _is_chosen(label: Value, logits: Value) -> Any:
 
 
 @internal(Composite, "Surprise")
-def _surprise(logits: Value, label: Value, smoothing: Value | None = None, *, gathers: bool) -> Any:
+def _surprise(logits: Value, label: Value, *, gathers: bool, smoothing: float | None = None) -> Any:
     """-log_softmax at one class of each row."""
     total = reduce_sum(wide(exp(shifted(logits, -1))), -1, True)
     if gathers:
@@ -110,9 +110,9 @@ def _surprise(logits: Value, label: Value, smoothing: Value | None = None, *, ga
 
 
 @_surprise.define_gradient
-def _(logits: Value, label: Value, smoothing: Any, dy: Value, *, gathers: bool) -> Any:
+def _(logits: Value, label: Value, dy: Value, *, gathers: bool, smoothing: Any) -> Any:
     grown, dy = wide(exp(shifted(logits, -1))), where(_is_a_class(label, logits), dy, 0)
     slope = grown * (dy * (1 / reduce_sum(grown, -1, True)))
     if smoothing is not None:
         slope, dy = slope - dy * (smoothing / _classes(logits)), dy * (1 - smoothing)
-    return where(_is_chosen(label, logits), slope - dy, slope), None, None
+    return where(_is_chosen(label, logits), slope - dy, slope), None

@@ -10,14 +10,13 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from oprt.dtypes import DType
 from oprt.errors import ArgumentValueError
-from oprt.graph.formula import Formula
+from oprt.graph.formula import BoundFormula, Formula
 from oprt.graph.ir import Node, Scalar, Value
 from oprt.graph.op import Composite
-from oprt.graph.tracer import wrap
 from oprt.graph.tracing import Values
 from oprt.ops.cross_entropy import as_classes, class_losses, is_counted
 from oprt.ops.define import builtin, internal
@@ -26,7 +25,7 @@ from oprt.ops.layers import linear
 from oprt.ops.matmul import as_matrix, matmul
 from oprt.ops.norms import wide
 from oprt.ops.pointwise import floating_dtype, is_one, maximum, where
-from oprt.ops.views import afresh
+from oprt.ops.views import afresh, expand
 from oprt.transforms.autodiff import Cotangents, Pullback, pull_back
 
 CHUNK_BYTES = 2**30  # Each further chunk reads and writes all of the weight's gradient.
@@ -48,69 +47,70 @@ def linear_cross_entropy(
     if labels.shape != x.shape[:-1]:
         raise ArgumentValueError(f"x {x.shape} needs labels {x.shape[:-1]}, got {labels.shape}.")
     count = is_counted(as_classes(labels), ignore_index).sum().astype(dtype.computed_in)
-    bound: Any = logits  # With what it closes over.
-    head = Head(x, w, dtype, None, *(bound or ()))
+    formula, captured = cast(BoundFormula, logits or (None, ()))
+    head = Head(x.astype(dtype), w.astype(dtype), formula=formula, captured=captured)
     mean = summed_loss(head, labels, ignore_index, weight=1 / maximum(count, 1))
     return mean + where(count > 0, 0, math.nan)  # As in torch, where its gradients are zeros.
 
 
 @dataclass
 class Head:
-    """The logits formula(x @ w.T + b, *captured), for a matmul in `dtype`."""
+    """The logits formula(x @ w.T + b, *captured). x and w have one dtype."""
 
     x: Value
     w: Value
-    dtype: DType
     b: Value | None = None
     formula: Callable[..., Any] | None = None
     captured: Sequence[Value] = ()  # Each is the same for all rows.
     is_transposed: bool = False  # Whether w is [K, N].
     stored: Value | None = None  # x @ w.T + b, if all of that is needed anyway.
 
+    @property
+    def learned(self) -> dict[int, Value]:
+        """The captured values that may need a gradient, by their places."""
+        arrays = ((at, x) for at, x in enumerate(self.captured) if not isinstance(x, Scalar))
+        return {at: x for at, x in arrays if x.dtype.is_floating and not x.weak}
+
+    def logits(self, z: Value, *learned: Value) -> Any:
+        captured = dict(enumerate(self.captured)) | dict(zip(self.learned, learned, strict=True))
+        return expand(self.formula(z, *captured.values()), z.shape) if self.formula else z
+
 
 def summed_loss(
     head: Head, labels: Value, ignore_index: int | None, smoothing: Any = None, weight: Any = 1
 ) -> Any:
     """The sum of the rows' losses, times a `weight` that has no gradient."""
-    dtype, sums = head.dtype, head.dtype.computed_in
-    x, w, labels = as_matrix(head.x.astype(dtype), -1), head.w.astype(dtype), labels.reshape(-1, 1)
-    w = w.T if head.is_transposed else w
-    chunks = _chunks(len(x), len(w) * dtype.itemsize)
-    # Other dtypes have the range for the true gradients, which then need no pass to scale them.
-    seed, kept = (
-        (wrap(Scalar.of(FLOAT16_GAIN)), sums) if dtype is DType.float16 else (weight, dtype)
-    )
-    # Stored first, and shared with no later kernel, so that one pass gives a loss and its gradient.
-    seed, labels_again = afresh(seed), afresh(labels)
+    x, w, labels = as_matrix(head.x, -1), head.w, labels.reshape(-1, 1)
+    w, learned = w.T if head.is_transposed else w, list(head.learned.values())
+    biases = [] if head.b is None else [head.b]
+    chunks = _chunks(len(x), len(w) * x.dtype.itemsize)
+    if x.dtype is DType.float16:
+        seed, factor, dx_dtype = FLOAT16_GAIN, weight / FLOAT16_GAIN, DType.float32
+    else:  # It has the range for the true gradients, which then need no pass to scale them.
+        seed, factor, dx_dtype = weight, 1, x.dtype
+    dw_dtype = dx_dtype if len(chunks) == 1 else x.dtype.computed_in
+    # One kernel gives a chunk's losses and its gradient, if no work is shared with those around it.
+    seed, same_labels = afresh(seed), afresh(labels)
     stored = None if head.stored is None else as_matrix(afresh(head.stored), -1)
-    learned = [at for at, each in enumerate(head.captured) if _may_be_learned(each)]
 
-    def losses_of(label: Value, z: Value, *own: Value) -> Any:
-        given = dict(zip(learned, own, strict=True))
-        captured = [given.get(at, each) for at, each in enumerate(head.captured)]
-        z = head.formula(z, *captured) if head.formula else z
-        return class_losses(z, label, ignore_index, smoothing, gathers=False)
+    def losses_of(label: Value, *inputs: Value) -> Any:
+        return class_losses(head.logits(*inputs), label, ignore_index, smoothing, gathers=False)
 
-    losses, dx, totals = [], [], None
+    losses, dx, sums = [], [], list[Value]()
     for rows in chunks:
         z = linear(x[rows], w, head.b) if stored is None else stored[rows]
-        inputs = (z, *(head.captured[at] for at in learned))
-        losses.append(losses_of(labels[rows], *inputs))
-        dz, *others = pull_back(functools.partial(losses_of, labels_again[rows]), inputs, seed)
-        dx.append(matmul(dz, w, dtype=kept))
-        factors = (x[rows].T, dz) if head.is_transposed else (dz.T, x[rows])
-        terms = [matmul(*factors, dtype=kept if len(chunks) == 1 else sums), *map(wide, others)]
-        terms += [] if head.b is None else [wide(afresh(dz)).sum(0)]
-        totals = terms if totals is None else list(map(operator.add, totals, terms))
-    arrays = [head.x, head.w, *(head.captured[at] for at in learned)]
-    arrays += [] if head.b is None else [head.b]
-    gradients = [concat(dx).reshape(head.x.shape), *totals]
-    factor = weight / FLOAT16_GAIN if dtype is DType.float16 else 1
+        inputs = (z, *map(wide, learned))
+        losses.append(afresh(losses_of(labels[rows], *inputs)))
+        dz, *others = pull_back(functools.partial(losses_of, same_labels[rows]), inputs, seed)
+        dx.append(matmul(dz, w, dtype=dx_dtype))
+        dw = matmul(*(x[rows].T, dz) if head.is_transposed else (dz.T, x[rows]), dtype=dw_dtype)
+        terms = [dw, *others, *(wide(afresh(dz)).sum(0) for _ in biases)]
+        sums = list(map(operator.add, sums, terms)) or terms
+    arrays, gradients = (
+        [head.x, head.w, *learned, *biases],
+        [concat(dx).reshape(head.x.shape), *sums],
+    )
     return _with_gradients(concat(losses).sum() * weight, factor, *arrays, *gradients)
-
-
-def _may_be_learned(x: Value) -> bool:
-    return x.dtype.is_floating and not x.weak and not isinstance(x, Scalar)
 
 
 def _chunks(rows: int, row_bytes: int) -> list[slice]:

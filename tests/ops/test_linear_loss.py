@@ -8,6 +8,7 @@ import pytest
 import oprt
 from oprt import ops
 from oprt.ops import linear_loss
+from oprt.planner.plan import Plan
 from tests.support import AMPERE, HOPPER, assert_close_by_norm, plan_on_gpu, random, spec, wide
 
 torch = pytest.importorskip("torch")
@@ -92,6 +93,24 @@ def test_a_formula_over_the_logits(device, small_chunks):
     x, w, labels = problem()
     wanted = expected(lambda x, w: in_torch(x, w, labels, lambda z: 2 * (z / 2).tanh()), x, w)
     assert_agrees(*both_ways(x, w, labels, logits=lambda z: 2 * ops.tanh(z / 2)), wanted)
+
+
+def test_a_new_formula_or_float_plans_nothing(monkeypatch):
+    x, w, labels = problem()
+    for cap in 2.0, 3.0:
+        loss = ops.linear_cross_entropy(x, w, labels, logits=lambda z: ops.minimum(z, cap))  # noqa: B023
+        wanted = expected(lambda x, w: in_torch(x, w, labels, lambda z: z.clamp(max=cap)), x, w)  # noqa: B023
+        assert_agrees(loss, [], wanted[:1])
+        monkeypatch.setattr(Plan, "__init__", None)
+
+
+def test_a_learned_temperature(small_chunks):
+    *arrays, labels = problem()
+    arrays.append(np.float32(1.5))
+    x, w, t = leaves = [torch.tensor(each, requires_grad=True) for each in arrays]
+    loss = ops.linear_cross_entropy(x, w, torch.tensor(labels), logits=lambda z: z / t)
+    wanted = expected(lambda x, w, t: in_torch(x, w, labels, lambda z: z / t), *arrays)
+    assert_agrees(loss.detach().numpy(), torch.autograd.grad(loss, leaves), wanted)
 
 
 def test_second_derivatives(small_chunks):

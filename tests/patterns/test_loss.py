@@ -102,6 +102,19 @@ def test_logits_that_are_returned_may_have_a_cotangent(device, small):
     assert backward_matmuls(model, device, lambda pair: pair[0] + pair[1].square().mean()) == 2
 
 
+def test_a_learned_float16_scale_does_not_overflow(small, monkeypatch):
+    monkeypatch.setattr(linear_loss, "CHUNK_BYTES", 2**20)
+    x, w = random(4000, 4, dtype="float16"), random(CLASSES, 4, dtype="float16")
+
+    def loss(scale):
+        return ops.softmax_cross_entropy(x @ ops.transpose(w) * scale, np.zeros(4000, int)).mean()
+
+    scale = torch.tensor(2.0, dtype=torch.double, requires_grad=True)
+    logits = torch.tensor(x).double() @ torch.tensor(w).double().T * scale
+    F.cross_entropy(logits, torch.zeros(4000, dtype=torch.long)).backward()
+    assert oprt.grad(loss)(np.array(2, "float16")) == pytest.approx(scale.grad.item(), 0.01)
+
+
 def shifted_mean(x, w, labels):
     logits = ops.linear(x, w)[:, :-1].astype("float32")
     return ops.softmax_cross_entropy(logits, labels[:, 1:]).mean()

@@ -1,12 +1,12 @@
 """How a reduction's points are dealt out to threads. reduce.cuh has the other half."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from oprt.backends.loop_nest import LoopNest
 from oprt.backends.nvrtc.source import ceil_div, pack_width, power_of_two_from
-from oprt.graph.ir import Value
+from oprt.graph.ir import Node, Value
 from oprt.graph.primitives import Pointwise
 from oprt.layout import FULL_ALIGNMENT, Axis
 from oprt.specs import DeviceInfo
@@ -19,6 +19,9 @@ MOST_WORDS_HELD = 40  # Of the 64 registers that each of those has. With more, i
 HELD_ELEMENTS = 32  # Of each input's row, that a thread keeps in registers.
 # A thread's share of a row is rounded up to one of these, so that lengths have kernels in common.
 SHARES = (8, 16, 20, 24, 28, HELD_ELEMENTS)
+# A long 16-bit row with a light formula is bound by its threads' joins, so it has fewer threads.
+LONG_ROW, LONG_BLOCK, LIGHT_FORMULA = 2**14, 256, 32  # The last is instructions for each element.
+LONG_SHARES = (40, 48, 56, 64, 80, 96, 128)
 SHORT_ROW = 512  # Up to this length they have more in common, as a team's size is set at launch.
 PACKS_TO_BE_RAGGED = 64  # Such a row has enough threads for one element each of its edges.
 # A longer row goes to a cluster. One large block would leave its multiprocessor idle between the
@@ -155,11 +158,30 @@ def _differs_by_row(nest: LoopNest, operand: Value, kept: list[Axis]) -> bool:
     return operand.shape == nest.shape or any(nest.varies_along(operand, loop) for loop in kept)
 
 
+def _cost(nodes: Iterable[Node]) -> int:
+    ops = (node.op for node in nodes if isinstance(node.op, Pointwise))
+    return sum(WORTH_SAVING if op.has_branches else op.instructions for op in ops)
+
+
+def _is_long_and_light(nest: LoopNest, reduced: list[Axis]) -> bool:
+    if not LONG_ROW < _count(reduced) <= LONG_SHARES[-1] * LONG_BLOCK * MAX_CLUSTER:
+        return False
+    rows = [x.dtype.itemsize for x in nest.swept_inputs if nest.varies_along(x, reduced[-1])]
+    nodes = (node for sweep in nest.sweeps for node in nest.nodes_for(sweep.values))
+    cost = _cost(node for node in nodes if node.outputs[0].shape == nest.shape)
+    return rows == [2] and cost <= LIGHT_FORMULA and not nest.crossing
+
+
 def _held_rows(nest: LoopNest, kept: list[Axis], reduced: list[Axis], device: DeviceInfo) -> Walk:
     """Each row is read once, into the registers of as many threads as that takes."""
     (width, ragged_like), length = _row_packs(nest, kept, reduced), _count(reduced)
     inputs = nest.swept_inputs
     held = [v for v in inputs if _differs_by_row(nest, v, kept)]
+    if device.capability >= (9, 0) and width == 8 and _is_long_and_light(nest, reduced):
+        blocks = min(power_of_two_from(ceil_div(length, LONG_ROW)), MAX_CLUSTER)
+        share = next(each for each in LONG_SHARES if each * LONG_BLOCK * blocks >= length)
+        walk = _row_walk(kept, reduced, LONG_BLOCK, width, share // width, blocks)
+        return replace(walk, is_one_batch=True, held=inputs, ragged_like=ragged_like)
     # Up to a warp, narrow packs get a larger team, which uses more of each sector that it touches.
     small_share = max(DEPTH * width, SHARES[0])
     team = max(min(ceil_div(length, small_share), WARP), ceil_div(length, HELD_ELEMENTS))
@@ -218,11 +240,12 @@ def _worth_saving(nest: LoopNest, reduced: list[Axis]) -> list[Value]:
     }
     needed = [value for sweep in others for value in sweep.values]
     needed += [x for node in nest.nodes_for(needed, made) for x in node.inputs]
+    # Those that lead to another are worked out again, as the argument of a slope is.
     shared = list(made.intersection(needed))
-    if len(shared) != 1:
+    earlier = {x for node in nest.nodes_for(shared) for x in node.inputs}
+    if len(shared := [x for x in shared if x not in earlier]) != 1:
         return []
-    ops = (node.op for node in nest.nodes_for(shared) if isinstance(node.op, Pointwise))
-    cost = sum(WORTH_SAVING if op.has_branches else op.instructions for op in ops)
+    cost = _cost(nest.nodes_for(shared))
     vectors = sum(nest.varies_along(value, reduced[-1]) for value in nest.inputs_for(shared)) - 1
     return shared if cost >= WORTH_SAVING or vectors > 1 else []
 

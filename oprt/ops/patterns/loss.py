@@ -87,6 +87,9 @@ class _Path:
         is_transposed = layer.builtin == "MatMul"
         if is_transposed and (view := facts.node_of(w)) and view.builtin == "Transpose":
             w, is_transposed = view.inputs[0], False
+        if layer.builtin == "MatMul" and (added := self._added_bias(z)):
+            self._values.remove(z)
+            bias, (z,) = added, self._steps.pop(0).outputs
         is_stored = not facts.serve_only(self._values, losses)
         least = x.shape[-1] * (ROWS_PER_FEATURE_IF_STORED if is_stored else ROWS_PER_FEATURE)
         if facts.needs_gradient(w) and math.prod(x.shape[:-1]) < least:
@@ -96,14 +99,20 @@ class _Path:
         if has_other_loss or (is_stored and not facts.needs_gradient(z)):
             return None
         return Head(
-            *wrap_all((x, w)),
-            z.dtype,
-            *wrap_all(bias),
+            *wrap_all((x, w, *bias)),
             formula=lambda *own: self._formula(z, *own),
             captured=wrap_all(self._captured.values()),
             is_transposed=is_transposed,
             stored=wrap(z) if is_stored else None,
         )
+
+    def _added_bias(self, z: Value) -> list[Value]:
+        """The vector that the formula begins by adding to z, if it does."""
+        for node in self._steps[:1]:
+            is_sum = node.builtin == "Add" and z in node.inputs and node.outputs[0].dtype is z.dtype
+            if is_sum and self._facts.serve_only([z], node.outputs[0]):
+                return [x for x in node.inputs if x.shape == z.shape[-1:] and x is not z]
+        return []
 
     def _before_formula(self, y: Value) -> Value | None:
         """The one array as large as y that it is a pointwise formula of. That may be y itself."""
