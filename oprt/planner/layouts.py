@@ -59,8 +59,7 @@ class Placement(Places):
         self._computed: set[Value] = set()
         self._assemblies, self.assembled = assemblies(graph), list[Node]()
         self._views = {n.outputs[0]: n for n in graph.nodes if isinstance(n.op, View)}
-        matmuls = filter(wants_aligned_rows, graph.nodes)
-        factors = (x for node in matmuls for x in (*node.inputs, *node.outputs))
+        factors = _operands_of_large_matmuls(graph.nodes)
         self._factors = {*map(self._whole_of, factors)} - {*map(self._whole_of, graph.outputs)}
         self._of_matmuls = {y for node in graph.nodes if node.op.is_matmul for y in node.outputs}
         self._preferred, self.transposing = Preferences(graph.nodes), dict[Value, Node]()
@@ -267,3 +266,15 @@ class Placement(Places):
 def _order_of(shape: Shape, *operands: Strides) -> list[int] | None:
     best = max(operands, key=functools.partial(is_dense, shape), default=None)
     return None if best is None else memory_order(shape, best)
+
+
+def _operands_of_large_matmuls(nodes: Iterable[Node]) -> set[Value]:
+    """Their factors, and their results before and after any epilogue."""
+    factors, results = set[Value](), set[Value]()
+    for node in nodes:
+        if wants_aligned_rows(node):
+            factors.update(node.inputs)
+            results.update(node.outputs)
+        elif node.pointwise and not results.isdisjoint(node.arrays):
+            results.update(node.outputs)
+    return factors | results
