@@ -61,6 +61,7 @@ def test_a_loss_writes_its_gradient_with_padded_rows(n):
     plan = plan_on_gpu(loss_gradients, *halves((M, K), (n, K), (n,)), spec(M, dtype="int64"))
     assert copies_beside_quick_matmuls(plan) == 0
     assert "with_edge(Input<bfloat16, 1, 8," in plan.steps[1].kernel.source
+    assert plan.arena_bytes < 2**30 + 4 * n * K
 
 
 @pytest.mark.parametrize("n", WORDS)

@@ -239,7 +239,7 @@ def linear(d):
 
 
 def linear_cross_entropy(d):
-    x = d.value(FLOATS, lambda x: x.ndim and x.size)
+    x = d.value(FLOATS, lambda x: x.ndim and all(x.shape))
     w = d.weight((classes := d.size() or 1, d[x].shape[-1]), x)
     labels = d.new(d[x].shape[:-1], d.pick(INTEGERS), "positive", scale=classes / 4)
     return [x, w, labels], {}

@@ -1,5 +1,6 @@
 """A summed cross-entropy, followed back through formulas and views to the layer before it."""
 
+import functools
 import math
 from typing import Any
 
@@ -70,13 +71,13 @@ class _Path:
         self._captured: dict[Value, Value] = {}  # The formula's other arrays, each as a row.
 
     def head(self, losses: Value) -> Head | None:
-        facts, z = self._facts, self._logits
-        while (z := self._before_formula(z)) is not None and (layer := facts.node_of(z)):
+        facts, y = self._facts, self._logits
+        while (z := self._before_formula(y)) is not None and (layer := facts.node_of(z)):
             if layer.builtin in ("Linear", "MatMul"):
                 return self._head_of(layer, losses)
             if not ((view := facts.producer(z)) and self._undo(view)):
                 break
-            self._beneath[z], z = view.inputs[0], view.inputs[0]
+            self._beneath[z] = y = view.inputs[0]
         return None
 
     def _head_of(self, layer: Node, losses: Value) -> Head | None:
@@ -99,8 +100,10 @@ class _Path:
         if has_other_loss or (is_stored and not facts.needs_gradient(z)):
             return None
         return Head(
-            *wrap_all((x, w, *bias)),
-            formula=lambda *own: self._formula(z, *own),
+            wrap(x),
+            wrap(w),
+            wrap(bias[0]) if bias else None,
+            formula=functools.partial(self._formula, z),
             captured=wrap_all(self._captured.values()),
             is_transposed=is_transposed,
             stored=wrap(z) if is_stored else None,
@@ -126,10 +129,8 @@ class _Path:
                 return
             self._values.add(x)
             node = self._facts.node_of(x)
-            if (
-                not (depth and node and node.pointwise and x.shape == y.shape)
-                or node.origin.backend
-            ):
+            is_open = depth and x.shape == y.shape
+            if not (is_open and node and node.pointwise and not node.origin.backend):
                 sources.add(x)
             elif node not in nodes:
                 for each in node.inputs:
