@@ -16,6 +16,7 @@ from oprt.backends.contract import Region
 from oprt.backends.registry import get_backend
 from oprt.errors import Unsupported
 from oprt.graph.ir import Graph, Node, Value
+from oprt.layout import Layout
 from oprt.planner.buffers import bytes_of
 from oprt.planner.kernels import Kernels
 from oprt.planner.layouts import Placement
@@ -85,7 +86,7 @@ def _independent_runs(steps: list[Step], placement: Placement) -> Iterator[list[
 
 
 def _joined(members: list[Step], kernels: Kernels) -> JoinedStep:
-    first, layouts = members[0], {}
+    first, layouts = members[0], dict[Value, Layout]()
     for side in ("inputs", "outputs"):
         for region in (member.region for member in members):
             values = getattr(region.graph, side)

@@ -57,7 +57,7 @@ def run_passes(
                     shared = [value for value in copies if len(flow.readers[value]) > 1]
                     repeated = {*repeated, *shared, *map(copies.__getitem__, shared)}
                     exact |= {copy for value, copy in copies.items() if value in exact}
-                    flow = Dataflow(placement)
+                    flow, anchors = Dataflow(placement), find_anchors(placement.nodes, target)
                 placement.nodes = epilogues_behind_anchors(flow, anchors)
                 flow = Dataflow(placement)
                 selector = Selector(flow, kernels, exact, repeated)

@@ -104,7 +104,8 @@ class JoinedKernel(Kernel):
         is_dependent = should_launch_dependent(Launch(entry, (blocks, 1), block), moved, device)
         fixed = [is_dependent, *first_blocks, *[blocks] * spare]
         for at, member, grid in zip(batch, members, grids, strict=True):
-            fixed += [*grid, self._offsets[at], *map(member.origin.numbers.get, self._numbers)]
+            fixed += [*grid, self._offsets[at]]
+            fixed += [member.origin.numbers[name] for name in self._numbers]
         kernel, types = self._module.get_kernel(entry), [*self._types * self._capacity, DType.int64]
         return launcher(kernel, (blocks, 1), block, types, fixed, is_dependent=is_dependent)
 
