@@ -20,7 +20,8 @@ from oprt.api.jit import jit
 from oprt.api.torch_hooks import without_gradients
 from oprt.dtypes import DType, as_dtype
 from oprt.errors import ArgumentTypeError, ArgumentValueError, hint, prefix_errors
-from oprt.graph.tracing import as_value, require
+from oprt.graph.tracing import as_value, current_trace, require
+from oprt.ops.views import afresh
 
 __all__ = ["SGD", "AdamW", "clip_by_global_norm"]
 
@@ -105,7 +106,7 @@ class _Optimizer(abc.ABC):
             raise ArgumentValueError(f"lr must be one number, got shape {as_value(lr).shape}.")
         require(lr >= 0, "lr must not be negative, got {}.", lr)
         state["step"][...] = step = state["step"] + 1
-        for name, gradient in grads.items():
+        for name, gradient in trees.tree_map(_stored, grads).items():
             param = params[name]
             master = state.get("master", {}).get(name, param)
             moments = [state[moment][name] for moment in self._moments]
@@ -218,6 +219,7 @@ def clip_by_global_norm(grads: Any, max_norm: Any) -> tuple[Any, Any]:
 def _clip(grads: Any, max_norm: Any) -> tuple[Any, Any]:
     with prefix_errors("clip_by_global_norm"):
         require(max_norm >= 0, "max_norm must not be negative, got {}.", max_norm)
+        grads = trees.tree_map(lambda g: _stored(g) if _is_floating(g) else g, grads)
         squares = [(_wide(g) * _wide(g)).sum() for g in _floating_arrays(grads, "grads").values()]
         norm = ops.sqrt(ops.stack(squares).sum())
         scale = ops.minimum(max_norm / (norm + 1e-6), 1)
@@ -226,6 +228,17 @@ def _clip(grads: Any, max_norm: Any) -> tuple[Any, Any]:
         return (_wide(g) * scale).astype(g.dtype) if _is_floating(g) else g
 
     return trees.tree_map(scaled, grads), norm
+
+
+def _stored(gradient: Any) -> Any:
+    """Kept apart from the kernels that give it, so that all updates are alike and can be joined.
+
+    One that is only a formula of a stored gradient, as a clipped one is, can stay a formula.
+    """
+    producers, value = current_trace().producers, as_value(gradient)
+    while (node := producers.get(value)) and node.pointwise:
+        value = node.inputs[0]
+    return gradient if node is None or node.op is afresh else afresh(gradient)
 
 
 def _floating_arrays(tree: Any, role: str) -> Arrays:

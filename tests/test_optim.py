@@ -7,7 +7,9 @@ import pytest
 
 import oprt
 from oprt import nn, ops, optim
-from tests.support import plan_on_gpu, spec
+from oprt.planner.plan import Plan
+from oprt.planner.steps import Target
+from tests.support import HOPPER, plan_on_gpu, spec
 
 SHAPES = {"a": (3, 5), "b": (7,), "c": (), "d": (2, 0), "e": (300,), "f": (33, 9), "g": (12,)}
 SETTINGS = [
@@ -180,6 +182,53 @@ def test_launches_do_not_grow_with_the_number_of_arrays():
         return len(plan_on_gpu(clipped_step, *specs).steps)
 
     assert steps(16) == steps(24) <= 7
+
+
+def step_plan(layers, clips):
+    """For a GPU, of layers whose weights take 4 MiB each, on a small batch."""
+
+    def loss_of(params, x):
+        for w, b in params:
+            x = ops.layer_norm(ops.linear(x, w), b)
+        return ops.tanh(x).sum()
+
+    def step(params, state, x):
+        grads = oprt.grad(loss_of)(params, x)
+        optimizer.step(params, optim.clip_by_global_norm(grads, 1)[0] if clips else grads, state)
+
+    optimizer, x = optim.AdamW(), np.empty((2, 16, 1024), "float32")
+    params = [(np.empty((1024, 1024), "float32"), x[0, 0])] * layers
+    state = optimizer.init(params)
+    jitted = oprt.jit(step, ("params", "state"))
+    program, arrays = jitted._bind(((params, state, x), {}))
+    traced = program.trace(specs := [spec(*each.shape, dtype=str(each.dtype)) for each in arrays])
+    layouts = [each.layout for each in specs]
+    return Plan(traced.graph, layouts, None, Target(HOPPER), None, traced.in_place)
+
+
+def test_a_large_gradient_is_freed_before_the_next_is_made():
+    plan = step_plan(6, clips=False)
+    assert 4 << 20 < plan.arena_bytes < 8 << 20
+    assert len(plan.steps[-1].members) >= 6  # The vectors.
+
+
+def test_clipped_gradients_are_not_stored_again():
+    plan = step_plan(6, clips=True)
+    assert 24 << 20 < plan.arena_bytes < 28 << 20
+    assert len(plan.steps[-1].members) == 12
+
+
+def test_a_weight_is_not_updated_before_its_last_use(device):
+    def step_and_use(w, state, x):
+        gradient = x.T @ x
+        later = (x * 2) @ w
+        optimizer.step(w, gradient, state)
+        return later
+
+    w, x = oprt.zeros((1024, 1024)) + 1, oprt.zeros((2, 1024)) + 1
+    state = (optimizer := optim.SGD(0.25)).init(w)
+    assert set(oprt.jit(step_and_use, ("w", "state"))(w, state, x).numpy().flat) == {2048}
+    assert set(w.numpy().flat) == {0.5}
 
 
 @pytest.mark.gpu

@@ -124,7 +124,9 @@ def _reshapes(graph: Graph) -> Iterator[tuple[Value, Value]]:
 
 def _groups_of_rows(graph: Graph) -> _Groups:
     """Across reshapes that keep the last axis, which a matmul can follow with its epilogue."""
-    sources = {y: x for x, y in _reshapes(graph) if x.shape[-1:] == y.shape[-1:] and x.size > 1}
+    sources = {
+        y: x for x, y in _reshapes(graph) if x.shape[-1:] == y.shape[-1:] and x.size > x.shape[-1]
+    }
     groups, sizes = _Groups(tells_unit_axes=True), {(y.size, y.shape[-1:]) for y in sources}
     totals = set[Value]()  # Work on them has an index space of its own.
     for node in graph.nodes if sources else ():
