@@ -26,11 +26,14 @@ def find_anchors(nodes: Iterable[Node], target: Target) -> Anchors:
     return {node: some for node in nodes if not node.pointwise and (some := takers(node))}
 
 
-def epilogues_behind_anchors(flow: Dataflow, anchors: Container[Node]) -> list[Node]:
+def epilogues_behind_anchors(
+    flow: Dataflow, anchors: Container[Node], late: Container[Value]
+) -> list[Node]:
     """The nodes, with each that combines an epilogue with earlier results right behind it.
 
     A gradient is traced between other matmuls, which would cut its epilogue short. The pointwise
-    work that it needs, such as a slope, moves up with it.
+    work that it needs, such as a slope, moves up with it. `late` values, which are worked out
+    again so as not to be kept, move only in that way.
     """
     places: dict[Node, tuple[int, ...]] = {}
     fused: set[Node] = set()
@@ -53,7 +56,12 @@ def epilogues_behind_anchors(flow: Dataflow, anchors: Container[Node]) -> list[N
         elif node.pointwise:
             fixed = filter(None, (awaited.get(each, each) for each in producers(node)))
             last = max(fixed, key=places.__getitem__, default=None)
-            if last in fused and (len(set(node.arrays)) > 1 or flow.position[last] == position - 1):
+            is_next = last in fused and node.outputs[0] not in late
+            if (
+                last
+                and is_next
+                and (len(set(node.arrays)) > 1 or flow.position[last] == position - 1)
+            ):
                 move_up(node, places[last][0])
                 fused.add(node)
             else:

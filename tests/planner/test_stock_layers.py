@@ -2,6 +2,7 @@
 
 import functools
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -305,3 +306,41 @@ def test_a_reshape_of_indices_does_not_split_a_norms_rows():
     weights = [spec(*shape, dtype="bfloat16") for shape in [(99, 256), (256, 256), (256,)]]
     steps = plan_on_gpu(last_states, *weights, spec(16, 1, dtype="int32")).steps
     assert {y.shape[-1] for step in steps for y in step.region.graph.outputs} == {256}
+
+
+def deep_loss(gated, weights, x):
+    for up, gate, down in weights:
+        h = ops.linear(x, up)
+        x = x + ops.linear(ops.swish(ops.linear(x, gate)) * h if gated else ops.gelu(h), down)
+    return (x * x).sum()
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_deep_model_keeps_only_pre_activations(gated):
+    def gradients(x, *arrays):
+        weights = list(zip(arrays[::3], arrays[1::3], arrays[2::3], strict=True))
+        return oprt.grad(partial(deep_loss, gated))(weights, x)
+
+    def plan(layers):
+        shapes = [(16384, 256), *[(2048, 256), (2048, 256), (256, 2048)] * layers]
+        return plan_on_gpu(gradients, *(spec(*shape, dtype="bfloat16") for shape in shapes))
+
+    shallow, deep = plan(6), plan(7)
+    assert (deep.arena_bytes - shallow.arena_bytes) >> 20 == 64 * (1 + gated) + 8
+    assert len(deep.steps) - len(shallow.steps) == 6 + 2 * gated
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_activations_that_are_worked_out_again_give_torchs_gradients(device, torch, gated):
+    torch.manual_seed(0)
+    shapes, f = [(2048, 16), (2048, 16), (16, 2048)], torch.nn.functional
+    weights = [[torch.randn(shape, device=device) / 32 for shape in shapes] for _ in range(6)]
+    x = torch.randn(512, 16, device=device)
+    ours = oprt.jit(oprt.grad(partial(deep_loss, gated)))(weights, x)
+    exact, y = [[w.double().requires_grad_() for w in layer] for layer in weights], x.double()
+    for up, gate, down in exact:
+        y = y + (f.silu(y @ gate.T) * (y @ up.T) if gated else f.gelu(y @ up.T)) @ down.T
+    (y * y).sum().backward()
+    for gradients, layer in zip(ours, exact, strict=True):
+        for at in (0, 2):
+            assert (gradients[at] - layer[at].grad).norm() < 1e-5 * layer[at].grad.norm()
