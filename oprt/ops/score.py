@@ -9,8 +9,10 @@ from oprt.errors import ArgumentValueError
 from oprt.graph import tracing
 from oprt.graph.formula import Formula
 from oprt.graph.ir import Graph, Node, Scalar, Value
+from oprt.graph.op import Composite
 from oprt.graph.tracer import unwrap, wrap_all
 from oprt.graph.tracing import Values
+from oprt.ops.pointwise import tanh
 from oprt.transforms.autodiff import backward
 from oprt.transforms.batching import batch
 
@@ -27,7 +29,7 @@ class Score(Formula):
     @functools.cached_property
     def slope(self) -> Graph:
         """The like graph for the derivative with respect to s."""
-        graph, s = self.graph, self.graph.inputs[0]
+        graph, s = tracing.rewritten(self.graph, _with_quick_slopes), self.graph.inputs[0]
 
         def record(*inputs: Value) -> list[Value]:
             one = Scalar.of(1.0).astype(s.dtype)
@@ -35,6 +37,15 @@ class Score(Formula):
             return [Scalar.of(0.0).astype(s.dtype) if slope is None else slope]
 
         return tracing.trace(record, graph.inputs, formula=True)
+
+
+# A score's slope need not be exact in the tails, and this one reuses the forward value.
+_tanh = Composite("ScoreTanh", lambda x: tanh(x))
+_tanh.define_gradient(lambda x, dy: dy * (1 - tanh(x) ** 2))
+
+
+def _with_quick_slopes(node: Node, inputs: Values) -> Sequence[Value]:
+    return [_tanh.emit(*inputs)] if node.op is tanh else tracing.repeat(node, inputs)
 
 
 def for_kernels(score: Any, indices: Sequence[Value], dtype: DType) -> tuple[Score, Values]:
@@ -45,7 +56,7 @@ def for_kernels(score: Any, indices: Sequence[Value], dtype: DType) -> tuple[Sco
     """
     graph = score.formula.graph
     s, _, _, i, j = graph.inputs[:5]
-    varying, after_s, inner = {s, i, j}, {s}, list[Node]()
+    varying, after_s, after_i, after_j, inner = {s, i, j}, {s}, {i}, {j}, list[Node]()
     for node in graph.nodes:
         is_pointwise = node.pointwise and not node.outputs[0].shape
         if not after_s.isdisjoint(node.inputs):
@@ -54,7 +65,10 @@ def for_kernels(score: Any, indices: Sequence[Value], dtype: DType) -> tuple[Sco
                     f"score must be pointwise in s, but it gives s to {node.origin.name}."
                 )
             after_s.update(node.outputs)
-        if is_pointwise and not varying.isdisjoint(node.inputs):
+        for after in after_i, after_j:
+            after.update(() if after.isdisjoint(node.inputs) else node.outputs)
+        is_square = node.outputs[0] in after_i and node.outputs[0] in after_j  # Too large to store.
+        if is_pointwise and (is_square or not varying.isdisjoint(node.inputs)):
             varying.update(node.outputs)
             inner.append(node)
     inner = Graph((), tuple(inner), ()).needed_for(graph.outputs)
@@ -63,12 +77,18 @@ def for_kernels(score: Any, indices: Sequence[Value], dtype: DType) -> tuple[Sco
     outer = Graph(graph.inputs[1:], graph.nodes, hoisted).pruned()
     found = _at_each(outer, tuple(map(unwrap, indices)), tuple(map(unwrap, score.captured)))
     captured = [x.astype(dtype) if x.dtype.is_floating and x.ndim else x for x in found]
+    captured = [x.astype(DType.int32) if x.dtype is DType.bool_ else x for x in captured]
 
     pointwise = Graph(graph.inputs[:5] + hoisted, tuple(inner), graph.outputs)
     own = [Value((), dtype if x.dtype.is_floating else x.dtype) for x in (s, *captured)]
     inputs = (own[0], *graph.inputs[1:5], *own[1:])
-    typed = tracing.trace(lambda *xs: [tracing.inline(pointwise, xs)[0].astype(dtype)], inputs)
-    return Score(typed), wrap_all(captured)
+
+    def typed(*xs: Value) -> list[Value]:
+        pairs = zip(xs, pointwise.inputs, strict=True)
+        given = [x.astype(old.dtype) if old.dtype is DType.bool_ else x for x, old in pairs]
+        return [tracing.inline(pointwise, given)[0].astype(dtype)]
+
+    return Score(tracing.trace(typed, inputs)), wrap_all(captured)
 
 
 def _at_each(graph: Graph, indices: Values, captured: Values) -> Values:

@@ -6,7 +6,7 @@ pytest.importorskip("torch")
 
 import oprt
 from oprt import ops
-from oprt.backends.cudnn import attention as cudnn_attention
+from oprt.backends.cudnn import chunks
 from oprt.backends.cudnn.attention_limits import require_version
 from tests.routes import attention, matmul
 from tests.support import AMPERE, HOPPER, plan_on_gpu, spec
@@ -73,7 +73,7 @@ def test_attention(seed):
     ids=str,
 )
 def test_attention_in_chunks(case, heads_at_once, monkeypatch):
-    monkeypatch.setattr(cudnn_attention, "SCORES_LIMIT_BYTES", heads_at_once * 2 * 128**2)
+    monkeypatch.setattr(chunks, "SCORES_LIMIT_BYTES", heads_at_once * 2 * 128**2)
     assert attention.swept(case) == (["sdpa", "sdpa_backward"], [])
 
 

@@ -10,6 +10,7 @@ import torch
 from . import (
     arrays,
     attention,
+    attention_variants,
     decoding,
     exports,
     losses,
@@ -39,6 +40,7 @@ SUITES: dict[str, Sequence[Callable[..., Iterator[Result]]]] = {
         models.minilm,  # First, so that its first call is the process's.
         attention.attention,
         attention.attention_backward,
+        attention_variants.attention_variants,
         pointwise.activations,
         pointwise.gradients,
         pointwise.layouts,

@@ -1,14 +1,18 @@
 """cuDNN's attention, and its activations, which are slower and less exact than generated ones."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 
 from oprt.backends.contract import Backend, Kernel, Region, Slack
 from oprt.backends.cudnn.activation import MODES, ActivationKernel
-from oprt.backends.cudnn.attention import OPS, AttentionKernel
+from oprt.backends.cudnn.attention import OPS, AttentionKernel, is_ragged
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
-from oprt.graph.ir import Node
+from oprt.graph.ir import Node, Value
 from oprt.specs import DeviceInfo
+
+HEADS_INSIDE = (0, 2, 1, 3)
 
 
 class CudnnBackend(Backend):
@@ -17,6 +21,15 @@ class CudnnBackend(Backend):
 
     def claims(self, node: Node) -> bool:
         return node.builtin in OPS
+
+    def layouts(self, node: Node) -> Mapping[Value, Sequence[int]]:
+        """cuDNN's ragged gradient wants the heads inside the rows, and dq to lie as q does."""
+        if not (node.builtin in OPS and is_ragged(node) and node.inputs[0].dtype.is_half):
+            return {}
+        if node.builtin == "SDPA":
+            return {node.outputs[1]: HEADS_INSIDE}
+        arrays = node.argument("logsumexp"), node.argument("q"), node.outputs[0]
+        return dict.fromkeys(arrays, HEADS_INSIDE)
 
     def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
         node, *others = region.graph.nodes

@@ -2,15 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from oprt.dtypes import DType
 from oprt.errors import Unsupported
-from oprt.graph.ir import Value
+from oprt.graph.ir import Node, Scalar, Value
 from oprt.layout import Shape, Strides
 from oprt.specs import DeviceInfo
 
 
-def require_supported(values: Mapping[str, Value], device: DeviceInfo) -> None:
+def require_supported(values: Mapping[str, Value], node: Node, device: DeviceInfo) -> None:
     """`values` has the op's inputs by name."""
     (*_, queries, width), (*_, keys, value_width) = values["q"].shape, values["v"].shape
     widest, is_masked = max(width, value_width), "bias" in values
@@ -22,8 +23,15 @@ def require_supported(values: Mapping[str, Value], device: DeviceInfo) -> None:
         raise Unsupported("cuDNN needs heads whose width is a multiple of 8, up to 256")
     if is_masked and values["bias"].shape[-1] != keys:
         raise Unsupported("cuDNN needs a mask with an element for each key")
-    if is_masked and keys == 1:
+    captured = [x for name, x in values.items() if "captured" in name and not isinstance(x, Scalar)]
+    if (is_masked or node.argument("score")) and keys == 1:
         raise Unsupported("with one key, cuDNN can ignore the mask")
+    if node.argument("window") and queries > keys and "lengths" not in values:
+        raise Unsupported("cuDNN takes a window only with no more queries than keys")
+    for array in captured:
+        _require_readable(array, is_backward="dy" in values)
+    if "lengths" in values or "starts" in values:
+        _require_ragged(values, captured, device)
     if "dy" not in values:
         return
     if widest > 128 and device.capability[0] not in (9, 10):
@@ -34,6 +42,34 @@ def require_supported(values: Mapping[str, Value], device: DeviceInfo) -> None:
         raise Unsupported("with one query, cuDNN's gradient can be NaN")
     if is_masked and _ends_in_half_a_tile(keys):
         raise Unsupported("with a mask and this many keys, cuDNN's gradient can be NaN")
+
+
+def _require_readable(array: Value, *, is_backward: bool) -> None:
+    if array.dtype not in (DType.float32, DType.int32):
+        raise Unsupported(f"cuDNN's score formula reads float32 and int32, not {array.dtype}")
+    is_by_query = array.ndim and array.shape[2] > array.shape[3] == 1
+    if is_backward and is_by_query and array.dtype.is_floating:
+        raise Unsupported("in an array with a float for each query, cuDNN's gradient loses -inf")
+
+
+def _require_ragged(values: Mapping[str, Value], captured: list[Value], device: DeviceInfo) -> None:
+    if device.capability[0] != 9:
+        raise Unsupported("cuDNN's ragged arrays are known to be right only on Hopper")
+    if "starts" not in values:
+        return
+    if "lengths" in values or "bias" in values:
+        raise Unsupported("with starts, cuDNN takes no lengths and no mask")
+    if any(array.size != math.prod(array.shape[1:2]) for array in captured):
+        raise Unsupported("with starts, cuDNN's score formula reads only arrays along the heads")
+    if "dy" in values and (values["q"].shape[3] % 16 or values["v"].shape[3] % 16):
+        raise Unsupported("with starts, cuDNN's gradient needs widths that are multiples of 16")
+
+
+def require_moderate(numbers: Sequence[float], is_backward: bool) -> None:
+    """A formula's finite stand-in for -inf may fill a row, and would then swamp its logsumexp."""
+    limit = 2.0**20 if is_backward else 2.0**126
+    if any(limit < abs(number) < math.inf for number in numbers):
+        raise Unsupported("cuDNN can mistake a row of scores this large. Mask with -inf")
 
 
 def require_addressable(shape: Shape, strides: Strides) -> None:

@@ -14,6 +14,7 @@ from oprt.layout import Shape, Strides
 # `define(graph, given, *settings)` adds operations to the frontend's graph, and gives their results
 # by name. `given(name)` declares that operand as an input, or is None if there is no such operand.
 Define = Callable[..., Mapping[str, Any]]
+GRANULE = 256  # Arrays in a workspace start at multiples of this.
 
 
 class Operand(NamedTuple):
@@ -22,6 +23,7 @@ class Operand(NamedTuple):
     shape: Shape
     strides: Strides
     is_on_host: bool = False  # A number, which is read as the graph is launched.
+    offsets: str | None = None  # If it is ragged, the operand that says where each item starts.
 
 
 class Graph:
@@ -34,6 +36,10 @@ class Graph:
         with self._lock:
             binding.cudnn.SetStream(self._handle, stream.handle)
             self._plan._execute(dict(enumerate(addresses, 1)), workspace, self._handle.value)
+
+
+def in_granules(size: int) -> int:
+    return -(-size // GRANULE) * GRANULE
 
 
 @functools.cache
@@ -92,22 +98,23 @@ def _defined(
     """Operands are numbered from 1. Results that are not among them stay inside the graph."""
     cudnn = frontend()
     types = {each: getattr(cudnn.data_type, each.cudnn) for each in DType if each.cudnn}
-    types[DType.int64], wide = cudnn.data_type.INT64, types[DType.float32]
+    types[DType.int32], types[DType.int64] = cudnn.data_type.INT32, cudnn.data_type.INT64
+    wide = types[DType.float32]
     # The compiled class itself: `pygraph` inspects every operand at every launch.
     graph = cudnn._pybind_module.backend_graph("oprt", types[operands[0].dtype], wide, wide, handle)
     numbered = {operand.name: (number, operand) for number, operand in enumerate(operands, 1)}
 
+    def described(tensor: Any, name: str) -> Any:
+        uid, (_, dtype, shape, strides, on_host, offsets) = numbered[name]
+        tensor.set_uid(uid).set_data_type(types[dtype]).set_dim(shape).set_stride(strides)
+        tensor.set_name(name).set_is_pass_by_value(on_host)
+        return tensor.set_ragged_offset(given(offsets)) if offsets else tensor
+
+    @functools.cache
     def given(name: str) -> Any:
-        if name not in numbered:
-            return None
-        uid, (_, dtype, shape, strides, on_host) = numbered[name]
-        return graph.tensor(
-            shape, strides, types[dtype], is_pass_by_value=on_host, name=name, uid=uid
-        )
+        return described(graph.tensor([], []), name) if name in numbered else None
 
     for name, tensor in define(graph, given, *settings).items():
         if name in numbered:
-            uid, (_, dtype, shape, strides, _) = numbered[name]
-            tensor.set_output(True).set_uid(uid).set_data_type(types[dtype])
-            tensor.set_dim(shape).set_stride(strides)
+            described(tensor.set_output(True), name)
     return graph
