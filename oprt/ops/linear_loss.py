@@ -89,8 +89,10 @@ def summed_loss(
     else:  # It has the range for the true gradients, which then need no pass to scale them.
         seed, factor, dx_dtype = weight, 1, x.dtype
     dw_dtype = dx_dtype if len(chunks) == 1 else x.dtype.computed_in
-    # One kernel gives a chunk's losses and its gradient, if no work is shared with those around it.
-    seed, same_labels = afresh(seed), afresh(labels)
+    # For one kernel to give a chunk's losses and its gradient, what it reads is stored first, and
+    # it shares no work with the kernels around it.
+    seed, labels = afresh(seed), afresh(labels)
+    same_labels = afresh(labels)
     stored = None if head.stored is None else as_matrix(afresh(head.stored), -1)
 
     def losses_of(label: Value, *inputs: Value) -> Any:

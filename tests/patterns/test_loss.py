@@ -7,6 +7,7 @@ import oprt
 from oprt import ops
 from oprt.ops import linear_loss
 from oprt.ops.patterns import loss as pattern
+from tests.planner.test_stock_layers import both_passes
 from tests.support import assert_close_by_norm, plan_on_gpu, random, spec
 
 torch = pytest.importorskip("torch")
@@ -138,3 +139,20 @@ def test_one_chunk_of_large_logits_is_alive(function):
     x, w = spec(16, 2048, 768, dtype="bfloat16"), spec(50257, 768, dtype="bfloat16")
     plan = plan_on_gpu(function, x, w, spec(16, 2048, dtype="int64"))
     assert plan.arena_bytes < 2**30 + 4 * 50257 * 768
+
+
+@pytest.mark.parametrize(("classes", "cap"), [(32000, None), (32000, 30), (50257, None)])
+def test_a_stock_head_passes_over_its_logits_once(classes, cap):
+    def head(x, w, labels):
+        logits = ops.linear(x, w)
+        logits = cap * ops.tanh(logits / cap) if cap else logits
+        labels = ops.pad(labels, [(0, 0), (0, 1)], constant_values=-100)[:, 1:].reshape(-1)
+        rows = logits.astype("float32").reshape(-1, classes)
+        losses = ops.softmax_cross_entropy(rows, labels, ignore_index=-100)
+        return losses.sum() / (labels != -100).sum().astype("float32"), logits
+
+    x, w = spec(8, 2048, 768, dtype="bfloat16"), spec(classes, 768, dtype="bfloat16")
+    forward, backward = both_passes(head, x, w, spec(8, 2048, dtype="int64"))
+    loops = [step for step in forward.steps + backward.steps if step.nodes[0].builtin != "MatMul"]
+    assert sum(step.bytes for step in loops) < 2.3 * (8 * 2048 * classes * 2)
+    assert forward.arena_bytes <= 2**30
