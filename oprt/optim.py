@@ -9,7 +9,7 @@ import abc
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, ClassVar
 
 import optree
@@ -95,10 +95,11 @@ class _Optimizer(abc.ABC):
         A parameter that `grads` lacks stays as it is. `lr` is the rate for this step alone.
         """
         with without_gradients():
-            _step(self, params, grads, state, float(lr) if isinstance(lr, numbers.Real) else lr)
+            optimizer_step(self, params, grads, state, _as_operand(lr))
 
     def _record_step(self, params: Any, grads: Any, state: dict[str, Any], lr: Any) -> None:
-        params, grads = _floating_arrays(params, "params"), _floating_arrays(grads, "grads")
+        params = _floating_arrays(params, "params")
+        grads = _floating_arrays(grads, "grads", floating=params)
         self._check(params, grads, state)
         if lr is None:
             lr = self.lr(state["step"].copy()) if callable(self.lr) else self.lr
@@ -143,7 +144,7 @@ class _Optimizer(abc.ABC):
 
 
 @jit(mutates=("params", "state"))
-def _step(optimizer: _Optimizer, params: Any, grads: Any, state: Any, lr: Any) -> None:
+def optimizer_step(optimizer: _Optimizer, params: Any, grads: Any, state: Any, lr: Any) -> None:
     with prefix_errors(f"{type(optimizer).__name__}.step"):
         optimizer._record_step(params, grads, state, lr)
 
@@ -210,8 +211,7 @@ def _bias(beta: float, step: Any) -> Any:
 
 def clip_by_global_norm(grads: Any, max_norm: Any) -> tuple[Any, Any]:
     """`grads`, scaled to a joint Euclidean norm of at most `max_norm`; and their old norm."""
-    limit = float(max_norm) if isinstance(max_norm, numbers.Real) else max_norm
-    clipped: tuple[Any, Any] = _clip(grads, limit)
+    clipped: tuple[Any, Any] = _clip(grads, _as_operand(max_norm))
     return clipped
 
 
@@ -230,6 +230,11 @@ def _clip(grads: Any, max_norm: Any) -> tuple[Any, Any]:
     return trees.tree_map(scaled, grads), norm
 
 
+def _as_operand(number: Any) -> Any:
+    """Each new integer would be traced again."""
+    return float(number) if isinstance(number, numbers.Real) else number
+
+
 def _stored(gradient: Any) -> Any:
     """Kept apart from the kernels that give it, so that all updates are alike and can be joined.
 
@@ -241,7 +246,7 @@ def _stored(gradient: Any) -> Any:
     return gradient if node is None or node.op is afresh else afresh(gradient)
 
 
-def _floating_arrays(tree: Any, role: str) -> Arrays:
+def _floating_arrays(tree: Any, role: str, floating: Container[str] = ()) -> Arrays:
     """By their names. Arrays of integers, and leaves that are not numbers, are not trained."""
     named: Arrays = {}
     for name, leaf in trees.named_leaves(tree):
@@ -251,6 +256,8 @@ def _floating_arrays(tree: Any, role: str) -> Arrays:
             raise ArgumentValueError(f"two arrays of {role} have the name {name!r}. Rename one.")
         if _is_floating(leaf):
             named[name] = leaf
+        elif name in floating:
+            raise ArgumentTypeError(f"{role} needs a floating array at {name!r}, got {leaf!r:.60}.")
     if not named:
         raise ArgumentValueError(f"{role} holds no floating array, got {tree!r:.60}.")
     return named

@@ -269,6 +269,7 @@ def test_bad_settings_are_refused(make, message):
         ({"grads": {"weight": np.ones(1)}}, r"'weight' is \(2,\), but its gradient is \(1,\)"),
         ({"state": optim.SGD().init(np.ones(2))}, "Make it with this optimizer's init"),
         ({"state": optim.AdamW().init({"other": np.ones(2)})}, "its exp_avg is missing"),
+        ({"grads": {"weight": np.ones(2, int)}}, "needs a floating array at 'weight'"),
         ({"lr": -0.1}, "lr must not be negative"),
         ({"lr": np.ones(2)}, "lr must be one number"),
     ],
