@@ -80,7 +80,7 @@ def diagonals(x: Array) -> Array:
     return np.concatenate([x[..., :0:-1, 0], x[..., 0, :]], -1)
 
 
-def _from_diagonals(line: Array, shape: Shape) -> Array:
+def from_diagonals(line: Array, shape: Shape) -> Array:
     line = np.broadcast_to(line, (*shape[:-2], sum(shape[-2:]) - 1))
     *outer, step = line.strides
     return as_strided(line[..., shape[-2] - 1 :], shape, (*outer, -step, step))
@@ -123,7 +123,7 @@ def _pointwise(node: Node, op: Pointwise, arrays: Sequence[Array]) -> Array | No
         return None
     operands = (x.astype(to.numpy) for x, to in zip(parts, op.operand_dtypes(node), strict=True))
     found = _stored(node, op.on_host(*operands, **node.attributes))
-    return _from_diagonals(found, shape) if by_diagonals else np.broadcast_to(found, shape)
+    return from_diagonals(found, shape) if by_diagonals else np.broadcast_to(found, shape)
 
 
 def _rise_together(x: Array, y: Array) -> bool:

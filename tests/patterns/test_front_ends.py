@@ -79,6 +79,33 @@ def test_llama_under_torch_compile(spelling, pads, form, cudnn_nodes):
         assert_near(a.grad, b.grad)
 
 
+GEMMA = {"head_dim": 16, "sliding_window": 8, "attn_logit_softcapping": 0.5}
+SMALL = {"vocab_size": 50, "use_cache": False}
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "pads", "window", "formula"),
+    [
+        ("Gemma2", SIZES | GEMMA | {"attn_implementation": "eager"}, False, 8, "Tanh, Mul"),
+        ("Mistral", SIZES | {"sliding_window": 8}, True, 8, None),
+        ("Bloom", SMALL | {"hidden_size": 64, "n_layer": 1, "n_head": 4}, False, None, "Add"),
+        ("Mpt", SMALL | {"d_model": 64, "n_layers": 1, "n_heads": 4}, True, None, "Add"),
+    ],
+)
+def test_scores_and_windows_of_stock_models(name, config, pads, window, formula, cudnn_nodes):
+    transformers = import_model_library("transformers")
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{name}Config")(**config, initializer_range=0.1)
+    ours = exports.HiddenStates(getattr(transformers, f"{name}Model")(config)).half()
+    given = inputs(pads)
+    with torch.no_grad():
+        assert_near(compiled(ours)(*given), copy.deepcopy(ours).double()(*given))
+    (node,) = cudnn_nodes
+    assert form_of(node)[:2] == (True, (B, 1, 1, L) if pads else None)
+    assert node.attributes["window"] == window
+    assert str(node.attributes["score"]) == (f"<formula of {formula}>" if formula else "None")
+
+
 def test_both_passes_drop_the_same_weights_with_or_without_gradients(cudnn_nodes):
     @compiled
     def attend(q, k, v):

@@ -44,6 +44,10 @@ def past():
     return lower_triangle(L, L)
 
 
+def within(window):
+    return past() & ~ops.tril(past(), -window)
+
+
 def keys(padding):
     return padding[:, None, None]
 
@@ -61,8 +65,17 @@ MASKS = {
     "then a new axis": (lambda p: (past() & p[:, None])[:, None], (True, (B, 1, 1, L))),
     "as -inf": (lambda p: bias(past() & keys(p), -math.inf), (True, (B, 1, 1, L))),
     "negated": (lambda p: ~(~past() | ~keys(p)), (True, (B, 1, 1, L))),
-    "window": (lambda p: past() & ~ops.tril(past(), -4), (True, SQUARE)),
+    "window": (lambda p: within(4), CAUSAL),
+    "window of lowest": (lambda p: bias(within(4), LOWEST), CAUSAL),
+    "window and padding": (lambda p: keys(p) & within(4), (True, (B, 1, 1, L))),
     # Near misses.
+    "window and a sink": (lambda p: within(4) | past() & (ops.arange(L) < 1), (True, SQUARE)),
+    "window both ways": (lambda p: within(4) | within(4).T, (False, SQUARE)),
+    "lowest, window and padding": (lambda p: bias(within(4) & keys(p), LOWEST), (False, FULL)),
+    "chunks": (
+        lambda p: past() & (ops.arange(L) // 8 == ops.arange(L)[:, None] // 8),
+        (True, SQUARE),
+    ),
     "lowest and padding": (lambda p: bias(past() & keys(p), LOWEST), (False, FULL)),
     "one more diagonal": (lambda p: ops.tril(ops.full((L, L), True), 1), (False, SQUARE)),
     "no diagonal": (lambda p: ops.tril(ops.full((L, L), True), -1), (True, SQUARE)),
@@ -72,6 +85,7 @@ MASKS = {
     "or padding": (lambda p: past() | ~keys(p), (False, FULL)),
     "twice the pace": (lambda p: ops.arange(L) <= 2 * ops.arange(L)[:, None], (False, SQUARE)),
 }
+WINDOWS = {"window": 4, "window of lowest": 4, "window and padding": 4, "chunks": 8}
 
 
 def by_hand(q, k, v, mask):
@@ -91,6 +105,7 @@ def test_what_is_known_of_a_mask_leaves_it(name):
 
     (node,) = attention_nodes(attend, *specs_of([Q, K, V, PADDING]))
     assert form_of(node)[:2] == form
+    assert node.attributes["window"] == WINDOWS.get(name)
     specs = specs_of([Q, Q, K, V, PADDING])
     (node,) = attention_nodes(backward_of(attend), *specs, name="SDPABackward")
     assert (node.attributes["causal"], "bias" in node.names) == (form[0], form[1] is not None)

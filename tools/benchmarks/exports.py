@@ -23,7 +23,7 @@ class HiddenStates(torch.nn.Module):  # type: ignore[misc]
         self.model = model
 
     def forward(self, ids: Any, mask: Any = None) -> Any:
-        return self.model(ids, mask).last_hidden_state
+        return self.model(ids, attention_mask=mask).last_hidden_state
 
 
 def loaded(model: Any, inputs: list[Any], opset: int | None) -> Any:

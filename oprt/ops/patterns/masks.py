@@ -1,6 +1,6 @@
-"""Attention's masks, without what is known of them: a causal part, or one that hides nothing."""
+"""Attention's masks, without what is known of them: a causal part, a window, or no effect."""
 
-import enum
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,7 +12,13 @@ from oprt.graph.ir import Node, Scalar, Value
 from oprt.graph.primitives import Broadcast, Pointwise, Reshaping, View, expanded
 from oprt.graph.tracing import repeat
 from oprt.layout import Shape, padded
-from oprt.transforms.known_values import Array, compact, diagonals, has_uniform_diagonals
+from oprt.transforms.known_values import (
+    Array,
+    compact,
+    diagonals,
+    from_diagonals,
+    has_uniform_diagonals,
+)
 from oprt.transforms.recognition import MAX_DEPTH, Facts
 
 # A bias this low, such as float16's lowest, gives a weight of 0 beside a key that has no bias.
@@ -22,47 +28,73 @@ HIDING = -(2.0**15)
 class Mask(NamedTuple):
     array: Value | None
     causal: bool
+    window: int | None = None
 
 
-class _Area(enum.Enum):
-    """Of the scores. The past has the diagonal."""
+class _Area(NamedTuple):
+    """The scores for which `low <= i - j < high`."""
 
-    WHOLE, PAST, FUTURE = range(3)
+    low: float = -math.inf
+    high: float = math.inf
+
+
+def _seen(mask: Mask) -> _Area:
+    return _Area(0, mask.window or math.inf) if mask.causal else _Area()
 
 
 def simplified(facts: Facts, mask: Mask, keys: int) -> Mask:
-    """One that gives the same weights, and is absent, smaller or causal where it can be."""
-    if mask.array is None or not mask.array.size:
+    """One with the same weights that is absent, smaller, causal or a window, where it can be."""
+    if (array := mask.array) is None or not array.size:
         return mask
     if (key := (mask, keys)) not in facts.memo:
-        causal = mask.causal or (keys > 1 and _hides_the_future(facts, mask.array))
-        rest = _restricted(facts, mask.array, _Area.PAST if causal else _Area.WHOLE)
-        if _number(rest) == (mask.array.dtype is DType.bool_):  # True, or a bias of 0.
-            facts.memo[key] = Mask(None, causal)
-        elif isinstance(rest, Scalar) or rest is mask.array:
-            facts.memo[key] = Mask(mask.array, causal)
-        else:
-            facts.memo[key] = Mask(expanded(rest, mask.array.shape[-1:]), causal)
+        windows = [] if mask.window else sorted(_likely_windows(facts, array))
+        wishes = (Mask(array, True, window) for window in [*windows, mask.window])
+        best = next((x for x in wishes if keys > 1 and _hides_all_but(facts, mask, x)), mask)
+        rest = _restricted(facts, array, _seen(best))
+        if _number(rest) == (array.dtype is DType.bool_):  # True, or a bias of 0.
+            best = best._replace(array=None)
+        elif not isinstance(rest, Scalar) and rest is not array:
+            best = best._replace(array=expanded(rest, array.shape[-1:]))
+        facts.memo[key] = best
     found: Mask = facts.memo[key]
     return found
 
 
-def _hides_the_future(facts: Facts, mask: Value) -> bool:
-    if (future := _number(_restricted(facts, mask, _Area.FUTURE))) is None:
+def _likely_windows(facts: Facts, mask: Value) -> set[int]:
+    """From where the last row first changes, in each known array that goes into the mask."""
+    windows, values = set(), [mask]
+    for x in itertools.islice(values, MAX_DEPTH):
+        if x.ndim < 2 or not 1 < x.shape[-2] <= x.shape[-1]:
+            continue
+        if (known := facts.contents(x)) is not None:
+            row = known[(0,) * (x.ndim - 2)][-1, : x.shape[-2]]
+            windows.update(len(row) - np.flatnonzero(row != row[0])[:1])
+        elif node := facts.producer(x):
+            values += node.arrays
+    return set(map(int, windows))
+
+
+def _hides_all_but(facts: Facts, mask: Mask, wish: Mask) -> bool:
+    """Whether the mask's array hides whatever the wish's flags hide and its own do not."""
+    array, areas = wish.array, [_Area(high=0)] * (not mask.causal)
+    areas += [_Area(low=wish.window)] if wish.window and not mask.window else []
+    assert array is not None
+    fills = [_number(_restricted(facts, array, area)) for area in areas]
+    if None in fills:
         return False
-    if mask.dtype is DType.bool_:
-        return not future
-    # Under a finite bias, a query whose whole past is masked as well does attend to the future.
-    return bool(
-        future == -math.inf
-        or (future <= HIDING and _number(_restricted(facts, mask, _Area.PAST)) == 0)
+    if array.dtype is DType.bool_:
+        return not any(fills)
+    # Under a finite bias, a query whose other keys are masked as well does attend to those.
+    return all(fill == -math.inf for fill in fills) or bool(
+        all(fill <= HIDING for fill in fills)
+        and _number(_restricted(facts, array, _seen(wish))) == 0
     )
 
 
 def is_finite(facts: Facts, bias: Value, depth: int = 4) -> bool:
     """Whether it is known to be, so that it leaves no query without a key."""
     if (known := facts.contents(bias)) is not None:
-        return bool(np.isfinite(_distinct(known, _Area.WHOLE)).all())
+        return bool(np.isfinite(_distinct(known, _Area())).all())
     node = facts.producer(bias) if depth else None
     if node is None or any(x.dtype.itemsize > bias.dtype.itemsize for x in node.arrays):
         return False
@@ -105,11 +137,11 @@ def _distinct(x: Array, area: _Area) -> Array:
     if x.ndim < 2 or min(x.shape[-2:]) <= 1:
         return x
     rows, columns = x.shape[-2:]
+    distances = np.arange(rows - 1, -columns, -1)
+    is_inside = (area.low <= distances) & (distances < area.high)
     if has_uniform_diagonals(x):
-        x, is_past = diagonals(x), np.arange(rows + columns - 1) < rows
-    else:
-        is_past = np.tri(rows, columns, dtype=bool)
-    return x if area is _Area.WHOLE else x[..., is_past if area is _Area.PAST else ~is_past]
+        return diagonals(x)[..., is_inside]
+    return x if is_inside.all() else x[..., from_diagonals(is_inside, (rows, columns))]
 
 
 def _rebuilt(facts: Facts, x: Value, area: _Area, depth: int) -> Any:

@@ -46,10 +46,11 @@ def leaner(node: Node, facts: Facts) -> Any:
         return None
     binding = Binding(node.inputs, node.names, node.attributes)
     (q, *keys_and_values, array, lengths, starts, key), how = node.op.schema.arguments(binding)
-    mask = given = Mask(array, how["causal"] or bool(how["window"]))
+    mask = given = Mask(array, how["causal"] or bool(how["window"]), how["window"])
     if lengths is None:  # Otherwise a causal mask would not start at the corner.
         mask = simplified(facts, given, keys_and_values[0].shape[-2])
     k, v = grouped(facts, *keys_and_values)
     if (mask, [k, v]) == (given, keys_and_values):
         return None
-    return node.op(q, k, v, mask.array, lengths, starts, key, **how | {"causal": mask.causal})
+    how |= {"causal": mask.causal, "window": mask.window}
+    return node.op(q, k, v, mask.array, lengths, starts, key, **how)

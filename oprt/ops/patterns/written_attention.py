@@ -1,4 +1,4 @@
-"""softmax(scale * q @ k.T + mask) @ v, however it is spelled, as `attention`.
+"""softmax(score(scale * q @ k.T) + mask) @ v, however it is spelled, as `attention`.
 
 A query that has no key keeps its result. Under -inf that is NaN, or zeros behind the guard that
 torch's ONNX export writes, and under a finite fill it is the mean of v.
@@ -67,8 +67,10 @@ def _attention(node: Node, result: Value, facts: Facts) -> Any:
     k, v = grouped(facts, k, _over(v, v.shape[:-2], product.shape[:-2], batch))
     scale = (scores.scale * q_scale * k_scale).astype(DType.float32)
 
+    score = scores.score(padded(batch[-1:], 1)[0])
+
     def attend(q: Value, mask: Mask) -> Any:
-        how = {"scale": scale, "causal": mask.causal}
+        how = {"scale": scale, "causal": mask.causal, "window": mask.window, "score": score}
         if dropout is None:
             return attention(q, k, v, mask.array, **how)
         key, rate = dropout.argument("key"), dropout.argument("rate")
@@ -79,8 +81,11 @@ def _attention(node: Node, result: Value, facts: Facts) -> Any:
     if (visible := _where_unfilled(path, scores, has_gradient)) is not None:
         visible = expanded(visible, (1, keys))
         has_key, strict = _in_some_column(visible), simplified(facts, Mask(visible, False), keys)
-        if strict.causal and not dropout:  # Worth a pass over the result, as it halves the work.
+        # A causal mask is worth a pass over the result, as it halves the work.
+        if (strict.causal or scores.terms) and not dropout:
             return _or_mean(has_key, attend(q, strict), v).reshape(product.shape)
+        if scores.is_filled and scores.terms:
+            return None
         if scores.is_filled:  # With q = 0, all of a row's scores are equal.
             q, mask = where.emit(has_key, q, 0.0), Mask(visible | ~has_key, False)
             return attend(q, simplified(facts, mask, keys)).reshape(product.shape)
