@@ -26,6 +26,7 @@ def blocks_of(page):
         "docs/numpy.md",
         "docs/pipelines.md",
         "docs/random.md",
+        "docs/attention.md",
         "docs/training.md",
         "docs/decoding.md",
         "docs/onnx.md",

@@ -1,11 +1,11 @@
 """Attention's core and its gradient, on four axes. cuDNN takes each whole, or its formula runs."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from oprt.graph.ir import Binding, Graph, Node, Scalar, Value
-from oprt.graph.op import Composite, marked
+from oprt.graph.op import Composite
 from oprt.ops.define import internal
 from oprt.ops.indexing import concat, stack
 from oprt.ops.pointwise import where
@@ -19,16 +19,16 @@ HEADS_INSIDE = (0, 2, 1, 3)  # Between [batch, heads, length, width] and its lik
 MAX_UNROLLED = 16  # Of the items that vmap maps an attention with dropout over.
 
 
-def _core(name: str) -> Any:
+def _core(name: str) -> Callable[[Callable[..., Any]], Composite]:
     """Its body is the plain formula, as most are never run. The planner asks for it `in_blocks`."""
 
-    def in_blocks(node: Node) -> Graph:
-        attributes = {**node.attributes, "in_blocks": True}
-        return node.op.body_for(Binding(node.inputs, node.names, attributes)).graph  # type: ignore[attr-defined,no-any-return]
+    def declare(function: Callable[..., Any]) -> Composite:
+        def in_blocks(node: Node) -> Graph:
+            attributes = {**node.attributes, "in_blocks": True}
+            return op.body_for(Binding(node.inputs, node.names, attributes)).graph
 
-    def declare(function: Any) -> Composite:
-        op = marked("ignores_autocast")(marked("is_matmul")(internal(Composite, name)(function)))
-        op.decomposition_rule = in_blocks
+        op = internal(Composite, name)(function)
+        op.is_matmul, op.ignores_autocast, op.decomposition_rule = True, True, in_blocks
         return op
 
     return declare
@@ -73,7 +73,7 @@ def _as_forward(q: Value, k: Value, v: Value, *others: Any, rate: Any, **how: An
 
     With columns of the identity as v, its result is its weights.
     """
-    if rate is None or not (v.size and q.dtype.is_half):  # It cannot have run on cuDNN.
+    if rate is None or not (v.size and q.dtype.is_half):  # Only the formula runs these.
         return _drawn(q, k, others[1], rate)
     keys, width = v.shape[2:]
     diagonals = positions(v, 2) - positions(v, 3)
@@ -97,8 +97,8 @@ def _gradients(
     q, k, _, _, _, _, lengths, starts, *_ = inputs
     visibility = Visibility(q.shape[2], k.shape[2], how["causal"], how["window"], lengths, starts)
     blocks = blocks_of(q, visibility) if in_blocks else [whole_block(visibility)]
-    if len(blocks) > 1:  # Work that is shared with another op would be kept for all the blocks.
-        for _ in range(1 + (wanted[0] > 0)):
+    if len(blocks) > 1:  # Work that two of the three ops shared would be kept for all the blocks.
+        for _ in range(1 if 0 in wanted else 2):
             dy, *inputs = (None if x is None else afresh(x) for x in (dy, *inputs))
         visibility = visibility._replace(lengths=inputs[6], starts=inputs[7])
     scoring = Scoring(visibility, how["scale"], how["score"], _as_forward(*inputs, **how))

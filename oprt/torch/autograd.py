@@ -146,6 +146,8 @@ def _as_torch(array: Any, device: Any) -> Any:
     """Another library's array is copied, as autograd would not notice a later change."""
     if isinstance(array, torch.Tensor):
         return array
+    if isinstance(array, list | tuple):  # So that a graph of torch's can hold it as a constant.
+        return torch.tensor(asarray(array, device="cpu").numpy()).to(device)
     if device.type == "meta":
         return _as_torch(array, torch.device("cpu")).to(device)
     return torch.from_dlpack(asarray(array, device=device).__dlpack__(copy=True))

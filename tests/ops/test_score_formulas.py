@@ -132,3 +132,13 @@ def test_torch_differentiates_what_it_closes_over(how):
         assert np.linalg.norm(wide(result.detach().float()) - right) < tolerance * np.linalg.norm(
             right
         )
+
+
+def test_masks_with_no_array_stay_in_torchs_graph():
+    torch = pytest.importorskip("torch")
+    options = {"starts": [0, 7], "window": 3}
+    attend = torch.compile(
+        lambda *xs: ops.attention(*xs, **options), backend="aot_eager", fullgraph=True
+    )
+    y = attend(*map(torch.tensor, (Q, K, V)))
+    assert_close_by_norm(y.numpy(), attended(Q, K, V, DY, **options)[0], "float32")
