@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeGuard
 
 import numpy as np
 
@@ -70,7 +70,8 @@ class Formula:
             for check in recording.checks.values():
                 check.enforce(floats)
             given = {each.value: each.array for each in recording.closure.arrays.values()}
-            given |= {x: np.asarray(x.evaluate(floats)).item() for x in captured if _is_passed(x)}
+            numbers = filter(_is_passed, captured)
+            given |= {x: np.asarray(x.evaluate(floats)).item() for x in numbers}
         if strays := set(captured) - given.keys():
             raise ArgumentTypeError(
                 f"the traced value {strays.pop()!r} comes from a function that has returned."
@@ -130,7 +131,7 @@ def _one(name: str, result: Any) -> Value:
     return as_value(result)
 
 
-def _is_passed(value: Value) -> bool:
+def _is_passed(value: Value) -> TypeGuard[Scalar]:
     return isinstance(value, Scalar) and not value.literal
 
 

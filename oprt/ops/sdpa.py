@@ -91,7 +91,7 @@ def _as_forward(q: Value, k: Value, v: Value, *others: Any, rate: Any, **how: An
 
 
 def _gradients(
-    inputs: Sequence[Any], dy: Value, wanted: Sequence[int], in_blocks: bool, **how: Any
+    inputs: Sequence[Any], dy: Any, wanted: Sequence[int], in_blocks: bool, **how: Any
 ) -> list[Any]:
     """Of the `wanted` among q, k, v, the bias and the captured values, given SDPA's inputs."""
     q, k, _, _, _, _, lengths, starts, *_ = inputs

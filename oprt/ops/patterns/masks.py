@@ -62,7 +62,7 @@ def simplified(facts: Facts, mask: Mask, keys: int) -> Mask:
 
 def _likely_windows(facts: Facts, mask: Value) -> set[int]:
     """From where the last row first changes, in each known array that goes into the mask."""
-    windows, values = set(), [mask]
+    windows, values = set[Any](), [mask]
     for x in itertools.islice(values, MAX_DEPTH):
         if x.ndim < 2 or not 1 < x.shape[-2] <= x.shape[-1]:
             continue
