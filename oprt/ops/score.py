@@ -76,19 +76,33 @@ def for_kernels(score: Any, indices: Sequence[Value], dtype: DType) -> tuple[Sco
     hoisted = tuple(x for x in read if x not in varying and not isinstance(x, Scalar))
     outer = Graph(graph.inputs[1:], graph.nodes, hoisted).pruned()
     found = _at_each(outer, tuple(map(unwrap, indices)), tuple(map(unwrap, score.captured)))
-    captured = [x.astype(dtype) if x.dtype.is_floating and x.ndim else x for x in found]
+    captured = [x.astype(dtype) if x.dtype.is_floating else x for x in found]
     captured = [x.astype(DType.int32) if x.dtype is DType.bool_ else x for x in captured]
 
     pointwise = Graph(graph.inputs[:5] + hoisted, tuple(inner), graph.outputs)
     own = [Value((), dtype if x.dtype.is_floating else x.dtype) for x in (s, *captured)]
     inputs = (own[0], *graph.inputs[1:5], *own[1:])
+    return Score(_retyped(pointwise, inputs)), wrap_all(captured)
 
-    def typed(*xs: Value) -> list[Value]:
-        pairs = zip(xs, pointwise.inputs, strict=True)
+
+def _retyped(graph: Graph, inputs: Values) -> Graph:
+    """It works in the dtype of s, though a NumPy table may have widened what it met to float64."""
+    dtype = inputs[0].dtype
+
+    def narrowed(x: Value) -> Any:
+        return x.astype(dtype) if x.dtype is DType.float64 and not x.weak else x
+
+    def rewrite(node: Node, operands: Values) -> Values:
+        if node.builtin == "Cast" and node.outputs[0].dtype is DType.float64:
+            return (operands[0].astype(dtype),)
+        return tracing.repeat(node, tuple(map(narrowed, operands)))
+
+    def record(*own: Value) -> list[Value]:
+        pairs = zip(own, graph.inputs, strict=True)
         given = [x.astype(old.dtype) if old.dtype is DType.bool_ else x for x, old in pairs]
-        return [tracing.inline(pointwise, given)[0].astype(dtype)]
+        return [tracing.inline(graph, given, rewrite)[0].astype(dtype)]
 
-    return Score(tracing.trace(typed, inputs)), wrap_all(captured)
+    return tracing.trace(record, inputs)
 
 
 def _at_each(graph: Graph, indices: Values, captured: Values) -> Values:

@@ -45,6 +45,7 @@ CASES = {
     "starts in any order": (136, 136, {"starts": [[90, 7, -1], [0, 136, 200]], "score": alibi}),
     "starts, window": (136, 136, {"starts": [0, 50], "window": 20, "score": by_position}),
 }
+DECLINED = ["window, few keys", "decoding", "starts, window"]  # By cuDNN, in either pass.
 
 
 def arrays(queries, keys, dtype, lengths=None):
@@ -82,14 +83,21 @@ def test_values_and_gradients(device, name):
     dtype = "bfloat16" if device == "cuda" else "float32"
     given = arrays(queries, keys, dtype, options.get("lengths"))
     expected = attended(*given, **options)
-    assert_all_close(oprt.jit(both_passes(**options))(*given), expected, dtype)
+    assert_all_close((both := oprt.jit(both_passes(**options)))(*given), expected, dtype)
+    if device == "cuda" and name not in DECLINED:
+        explained = oprt.explain(both, *given)
+        assert [step.backend for step in explained.steps].count("cudnn") == 2, explained
 
 
-@pytest.mark.parametrize("name", ["relative", "window, few keys", "lengths, window", "starts, window"])
+@pytest.mark.parametrize(
+    "name", ["relative", "window, few keys", "lengths, window", "starts, window"]
+)
 def test_in_blocks(device, name, small_blocks):
     queries, keys, options = CASES[name]
     given = arrays(queries, keys, "float32", options.get("lengths"))
-    assert_all_close(oprt.jit(both_passes(**options))(*given), attended(*given, **options), "float32")
+    assert_all_close(
+        oprt.jit(both_passes(**options))(*given), attended(*given, **options), "float32"
+    )
 
 
 def test_the_gradients_of_a_mask_and_of_what_a_score_closes_over(device, small_blocks):
@@ -171,6 +179,16 @@ def test_blocks_drop_what_the_whole_would(device, request):
     blocks = oprt.jit(both_passes(dropout=0.3, key=key, causal=True))(*given)
     assert_all_close(blocks, map(wide, whole), "float32")
     assert not np.allclose(whole[0], attended(*given, causal=True)[0], atol=0.1)
+
+
+def test_most_cases_reach_cudnn_both_ways():
+    fading = {"score": lambda s, b, h, i, j: s - SLOPES[h] * np.log1p(0.5 * abs(i - j))}
+    declined = []
+    for name, (queries, keys, options) in (CASES | {"float64": (72, 72, fading)}).items():
+        specs = [spec(*x.shape, dtype="bfloat16") for x in arrays(queries, keys, "bfloat16")]
+        steps = plan_on_gpu(both_passes(**options), *specs).steps
+        declined += [name] * ([step.backend for step in steps].count("cudnn") != 2)
+    assert declined == DECLINED
 
 
 def test_vmap_reaches_cudnn():

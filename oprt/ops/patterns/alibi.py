@@ -30,26 +30,30 @@ def alibi_in(path: Path, bias: Value, batch: Shape) -> Term | None:
 def _has_slopes(path: Path, bias: Value) -> bool:
     """Unlike a mask, it then hides no key."""
     node = path.facts.producer(_source(path, bias))
-    return (
-        node is not None
-        and node.builtin == "Mul"
-        and any(
-            slopes.size > 1
-            and slopes.shape[-1] == 1
-            and [_source(path, x, "Add", "Sub").dtype.kind for x in (slopes, positions)]
-            == ["f", "i"]
-            for slopes, positions in (node.inputs, node.inputs[::-1])
-        )
-    )
+    pairs = (node.inputs, node.inputs[::-1]) if node and node.builtin == "Mul" else ()
+    return any(_are_slopes(path, x) and _are_positions(path, y) for x, y in pairs)
 
 
-def _source(path: Path, x: Value, *through: str) -> Value:
+def _are_slopes(path: Path, x: Value) -> bool:
+    return x.size > 1 and x.shape[-1] == 1 and _source(path, x).dtype.is_floating
+
+
+def _are_positions(path: Path, x: Value, depth: int = 3) -> bool:
+    """They stem from integers, or from a running count."""
+    node = path.facts.producer(x := _source(path, x))
+    if x.dtype.kind == "i" or (node and node.builtin == "Scan"):
+        return True
+    operands = node.arrays if depth and node and node.builtin in _ARITHMETIC else []
+    return any(_are_positions(path, each, depth - 1) for each in operands)
+
+
+def _source(path: Path, x: Value) -> Value:
     """Before views, casts, signs and scales."""
     while node := path.facts.producer(x):
         if scaled := path.scaled(node):
             x = scaled[0]
-        elif isinstance(node.op, View) or node.builtin in (*_COPIES, "Neg", "Abs", *through):
-            x = (node.arrays or node.inputs)[0]
+        elif isinstance(node.op, View) or node.builtin in (*_COPIES, "Neg", "Abs"):
+            x = node.inputs[0]
         else:
             break
     return x
