@@ -48,7 +48,7 @@ class AttentionKernel(Kernel):
         self._packing = struct.Struct("".join(f"{x.dtype.letter}12x" for x in self.scalars))
 
         values |= dict(zip(OPS[node.op.name], node.outputs, strict=True))
-        described = self._described(values, region)
+        described = self._described(values, region, is_ragged(node))
         self._sequences = Sequences(described, device.capability) if is_ragged(node) else None
         if self._sequences:
             for table in self._sequences.tables:
@@ -57,14 +57,8 @@ class AttentionKernel(Kernel):
 
         can_be_linear = is_ragged(node) or limits.has_linear_gradient(queries, keys, causal)
         self._keeps_scores = self._is_backward and (region.deterministic or not can_be_linear)
-        chunk = whole = described["q"].shape[:2]
-        if self._keeps_scores and (not self._rate or "starts" in values):
-            chunk = chunks.chunk_within_limit(described["q"].shape, described["k"].shape)
-        if self._rate and chunk != whole:  # A chunk would draw a mask of its own.
-            raise Unsupported(
-                "with dropout, cuDNN would keep whole rows of scores for each document. "
-                "Use oprt.options(deterministic=False)"
-            )
+        whole = described["q"].shape[:2]
+        chunk = self._chunk(described["q"].shape, described["k"].shape, "starts" in values)
         if self._keeps_scores and can_be_linear:
             self.workspace_advice = (
                 "Attention's deterministic backward pass keeps the scores of at least one head. "
@@ -86,7 +80,9 @@ class AttentionKernel(Kernel):
         if chunk != whole:
             self.source += f", in {len(self._offsets)} chunks of {math.prod(chunk)} heads"
 
-    def _described(self, values: dict[str, Value], region: Region) -> dict[str, Operand]:
+    def _described(
+        self, values: dict[str, Value], region: Region, ragged: bool
+    ) -> dict[str, Operand]:
         """The arrays as cuDNN is told of them. Each is given its place, too."""
         operands = region.graph.inputs + region.graph.outputs
         # Without it cuDNN may choose another engine, which need not draw the same mask.
@@ -107,12 +103,23 @@ class AttentionKernel(Kernel):
             with self._guard():
                 limits.require_addressable(value.shape, layout.strides)
             described[name] = _operand(name, value, layout.strides, self._is_backward)
-            is_ragged = name in RAGGED and ("lengths" in values or "starts" in values)
-            if layout.alignment < FULL_ALIGNMENT or not _suits_cudnn(described[name], is_ragged):
+            if layout.alignment < FULL_ALIGNMENT or not _suits_cudnn(described[name], ragged):
                 awkward.append(value)
         if awkward:
             raise Unsupported("cuDNN needs aligned, contiguous heads", unless_dense=awkward)
         return described
+
+    def _chunk(self, q: Shape, k: Shape, is_packed: bool) -> Shape:
+        """With dropout there is just one, as each would draw a mask of its own."""
+        if not self._keeps_scores or (self._rate and not is_packed):
+            return q[:2]
+        chunk = chunks.chunk_within_limit(q, k)
+        if self._rate and chunk != q[:2]:
+            raise Unsupported(
+                "with dropout, cuDNN would keep an item's worth of scores for each document. "
+                "Use oprt.options(deterministic=False)"
+            )
+        return chunk
 
     def _reserve(self, name: str, size: int) -> None:
         self._spare_offsets[name] = self._spare_bytes
@@ -121,7 +128,7 @@ class AttentionKernel(Kernel):
     def check(self, scalars: Sequence[Any]) -> None:
         if not 0 < scalars[0] < math.inf:  # It would give NaN.
             raise Unsupported("cuDNN needs a positive scale")
-        if len(scalars) > 1:
+        if self._scoring.program:
             limits.require_moderate(scalars[1:], self._is_backward)
 
     def load(self, device: str) -> None:
@@ -215,9 +222,9 @@ def _operand(name: str, value: Value, strides: Strides, is_backward: bool) -> Op
     return chunks.resized(Operand(name, value.dtype, (), steps), tuple(sizes))
 
 
-def _suits_cudnn(operand: Operand, is_ragged: bool) -> bool:
+def _suits_cudnn(operand: Operand, ragged: bool) -> bool:
     *outer, inner = operand.strides
-    if operand.name in RAGGED and (is_ragged or operand.name != "logsumexp"):
+    if operand.name in RAGGED and (ragged or operand.name != "logsumexp"):
         multiple = 1 if operand.name == "logsumexp" else 8
         return inner == 1 and all(step > 0 and step % multiple == 0 for step in outer)
     if operand.name != "bias":

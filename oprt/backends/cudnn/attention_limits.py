@@ -4,6 +4,8 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Scalar, Value
@@ -65,10 +67,10 @@ def _require_ragged(values: Mapping[str, Value], captured: list[Value], device: 
         raise Unsupported("with starts, cuDNN's gradient needs widths that are multiples of 16")
 
 
-def require_moderate(numbers: Sequence[float], is_backward: bool) -> None:
+def require_moderate(numbers: Sequence[np.number], is_backward: bool) -> None:
     """A formula's finite stand-in for -inf may fill a row, and would then swamp its logsumexp."""
     limit = 2.0**20 if is_backward else 2.0**126
-    if any(limit < abs(number) < math.inf for number in numbers):
+    if any(limit < abs(number) < math.inf for number in numbers if number.dtype.kind == "f"):
         raise Unsupported("cuDNN can mistake a row of scores this large. Mask with -inf")
 
 

@@ -62,7 +62,9 @@ _EITHER: dict[str, Form] = {
 # Each primitive in cuDNN's nodes, by the type that it works in.
 ON_INTEGERS: dict[str, Form] = _EITHER | {
     "Neg": lambda x: x * -1,
-    "Abs": lambda x: _extreme("gt", x, x * -1),
+    "Abs": lambda x: (
+        node("abs", x.as_float()) if x.magnitude < 2**24 else _extreme("gt", x, x * -1)
+    ),
     "FloorDivide": _quotient,
     "Mod": lambda x, y: x - _quotient(x, y) * y,
 }

@@ -17,7 +17,7 @@ _MAGNITUDES: dict[str, Callable[..., float]] = {
     "sub": lambda x, y: x + y,
     "mul": lambda x, y: x * y,
     "binary_select": lambda x, y, _: max(x, y),
-    "identity": lambda x: x,
+    "abs": lambda x: x,
 }
 
 
@@ -72,7 +72,8 @@ def node(mode: str, *given: Term | float) -> Term:
     first, *rest = (x if isinstance(x, Term) else number(Scalar.of(x), is_integer) for x in given)
     if mode in ("add", "mul") and first.mode == "operand":
         first, rest = rest[0], [first]
-    bound = _MAGNITUDES.get(mode, lambda *_: math.inf)(*(x.magnitude for x in (first, *rest)))
+    magnitudes = [x.magnitude for x in (first, *rest)]
+    bound = _MAGNITUDES[mode](*magnitudes) if mode in _MAGNITUDES else math.inf
     return Term(mode, (_virtual(first), *rest), is_integer, bound)
 
 
