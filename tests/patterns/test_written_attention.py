@@ -163,7 +163,6 @@ NEAR_MISSES = {
     "transposed weights": lambda q, k, v, p: ops.softmax(scores(q, k)).mT @ v,
     "another peak": with_another_peak,
     "totals across": with_totals_across,
-    "capped": written(lambda s, p: 30 * ops.tanh(s / 30)),
     "a scaled mask": written(lambda s, p: (s + bias(p, -2.0)) * 3),
     "a mild fill": written(lambda s, p: ops.where(p, s, -2.0)),
     "taken from the mask": written(lambda s, p: bias(p, -2.0) - s),

@@ -21,7 +21,7 @@ from oprt.ops.pointwise import where
 
 MAX_MASKS, MAX_DEPTH = 4, 6
 # Attention's kernels can work these out, and they hide no key.
-_SMOOTH = ("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Minimum", "Maximum", "Tanh", "Sigmoid", "Erf")
+_SMOOTH = ("Add", "Sub", "Mul", "Neg", "Abs", "Minimum", "Maximum", "Tanh", "Sigmoid", "Erf")
 
 
 @dataclass
@@ -85,7 +85,9 @@ def _modified(path: Path, x: Value) -> Scores | None:
         if leaf := _scaled(path, x):
             leaves.append(leaf)
             return lambda s: s if is_one_scale else s * leaf.scale.astype(DType.float32)
-        if not (depth and (node := path.step(x)) and node.builtin in _SMOOTH):
+        if not (
+            depth and (node := path.step(x)) and (node.builtin in _SMOOTH or path.scaled(node))
+        ):
             return None
         parts = [formula_of(each, depth - 1) for each in node.inputs]
         return (lambda s: repeat(node, tuple(f(s) for f in parts))[0]) if all(parts) else None
