@@ -16,7 +16,9 @@ from oprt.ops.visibility import Visibility
 from oprt.transforms.autodiff import pull_back
 
 BLOCK_SCORES = 2**26
+MIN_BLOCKS = 4  # Fewer would not repay the work that the backward pass then repeats.
 MAX_BLOCKS = 64  # Each is planned by itself, so past this many they grow instead.
+FEW_KEYS = 8  # Times the width. The scores are then no larger than q, k, v, y and their gradients.
 WIDTHS = 8  # That the blocks under a causal mask have, at most.
 GRANULE = 32  # Blocks start at multiples of it, so that their rows are aligned.
 
@@ -47,9 +49,10 @@ def _part(x: Value, ranges: Sequence[range]) -> Any:
 
 def blocks_of(q: Value, visibility: Visibility) -> list[Block]:
     """Each has only the keys that its queries may see."""
-    (batch, heads, queries, _), keys = q.shape, visibility.keys
-    count = min(math.ceil(batch * heads * queries * keys / BLOCK_SCORES), MAX_BLOCKS)
-    if count < 2 or (step := _rounded_up(queries / count)) >= queries:
+    (batch, heads, queries, width), keys = q.shape, visibility.keys
+    count = math.ceil(batch * heads * queries * keys / BLOCK_SCORES)
+    step = _rounded_up(queries / min(max(count, MIN_BLOCKS), MAX_BLOCKS))
+    if count < 2 or step >= queries or keys <= FEW_KEYS * width:
         return [whole_block(visibility)]
     # Blocks of equal width share their kernels.
     blocks, granule = [], GRANULE if visibility.window else _rounded_up(keys / WIDTHS)

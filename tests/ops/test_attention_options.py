@@ -73,6 +73,7 @@ def assert_all_close(results, expected, dtype):
 def small_blocks(monkeypatch):
     monkeypatch.setattr(sdpa_formula, "BLOCK_SCORES", 2**14)
     monkeypatch.setattr(sdpa_formula, "MAX_BLOCKS", 2)
+    monkeypatch.setattr(sdpa_formula, "FEW_KEYS", 0)
     yield
     caches.forget_all()
 
