@@ -30,6 +30,7 @@ from oprt.transforms.autodiff import Cotangents, Pullback, pull_back
 
 CHUNK_BYTES = 2**30  # Each further chunk reads and writes all of the weight's gradient.
 TILE_ROWS = 128
+MOST_CLASSES_IN_PLACE = 2**18  # A longer row takes several kernels.
 # The logits' gradient is scaled by this in float16. Then a probability of 1e-6 is still a normal
 # number, and a formula's slope may reach 500.
 FLOAT16_GAIN = 2.0**7
@@ -83,7 +84,8 @@ def summed_loss(
     x, w, labels = as_matrix(head.x, -1), head.w, labels.reshape(-1, 1)
     w, learned = w.T if head.is_transposed else w, list(head.learned.values())
     biases = [] if head.b is None else [head.b]
-    chunks = _chunks(len(x), len(w) * x.dtype.itemsize)
+    copies = 2 if learned or len(w) > MOST_CLASSES_IN_PLACE else 1  # Logits and their gradient.
+    chunks = _chunks(len(x), copies * len(w) * x.dtype.itemsize)
     if x.dtype is DType.float16:
         seed, factor, dx_dtype = FLOAT16_GAIN, weight / FLOAT16_GAIN, DType.float32
     else:  # It has the range for the true gradients, which then need no pass to scale them.

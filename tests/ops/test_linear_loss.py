@@ -197,6 +197,15 @@ def test_three_matmuls_one_pass_and_one_chunk(sizes, info):
     assert arena <= 1030 * MIB + 4 * width * classes
 
 
+def test_a_gradient_that_cannot_replace_the_logits_has_smaller_chunks():
+    def with_a_temperature(x, w, labels):
+        return ops.linear_cross_entropy(x, w, labels, logits=lambda z: z * w[0, 0])
+
+    for loss, classes in (ops.linear_cross_entropy, 262208), (with_a_temperature, 65000):
+        *_, arena = planned(oprt.grad(loss, (0, 1)), 8192, 128, classes)
+        assert arena <= 1030 * MIB + 2 * 4 * 128 * classes
+
+
 def test_only_the_wanted_gradients_take_a_matmul():
     for function, count in (ops.linear_cross_entropy, 1), (oprt.grad(ops.linear_cross_entropy), 2):
         matmuls, passes, arena = planned(function, 8192, 4096, 128256, "float16")
