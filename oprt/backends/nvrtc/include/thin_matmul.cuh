@@ -43,9 +43,9 @@ template <class T, int Matmuls> struct ThinMatmul {
     return threadIdx.x < m * COLUMNS && blockIdx.x * COLUMNS + threadIdx.x % COLUMNS < n;
   }
 
-  // The weights start for the L2 cache while the kernel before still runs.
+  // The first weights start for the L2 cache while the kernel before still runs.
   INLINE void prefetch() const {
-    for (int at = threadIdx.x / COLUMNS * 64; at < k; at += blockDim.x / COLUMNS * 64)
+    if (const int at = threadIdx.x / COLUMNS * 64; at < k)
       for (const Factor<T>& b : bs) prefetch_to_l2(b.base + column() * b.down + at);
   }
 
