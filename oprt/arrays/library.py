@@ -39,8 +39,8 @@ class Library(abc.ABC):
     def finish_write(self, array: Any, view: Tensor) -> None:  # noqa: B027
         """Called when `array` has been written through `view`."""
 
-    def note_write(self, array: Any) -> None:  # noqa: B027
-        """Tell the library that `array` has changed."""
+    def note_write(self, *arrays: Any) -> None:  # noqa: B027
+        """Tell the library that they have changed."""
 
 
 class NativeLibrary(Library):

@@ -1,7 +1,7 @@
 """Which library an array belongs to. No library is imported before its user has done so."""
 
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,14 @@ def note_write(array: Any) -> None:
     array = array._owner if isinstance(array, Tensor) else array
     if native := _native.get(type(array)):
         native.note_write(array)
+
+
+def note_writes(arrays: Sequence[Any]) -> None:
+    """The same for many, as an optimizer has, with one call to each library."""
+    owners = [array._owner if isinstance(array, Tensor) else array for array in arrays]
+    for kind in set(map(type, owners)):
+        if native := _native.get(kind):
+            native.note_write(*[owner for owner in owners if type(owner) is kind])
 
 
 def libraries_in_use() -> list[NativeLibrary]:

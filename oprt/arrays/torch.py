@@ -167,7 +167,6 @@ class TorchLibrary(NativeLibrary):
     def owner_of(self, array: Any) -> Any:
         return array.untyped_storage()
 
-    def note_write(self, array: Any) -> None:
+    def note_write(self, *arrays: Any) -> None:
         # So that autograd notices if it had saved the old contents.
-        if not array.is_inference():
-            torch.autograd.graph.increment_version(array)
+        torch.autograd.graph.increment_version(arrays)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from oprt.arrays.library import Allocator, NativeLibrary, Recogniser
-from oprt.arrays.lookup import TENSORS, note_write
+from oprt.arrays.lookup import TENSORS, note_writes
 from oprt.arrays.tensor import Tensor
 from oprt.backends.contract import Kernel
 from oprt.cuda.handles import LEGACY_STREAM
@@ -285,8 +285,7 @@ class MutatingExecutable(Executable):
             raise
         results = super().run(addresses, operands, hand_back)
         arrays = self._arrays_in(operands)
-        for at in self.traced.targets:
-            note_write(arrays[at])
+        note_writes([arrays[at] for at in self.traced.targets])
         return results
 
 
