@@ -37,13 +37,15 @@ def rope(
     decay = log(as_value(base).astype(DType.float64)) / -max(half, 1)
     # Rounded once: a frequency's error is multiplied by the position.
     frequencies = exp(iota(half).astype(DType.float64) * decay).astype(dtype.computed_in)
-    # With a pair's first angle negated, both of its features have one formula.
+    angles = _positions(x, positions, as_value(offset), axis) * frequencies
     signs = iota(2).astype(dtype.computed_in) * 2 - 1
-    signed = frequencies[:, None] * signs if interleaved else signs[:, None] * frequencies
-    angles = _positions(x, positions, as_value(offset), axis)[..., None] * signed
-    pairs = x.reshape(*x.shape[:-1], *signed.shape)
-    partners = pairs[..., ::-1] if interleaved else pairs[..., ::-1, :]
-    return (wide(pairs) * cos(angles) + wide(partners) * sin(angles)).astype(dtype).reshape(x.shape)
+    if interleaved:  # With the signs in the angles, their tables have the pairs' own shape.
+        pairs, angles = x.reshape(*x.shape[:-1], half, 2), angles[..., None] * signs
+        partners = wide(pairs[..., ::-1])
+    else:
+        pairs, angles = x.reshape(*x.shape[:-1], 2, half), angles[..., None, :]
+        partners = wide(pairs[..., ::-1, :]) * signs[:, None]
+    return (wide(pairs) * cos(angles) + partners * sin(angles)).astype(dtype).reshape(x.shape)
 
 
 def _positions(x: Value, positions: Value | None, offset: Value, axis: int) -> Any:
