@@ -140,7 +140,7 @@ def test_training_in_oprt_alone_agrees_with_torch(part, no_timing, monkeypatch):
     shared = 4 * part.model.shared_heads // part.model.heads
     small = type(part.model)(1, 32, 64, heads=4, shared_heads=shared, words=99, batch=2, length=16)
     race, *_ = replace(part, model=small)(compilers=False, device="cpu")
-    assert len(race.times) == 2
+    assert race.peer in ("fused", "eager")
 
 
 def test_decoding_agrees_with_float32_and_plans_nothing_later(no_timing, transformers):

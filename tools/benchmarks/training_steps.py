@@ -25,6 +25,7 @@ from .timing import (
 from .workloads import LAYERS, WHOLE
 
 RATE = 1e-4
+UNORDERED = "oprt, deterministic=False"  # As torch is.
 
 
 def leaves(tree: Any) -> list[Any]:
@@ -36,6 +37,11 @@ def _drawn(model: Any, dtype: torch.dtype, device: str) -> Arrays:
     with torch.device(device):
         drawn: Arrays = oprt.tree_map(lambda p: p.to(dtype), model.parameters())
     return drawn
+
+
+def _unordered(step: Contender) -> Any:
+    with oprt.options(deterministic=False):
+        return step()
 
 
 @dataclass(frozen=True)
@@ -91,14 +97,14 @@ class Step:
         model, start = self.model, _drawn(self.model, torch.bfloat16, device)
         batch = list(torch.randint(model.words, (2, model.batch, model.length), device=device))
         ours, state = self.in_oprt(start, batch)
-        contenders = {"oprt": ours}
+        contenders = {"oprt": ours, UNORDERED: partial(_unordered, self.in_oprt(start, batch)[0])}
         for name in (*self.peers * compilers, "eager"):
             contenders[name] = self.in_torch(name, start, batch)
         expected = self._gradients(start, batch, torch.float32, rows=1)
         eager = self._gradients(start, batch, torch.bfloat16, rows=model.batch)
         first, *_ = (step() for step in contenders.values())
         # After one step, the first moment is a tenth of the gradient.
-        means = [torch.from_dlpack(each) * 10 for each in state["exp_avg"].values()]
+        means = list(state["exp_avg"].values())
         assert_right([torch.from_dlpack(first).bfloat16(), *means], expected, eager)
         del expected, eager, means
 
@@ -142,14 +148,14 @@ class Step:
         return step
 
     def _gradients(self, start: Arrays, batch: list[Any], dtype: Any, rows: int) -> list[Any]:
-        """The loss comes first. A few rows at a time take less memory."""
+        """The loss, and a tenth of each gradient. A few rows at a time take less memory."""
         params = oprt.tree_map(lambda p: p.to(dtype, copy=True).requires_grad_(), start)
         total: Any = 0
         for part in zip(*(x.split(rows) for x in batch), strict=True):
             loss = self.model.loss(InTorch, self.model.layer, params, *part)
             (loss * rows / self.model.batch).backward()
             total += loss.detach() * rows / self.model.batch
-        return [total, *(p.grad for p in leaves(params))]
+        return [total, *(p.grad / 10 for p in leaves(params))]
 
 
 OPTIMIZERS = [
