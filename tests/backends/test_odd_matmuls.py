@@ -193,3 +193,21 @@ def test_the_pieces_make_up_the_whole(all_are_large, function, shapes):
     kernel.launch(*plan.operands_of(0, addresses), (), workspace.ctypes.data, stream)
     for result, exact in zip(results, expected, strict=True):
         assert_close_by_norm(result, exact, "float16", 1)
+
+
+@pytest.mark.parametrize("is_sum_odd", [False, True])
+def test_the_pieces_may_add_in_place(all_are_large, is_sum_odd):
+    dy = in_aligned_rows(random(72, 41), 48)
+    dy = dy.T if is_sum_odd else dy
+    x, total = (random(size, 32, dtype="float16") for size in dy.shape)
+    specs = [
+        spec(*each.shape, dtype="float16", strides=tuple(n // 2 for n in each.strides))
+        for each in (dy, x, total)
+    ]
+    (step,) = (plan := plan_on_gpu(lambda dy, x, total: dy.T @ x + total, *specs)).steps
+    kernel, expected = step.kernel, wide(dy).T @ wide(x) + wide(total)
+    kernel.pieces = [piece._replace(kernel=Imitation(piece.kernel)) for piece in kernel.pieces]
+    addresses = [each.ctypes.data for each in (dy, x, total, total, x)]
+    kernel.launch(*plan.operands_of(0, addresses), (), 0, None)
+    assert kernel.in_place == [(2, 3)]
+    assert_close_by_norm(total, expected, "float16", 1)

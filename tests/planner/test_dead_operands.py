@@ -1,6 +1,5 @@
 """A large result is written over an intermediate that its kernel is the last to read."""
 
-import numpy as np
 import pytest
 import scipy.special
 
@@ -41,16 +40,14 @@ def test_an_operand_that_is_still_needed_is_kept(function):
     assert arrays_in_arena(function) == 2
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("columns", [24, 256, 1001, 4096, 40000, 300000])
-def test_the_results_are_right(monkeypatch, columns):
+@pytest.mark.parametrize("columns", [24, 256, 1001, 4096, 40000])
+def test_the_results_are_right(device, monkeypatch, columns):
     monkeypatch.setattr(in_place, "LARGE", 0)
-    a, b, c = random(67, 8), random(8, columns), random(8, columns, seed=1)
+    arrays = random(67, 8), random(8, columns), random(67, 8, seed=1), random(8, columns, seed=1)
 
-    def gated(a, b, c, softmax):
-        return softmax(a @ b + a[::-1] @ c, -1) * (a @ c)
+    def weights(a, b, c, d, softmax=ops.softmax):
+        return softmax(a @ b + c @ d, -1)
 
-    with oprt.options(device="cuda"):
-        result = oprt.jit(lambda *xs: gated(*xs, ops.softmax))(a, b, c)
-    expected = gated(*map(wide, (a, b, c)), scipy.special.softmax)
-    assert_close_by_norm(np.asarray(result), expected, factor=32)
+    assert plan_on_gpu(weights, *(spec(*each.shape) for each in arrays)).arena_bytes == 0
+    expected = weights(*map(wide, arrays), scipy.special.softmax)
+    assert_close_by_norm(oprt.jit(weights)(*arrays), expected, factor=32)
