@@ -78,6 +78,9 @@ def attention(
     if score is not None:
         b, h = iota(len(q))[:, None, None, None], iota(heads)[None, :, None, None]
         score, captured = for_kernels(score, (b, h, *visibility.positions()), dtype.computed_in)
+        # cuDNN's gradient reads an array along the keys only as a bias.
+        if score.only_adds and captured[0].shape[3:] == (keys,) and keys > 1:
+            mask, score, captured = captured[0] if mask is None else mask + captured[0], None, ()
     seed, offset, rate = _dropout_state(dropout, key)
     scale = 1 / math.sqrt(max(width, 1)) if scale is None else scale
     how = {"causal": causal, "absorbing": absorbing, "rate": rate, "window": window, "score": score}

@@ -26,6 +26,13 @@ class Score(Formula):
 
     parameters: ClassVar = {"s": DType.float32} | dict.fromkeys("bhij", DType.int32)
 
+    @property
+    def only_adds(self) -> bool:
+        """Whether it is s plus its one captured value."""
+        (s, *_), nodes = self.graph.inputs, self.graph.nodes
+        is_sum = len(nodes) == len(self.captured) == 1 and nodes[0].builtin == "Add"
+        return is_sum and set(nodes[0].inputs) == {s, *self.captured}
+
     @functools.cached_property
     def slope(self) -> Graph:
         """The like graph for the derivative with respect to s."""

@@ -31,6 +31,7 @@ def by_position(s, b, h, i, j):
 CASES = {
     "capped": (72, 136, {"score": capped}),
     "alibi": (136, 136, {"score": alibi, "causal": True}),
+    "by the key": (72, 72, {"score": lambda s, b, h, i, j: TABLE[h, j] + s, "window": 30}),
     "relative": (72, 72, {"score": lambda s, b, h, i, j: s + TABLE[h][i - j]}),
     "NaN where masked": (72, 72, {"score": lambda s, b, h, i, j: s / (i - j + 1), "causal": True}),
     "a mask in the score": (72, 72, {"score": lambda s, b, h, i, j: np.where(j < i, s, -np.inf)}),

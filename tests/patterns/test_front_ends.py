@@ -84,15 +84,29 @@ SMALL = {"vocab_size": 50, "use_cache": False}
 
 
 @pytest.mark.parametrize(
-    ("name", "config", "pads", "window", "formula"),
+    ("name", "config", "pads", "window", "formula", "bias"),
     [
-        ("Gemma2", SIZES | GEMMA | {"attn_implementation": "eager"}, False, 8, "Tanh, Mul"),
-        ("Mistral", SIZES | {"sliding_window": 8}, True, 8, None),
-        ("Bloom", SMALL | {"hidden_size": 64, "n_layer": 1, "n_head": 4}, False, None, "Add"),
-        ("Mpt", SMALL | {"d_model": 64, "n_layers": 1, "n_heads": 4}, True, None, "Add"),
+        ("Gemma2", SIZES | GEMMA | {"attn_implementation": "eager"}, False, 8, "Tanh, Mul", None),
+        ("Mistral", SIZES | {"sliding_window": 8}, True, 8, None, (B, 1, 1, L)),
+        (
+            "Bloom",
+            SMALL | {"hidden_size": 64, "n_layer": 1, "n_head": 4},
+            False,
+            None,
+            None,
+            (B, 4, 1, L),
+        ),
+        (
+            "Mpt",
+            SMALL | {"d_model": 64, "n_layers": 1, "n_heads": 4},
+            True,
+            None,
+            None,
+            (B, 4, 1, L),
+        ),
     ],
 )
-def test_scores_and_windows_of_stock_models(name, config, pads, window, formula, cudnn_nodes):
+def test_scores_and_windows_of_stock_models(name, config, pads, window, formula, bias, cudnn_nodes):
     transformers = import_model_library("transformers")
     torch.manual_seed(0)
     config = getattr(transformers, f"{name}Config")(**config, initializer_range=0.1)
@@ -101,7 +115,7 @@ def test_scores_and_windows_of_stock_models(name, config, pads, window, formula,
     with torch.no_grad():
         assert_near(compiled(ours)(*given), copy.deepcopy(ours).double()(*given))
     (node,) = cudnn_nodes
-    assert form_of(node)[:2] == (True, (B, 1, 1, L) if pads else None)
+    assert form_of(node)[:2] == (True, bias)
     assert node.attributes["window"] == window
     assert str(node.attributes["score"]) == (f"<formula of {formula}>" if formula else "None")
 
