@@ -25,9 +25,14 @@ def undefined_ahead(xp, table):
     return lambda s, b, h, i, j: s * xp.rsqrt(i - j + 1)
 
 
-def tables(xp, table):
-    by_key, by_distance = table(8, 512), table(8, 32)
-    return lambda s, b, h, i, j: s / by_key[b, j] + by_distance[h, abs(i - j) % 32]
+def distances(xp, table):
+    bias = table(16, 32)
+    return lambda s, b, h, i, j: s + bias[h, abs(i - j) % 32]
+
+
+def by_key(xp, table):
+    temperatures = table(8, 512)
+    return lambda s, b, h, i, j: s / temperatures[b, j]
 
 
 def documents(xp, table):
@@ -52,6 +57,6 @@ SCORES = {
     each.__name__: each
     for each in [
         *(soft_cap, alibi, blocks, waves, undefined_ahead),
-        *(tables, documents, local_heads, branches, raised),
+        *(distances, by_key, documents, local_heads, branches, raised),
     ]
 }

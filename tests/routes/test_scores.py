@@ -19,6 +19,7 @@ from tools.benchmarks.checking import assert_right  # noqa: E402
 DENSE = Case(2, 4, 2, 200, 200, 64, 64, causal=True, deterministic=False)
 CACHED = DENSE._replace(batch=4, queries=70, keys=300, lengths=(300, 0, 131, 40))
 PACKED = DENSE._replace(starts=((0, 50, 50, 51, 180), (0, 0, 129, 200, 200)))
+BY_ONE_POSITION = ["by_key", "documents"]
 CASES = {
     "a window": DENSE._replace(window=20, deterministic=True),
     "lengths": CACHED,
@@ -33,7 +34,8 @@ CASES = {
     "a slope that is NaN where masked": DENSE._replace(score="undefined_ahead"),
     "large scores past the last key": DENSE._replace(score="raised", causal=False),
     "a test that looks like a mask": DENSE._replace(score="branches", causal=False, keys=391),
-    "arrays": DENSE._replace(score="tables", causal=False, queries=77),
+    "a score that starts from an integer": DENSE._replace(score="waves", causal=False),
+    "a table of distances": DENSE._replace(score="distances", causal=False, queries=77),
 }
 
 
@@ -45,11 +47,17 @@ def test_both_passes_run_on_cudnn(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("case", "heads_at_once"), [(PACKED, 3), (CACHED, 12)], ids=str)
+@pytest.mark.parametrize(("case", "heads_at_once"), [(PACKED, 3), (CACHED, 6)], ids=str)
 def test_ragged_arrays_in_chunks(case, heads_at_once, monkeypatch):
     monkeypatch.setattr(chunks, "SCORES_LIMIT_BYTES", heads_at_once * 2 * 256**2)
     routes, faults = swept(case._replace(score="alibi", deterministic=True))
     assert (routes, faults) == (["sdpa", "sdpa_backward"], [])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", BY_ONE_POSITION)
+def test_a_look_up_by_one_position_has_the_formulas_gradient(name):
+    assert swept(DENSE._replace(score=name)) == (["sdpa"], [])
 
 
 @pytest.mark.gpu
@@ -63,13 +71,14 @@ def test_a_new_float_builds_no_graph():
     from oprt.backends.cudnn.graph import built_graph
 
     q = torch.randn(1, 2, 128, 64, device="cuda", dtype=torch.float16)
+    built_graph.cache_clear()
     misses = []
     for cap in (2.0, 3.0):
         y = ops.attention(q, q, q, score=lambda s, *_: cap * ops.tanh(s / cap))  # noqa: B023
         expected = (cap * (q.float() @ q.float().mT / 8 / cap).tanh()).softmax(-1) @ q.float()
         torch.testing.assert_close(y.float(), expected, atol=3e-3, rtol=3e-3)
         misses.append(built_graph.cache_info().misses)
-    assert misses[0] == misses[1]
+    assert misses == [1, 1]
 
 
 def test_the_sweep_passes_on_the_cpu():
@@ -126,7 +135,7 @@ def test_a_formula_and_its_derivative_in_cudnns_nodes(name):
     torch.testing.assert_close(results, [expected, slope], equal_nan=True, atol=2e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", SCORES)
+@pytest.mark.parametrize("name", [name for name in SCORES if name not in BY_ONE_POSITION])
 def test_cudnn_is_given_both_passes_of_each_formula(name):
     steps = steps_for(score=SCORES[name](ops, table), causal=True)
     assert [step.kernel.source for step in steps if step.backend == "cudnn"] == [
@@ -144,7 +153,8 @@ BY_POSITION, WIDE = table(256), np.arange(256)
         ({"score": lambda s, *_: ops.atan(s)}, "no node for the score formula's Atan"),
         ({"score": lambda s, b, h, i, j: s + ops.floor(i / 3)}, "would approximate"),
         ({"score": lambda s, b, h, i, j: s + i // (j + 1)}, "by a positive constant"),
-        ({"score": lambda s, b, h, i, j: s * BY_POSITION[i]}, "a float for each query"),
+        ({"score": lambda s, b, h, i, j: s * BY_POSITION[i]}, "only the queries or the keys"),
+        ({"score": lambda s, b, h, i, j: s * BY_POSITION[j]}, "only the queries or the keys"),
         ({"score": lambda s, b, h, i, j: s + (WIDE[j] - i)}, "not int64"),
         ({"score": lambda s, b, h, i, j: s * BY_POSITION[j], "starts": [9]}, "along the heads"),
         ({"starts": [9], "lengths": [3, 4]}, "no lengths and no mask"),
@@ -168,6 +178,13 @@ def test_a_finite_stand_in_for_minus_infinity_is_declined_by_the_gradient():
     list(map(check, sound))
     with pytest.raises(oprt.Unsupported, match="Mask with -inf"):
         check(unsound)
+
+
+@pytest.mark.parametrize(("name", "is_guarded"), [("soft_cap", False), ("undefined_ahead", True)])
+def test_only_a_slope_that_may_be_nan_is_guarded(name, is_guarded):
+    steps = steps_for(score=SCORES[name](ops, table), causal=True)
+    *_, program = (step.kernel._scoring.program for step in steps if step.backend == "cudnn")
+    assert (program.steps[-1].mode == "binary_select") == is_guarded
 
 
 def test_documents_are_not_padded_to_the_whole_length():

@@ -19,7 +19,7 @@ from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Scalar, Value
 from oprt.graph.primitives import read_as
-from oprt.layout import FULL_ALIGNMENT, Layout, Shape, Strides, dense_strides
+from oprt.layout import FULL_ALIGNMENT, Layout, Shape, Strides, dense_strides, same_strides
 from oprt.specs import DeviceInfo
 
 OPS = {"SDPA": ("result", "logsumexp"), "SDPABackward": ("dq", "dk", "dv")}  # Their outputs.
@@ -228,7 +228,7 @@ def _suits_cudnn(operand: Operand, ragged: bool) -> bool:
         multiple = 1 if operand.name == "logsumexp" else 8
         return inner == 1 and all(step > 0 and step % multiple == 0 for step in outer)
     if operand.name != "bias":
-        return operand.strides == dense_strides(operand.shape)
+        return same_strides(operand.shape, operand.strides, dense_strides(operand.shape))
     axes = zip(operand.shape, operand.strides, strict=True)
     dense = dense_strides(tuple(size if step else 1 for size, step in axes))
     return inner == 1 and all(step in (0, dense[at]) for at, step in enumerate(outer))

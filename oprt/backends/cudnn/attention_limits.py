@@ -30,10 +30,10 @@ def require_supported(values: Mapping[str, Value], node: Node, device: DeviceInf
         raise Unsupported("with one key, cuDNN can ignore the mask")
     if node.argument("window") and queries > keys and "lengths" not in values:
         raise Unsupported("cuDNN takes a window only with no more queries than keys")
-    for array in captured:
-        _require_readable(array, is_backward="dy" in values)
     if "lengths" in values or "starts" in values:
         _require_ragged(values, captured, device)
+    for array in captured:
+        _require_readable(array, is_backward="dy" in values)
     if "dy" not in values:
         return
     if widest > 128 and device.capability[0] not in (9, 10):
@@ -49,9 +49,9 @@ def require_supported(values: Mapping[str, Value], node: Node, device: DeviceInf
 def _require_readable(array: Value, *, is_backward: bool) -> None:
     if array.dtype not in (DType.float32, DType.int32):
         raise Unsupported(f"cuDNN's score formula reads float32 and int32, not {array.dtype}")
-    is_by_query = array.ndim and array.shape[2] > array.shape[3] == 1
-    if is_backward and is_by_query and array.dtype.is_floating:
-        raise Unsupported("in an array with a float for each query, cuDNN's gradient loses -inf")
+    # It steps along keys by the stride of the rows, and along queries it reads -inf as 0.
+    if is_backward and array.shape[2:].count(1) == 1:
+        raise Unsupported("cuDNN's gradient misreads an array along only the queries or the keys")
 
 
 def _require_ragged(values: Mapping[str, Value], captured: list[Value], device: DeviceInfo) -> None:

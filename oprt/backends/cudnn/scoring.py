@@ -9,7 +9,17 @@ from typing import Any, NamedTuple
 
 from oprt.backends.cudnn.graph import frontend
 from oprt.backends.cudnn.score_mod import lowered
-from oprt.backends.cudnn.terms import GRADIENT, SCORE, Program, Term, compared, index, number, where
+from oprt.backends.cudnn.terms import (
+    GRADIENT,
+    SCORE,
+    Program,
+    Term,
+    compared,
+    index,
+    node,
+    number,
+    where,
+)
 from oprt.dtypes import DType
 from oprt.graph.ir import Node, Scalar, Value
 from oprt.graph.primitives import read_as
@@ -107,16 +117,16 @@ class _Writer:
 
 
 def scoring_of(
-    node: Node, values: Mapping[str, Value], rate: float | None
+    sdpa: Node, values: Mapping[str, Value], rate: float | None
 ) -> tuple[Scoring, dict[str, Scalar]]:
-    """With the numbers that it is given at launch. `values` has the node's inputs by name."""
-    causal, window = node.attributes["causal"], node.argument("window")
+    """With the numbers that it is given at launch. `values` has the op's inputs by name."""
+    causal, window = sdpa.attributes["causal"], sdpa.argument("window")
     is_bottom_right = causal and "lengths" in values
     scoring = Scoring(causal, window, is_bottom_right, rate, None)
     has_flags = not (is_bottom_right and (rate or "bias" in values))
-    if has_flags and node.argument("score") is None:
+    if has_flags and sdpa.argument("score") is None:
         return scoring, {}
-    program, numbers = Program.of(_terms(node.argument("score"), values, is_bottom_right))
+    program, numbers = Program.of(_terms(sdpa.argument("score"), values, is_bottom_right))
     if causal or "lengths" in values or "starts" in values:
         numbers["hidden"] = read_as(Scalar.of(-math.inf), DType.float32)
     if window:
@@ -135,10 +145,13 @@ def _terms(formula: Any, values: Mapping[str, Value], is_bottom_right: bool) -> 
         captured = [_read(name, x) for name, x in values.items() if name.startswith("captured")]
         inputs = [SCORE, i, i, position if is_bottom_right else i, j, *captured]  # No b and no h.
         score = lowered(formula.graph, inputs)
+        # The gradient reads a weight as an integer if its register began as one. This has its own.
+        score = node("max", score, score)
         if "dy" in values:
             slope = lowered(formula.slope, inputs, is_slope=True)
-            if not _is_one(slope):  # It may be NaN where a score is masked.
-                gradient = [where(compared("eq", GRADIENT, 0), GRADIENT, GRADIENT * slope)]
+            gradient = [] if _is_one(slope) else [GRADIENT * slope]
+            if not _is_finite(slope):  # Where a score is masked. The test costs registers.
+                gradient = [where(compared("eq", GRADIENT, 0), GRADIENT, *gradient)]
     if "bias" in values:
         score += Term("operand", source="bias")
     # Past the arrays' ends cuDNN sets the scores to -inf, but before the formula.
@@ -153,6 +166,21 @@ def _read(name: str, value: Value) -> Term | Scalar:
     if isinstance(value, Scalar):
         return value
     return Term("operand", (), value.dtype.kind == "i", 2**31 - 1, name)
+
+
+def _is_finite(slope: Term) -> bool:
+    """At every position, and at a score of -inf. That is known of a soft cap's slope."""
+    if slope.mode == "tanh":
+        (x,) = slope.operands
+        while x.mode in ("mul", "div") and isinstance(x.operands[1].source, Scalar):
+            x = x.operands[0]
+        return x is SCORE
+    if isinstance(slope.source, Scalar) or slope.magnitude < math.inf:
+        return True
+    by_number = slope.mode == "div" and isinstance(slope.operands[1].source, Scalar)
+    return (by_number or slope.mode in ("add", "sub", "mul")) and all(
+        map(_is_finite, slope.operands)
+    )
 
 
 def _is_one(term: Term) -> bool:
