@@ -46,7 +46,8 @@ CASES = {
     "starts in any order": (136, 136, {"starts": [[90, 7, -1], [0, 136, 200]], "score": alibi}),
     "starts, window": (136, 136, {"starts": [0, 50], "window": 20, "score": by_position}),
 }
-DECLINED = ["window, few keys", "decoding", "starts, window"]  # By cuDNN, in either pass.
+# By cuDNN, in either pass.
+DECLINED = ["window, few keys", "lengths", "lengths, window", "decoding", "starts, window"]
 
 
 def arrays(queries, keys, dtype, lengths=None):

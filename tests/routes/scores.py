@@ -27,7 +27,7 @@ def undefined_ahead(xp, table):
 
 def distances(xp, table):
     bias = table(16, 32)
-    return lambda s, b, h, i, j: s + bias[h, abs(i - j) % 32]
+    return lambda s, b, h, i, j: 0.5 * s + bias[h, abs(i - j) % 32]
 
 
 def by_key(xp, table):
