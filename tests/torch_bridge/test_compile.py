@@ -114,7 +114,7 @@ def test_a_call_with_out_runs_between_two_graphs(device, elu):
         return elu(2 * x, out=out) + 1
 
     x, out = torch.randn(2, 5, device=device)
-    reason = "out= cannot join a graph" if torch.__version__ >= "2.8" else "call_between_graphs"
+    reason = "cannot join a graph" if torch.__version__ >= "2.8" else "call_between_graphs"
     with pytest.raises(Exception, match=reason):
         torch.compile(function, fullgraph=True, backend="aot_eager")(x, out)
     compiled = torch.compile(function, backend="aot_eager")

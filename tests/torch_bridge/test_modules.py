@@ -184,7 +184,8 @@ def test_inplace_with_a_learned_attribute(journey):
 
 
 def test_every_activation_of_nn_has_a_module():
-    names = set(oprt.nn.__all__) - {"Layer", "LayerNorm", "Sequential", "FusedLinear"}
+    layers = {"Dropout", "Embedding", "FusedLinear", "LayerNorm", "Linear", "RMSNorm"}
+    names = set(oprt.nn.__all__) - layers - {"Layer", "Sequential"}
     x = torch.linspace(-3, 3, 9)
     for name in names:
         kind, overwritten = getattr(oprt.torch, name), x.clone()
