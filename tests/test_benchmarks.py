@@ -12,7 +12,16 @@ torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
 from tools.benchmarks import __main__ as bench  # noqa: E402
-from tools.benchmarks import arrays, cases, programs, timing, workloads  # noqa: E402
+from tools.benchmarks import (  # noqa: E402
+    arrays,
+    cases,
+    decoding,
+    losses,
+    programs,
+    timing,
+    training_steps,
+    workloads,
+)
 from tools.benchmarks.checking import assert_right  # noqa: E402
 
 
@@ -123,6 +132,23 @@ def test_a_workload_agrees_with_torch(workload, no_timing):
     assert list(race.times)[:2] == ["oprt", "eager"]
 
 
+@pytest.mark.parametrize(
+    "part", training_steps.OPTIMIZERS + training_steps.STEPS, ids=lambda part: part.work
+)
+def test_training_in_oprt_alone_agrees_with_torch(part, no_timing, monkeypatch):
+    monkeypatch.setattr(training_steps, "peak_mebibytes", lambda contender: 0.0)
+    shared = 4 * part.model.shared_heads // part.model.heads
+    small = type(part.model)(1, 32, 64, heads=4, shared_heads=shared, words=99, batch=2, length=16)
+    race, *_ = replace(part, model=small)(compilers=False, device="cpu")
+    assert race.peer in ("fused", "eager")
+
+
+def test_decoding_agrees_with_float32_and_plans_nothing_later(no_timing, transformers):
+    sizes = {"n_layer": 1, "n_head": 2, "n_embd": 16, "vocab_size": 99, "initializer_range": 0.3}
+    race, plans = decoding.Decoding(2, 6, sizes)(compilers=False, device="cpu")
+    assert (list(race.times), plans.times["oprt"]) == (["oprt", "eager"], 0)
+
+
 def test_a_write_is_planned_once_for_all_positions(no_timing):
     plans, *_ = arrays.traced_write(compilers=False, device="cpu", rows=16)
     assert plans.times["oprt"] == 1
@@ -136,3 +162,10 @@ def test_a_failing_case_is_reported_and_the_rest_still_run(no_timing, monkeypatc
     results, failed = bench.run_suite("table", compilers=False)
     assert ([result.work for result in results], failed) == (["Right"], ["Wrong"])
     assert "Wrong FAILED" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("is_capped", [False, True])
+def test_the_linear_loss_agrees_with_torch(is_capped, no_timing, monkeypatch):
+    monkeypatch.setattr(losses, "peak_mebibytes", lambda contender: 1.0)
+    results = losses.LinearLoss(48, 32, 99, is_capped=is_capped)(compilers=False, device="cpu")
+    assert [result.peer for result in results] == ["matmuls", "matmuls", "1 GiB and gradients"]

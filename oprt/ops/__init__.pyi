@@ -6,11 +6,13 @@ from oprt.ops.activations import (celu, clip, elu, elu_gradient, fast_gelu, fast
 from oprt.ops.attention import (attention)
 from oprt.ops.contraction import (einsum)
 from oprt.ops.creation import (arange, empty_like, full, full_like, ones_like, zeros_like)
+from oprt.ops.cross_entropy import (softmax_cross_entropy)
 from oprt.ops.indexing import (concat, gather, slice, split, stack)
 from oprt.ops.layers import (fc, fc_gradient, fused_gemm_epilogue, fused_gemm_epilogue_gradient,
     fused_linear, fused_linear_activation, fused_matmul_bias, linear)
+from oprt.ops.linear_loss import (linear_cross_entropy)
 from oprt.ops.matmul import (matmul)
-from oprt.ops.norms import (layer_norm, log_softmax, rms_norm, softmax, softmax_cross_entropy)
+from oprt.ops.norms import (layer_norm, log_softmax, rms_norm, softmax)
 from oprt.ops.padding import (pad)
 from oprt.ops.pointwise import (abs, add, atan, bitwise_and, bitwise_not, bitwise_or, bitwise_xor,
     cast, ceil, cos, cosh, div, equal, erf, erfc, exp, expm1, floor, floor_divide, greater,
@@ -21,6 +23,7 @@ from oprt.ops.pointwise import (abs, add, atan, bitwise_and, bitwise_not, bitwis
 from oprt.ops.random import (dropout)
 from oprt.ops.rearranging import (flip, repeat, roll, take_along_axis, tile, tril, triu)
 from oprt.ops.reductions import (reduce_max, reduce_mean, reduce_min, reduce_sum)
+from oprt.ops.rope import (rope)
 from oprt.ops.scans import (cumsum)
 from oprt.ops.scatter import (scatter, scatter_add)
 from oprt.ops.searching import (argmax, argmin)
@@ -49,14 +52,14 @@ __all__ = ["abs", "add", "all", "any", "arange", "argmax", "argmin", "argsort", 
     "fused_linear", "fused_linear_activation", "fused_matmul_bias", "gather", "gelu",
     "gelu_gradient", "greater", "greater_equal", "hard_sigmoid", "hard_sigmoid_gradient",
     "hard_swish", "hard_swish_gradient", "identity", "isnan", "layer_norm", "leaky_relu",
-    "leaky_relu_gradient", "left_shift", "less", "less_equal", "linear", "log", "log1p",
-    "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul",
-    "maximum", "minimum", "mish", "mish_gradient", "mod", "mul", "neg", "not_equal", "ones_like",
-    "pad", "pow", "prod", "psmish", "psmish_gradient", "reciprocal", "reduce_max", "reduce_mean",
-    "reduce_min", "reduce_sum", "relu", "relu_gradient", "repeat", "reshape", "right_shift",
-    "rms_norm", "roll", "round", "rsqrt", "scatter", "scatter_add", "selu", "selu_gradient",
-    "sigmoid", "sigmoid_gradient", "sign", "sin", "sinh", "slice", "softmax",
-    "softmax_cross_entropy", "softplus", "softplus_gradient", "softsign", "softsign_gradient",
-    "sort", "split", "sqrt", "squeeze", "stack", "std", "stop_gradient", "sub", "swish",
-    "swish_gradient", "take_along_axis", "tan", "tanh", "tanh_gradient", "tile", "topk",
+    "leaky_relu_gradient", "left_shift", "less", "less_equal", "linear", "linear_cross_entropy",
+    "log", "log1p", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor",
+    "logsumexp", "matmul", "maximum", "minimum", "mish", "mish_gradient", "mod", "mul", "neg",
+    "not_equal", "ones_like", "pad", "pow", "prod", "psmish", "psmish_gradient", "reciprocal",
+    "reduce_max", "reduce_mean", "reduce_min", "reduce_sum", "relu", "relu_gradient", "repeat",
+    "reshape", "right_shift", "rms_norm", "roll", "rope", "round", "rsqrt", "scatter",
+    "scatter_add", "selu", "selu_gradient", "sigmoid", "sigmoid_gradient", "sign", "sin", "sinh",
+    "slice", "softmax", "softmax_cross_entropy", "softplus", "softplus_gradient", "softsign",
+    "softsign_gradient", "sort", "split", "sqrt", "squeeze", "stack", "std", "stop_gradient", "sub",
+    "swish", "swish_gradient", "take_along_axis", "tan", "tanh", "tanh_gradient", "tile", "topk",
     "transpose", "tril", "triu", "unsqueeze", "var", "where", "zeros_like"]

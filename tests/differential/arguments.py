@@ -80,6 +80,11 @@ def norm(vectors):
     return draw
 
 
+def rope(d):
+    x = d.value(FLOATS, lambda x: x.ndim > 1 and x.shape[-1] % 2 == 0)
+    return [x], {"offset": d.pick([0, 3]), "base": 100.0, "interleaved": d.chance(0.5)}
+
+
 def cross_entropy(d):
     x = d.value(FLOATS, lambda x: x.ndim and x.shape[-1])
     *rows, classes = d[x].shape
@@ -231,6 +236,13 @@ def linear(d):
     x = d.value(FLOATS, lambda x: x.ndim)
     w = d.weight((d.size(), d[x].shape[-1]), x)
     return [x, w, d.optional(d[w].shape[:1], d.float_like(x))], {}
+
+
+def linear_cross_entropy(d):
+    x = d.value(FLOATS, lambda x: x.ndim and all(x.shape))
+    w = d.weight((classes := d.size() or 1, d[x].shape[-1]), x)
+    labels = d.new(d[x].shape[:-1], d.pick(INTEGERS), "positive", scale=classes / 4)
+    return [x, w, labels], {}
 
 
 def fc(d):

@@ -140,6 +140,7 @@ REDUCTIONS = {
     "SoftmaxCrossEntropy": Op("ops.softmax_cross_entropy", a.cross_entropy, f.softmax_cross_entropy),
     "LayerNormalization": Op("ops.layer_norm", a.norm(2), f.layer_norm),
     "RMSNormalization": Op("ops.rms_norm", a.norm(1), f.rms_norm),
+    "RoPE": Op("ops.rope", a.rope, f.rope),
 }
 
 SHAPES = {
@@ -187,6 +188,7 @@ SORTS_AND_SCANS = {
 MATMULS = {
     "MatMul": Op("ops.matmul", a.matmul, matmul),
     "Linear": Op("ops.linear", a.linear, f.linear),
+    "LinearCrossEntropy": Op("ops.linear_cross_entropy", a.linear_cross_entropy, f.linear_cross_entropy),
     "FC": Op("ops.fc", a.fc, f.fc),
     "FusedGemmEpilogue": Op("ops.fused_gemm_epilogue", a.gemm, f.fused_gemm_epilogue),
     "einsum": Op("ops.einsum", a.einsum, af.einsum),

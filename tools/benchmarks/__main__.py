@@ -10,7 +10,10 @@ import torch
 from . import (
     arrays,
     attention,
+    attention_variants,
+    decoding,
     exports,
+    losses,
     matmul,
     models,
     ordinary,
@@ -26,6 +29,7 @@ from . import (
     small_modules,
     stock_models,
     training,
+    training_steps,
 )
 from .timing import Result, mean_of
 
@@ -36,6 +40,7 @@ SUITES: dict[str, Sequence[Callable[..., Iterator[Result]]]] = {
         models.minilm,  # First, so that its first call is the process's.
         attention.attention,
         attention.attention_backward,
+        attention_variants.attention_variants,
         pointwise.activations,
         pointwise.gradients,
         pointwise.layouts,
@@ -70,6 +75,7 @@ SUITES |= {
     "transposes": arrays.TRANSPOSES,
     "gather_gradients": arrays.GATHER_GRADIENTS,
     "cross_entropy": arrays.CROSS_ENTROPY,
+    "linear_loss": losses.LINEAR_LOSS,
     "dropout": arrays.DROPOUT,
     "sorting": arrays.SORTING,
     "awkward": ordinary.AWKWARD,
@@ -81,7 +87,10 @@ SUITES |= {
     "reduce_overhead": stock_models.REDUCE_OVERHEAD,
     "small_modules": small_modules.MODULES,
     "untuned_models": stock_models.UNTUNED,
+    "optimizers": training_steps.OPTIMIZERS,
+    "training_steps": training_steps.STEPS,
     "exports": exports.EXPORTS,
+    "decoding": decoding.DECODING,
 }
 BARS_ON_THE_MEAN = {
     "programs": 0.9,

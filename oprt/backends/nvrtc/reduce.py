@@ -25,7 +25,14 @@ PART_BYTES = 8  # Each partial result gets room for the widest type.
 
 
 def reduction_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
-    return _Writer(nest, choose_walk(nest, device)).kernel(device)
+    walk = choose_walk(nest, device)
+    kernel = _Writer(nest, walk).kernel(device)
+    if not (walk.is_full and walk.block[1] > 1):  # Spare threads would read the last row again.
+        # The last sweep's thread for a point has read it, and nothing reads it later.
+        read = [x for x in nest.swept_inputs if x.shape == nest.shape and x not in nest.leaves]
+        written = [store.output for store in nest.sweeps[-1].stores]
+        kernel.in_place = [(nest.place[x], nest.place[y]) for x in read for y in written]
+    return kernel
 
 
 class _Writer:
@@ -51,15 +58,17 @@ class _Writer:
     def kernel(self, device: DeviceInfo) -> GeneratedKernel:
         body = self._turns() if self.walk.takes_turns else self._one_turn()
         launch = self._launch("sweep", self.walk, body)
+        is_plain = self.walk.kind == "Rows" and self.walk.blocks == 1 and not self.nest.crossing
+        finished = self.source.joinable_kernel if is_plain else self.source.kernel
         if not self.parted:
-            return self.source.kernel(device, launch)
+            return finished(device, launch)
         loops = self.walk.reduced if self.nest.crossing else self.walk.kept
         joining = walk_over_parts(loops, self.parts)
         join = self._launch("join", joining, self._join(joining))
         if self.parts == 1 and not self.nest.crossing:
-            return self.source.kernel(device, launch)
+            return finished(device, launch)
         size = PART_BYTES * len(self.parted) * self.parts * math.prod(loop.size for loop in loops)
-        return self.source.kernel(device, launch, join, workspace_bytes=size)
+        return finished(device, launch, join, workspace_bytes=size)
 
     def _launch(self, name: str, walk: Walk, body: list[str]) -> Launch:
         bounds = f"__launch_bounds__({math.prod(walk.block)}, {walk.resident_blocks})"
