@@ -198,7 +198,7 @@ def test_the_kernels_around_ragged_arrays_compile():
     assert compile_cubin(sequences.SOURCE, (9, 0), sequences.HEADERS).startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("name", variants.BARS)
+@pytest.mark.parametrize("name", [each.name for each in variants.VARIANTS])
 def test_each_benchmark_gives_what_its_reference_does(name):
     inputs = list(torch.randn(4, 2, 2, 16, 8))
     how = variants.variant(name, inputs[0].shape, "cpu")

@@ -40,7 +40,6 @@ SUITES: dict[str, Sequence[Callable[..., Iterator[Result]]]] = {
         models.minilm,  # First, so that its first call is the process's.
         attention.attention,
         attention.attention_backward,
-        attention_variants.attention_variants,
         pointwise.activations,
         pointwise.gradients,
         pointwise.layouts,
@@ -75,6 +74,7 @@ SUITES |= {
     "transposes": arrays.TRANSPOSES,
     "gather_gradients": arrays.GATHER_GRADIENTS,
     "cross_entropy": arrays.CROSS_ENTROPY,
+    "attention_variants": attention_variants.VARIANTS,
     "linear_loss": losses.LINEAR_LOSS,
     "dropout": arrays.DROPOUT,
     "sorting": arrays.SORTING,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +15,6 @@ from .checking import both_ways, widened
 from .timing import Contender, Result, checked_race, compiled
 
 SHAPE = (4, 16, 4096, 128)  # (batch, heads, length, width)
-BARS = {"soft-capped": 0.5, "with a window": 0.85, "with ALiBi": 0.9, "in 8 documents": 1.0}
 
 
 class Variant(NamedTuple):
@@ -79,25 +79,36 @@ def written_out(how: Variant, inputs: list[Any]) -> list[Any]:
     return [torch.stack(parts).detach() for parts in zip(*items, strict=True)]
 
 
-def raced(name: str) -> Iterator[Result]:
-    inputs = list(torch.randn(4, *SHAPE, dtype=torch.bfloat16, device="cuda"))
-    how = variant(name, SHAPE, "cuda")
-    contenders = {
-        "oprt": ours(how, inputs),
-        "oprt, deterministic": ours(how, inputs, deterministic=True),
-        "FlexAttention": flex(how, inputs),
-    }
-    expected, eager = written_out(how, inputs), contenders["FlexAttention"]()
-    others = {"oprt, deterministic": expected}
-    times = checked_race(contenders, expected, eager=eager, others=others, calls=10)
-    work, default = (
-        f"Causal attention {name}, forward and backward",
-        times.pop("oprt, deterministic"),
-    )
-    yield Result(f"{work}, deterministic=False", times, "FlexAttention", BARS[name])
-    yield Result(f"{work}, default", times | {"oprt": default}, "FlexAttention")
+@dataclass(frozen=True)
+class Race:
+    name: str
+    bar: float
+
+    @property
+    def work(self) -> str:
+        return f"Causal attention {self.name}, forward and backward"
+
+    def __call__(self, compilers: bool) -> Iterator[Result]:
+        if not compilers:
+            return
+        inputs = list(torch.randn(4, *SHAPE, dtype=torch.bfloat16, device="cuda"))
+        how = variant(self.name, SHAPE, "cuda")
+        contenders = {
+            "oprt": ours(how, inputs),
+            "oprt, deterministic": ours(how, inputs, deterministic=True),
+            "FlexAttention": flex(how, inputs),
+        }
+        expected, eager = written_out(how, inputs), contenders["FlexAttention"]()
+        others = {"oprt, deterministic": expected}
+        times = checked_race(contenders, expected, eager=eager, others=others, calls=10)
+        default = times.pop("oprt, deterministic")
+        yield Result(f"{self.work}, deterministic=False", times, "FlexAttention", self.bar)
+        yield Result(f"{self.work}, default", times | {"oprt": default}, "FlexAttention")
 
 
-def attention_variants(compilers: bool) -> Iterator[Result]:
-    for name in BARS if compilers else ():
-        yield from raced(name)
+VARIANTS = [
+    Race("soft-capped", 0.5),
+    Race("with a window", 0.85),
+    Race("with ALiBi", 0.9),
+    Race("in 8 documents", 1.0),
+]

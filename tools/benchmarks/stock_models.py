@@ -119,7 +119,10 @@ def inference(name: str, make: Any, **how: Any) -> Workload:
     return Workload(f"{name}, inference", partial(make, training=False), calls=8, **how)
 
 
-TRAINING = [training(name, make, bar=1, memory_bar=1.05) for name, make in MODELS.items()]
+TRAINING = [
+    training(name, make, bar=0.92 if make.func is decoder else 1, memory_bar=1.05)
+    for name, make in MODELS.items()
+]
 INFERENCE = [inference(name, make, bar=1, memory_bar=1.05) for name, make in MODELS.items()]
 FIRST_CALLS = [FirstCall(each) for each in TRAINING + INFERENCE]
 REDUCE_OVERHEAD = [
