@@ -1,4 +1,4 @@
-"""cuDNN's attention, and its activations, which are slower and less exact than generated ones."""
+"""cuDNN's attention and convolutions, and its activations, which lose to generated ones."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,6 +7,7 @@ import numpy as np
 from oprt.backends.contract import Backend, Kernel, Region, Slack
 from oprt.backends.cudnn.activation import MODES, ActivationKernel
 from oprt.backends.cudnn.attention import OPS, AttentionKernel, is_ragged
+from oprt.backends.cudnn.conv import ConvolutionKernel, is_convolution, wanted_layouts
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Value
@@ -20,10 +21,12 @@ class CudnnBackend(Backend):
     device_type = "cuda"
 
     def claims(self, node: Node) -> bool:
-        return node.builtin in OPS
+        return node.builtin in OPS or is_convolution(node)
 
     def layouts(self, node: Node) -> Mapping[Value, Sequence[int]]:
-        """cuDNN's ragged gradient wants the heads inside the rows, and dq to lie as q does."""
+        if is_convolution(node):
+            return wanted_layouts(node)
+        # cuDNN's ragged gradient wants the heads inside the rows, and dq to lie as q does.
         if not (node.builtin in OPS and is_ragged(node) and node.inputs[0].dtype.is_half):
             return {}
         if node.builtin == "SDPA":
@@ -33,6 +36,8 @@ class CudnnBackend(Backend):
 
     def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
         node, *others = region.graph.nodes
+        if is_convolution(node):
+            return ConvolutionKernel(region)
         if others:
             raise Unsupported("cuDNN runs one op at a time")
         if node.builtin in OPS:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from oprt import cuda
@@ -27,15 +27,20 @@ class Operand(NamedTuple):
 
 
 class Graph:
-    def __init__(self, device: str, plan: Any) -> None:
-        self._plan, self.workspace_bytes = plan, plan.get_workspace_size()
+    def __init__(self, device: str, plan: Any, index: int | None = None) -> None:
+        """`index` picks one of the frontend's built plans, in place of its own choice."""
+        if index is None:
+            self._execute, self.workspace_bytes = plan._execute, plan.get_workspace_size()
+        else:
+            self._execute = functools.partial(plan._execute_plan_at_index, index=index)
+            self.workspace_bytes = plan.get_workspace_size_plan_at_index(index)
         self._handle, self._lock = binding.handle_for(device)
 
     def launch(self, addresses: Sequence[int], workspace: int, stream: Any) -> None:
         """`addresses` are the operands', in their order."""
         with self._lock:
             binding.cudnn.SetStream(self._handle, stream.handle)
-            self._plan._execute(dict(enumerate(addresses, 1)), workspace, self._handle.value)
+            self._execute(dict(enumerate(addresses, 1)), workspace, handle=self._handle.value)
 
 
 def in_granules(size: int) -> int:
@@ -70,36 +75,42 @@ def built_graph(
     cuDNN's kernel cache would make a new shape cheap, but in 9.19 a graph that comes from it runs
     on the first graph's shapes, with no error.
     """
-    cudnn, (handle, lock) = frontend(), binding.handle_for(device)
-    refusals = cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError
 
     def build(*, allow_workspace: bool) -> Graph:
-        with lock:
-            # The handle's last stream may be gone, or be captured.
-            binding.cudnn.SetStream(handle, cuda.gpu(device).side_stream.handle)
-            plan = _defined(operands, define, settings, handle.value)
+        with planning(device) as handle:
+            plan = defined(operands, define, settings, handle)
             if not allow_workspace:
                 plan.deselect_workspace_greater_than(0)
-            plan.build([cudnn.heur_mode.A])
+            plan.build([frontend().heur_mode.A])
         return Graph(device, plan)
 
     if avoid_workspace:
-        with contextlib.suppress(*refusals):
+        with contextlib.suppress(Unsupported):
             return build(allow_workspace=False)
+    return build(allow_workspace=True)
+
+
+@contextlib.contextmanager
+def planning(device: str) -> Iterator[int | None]:
+    """Lends the device's handle, and turns cuDNN's refusals into `Unsupported`."""
+    cudnn, (handle, lock) = frontend(), binding.handle_for(device)
     try:
-        return build(allow_workspace=True)
-    except refusals as error:
+        with lock:
+            # The handle's last stream may be gone, or be captured.
+            binding.cudnn.SetStream(handle, cuda.gpu(device).side_stream.handle)
+            yield handle.value
+    except (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
         raise Unsupported(f"cuDNN has no plan for it: {str(error).strip():.200}") from None
 
 
-def _defined(
+def defined(
     operands: Sequence[Operand], define: Define, settings: Sequence[Hashable], handle: int | None
 ) -> Any:
     """Operands are numbered from 1. Results that are not among them stay inside the graph."""
     cudnn = frontend()
     types = {each: getattr(cudnn.data_type, each.cudnn) for each in DType if each.cudnn}
     types[DType.int32], types[DType.int64] = cudnn.data_type.INT32, cudnn.data_type.INT64
-    wide = types[DType.float32]
+    wide = types[operands[0].dtype.computed_in]
     # The compiled class itself: `pygraph` inspects every operand at every launch.
     graph = cudnn._pybind_module.backend_graph("oprt", types[operands[0].dtype], wide, wide, handle)
     numbered = {operand.name: (number, operand) for number, operand in enumerate(operands, 1)}

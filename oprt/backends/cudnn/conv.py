@@ -1,0 +1,115 @@
+"""A convolution or one of its gradients, through cuDNN's graph API."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from oprt.backends.contract import Kernel, Region
+from oprt.backends.cudnn.conv_engines import OPS, Problem, best_graphs
+from oprt.backends.cudnn.conv_epilogue import read_epilogue
+from oprt.backends.cudnn.graph import Graph, Operand
+from oprt.errors import Unsupported
+from oprt.graph.ir import Node, Value
+from oprt.layout import FULL_ALIGNMENT, Layout, Shape, dense_strides, padded, same_strides
+from oprt.sliding import Slide
+
+MAX_ELEMENTS = 2**31 - 1  # Past this, the quick engines are missing or sum in 16 bits.
+WORKSPACE_FLOOR = 256 << 20  # Bytes. The limit is this, or twice the operands' size.
+TUNED_ENGINES = 10
+
+
+def is_convolution(node: Node) -> bool:
+    """With an empty array, the formula only fills in zeros."""
+    return node.builtin in OPS and all(x.size for x in (*node.inputs, *node.outputs))
+
+
+def wanted_layouts(node: Node) -> Mapping[Value, Sequence[int]]:
+    """The tensor cores read channels-last. From any other order, cuDNN copies to it and back."""
+    arrays = *node.inputs, *node.outputs
+    return {x: _channels_last(x.ndim) for x in arrays} if arrays[0].dtype.is_half else {}
+
+
+class ConvolutionKernel(Kernel):
+    def __init__(self, region: Region) -> None:
+        node, operands = region.graph.nodes[0], region.graph.inputs + region.graph.outputs
+        addends, has_relu = read_epilogue(region)
+        function, *names = OPS[node.op.name]
+        arrays = dict(zip(names, (*node.inputs, *region.graph.outputs), strict=True)) | addends
+        if addends and arrays["w"].shape[1] == 1 < node.attributes["groups"]:
+            raise Unsupported("cuDNN's depthwise engines have no epilogue")
+        if len(arrays["x"]) > 1 and max(x.size for x in arrays.values()) > MAX_ELEMENTS:
+            raise Unsupported("cuDNN takes so large a batch in pieces")
+        self._places = [operands.index(x) for x in arrays.values()]
+        size = sum(x.size * x.dtype.itemsize for x in arrays.values())
+        slides = node.attributes["slides"]
+        self._problem = Problem(
+            node.op.name,
+            _described(arrays, region.layouts),
+            (Slide(1), *slides) if len(slides) == 1 else slides,
+            has_relu,
+            region.allow_tf32,
+            region.deterministic,
+            workspace_limit=max(WORKSPACE_FLOOR, 2 * size),
+        )
+        self.source = self._work = ", ".join(
+            ["cuDNN graph", function, *addends, *["relu"] * has_relu]
+        )
+
+    def load(self, device: str) -> None:
+        self._device = device
+        self._use(*best_graphs(device, self._problem, 1)[0])
+
+    def alternatives(self) -> Sequence[Kernel]:
+        _, *others = best_graphs(self._device, self._problem, TUNED_ENGINES)
+        return [copy.copy(self)._use(*each) for each in others]
+
+    def _use(self, engine: str, graph: Graph) -> Kernel:
+        self._graph, self.workspace_bytes = graph, graph.workspace_bytes
+        self.source = f"{self._work}, on {engine}"
+        return self
+
+    def launch(
+        self,
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        scalars: Sequence[Any],
+        workspace: int,
+        stream: Any,
+    ) -> None:
+        given = [*inputs, *outputs]
+        self._graph.launch([given[at] for at in self._places], workspace, stream)
+
+
+def _described(arrays: Mapping[str, Value], layouts: Mapping[Value, Layout]) -> tuple[Operand, ...]:
+    """Each is row-major or channels-last. One that is both counts as what the images are."""
+    rank = arrays["x"].ndim
+
+    def lies(x: Value, *, last: bool) -> bool:
+        order = _channels_last(rank) if last and x.ndim == rank else None
+        return same_strides(x.shape, layouts[x].strides, dense_strides(x.shape, order))
+
+    awkward = [
+        x
+        for x in arrays.values()
+        if layouts[x].alignment < FULL_ALIGNMENT or not (lies(x, last=True) or lies(x, last=False))
+    ]
+    if awkward:
+        raise Unsupported("cuDNN needs dense, aligned arrays", unless_dense=awkward)
+    usual = all(lies(arrays[name], last=True) for name in "xy")
+
+    def operand(name: str, x: Value) -> Operand:
+        shape = _with_two_axes(padded(x.shape, rank))
+        is_last = usual if lies(x, last=usual) else not usual
+        order = _channels_last(len(shape)) if is_last else None
+        return Operand(name, x.dtype, shape, dense_strides(shape, order))
+
+    return tuple(operand(*each) for each in arrays.items())
+
+
+def _with_two_axes(shape: Shape) -> Shape:
+    """A signal is an image of one row."""
+    return (*shape[:2], *padded(shape[2:], 2))
+
+
+def _channels_last(rank: int) -> Shape:
+    return 0, *range(2, rank), 1
