@@ -24,6 +24,7 @@ from oprt.ops.activations import (
     tanh_gradient,
 )
 from oprt.ops.attention import attention
+from oprt.ops.channel_norms import batch_norm, group_norm
 from oprt.ops.contraction import einsum
 from oprt.ops.convolution import conv, conv_transpose
 from oprt.ops.creation import arange, empty_like, full, full_like, ones_like, zeros_like
@@ -132,6 +133,7 @@ __all__ = [
     "argsort",
     "atan",
     "attention",
+    "batch_norm",
     "bitwise_and",
     "bitwise_not",
     "bitwise_or",
@@ -180,6 +182,7 @@ __all__ = [
     "gelu_gradient",
     "greater",
     "greater_equal",
+    "group_norm",
     "hard_sigmoid",
     "hard_sigmoid_gradient",
     "hard_swish",

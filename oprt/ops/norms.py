@@ -1,6 +1,5 @@
-"""Softmax and the norms. Each fuses into one kernel, as the same formula written by a user does."""
+"""Softmax and the norms of rows. Each fuses into one kernel, as a user's own formula does."""
 
-import math
 from typing import Any
 
 from oprt.errors import ArgumentValueError
@@ -10,8 +9,6 @@ from oprt.layout import broadcasts_to, checked_axes
 from oprt.ops.define import builtin, internal
 from oprt.ops.pointwise import exp, floating_dtype, log, rsqrt, stop_gradient
 from oprt.ops.reductions import reduce_max, reduce_mean, reduce_sum
-from oprt.ops.statistics import mean_and_squared_deviations
-from oprt.ops.views import size_at_launch
 
 
 def wide(x: Value) -> Any:
@@ -96,74 +93,3 @@ def layer_norm(
 def rms_norm(x: Value, scale: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5) -> Any:
     """x / sqrt(mean(x ** 2) + epsilon) * scale, over the axes from `axis` on."""
     return _norm(x, scale, None, axis, epsilon, centred=False)
-
-
-def _count(x: Value, axes: Any) -> Any:
-    return size_at_launch(math.prod(x.shape[axis] for axis in axes))
-
-
-@internal(Composite, "Moments")
-def _moments(x: Value, *, axes: Any, group: Any, epsilon: float) -> Any:
-    """The mean, the variance, and the reciprocal of the standard deviation."""
-    if axes and group == (x.ndim - 1,):  # A channel at a time, so that reads are whole lines.
-        means, squares = mean_and_squared_deviations(x, axes)
-        mean = reduce_mean(means, group, True)
-        variance = reduce_mean(squares / _count(x, axes) + (means - mean) ** 2, group, True)
-    else:
-        mean, squares = mean_and_squared_deviations(x, group + axes)
-        variance = squares / _count(x, group + axes)
-    return mean, variance, rsqrt(variance + epsilon)
-
-
-def normalised(x: Value, mean: Value, rstd: Value, scale: Value | None, bias: Value | None) -> Any:
-    """(x - mean) * rstd * scale + bias."""
-    result = (wide(x) - mean) * (rstd if scale is None else rstd * scale)
-    return (result if bias is None else result + bias).astype(x.dtype)
-
-
-@internal(Composite, "NormaliseByMoments")
-def _by_own_moments(
-    x: Value,
-    mean: Value,
-    rstd: Value,
-    scale: Value | None = None,
-    bias: Value | None = None,
-    *,
-    axes: Any,
-    group: Any,
-) -> Any:
-    """Its gradient for x includes the part that passes through the moments."""
-    return normalised(x, mean, rstd, scale, bias)
-
-
-@_by_own_moments.define_gradient
-def _(
-    x: Value, mean: Value, rstd: Value, scale: Any, bias: Any, dy: Value, *, axes: Any, group: Any
-) -> Any:
-    """One pass gives two sums for each channel, from which all three gradients follow."""
-    dy, deviation, gain = wide(dy), wide(x) - mean, rstd if scale is None else rstd * scale
-    if axes:
-        along, total = reduce_sum(dy * deviation, axes, True) * rstd, reduce_sum(dy, axes, True)
-        terms = along * gain, total * gain
-    else:  # `along` is as large as x, and would be stored if the slope's kernel used it too.
-        along, total = dy * (deviation * rstd), dy
-        terms = dy * gain * (deviation * rstd), dy * gain
-    count = _count(x, group + axes)
-    slope, shift = (reduce_sum(each, group + axes, True) / count for each in terms)
-    return dy * gain - shift - deviation * (slope * rstd), None, None, along, total
-
-
-def norm_with_moments(
-    x: Value,
-    scale: Value | None,
-    bias: Value | None,
-    epsilon: float,
-    axes: tuple[int, ...],
-    group: tuple[int, ...] = (),
-) -> tuple[Any, Any, Any]:
-    """A batch, instance or group norm, with its mean and variance. All arrays have x's rank.
-
-    The moments are over `axes` and `group`. The scale and bias may vary only along the latter.
-    """
-    mean, variance, rstd = _moments(x, axes=axes, group=group, epsilon=epsilon)
-    return _by_own_moments(x, mean, rstd, scale, bias, axes=axes, group=group), mean, variance

@@ -313,7 +313,7 @@ def test_a_variance_does_not_cancel_beside_a_large_mean(device):
 @pytest.mark.parametrize(
     ("node", "message"),
     [
-        ("GroupNormalization<num_groups = 2>(x, x, x)", "cannot split 3 channels into 2 groups"),
+        ("GroupNormalization<num_groups = 2>(x, x, x)", "has 3 channels, but scale has shape"),
         ("GroupNormalization(x, x, x)", "GroupNormalization: cannot take"),
         ("Constant<value = int64[2, 0] {}>()  z = GatherND(x, y)", "at least one coordinate"),
         ("SpaceToDepth<blocksize = 0>(x)", "SpaceToDepth: cannot take"),

@@ -113,6 +113,21 @@ SAMPLES = {
         lambda x: ops.layer_norm(x, axis=1), lambda x: norm(x, (1, 2)), [(2, 3, 4)]
     ),
     "rms norm": Sample(ops.rms_norm, lambda x, w: norm(x, -1, False) * w, [(3, 8), (8,)]),
+    "batch norm": Sample(
+        functools.partial(ops.batch_norm, training=True),
+        lambda x, w, b: norm(x, (0, 2)) * w[:, None] + b[:, None],
+        [(3, 4, 5), (4,), (4,)],
+    ),
+    "batch norm by running statistics": Sample(
+        lambda x, mean, root: ops.batch_norm(x, None, None, mean, root * root + 1),
+        lambda x, mean, root: (x - mean) / np.sqrt(root * root + 1 + 1e-5),
+        [(3, 4), (4,), (4,)],
+    ),
+    "group norm": Sample(
+        functools.partial(ops.group_norm, groups=2),
+        lambda x, w, b: norm(x.reshape(3, 2, -1), 2).reshape(x.shape) * w[:, None] + b[:, None],
+        [(3, 4, 5), (4,), (4,)],
+    ),
     "linear cross-entropy": Sample(
         lambda x, w: ops.linear_cross_entropy(x, w, LABELS).astype(x.dtype),
         lambda x, w: -scipy.special.log_softmax(x @ w.T, -1)[range(3), LABELS].mean(),

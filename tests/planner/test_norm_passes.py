@@ -7,7 +7,7 @@ import pytest
 
 import oprt
 from oprt import ops
-from oprt.ops.norms import norm_with_moments
+from oprt.ops.channel_norms import norm_with_moments
 from tests.support import plan_on_gpu, spec
 
 

@@ -1,6 +1,5 @@
 """Matmuls, attention and norms."""
 
-import math
 from typing import Any
 
 from oprt import ops
@@ -11,7 +10,7 @@ from oprt.layout import checked_axes
 from oprt.onnx.operators.table import convert_all, converts
 from oprt.onnx.tensors import dtype_of
 from oprt.ops.matmul import swapped
-from oprt.ops.norms import norm_with_moments, normalised, wide
+from oprt.ops.norms import wide
 from oprt.ops.sdpa import HEADS_INSIDE
 
 convert_all(MatMul=lambda a, b: a @ b, Einsum=lambda *xs, equation: ops.einsum(equation, *xs))
@@ -106,31 +105,16 @@ def _rms_norm(x: Value, scale: Value, *, axis: int, epsilon: float) -> Any:
     return ops.rms_norm(x, scale, axis=axis, epsilon=epsilon).astype(scale.dtype)
 
 
-def _per_channel(vector: Value, x: Value) -> Any:
-    return vector.reshape(1, vector.size, *[1] * (x.ndim - 2))
-
-
 @converts("InstanceNormalization")
 def _instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float) -> Any:
-    scale, bias = _per_channel(scale, x), _per_channel(bias, x)
-    return norm_with_moments(x, scale, bias, epsilon, tuple(range(2, x.ndim)))[0]
+    return ops.group_norm(x, scale, bias, groups=scale.size, epsilon=epsilon)
 
 
 @converts("GroupNormalization", ignoring=["stash_type"])
-def _group_norm(
-    x: Value, scale: Value, bias: Value, *, epsilon: float, num_groups: int, opset: int
-) -> Any:
-    batch, channels, *rest = x.shape
-    if num_groups < 1 or channels % num_groups:
-        raise ArgumentValueError(f"cannot split {channels} channels into {num_groups} groups.")
-    width = channels // num_groups
-    grouped = x.reshape(batch, num_groups, width, math.prod(rest))
-    axes = (3,) if rest else ()
-    shape = 1, num_groups, width if opset >= 21 else 1, 1  # Before 21, a group has one scale.
-    y, *_ = norm_with_moments(
-        grouped, scale.reshape(shape), bias.reshape(shape), epsilon, axes, (2,)
-    )
-    return y.reshape(x.shape)
+def _group_norm(x: Value, *vectors: Value, epsilon: float, num_groups: int, opset: int) -> Any:
+    if opset < 21 and num_groups > 0:  # Each group has one scale and one bias.
+        vectors = tuple(ops.repeat(each, x.shape[1] // num_groups) for each in vectors)
+    return ops.group_norm(x, *vectors, groups=num_groups, epsilon=epsilon)
 
 
 @converts("MeanVarianceNormalization")
@@ -145,8 +129,7 @@ def _mean_variance_norm(x: Value, *, axes: Any, epsilon: float = 1e-9) -> Any:
 def _batch_norm(x: Value, *vectors: Value, epsilon: float, training_mode: int = 0) -> Any:
     if training_mode:
         raise Unsupported("oprt does not support BatchNormalization in training mode.")
-    scale, bias, mean, variance = (_per_channel(vector, x) for vector in vectors)
-    return normalised(x, mean, ops.rsqrt(wide(variance) + epsilon), scale, bias)
+    return ops.batch_norm(x, *vectors, epsilon=epsilon)
 
 
 @converts("LpNormalization")

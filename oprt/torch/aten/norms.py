@@ -1,6 +1,5 @@
 """Softmax, the norms and global average pooling."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +8,7 @@ import numpy as np
 from oprt import ops
 from oprt.errors import Unsupported
 from oprt.graph.ir import Value
-from oprt.ops.norms import norm_with_moments, normalised, wide
-from oprt.ops.views import size_at_launch
+from oprt.ops.channel_norms import norm_with_moments, tracked
 from oprt.torch.aten.table import Call, converts
 
 
@@ -42,87 +40,37 @@ def _rms_norm(x: Value, shape: Sequence[int], weight: Value | None, eps: float |
     return ops.rms_norm(x, weight, axis=-len(shape), epsilon=eps)
 
 
-def _per_channel(vector: Value | None, x: Value, sizes: Sequence[int]) -> Any:
-    return None if vector is None else vector.reshape(1, *sizes, *[1] * (x.ndim - 1 - len(sizes)))
-
-
-def _of_nothing(x: Value, *vectors: Value | None) -> Any:
-    """An empty x's moments are NaN, but the vectors' gradients are zero."""
-    return sum((vector.sum() for vector in vectors if vector is not None), x)
-
-
-def _by_own_moments(
-    x: Value, scale: Any, bias: Any, eps: float, call: Call, *, grouped: bool, whole_batch: bool
-) -> Any:
-    """The result, mean and variance of x, which is (N, C, ...), or grouped as (N, G, C / G, ...).
-
-    The axes go in the order of memory, by which the planner tells rows from columns.
-    """
-    channels, spatial = range(1, 2 + grouped), range(2 + grouped, x.ndim)
-    is_channels_last = call.arguments["input"].stride(1) == 1
-    order = [0, *spatial, *channels] if is_channels_last else [0, *channels, *spatial]
-    axes = tuple(map(order.index, [*[0] * whole_batch, *spatial]))
-    group = (order.index(2),) if grouped else ()
-    scale, bias = (None if each is None else each.transpose(order) for each in (scale, bias))
-    result, *moments = norm_with_moments(x.transpose(order), scale, bias, eps, axes, group)
-    return result.transpose(np.argsort(order)), *moments
-
-
 @converts("group_norm")
 def _group_norm(
-    x: Value,
-    groups: int,
-    weight: Value | None,
-    bias: Value | None,
-    eps: float,
-    _: bool,
-    *,
-    call: Call,
+    x: Value, groups: int, weight: Value | None, bias: Value | None, eps: float, _: bool
 ) -> Any:
-    if not x.size:
-        return _of_nothing(x, weight, bias)
-    sizes = groups, x.shape[1] // groups
-    parts = x.reshape(len(x), *sizes, *x.shape[2:])
-    scale, shift = (_per_channel(vector, parts, sizes) for vector in (weight, bias))
-    results = _by_own_moments(parts, scale, shift, eps, call, grouped=True, whole_batch=False)
-    return results[0].reshape(x.shape)
+    return ops.group_norm(x, weight, bias, groups=groups, epsilon=eps)
 
 
-def _tracking_norm(
-    x: Value,
-    weight: Value | None,
-    bias: Value | None,
-    running_mean: Value | None,
-    running_var: Value | None,
-    training: bool,
-    momentum: float,
-    eps: float,
-    _: bool,
-    *,
-    call: Call,
-    whole_batch: bool,
-) -> Any:
-    if not x.size:
-        return _of_nothing(x, weight, bias)
-    vectors = running_mean, running_var, weight, bias
-    old_mean, old_var, scale, shift = (_per_channel(each, x, x.shape[1:2]) for each in vectors)
-    if not training:
-        return normalised(x, old_mean, ops.rsqrt(wide(old_var) + eps), scale, shift)
-    result, mean, variance = _by_own_moments(
-        x, scale, shift, eps, call, grouped=False, whole_batch=whole_batch
-    )
-    if old_mean is not None:
-        count = size_at_launch(x.size // mean.size)
-        unbiased = variance * (count / (count - 1))
-        for name, old, new in ("running_mean", old_mean, mean), ("running_var", old_var, unbiased):
-            new = ops.stop_gradient(new if whole_batch else new.mean(0, True))
-            moved = wide(old.reshape(new.shape)) * (1 - momentum) + new * momentum
-            call.write(name, moved.astype(old.dtype).reshape(old.size))
-    return result
+def _write_running(call: Call, statistics: Sequence[Value]) -> None:
+    for name, value in zip(("running_mean", "running_var"), statistics, strict=True):
+        call.write(name, value)
 
 
-converts("batch_norm")(functools.partial(_tracking_norm, whole_batch=True))
-converts("instance_norm")(functools.partial(_tracking_norm, whole_batch=False))
+@converts("batch_norm")
+def _batch_norm(x: Value, *arguments: Any, call: Call) -> Any:
+    *vectors, training, momentum, eps, _ = arguments
+    result = ops.batch_norm(x, *vectors, training=training, momentum=momentum, epsilon=eps)
+    if not isinstance(result, tuple):
+        return result
+    _write_running(call, result[1:])
+    return result[0]
+
+
+@converts("instance_norm")
+def _instance_norm(x: Value, weight: Any, bias: Any, *arguments: Any, call: Call) -> Any:
+    *running, by_own_moments, momentum, eps, _ = arguments
+    if not by_own_moments:
+        return ops.batch_norm(x, weight, bias, *running, epsilon=eps)
+    if running[0] is not None:
+        _, *moments = norm_with_moments(x, None, None, eps, tuple(range(2, x.ndim)))
+        _write_running(call, tracked(x, running, moments, momentum))
+    return ops.group_norm(x, weight, bias, groups=x.shape[1], epsilon=eps)
 
 
 @converts("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
