@@ -16,6 +16,13 @@ class ChosenStream:
     owner: object = field(compare=False)
 
 
+class Leeway(NamedTuple):
+    """The options that let a kernel trade exactness for speed."""
+
+    allow_tf32: bool
+    deterministic: bool
+
+
 class Options(NamedTuple):
     device: str | None = None
     stream: ChosenStream | None = None
@@ -26,6 +33,7 @@ class Options(NamedTuple):
     is_profiled: bool = False
     deterministic: bool = True
     replay: bool | None = None  # None leaves it to OPRT_REPLAY.
+    convolutions: Leeway | None = None  # Where they have switches of their own, as in torch.
 
 
 class _Thread(threading.local):

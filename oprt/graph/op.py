@@ -32,6 +32,7 @@ class Op:  # No ABC, which would slow the planner's many `isinstance` tests.
 
     # Traits: all that the planner and the transforms know of an op, beside its class.
     is_matmul = False  # Or mostly matmuls. torch's autocast narrows its inputs.
+    is_convolution = False  # torch has separate switches for its precision and determinism.
     is_loss = False  # torch's autocast widens its inputs.
     ignores_autocast = False  # Whatever its other traits, as the op that uses it has converted.
     is_worth_saving = False  # For the backward pass, rather than working it out again.

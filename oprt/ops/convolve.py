@@ -24,7 +24,7 @@ def _core(name: str, *kinds: int) -> Callable[[Callable[..., Any]], Composite]:
     def declare(function: Callable[..., Any]) -> Composite:
         op = internal(Composite, name)(function)
         op.is_matmul = op.ignores_autocast = op.is_worth_saving = op.takes_epilogue = True
-        op.layout_rule = _as_the_images
+        op.is_convolution, op.layout_rule = True, _as_the_images
         op.batching_rule = functools.partial(_on_batch, op, kinds)
         return op
 

@@ -124,10 +124,9 @@ class Selector:
         return {v: self._flow.placement.places[v] for v in graph.inputs + graph.outputs}
 
     def _region(self, graph: Graph, places: Places) -> Region:
-        layout, target = self._flow.placement.layout, self.target
+        layout, leeway = self._flow.placement.layout, self.target.leeway_of(graph.nodes[0])
         layouts = {value: layout(places[value]) for value in graph.inputs + graph.outputs}
-        options = target.allow_tf32, target.deterministic
-        return Region(graph, layouts, *options, self._recomputed, self._exact)
+        return Region(graph, layouts, *leeway, self._recomputed, self._exact)
 
     def offer(
         self,

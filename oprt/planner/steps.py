@@ -16,6 +16,7 @@ from oprt.graph.indexing import LOAD, WRITE
 from oprt.graph.ir import Node, Value
 from oprt.layout import Shape
 from oprt.planner.places import Place
+from oprt.settings import Leeway
 from oprt.specs import DeviceInfo
 
 
@@ -35,6 +36,7 @@ class Target:
     vetoes: Mapping[Offer, str] = field(default_factory=dict)  # Offers refused for a float's value.
     tune: bool = False
     deterministic: bool = True
+    convolutions: Leeway | None = None
     is_exact: bool = False  # Whether its results may meet a step function in a later plan.
 
     @functools.cached_property
@@ -48,6 +50,10 @@ class Target:
     @functools.cached_property
     def backends(self) -> list[Backend]:
         return ranked(self.info.type, self.prefer)
+
+    def leeway_of(self, node: Node) -> Leeway:
+        own = self.convolutions if node.op.is_convolution else None
+        return own or Leeway(self.allow_tf32, self.deterministic)
 
     def consulted_on(self, node: Node) -> list[Backend]:
         """Those whose wishes count. A plugin changes no default, but a declared op has none."""

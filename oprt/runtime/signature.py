@@ -85,6 +85,7 @@ class Signature:
                 dict(vetoes),
                 options.tune,
                 options.deterministic,
+                options.convolutions,
             )
             fold = functools.partial(self._fold, traced, target) if traced.constants else None
             outs = [spec.layout for spec in self.outs] or traced.layouts

@@ -143,14 +143,15 @@ LAYERS = {
     "dropout, eval": (nn.Sequential(nn.Dropout(), nn.Tanh(), nn.AlphaDropout()).eval(), ROWS),
     "glu": (nn.GLU(), ROWS),
     "prelu": (nn.PReLU(8), IMAGES),
+    "convolution": (nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.SiLU()), LAST),
+    "convolution, even and same": (nn.Conv2d(8, 4, (2, 4), padding="same", groups=2), IMAGES),
+    "convolution of one image": (nn.Conv2d(8, 4, 3, 2, 1, padding_mode="circular"), IMAGES[0]),
+    "convolution of nothing": (nn.Conv1d(10, 4, 3), WORDS[:0]),
+    "convolution, transposed": (nn.ConvTranspose1d(10, 4, 3, 2, 1, 1), WORDS),
 }
 
 # torch runs a part of each of these, which comes first.
 MIXED = {
-    "convolution": (["conv2d"], nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.SiLU()),
-                    LAST),
-    "transposed convolution": (["conv_transpose1d"],
-                               nn.Sequential(nn.Tanh(), nn.ConvTranspose1d(10, 4, 3, 2)), WORDS),
     "pools": (["max_pool2d", "adaptive_avg_pool2d"],
               nn.Sequential(nn.MaxPool2d(2), nn.Tanh(), nn.AdaptiveAvgPool2d((1, 2))), IMAGES),
     "upsample": (["interpolate"], nn.Sequential(nn.Tanh(), nn.Upsample((7, 9))), IMAGES),

@@ -342,8 +342,9 @@ def test_autocast(device, is_outside):
             y = F.linear(x, w)
             with torch.autocast(device, enabled=False):
                 wide = x @ w.t()
-            theirs = F.conv1d(x[None], w[:, :4, None])
-        return y, wide, theirs, x @ x.t() * 2, F.mse_loss(y.float(), wide)
+            convolved = F.conv1d(x[None], w[:, :4, None], w[:, 0])
+            theirs = torch.addbmm(x[:, :4], x[None], w.t()[None])
+        return y, wide, convolved, theirs, x @ x.t() * 2, F.mse_loss(y.float(), wide)
 
     x, w = (torch.randn(4, 6, device=device).round().requires_grad_() for _ in "xw")
     with torch.autocast(device, torch.bfloat16, enabled=is_outside):

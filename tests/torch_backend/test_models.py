@@ -11,15 +11,11 @@ from tests.torch_backend.support import compiled
 
 QUICK = {"llama-padded", "gpt2", "bert", "vit", "resnet"}
 # What torch runs, and how many programs that leaves. Each of the other models is one program.
-PATCHES, POOLS = {"conv2d": 1}, {"max_pool2d": 1, "avg_pool2d": 3}
+POOLS = {"max_pool2d": 1, "avg_pool2d": 3}
 PARTS = {
-    **dict.fromkeys(["clip", "vit", "timm-vit", "swin", "mixer"], (PATCHES, 1)),
-    **dict.fromkeys(["resnet", "resnet-channels-last"], ({"conv2d": 15} | POOLS, 15)),
-    **dict.fromkeys(["efficientnet", "efficientnet-group-norm"], ({"conv2d": 17}, 17)),
-    "dinov2": (PATCHES | {"interpolate": 1}, 2),  # In 16 bits, a cast comes before that.
-    "convnext": ({"conv2d": 16}, 13),
-    "mobilenetv3": ({"conv2d": 53}, 53),
-    "poolformer": ({"conv2d": 10, "avg_pool2d": 4}, 14),
+    **dict.fromkeys(["resnet", "resnet-channels-last"], (POOLS, 5)),
+    "dinov2": ({"interpolate": 1}, 2),  # In 16 bits, a cast comes before that.
+    "poolformer": ({"avg_pool2d": 4}, 5),
     "bloom": ({"autograd_function_apply": 2}, 3),
 }
 # They branch on data, to skip a layer or an expert, and Dynamo ends a graph there.
@@ -43,8 +39,8 @@ def test_a_training_step_has_eagers_results_gradients_and_buffers(name, device):
     report = assert_like_eager(model.train(), (), inputs, dtype_for(name, device), device)
     left = collections.Counter(step.name for step in report.left_to_torch)
     if name in BRANCHING:
-        assert left.keys() <= {"conv1d"}
-        assert 0 < len(report.programs) <= len(report.graphs) + left.total()
+        assert not left
+        assert 0 < len(report.programs) <= len(report.graphs)
     else:
         theirs, most_programs = PARTS.get(name, ({}, 1))
         assert left == theirs

@@ -158,6 +158,16 @@ def test_torchs_switches_reach_the_planner(device):
         torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.parametrize("is_on", [False, True])
+def test_cudnns_switches_reach_convolutions_alone(is_on, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", is_on)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", is_on)
+    compiled(lambda x: torch.conv1d(x, x))(torch.ones(8, 8, 1))
+    options = list(caches.plans)[-1][4]
+    assert (options.allow_tf32, options.deterministic) == (False, False)
+    assert options.convolutions == (is_on, is_on)
+
+
 @pytest.mark.parametrize("mode", [None, "reduce-overhead", "max-autotune"])
 def test_modes(device, mode):
     torch.manual_seed(0)
@@ -199,13 +209,13 @@ def test_so_is_a_failure_in_a_view(monkeypatch):
 
 def test_explain_prints_and_changes_nothing(device, capsys):
     nn = torch.nn
-    model = nn.Sequential(nn.Conv1d(3, 3, 2), nn.BatchNorm1d(3), nn.Mish(), nn.Dropout()).to(device)
-    x = torch.randn(2, 3, 5, device=device)
+    model = nn.Sequential(nn.Unfold(1), nn.BatchNorm1d(3), nn.Mish(), nn.Dropout()).to(device)
+    x = torch.randn(2, 3, 2, 2, device=device)
     generator = torch.random.get_rng_state()
     result = oprt.torch.explain(model, x)
     assert (text := capsys.readouterr().out) == f"{result}\n"
-    assert text.startswith("1 graph, 1 oprt program, 1 op left to torch\ntorch runs conv1d: ")
-    assert all(part in text for part in ("aten.convolution", "Mish", "and backward"))
+    assert text.startswith("1 graph, 1 oprt program, 1 op left to torch\ntorch runs unfold: ")
+    assert all(part in text for part in ("aten.im2col", "Mish", "and backward"))
     assert (model[1].num_batches_tracked, model[1].running_mean.tolist()) == (0, [0] * 3)
     assert torch.equal(torch.random.get_rng_state(), generator)
 

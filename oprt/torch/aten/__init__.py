@@ -3,6 +3,7 @@
 from oprt.torch.aten import (  # noqa: F401
     activations,
     attention,
+    convolution,
     creation,
     indexing,
     logic,

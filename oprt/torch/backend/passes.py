@@ -14,13 +14,13 @@ from oprt.arrays import torch_internals as internals
 from oprt.backends.registry import is_claimed_by_choice
 from oprt.errors import ArgumentValueError
 from oprt.graph.closure import Closure
-from oprt.graph.ir import Value
+from oprt.graph.ir import Graph, Value
 from oprt.layout import Layout, is_dense
 from oprt.picking import picker
 from oprt.runtime import dispatch
 from oprt.runtime.collector import collector_paused
 from oprt.runtime.program import OperandType, Program, Snapshots, Traced, record_on
-from oprt.settings import Options, this_thread
+from oprt.settings import Leeway, Options, this_thread
 from oprt.specs import ArraySpec
 from oprt.torch.bound_program import donated_by
 from oprt.torch.programs import with_constants
@@ -34,19 +34,37 @@ class Mode(NamedTuple):
     replays: bool = False
     tunes: bool = False
 
-    def options(self) -> Options:
+    def options(self, convolves: bool) -> Options:
         """The thread's, with torch's own switches."""
-        matmul = torch.backends.cuda.matmul
-        precision = getattr(matmul, "fp32_precision", None)  # Since torch 2.9.
-        allow_tf32 = matmul.allow_tf32 if precision is None else precision == "tf32"
         is_deterministic = torch.are_deterministic_algorithms_enabled()
-        return _changed(this_thread.options, allow_tf32, is_deterministic, self.tunes)
+        convolutions, cudnn = None, torch.backends.cudnn
+        if convolves:
+            allow_tf32 = _allows_tf32(getattr(cudnn, "conv", cudnn))
+            convolutions = Leeway(allow_tf32, is_deterministic or cudnn.deterministic)
+        allow_tf32 = _allows_tf32(torch.backends.cuda.matmul)
+        return _changed(this_thread.options, allow_tf32, is_deterministic, convolutions, self.tunes)
+
+
+def _allows_tf32(switches: Any) -> Any:
+    precision = getattr(switches, "fp32_precision", None)  # Since torch 2.9.
+    return switches.allow_tf32 if precision is None else precision == "tf32"
 
 
 @functools.lru_cache(maxsize=64)  # The fast path knows options by their identity.
-def _changed(options: Options, allow_tf32: bool, deterministic: bool, tune: bool) -> Options:
-    tune = tune or options.tune
-    return options._replace(allow_tf32=allow_tf32, deterministic=deterministic, tune=tune)
+def _changed(
+    options: Options, allow_tf32: bool, deterministic: bool, convolutions: Leeway | None, tune: bool
+) -> Options:
+    return options._replace(
+        allow_tf32=allow_tf32,
+        deterministic=deterministic,
+        convolutions=convolutions,
+        tune=tune or options.tune,
+    )
+
+
+def _convolves(graph: Graph) -> bool:
+    formulas = (node.body for node in graph.nodes if node.body and not node.pointwise)
+    return any(node.op.is_convolution for node in graph.nodes) or any(map(_convolves, formulas))
 
 
 def _run(program: Program, operands: Sequence[Any], options: Options) -> list[Any]:
@@ -122,7 +140,8 @@ class Passes:
         volatile: Sequence[bool],
         programs: MutableSet[Program],
     ) -> None:
-        self.mode, self.floats, self.differentiable = mode, floats, tuple(differentiable)
+        self._mode, self.floats, self.differentiable = mode, floats, tuple(differentiable)
+        self._convolves = _convolves(traced.graph)
         self.split: Split | None = None
         self._backward: dict[Flags, _Backward] = {}
         if any(wanted) and any(differentiable):
@@ -153,8 +172,11 @@ class Passes:
         )
         return replace(traced, graph=replace(split.forward, outputs=reordered))
 
+    def options(self) -> Options:
+        return self._mode.options(self._convolves)
+
     def __call__(self, tensors: Sequence[Any], floats: Sequence[float]) -> list[Any]:
-        options = self.mode.options()
+        options = self.options()
         with torch.set_grad_enabled(self.split is not None):
             if self.split:
                 return list(_add_node((self, floats, options), *tensors))

@@ -50,11 +50,7 @@ def _plans_of(passes: Passes) -> Iterator[Plan]:
     def plan(program: Program, specs: Sequence[ArraySpec]) -> Plan:
         arrays = [Tensor(0, spec._replace(device=device), None, None) for spec in specs]
         operands: list[Any] = [*arrays, *[float] * passes.floats]
-        return (
-            Signature(program, operands, [], TENSORS, device, passes.mode.options())
-            .prepare(())
-            .plan
-        )
+        return Signature(program, operands, [], TENSORS, device, passes.options()).prepare(()).plan
 
     yield (forward := plan(passes.forward, passes.forward.specs))
     if passes.split and any((backward := passes.backward(passes.differentiable)).gives):
