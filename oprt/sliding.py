@@ -20,6 +20,11 @@ class Slide(NamedTuple):
         """From a window's first element to its last."""
         return (self.kernel - 1) * self.dilation + 1
 
+    @property
+    def corners(self) -> tuple[int, int]:
+        """The range in which windows start, from the axis's first element and from its last."""
+        return -self.before, self.after - (self.extent - 1)
+
     def places(self, size: int) -> int:
         """How many windows fit along an axis of this size."""
         return (self.before + size + self.after - self.extent) // self.stride + 1

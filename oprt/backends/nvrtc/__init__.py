@@ -9,6 +9,7 @@ from oprt.backends.loop_nest import LoopNest
 from oprt.backends.nvrtc import array_ops
 from oprt.backends.nvrtc.array_ops.sorting import layouts_wanted
 from oprt.backends.nvrtc.matmul import matmul_kernel
+from oprt.backends.nvrtc.matmul.convolution import CONVOLUTIONS, channels_last, is_implicit_matmul
 from oprt.backends.nvrtc.members import JoinedKernel
 from oprt.backends.nvrtc.pointwise import pointwise_kernel
 from oprt.backends.nvrtc.reduce import reduction_kernel
@@ -20,7 +21,11 @@ from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Value
 from oprt.specs import DeviceInfo
 
-_BY_FIRST_OP = {**array_ops.KERNELS, "MatMul": matmul_kernel, "SDPA": single_query_kernel}
+_BY_FIRST_OP = {
+    **array_ops.KERNELS,
+    **dict.fromkeys(["MatMul", *CONVOLUTIONS], matmul_kernel),
+    "SDPA": single_query_kernel,
+}
 
 
 class NvrtcBackend(Backend):
@@ -50,9 +55,11 @@ class NvrtcBackend(Backend):
         return JoinedKernel(kernels)
 
     def claims(self, node: Node) -> bool:
-        return is_single_query(node)
+        return is_single_query(node) or is_implicit_matmul(node)
 
     def layouts(self, node: Node) -> Mapping[Value, Sequence[int]]:
+        if node.origin.backend == self.name and is_implicit_matmul(node):
+            return channels_last(node)  # Unless it is named, it takes the library's choice.
         return layouts_wanted(node)
 
     def version(self) -> str:

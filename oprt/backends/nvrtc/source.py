@@ -143,13 +143,16 @@ class Source:
 
     def space(self, name: str, loops: Sequence[Axis], index: DType) -> str:
         """Declare the `Space` that walks `loops`."""
+        return f"const Space<{index}, {len(loops)}> {name}{self.space_fields(name, loops, index)};"
+
+    def space_fields(self, name: str, loops: Sequence[Axis], index: DType) -> str:
         count = self.number(f"{name}_count", math.prod(loop.size for loop in loops))
         divisors = []
         for axis, (size, _) in enumerate(loops[1:], 1):
             parts = divisor(size, index)._asdict()
             names = [self.number(f"{name}_{part}{axis}", value) for part, value in parts.items()]
             divisors.append(braced(*names))
-        return f"const Space<{index}, {len(loops)}> {name}{braced(count, braced(*divisors))};"
+        return braced(count, braced(*divisors))
 
     def strides(
         self, name: str, loops: Sequence[Axis], operand: Site, *, fix_inner: bool = False

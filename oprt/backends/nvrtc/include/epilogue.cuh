@@ -157,9 +157,10 @@ template <class T> struct TiledOutput : Operand {
 };
 
 // Any dtype and any strides, an element at a time. A stride that is the constant 0 costs nothing.
-template <class T> struct PlainInput : Operand {
+template <class T, class Down = int64> struct PlainInput : Operand {
   const T* base;
-  int64 down, across;
+  Down down;
+  int64 across;
   Corner end;
   T elements[2 * PAIRS];
 
@@ -175,9 +176,10 @@ template <class T> struct PlainInput : Operand {
   }
 };
 
-template <class T> struct PlainOutput : Operand {
+template <class T, class Down = int64> struct PlainOutput : Operand {
   T* base;
-  int64 down, across;
+  Down down;
+  int64 across;
   Corner end;
   Computed<T> results[2];
 

@@ -11,8 +11,13 @@
 
 namespace oprt {
 
-constexpr int PRODUCER_REGISTERS = 24, CONSUMERS_REGISTERS = 480;  // Of 512 for a thread of each role.
+constexpr int PRODUCER_REGISTERS = 24;
 constexpr int GROUP = 8;  // The rows of clusters' tiles that are finished together.
+
+// A block starts with 512 registers for a thread of each warpgroup, dealt out in eights.
+constexpr int registers_of_each(int consumers) {
+  return (512 / (consumers + 1) / 8 * 8 * (consumers + 1) - PRODUCER_REGISTERS) / consumers / 8 * 8;
+}
 
 struct Sizes { int m, n, k; };
 
@@ -48,22 +53,32 @@ struct Tiling {
   // The rest of the square is left as it is, and reaches only sums that are never stored.
   INLINE int rows_left_out() const { return Rows == 64 && AAlongK ? max(Rows - sizes.m, 0) : 0; }
 
-  // Starts the loads for 64 values of k. `maps` has that of a, and then that of each b.
-  INLINE void load(const TensorMap* maps, Corner tile, int k, uint32 stage, Barrier full) const {
-    full.arrive_expecting(stage_bytes - rows_left_out() * BOX_ROW_BYTES);
+  // Fills a stage for each 64 values of k. `maps` has that of a, and then that of each b.
+  template <class Ring> INLINE void load(const TensorMap* maps, Corner tile, Ring& ring) const {
+    for (int step = 0; step < steps(); ++step, ring.advance()) {
+      ring.await_room();
+      ring.full().arrive_expecting(stage_bytes - rows_left_out() * BOX_ROW_BYTES);
+      const int k = step * BOX_WIDTH;
 #pragma unroll
-    for (int band = 0; band < bands; ++band) {
-      const int m = tile.row + 64 * band;
-      maps[0].load(AAlongK ? m : k, AAlongK ? k : m, stage + band * SQUARE_BYTES, full);
+      for (int band = 0; band < bands; ++band) {
+        const int m = tile.row + 64 * band;
+        maps[0].load(AAlongK ? m : k, AAlongK ? k : m, ring.stage() + band * SQUARE_BYTES, ring.full());
+      }
+      load_b(maps, tile, k, ring.stage(), ring.full());
     }
+  }
+
+  // A b that is a stack of matrices also needs a `plane`.
+  template <class... Plane>
+  INLINE void load_b(const TensorMap* maps, Corner tile, int k, uint32 stage, Barrier full, Plane... plane) const {
     const int half = blockIdx.x % Blocks * 32;
 #pragma unroll
     for (int square = 0; square < Columns / 64; ++square) {
       const int n = tile.column + square % Share::across * 64;
       const uint32 target = stage + a_bytes + square * SQUARE_BYTES + half * BOX_ROW_BYTES;
       const TensorMap& b = maps[1 + square / Share::across];
-      if constexpr (Blocks == 1) b.load(BAlongK ? n : k, BAlongK ? k : n, target, full);
-      else b.load_for_pair((BAlongK ? n : k) + half, BAlongK ? k : n, target, full);
+      if constexpr (Blocks == 1) b.load(plane..., BAlongK ? n : k, BAlongK ? k : n, target, full);
+      else b.load_for_pair(plane..., (BAlongK ? n : k) + half, BAlongK ? k : n, target, full);
     }
   }
 };
@@ -76,6 +91,7 @@ template <int Stages, int StageBytes, int Blocks> struct Ring {
   INLINE uint32 stage() const { return memory + slot * StageBytes; }
   INLINE Barrier full() const { return {memory + Stages * StageBytes + 16 * slot}; }
   INLINE Barrier empty() const { return {full().address + 8}; }
+  INLINE void await_room() const { empty().wait(~lap % 2); }
   INLINE void advance() {
     if (++slot == Stages) slot = 0, ++lap;
   }
@@ -88,15 +104,9 @@ template <int Stages, int StageBytes, int Blocks> struct Ring {
 };
 
 template <class Tiling, class Ring> INLINE void produce(Tiling tiles, const TensorMap* maps, Ring ring) {
-  for (int turn = 0; tiles.has(turn); ++turn) {
-    const Corner tile = tiles[turn];
-    for (int step = 0; step < tiles.steps(); ++step, ring.advance()) {
-      ring.empty().wait(~ring.lap % 2);
-      tiles.load(maps, tile, step * BOX_WIDTH, ring.stage(), ring.full());
-    }
-  }
+  for (int turn = 0; tiles.has(turn); ++turn) tiles.load(maps, tiles[turn], ring);
   // The block must outlive the cluster's last arrivals at its barriers.
-  for (int step = 0; step < Ring::stages; ++step, ring.advance()) ring.empty().wait(~ring.lap % 2);
+  for (int step = 0; step < Ring::stages; ++step, ring.advance()) ring.await_room();
 }
 
 // The tensor cores pass from one consumer to the next through a named barrier for each.
@@ -183,7 +193,7 @@ INLINE void multiply(Tiling tiles, const TensorMaps<Maps>& maps, Formula formula
     if (warp == warps && is_elected()) produce(tiles, maps.of, ring);
   } else {
     if constexpr (Tiling::takes_turns)
-      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMERS_REGISTERS / Tiling::consumers));
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(registers_of_each(Tiling::consumers)));
     char* scratch = shared;
     ((operands.template attach<typename Tiling::Share>(scratch, warp, warps), scratch += scratch_of<Tiling, Operands>()), ...);
     consume(tiles, warp, ring, formula, operands...);

@@ -36,6 +36,38 @@ struct alignas(64) TensorMap {
         : "memory");
   }
 
+  // The same two, from a stack of matrices.
+  INLINE void load(int plane, int row, int column, uint32 target, Barrier arrived) const {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4}], [%5];"
+        ::"r"(target), "l"(this), "r"(column), "r"(row), "r"(plane), "r"(arrived.address) : "memory");
+  }
+  INLINE void load_for_pair(int plane, int row, int column, uint32 target, Barrier arrived) const {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+        ::"r"(target), "l"(this), "r"(column), "r"(row), "r"(plane), "r"(arrived.address), "h"(uint16(0b11))
+        : "memory");
+  }
+
+  // Each row of the box is a pixel, `offset` from the corner of a window. The first window is at
+  // `corner` of `image`, and the others follow it as a convolution's results do.
+  template <int Rank>
+  INLINE void load_im2col(int image, const int (&corner)[Rank], const int (&offset)[Rank], int channel,
+                          uint32 target, Barrier arrived) const {
+#define IM2COL(dimensions, corners, offsets, ...)                                                          \
+  asm volatile("cp.async.bulk.tensor." dimensions ".shared::cluster.global.im2col.mbarrier::complete_tx::bytes" \
+               " [%0], [%1, {%2, " corners ", %3}], [%4], {" offsets "};"                                  \
+               ::"r"(target), "l"(this), "r"(channel), "r"(image), "r"(arrived.address), __VA_ARGS__ : "memory")
+#define AXIS(at) "r"(corner[at]), "h"(uint16(offset[at]))
+    if constexpr (Rank == 1) IM2COL("3d", "%5", "%6", AXIS(0));
+    else if constexpr (Rank == 2) IM2COL("4d", "%5, %7", "%6, %8", AXIS(1), AXIS(0));
+    else IM2COL("5d", "%5, %7, %9", "%6, %8, %10", AXIS(2), AXIS(1), AXIS(0));
+#undef AXIS
+#undef IM2COL
+  }
+
   INLINE void store(int row, int column, uint32 source) const {
     asm volatile(
         "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"

@@ -1,18 +1,43 @@
 """The source and the launch of a matmul with its epilogue."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from oprt.backends.contract import Kernel
+from oprt.backends.contract import Kernel, Region
+from oprt.backends.nvrtc.matmul.convolution import CONVOLUTIONS, read_convolution
 from oprt.backends.nvrtc.matmul.estimates import drawback_of
-from oprt.backends.nvrtc.matmul.problem import Access, Matrix, Problem, read_problem
+from oprt.backends.nvrtc.matmul.problem import (
+    ALIGNED,
+    Access,
+    Im2col,
+    Matrix,
+    Problem,
+    read_problem,
+)
 from oprt.backends.nvrtc.matmul.tilings import Tiling, tilings_for
 from oprt.backends.nvrtc.source import HEADERS, Source, braced, call
+from oprt.dtypes import DType
 from oprt.graph.ir import Value
+from oprt.layout import Axis, Shape, Strides
+from oprt.sliding import Slides, places_in
 from oprt.specs import DeviceInfo
 
 # As in matmul.cuh and epilogue.cuh.
 SQUARE_ROWS, PIECE_ROWS = 64, 16
+
+
+class Boxes(NamedTuple):
+    """What `tensor_map` needs besides an address. The axes run from the outermost."""
+
+    shape: Shape
+    strides: Strides
+    rows: int
+    slides: Slides = ()
+
+
+def problem_of(region: Region) -> Problem:
+    is_convolution = region.graph.nodes[0].builtin in CONVOLUTIONS
+    return read_convolution(region) if is_convolution else read_problem(region)
 
 
 class MatmulKernel(Kernel):
@@ -26,15 +51,14 @@ class MatmulKernel(Kernel):
         # The problem is not kept: its copy of the formula would be a third of a plan's objects.
         self._region, self._device = problem.region, device
         self.tiling = tiling = tilings[0]
-        self._mapped = [
-            (problem.a.stored, problem.m if tiling.is_cut_short(problem) else SQUARE_ROWS),
-            *((b.stored, SQUARE_ROWS // tiling.blocks) for b in problem.bs),
-        ]
+        self._mapped = _mapped_factors(problem, tiling)
         self._pointed: list[Value] = []
         self._grid, self._block = (tiling.grid(problem, device), 1, 1), (tiling.threads, 1, 1)
         self.drawback = drawback_of(problem, tiling, device)
 
-        source = Source(problem.epilogue, "matmul.cuh")
+        source = Source(
+            problem.epilogue, "convolution.cuh" if problem.is_convolution else "matmul.cuh"
+        )
         sizes = braced(*(f"int({source.number(name, getattr(problem, name))})" for name in "mnk"))
         formula, _ = source.formula("formula", problem.epilogue.sweeps[0], {})
         operands = [self._operand(source, *operand) for operand in problem.operands]
@@ -48,7 +72,7 @@ class MatmulKernel(Kernel):
 
     def _operand(self, source: Source, matrix: Matrix, access: Access) -> str:
         value = matrix.value
-        pointer = source.pointer(value)
+        pointer, types = source.pointer(value), str(value.dtype)
 
         def stride(name: str) -> str:
             step = getattr(matrix, name)
@@ -56,7 +80,7 @@ class MatmulKernel(Kernel):
 
         if access in (Access.TiledInput, Access.TiledOutput):
             fields = [f"maps.of[{len(self._mapped)}]"]
-            self._mapped.append((matrix, PIECE_ROWS))
+            self._mapped.append(_mapped(matrix, PIECE_ROWS))
         elif access is Access.Iota:
             fields = [source.start(value), stride("down"), stride("across")]
         else:
@@ -65,7 +89,12 @@ class MatmulKernel(Kernel):
                 fields = [pointer, stride("across"), "int(n)"]
             else:
                 fields = [pointer, stride("down"), stride("across"), "{int(m), int(n)}"]
-        return f"{access.name}<{value.dtype}>{braced('{}', *fields)}"
+            if runs := matrix.runs:
+                sizes = runs.size, matrix.rows // runs.size
+                between = source.number(f"{pointer}_between", runs.strides[0])
+                fields[1] = braced(_space(source, pointer, sizes), between, fields[1])
+                types += ", Runs"
+        return f"{access.name}<{types}>{braced('{}', *fields)}"
 
     def load(self, device: str) -> None:
         from oprt.cuda.compiler import load_module
@@ -76,10 +105,7 @@ class MatmulKernel(Kernel):
         positions = {value: at for at, value in enumerate(graph.inputs + graph.outputs)}
         self._pointers = [positions[value] for value in self._pointed]
         self._tensor_map = tensor_map
-        self._maps = [
-            (positions[matrix.value], (matrix.rows, matrix.columns, 2 * matrix.down, box_rows))
-            for matrix, box_rows in self._mapped
-        ]
+        self._maps = [(positions[value], boxes) for value, boxes in self._mapped]
         letters = ["q"] * len(self._pointers) + [scalar.dtype.letter for scalar in self.scalars]
         letters += ["q"] * (1 + len(self._numbers)) + [f"{MAP_BYTES * len(self._maps)}s"]
         module = load_module(self.source, self._device.capability, HEADERS)
@@ -87,7 +113,7 @@ class MatmulKernel(Kernel):
         self._loaded_on = device
 
     def alternatives(self) -> Sequence[Kernel]:
-        problem = read_problem(self._region)
+        problem = problem_of(self._region)
         tilings = tilings_for(problem, self._device)[1:]
         others = [MatmulKernel(problem, [each], self._device) for each in tilings]
         for other in others:
@@ -104,9 +130,41 @@ class MatmulKernel(Kernel):
     ) -> None:
         addresses = [*inputs, *outputs]
         pointers = [addresses[at] for at in self._pointers]
-        maps = b"".join([self._tensor_map(addresses[at], *layout) for at, layout in self._maps])
+        maps = b"".join([self._tensor_map(addresses[at], *boxes) for at, boxes in self._maps])
         arguments = [*pointers, *scalars, workspace, *self._numbers, maps]
         self._bind(self._grid, self._block, self.tiling.shared_bytes, stream, arguments)()
+
+
+def _mapped(matrix: Matrix, rows: int) -> tuple[Value, Boxes]:
+    return matrix.value, Boxes((matrix.rows, matrix.columns), (matrix.down, 1), rows)
+
+
+def _mapped_factors(problem: Problem, tiling: Tiling) -> list[tuple[Value, Boxes]]:
+    bs = [_mapped(b.stored, SQUARE_ROWS // tiling.blocks) for b in problem.bs]
+    if not (im2col := problem.im2col):
+        rows = problem.m if tiling.is_cut_short(problem) else SQUARE_ROWS
+        return [_mapped(problem.a.stored, rows), *bs]
+    x, ((w, tap),) = problem.a.stored.value, bs
+    axes, strides = [0, *range(2, x.ndim)], problem.region.layouts[x].strides
+    shape = (*(x.shape[axis] for axis in axes), x.shape[1])
+    # A stride that is never used must still be aligned.
+    strides = (*(strides[axis] if x.shape[axis] > 1 else ALIGNED for axis in axes), 1)
+    stack = Boxes((im2col.taps, *tap.shape), (im2col.tap_stride, *tap.strides), tap.rows)
+    return [(x, Boxes(shape, strides, tiling.rows, im2col.slides)), (w, stack)]
+
+
+def _space(source: Source, name: str, sizes: Sequence[int]) -> str:
+    return source.space_fields(name, [Axis(size, ()) for size in sizes], DType.int32)
+
+
+def _im2col_fields(source: Source, x: Value, im2col: Im2col) -> list[str]:
+    """Those of the struct in convolution.cuh."""
+    numbers = {"taps": im2col.taps, "channels": x.shape[1]}
+    for axis, slide in enumerate(im2col.slides):
+        for name in ("stride", "before", "dilation", "extent"):
+            numbers[f"{name}{axis}"] = getattr(slide, name)
+    pixels = _space(source, "pixels", (len(x), *places_in(x.shape[2:], im2col.slides)))
+    return [pixels, *(f"int({source.number(*each)})" for each in numbers.items())]
 
 
 def _add_entry(
@@ -114,7 +172,11 @@ def _add_entry(
 ) -> str:
     a, bs = problem.a, problem.bs
     settings = [a.stored.value.dtype, *tiling, len(bs), a.along_k, bs[0].along_k]
-    tiles = f"const Tiling<{', '.join(map(str, settings)).lower()}> tiles{braced(sizes)};"
+    kind, fields = f"Tiling<{', '.join(map(str, settings)).lower()}>", [sizes]
+    if im2col := problem.im2col:
+        kind = f"Im2col<{kind}, {len(im2col.slides)}, {str(im2col.is_mirrored).lower()}>"
+        fields = [braced(sizes), *_im2col_fields(source, a.stored.value, im2col)]
+    tiles = f"const {kind} tiles{braced(*fields)};"
     cluster = f" __cluster_dims__({tiling.blocks})" * (tiling.blocks > 1)
     bounds = f"__launch_bounds__({tiling.threads}, 1){cluster}"
     return source.add_entry(f"matmul_{tiling.rows}x{tiling.columns}", bounds, [tiles, *body])

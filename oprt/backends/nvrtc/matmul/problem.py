@@ -2,6 +2,7 @@
 
 import enum
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -12,7 +13,16 @@ from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph.ir import Graph, Node, Value
 from oprt.graph.primitives import Pointwise, copy_node
-from oprt.layout import FULL_ALIGNMENT, Layout, Shape, broadcast_strides, collapse, dense_strides
+from oprt.layout import (
+    FULL_ALIGNMENT,
+    Axis,
+    Layout,
+    Shape,
+    broadcast_strides,
+    collapse,
+    dense_strides,
+)
+from oprt.sliding import Slides
 
 MAX_SIZE = 2**31 - 2**10  # Coordinates have 32 bits, and the last tile overhangs.
 ALIGNED = FULL_ALIGNMENT // 2  # TMA's 16 bytes, in elements.
@@ -28,6 +38,7 @@ class Matrix(NamedTuple):
     down: int
     across: int
     alignment: int
+    runs: Axis | None = None  # If only the rows within each of these are `down` apart.
 
     @property
     def transposed(self) -> "Matrix":
@@ -40,12 +51,25 @@ class Matrix(NamedTuple):
     @property
     def suits_tma(self) -> bool:
         is_aligned = self.alignment == FULL_ALIGNMENT and self.down % ALIGNED == 0
-        return self.across == 1 and self.columns <= self.down < 2**39 and is_aligned
+        is_plain = self.across == 1 and not self.runs
+        return is_plain and self.columns <= self.down < 2**39 and is_aligned
 
 
 class Factor(NamedTuple):
     stored: Matrix
     along_k: bool  # Whether the rows that it is stored in run along k.
+
+
+class Im2col(NamedTuple):
+    """How a convolution's left factor is gathered from its images. Each tap has a b of its own."""
+
+    slides: Slides
+    tap_stride: int  # From one b to the next.
+    is_mirrored: bool  # Whether the last b goes with the first tap.
+
+    @property
+    def taps(self) -> int:
+        return math.prod(slide.kernel for slide in self.slides)
 
 
 class Access(enum.Enum):
@@ -78,6 +102,11 @@ class Problem:
     bs: list[Factor]  # Two in a gated layer.
     epilogue: LoopNest  # Its first inputs are the sums of each matmul.
     operands: list[tuple[Matrix, Access]]  # The rest of its inputs, its iotas, then its outputs.
+    im2col: Im2col | None = None
+
+    @property
+    def is_convolution(self) -> bool:
+        return self.region.graph.nodes[0].builtin != "MatMul"
 
     @property
     def instructions(self) -> int:
@@ -108,31 +137,20 @@ def read_problem(region: Region) -> Problem:
     if not k or max(m, n, k) > MAX_SIZE:
         raise Unsupported(f"its matmul takes sizes from 1 to {MAX_SIZE:,}")
 
-    epilogue = _epilogue(region)
-    if epilogue.reductions:
-        raise Unsupported("its matmul has only pointwise epilogues")
+    epilogue = epilogue_of(region, matmuls)
     left = _factor(_matrix(region, a, a.shape))
     rights = [_factor(_matrix(region, b, b.shape).transposed) for b in bs]
     if len({each.along_k for each in rights}) > 1:
         raise Unsupported("both weights of a gated layer must lie the same way")
-    matrices = [_matrix(region, value, shape) for value in epilogue.operands[len(bs) :]]
-    operands, inputs = _accesses(region, matrices, shape), len(epilogue.graph.inputs) - len(bs)
-    operands[inputs:inputs] = [
-        (
-            _laid_out(iota, Layout(epilogue.strides(iota)[len(shape) - iota.ndim :]), shape),
-            Access.Iota,
-        )
-        for iota in epilogue.iotas
-    ]
-    return Problem(region, m, n, k, left, rights, epilogue, operands)
+    return Problem(region, m, n, k, left, rights, epilogue, operands_of(epilogue, len(bs)))
 
 
-def _epilogue(region: Region) -> LoopNest:
+def epilogue_of(region: Region, matmuls: Sequence[Node]) -> LoopNest:
     """The region with each matmul replaced by an input, which stands for its sums."""
     graph, layouts = region.graph, dict(region.layouts)
     sums, nodes = [], []
     for node in graph.nodes:
-        if node.builtin == "MatMul":
+        if node in matmuls:
             (result,) = node.outputs
             sums.append(Value(result.shape, result.dtype))
             layouts[sums[-1]] = Layout(dense_strides(result.shape))
@@ -144,35 +162,57 @@ def _epilogue(region: Region) -> LoopNest:
     used = tuple(value for value in nest.swept_inputs if value in set(formula.inputs))
     if used[: len(sums)] != tuple(sums):
         raise Unsupported("the formula does not use the matmul")
+    if nest.reductions:
+        raise Unsupported("its matmul has only pointwise epilogues")
     region = replace(nest.region, graph=replace(formula, inputs=used))
     return replace(nest, region=region, graph=replace(nest.graph, inputs=used))
 
 
+def operands_of(epilogue: LoopNest, sums: int, columns: int = -1) -> list[tuple[Matrix, Access]]:
+    """As in `Problem`. `columns` is the axis of the result that they run along."""
+    shape, layouts = epilogue.shape, epilogue.region.layouts
+    matrices = [laid_out(v, layouts[v], shape, columns) for v in epilogue.operands[sums:]]
+    operands, inputs = _accesses(epilogue.region, matrices), len(epilogue.graph.inputs) - sums
+    for at, iota in enumerate(epilogue.iotas, inputs):
+        layout = Layout(epilogue.strides(iota)[len(shape) - iota.ndim :])
+        if (matrix := laid_out(iota, layout, shape, columns)).runs:
+            raise Unsupported("its matmul needs positions that rise evenly from row to row")
+        operands.insert(at, (matrix, Access.Iota))
+    return operands
+
+
 def _matrix(region: Region, value: Value, shape: Shape) -> Matrix:
-    return _laid_out(value, region.layouts[value], shape)
+    return laid_out(value, region.layouts[value], shape)
 
 
-def _laid_out(value: Value, layout: Layout, shape: Shape) -> Matrix:
-    """`value`, broadcast to `shape`."""
+def laid_out(value: Value, layout: Layout, shape: Shape, columns: int = -1) -> Matrix:
+    """`value`, broadcast to `shape`. The rows may come in runs if the columns lie among them."""
     strides, alignment = layout
-    *_, across = strides = broadcast_strides(value.shape, strides, len(shape))
-    loops = collapse(shape, [strides], range(len(shape) - 1))
+    strides, rows = broadcast_strides(value.shape, strides, len(shape)), [*range(len(shape))]
+    del rows[columns]
+    loops = collapse(shape, [strides], rows)
+    runs = loops.pop(0) if len(loops) > 1 and columns != -1 else None
     if len(loops) > 1 and value.shape == shape:
         raise Unsupported("its matmul needs evenly spaced rows", unless_dense=[value])
     if len(loops) > 1:
         raise Unsupported(f"its matmul cannot broadcast {value!r} over only some leading axes")
     # A lone row is given the stride of dense ones, so that M = 1 needs no kernel of its own.
-    down = loops[0].strides[0] if loops else shape[-1] * (value.shape == shape)
-    return Matrix(value, math.prod(shape[:-1]), shape[-1], down, across, alignment)
+    down = loops[0].strides[0] if loops else shape[columns] * (value.shape == shape)
+    count = math.prod(shape[axis] for axis in rows)
+    return Matrix(value, count, shape[columns], down, strides[columns], alignment, runs)
 
 
-def _factor(matrix: Matrix) -> Factor:
+def factor_of(matrix: Matrix) -> Factor | None:
     """`matrix` has k as its columns."""
     if matrix.rows == 1:  # Its stride is never used.
         matrix = matrix._replace(down=ceil_div(matrix.columns, ALIGNED) * ALIGNED)
-    for factor in (Factor(matrix, True), Factor(matrix.transposed, False)):
-        if factor.stored.suits_tma:
-            return factor
+    both = Factor(matrix, True), Factor(matrix.transposed, False)
+    return next((factor for factor in both if factor.stored.suits_tma), None)
+
+
+def _factor(matrix: Matrix) -> Factor:
+    if factor := factor_of(matrix):
+        return factor
     # Such a view must be copied anyway, whichever backend runs it.
     can_copy = min(matrix.down, matrix.across) != 1
     raise Unsupported(
@@ -181,15 +221,15 @@ def _factor(matrix: Matrix) -> Factor:
     )
 
 
-def _accesses(region: Region, matrices: list[Matrix], shape: Shape) -> list[tuple[Matrix, Access]]:
+def _accesses(region: Region, matrices: list[Matrix]) -> list[tuple[Matrix, Access]]:
     budget, operands = SCRATCH_BUDGET, []
     for matrix in reversed(matrices):  # Outputs first.
         is_output = matrix.value in set(region.graph.outputs)
         access = plain = Access.PlainOutput if is_output else Access.PlainInput
         # TMA writes whole 16 bytes, so a row must not end within them.
-        if matrix.value.dtype.itemsize == 2 and matrix.suits_tma and shape[-1] % ALIGNED == 0:
+        if matrix.value.dtype.itemsize == 2 and matrix.suits_tma and matrix.columns % ALIGNED == 0:
             access = Access.TiledOutput if is_output else Access.TiledInput
-        elif matrix.across and not matrix.down:
+        elif matrix.across and not (matrix.down or matrix.runs):
             access = Access.RowVector
         if SCRATCH.get(access, 0) > budget:
             access = plain

@@ -23,7 +23,7 @@ class Tiling(NamedTuple):
 
     def is_cut_short(self, problem: Problem) -> bool:
         """Whether it loads only the rows that a has. matmul.cuh has the same rule."""
-        return problem.m < self.rows == 64 and problem.a.along_k
+        return problem.m < self.rows == 64 and problem.a.along_k and not problem.im2col
 
     def across(self, problem: Problem) -> int:
         return ceil_div(problem.n * len(problem.bs), self.columns)
@@ -44,6 +44,7 @@ class Tiling(NamedTuple):
 WIDE = Tiling(128, 192, 2)  # Loads least for each matmul, but has few registers to spare.
 ROOMY = Tiling(128, 128, 2)
 CROWDED = Tiling(128, 128, 3)  # Gives the formula two turns, at a cost in shared memory.
+NARROW = Tiling(128, 64, 2)  # For a convolution with few channels.
 SMALL = Tiling(64, 64, 1, blocks=1, shared_bytes=113 << 10)  # Leaves room for a second block.
 SMALL_GATED = Tiling(64, 128, 1, blocks=1)
 
@@ -59,6 +60,8 @@ def tilings_for(problem: Problem, device: DeviceInfo) -> list[Tiling]:
 def _large_tilings(problem: Problem) -> list[Tiling]:
     accesses = [access for _, access in problem.operands]
     is_simple = len(accesses) <= 3 and set(accesses) <= {Access.RowVector, Access.TiledOutput}
+    if problem.is_convolution and -problem.n % 128 >= 64:
+        return [NARROW, ROOMY] if is_simple or len(accesses) <= 4 else [ROOMY]
     if not is_simple:
         return [ROOMY]
     if len(problem.bs) > 1:

@@ -1,0 +1,108 @@
+"""Reading a convolution as a matmul, whose rows are the pixels of the result."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from oprt.backends.contract import Region
+from oprt.backends.nvrtc.matmul.problem import (
+    ALIGNED,
+    MAX_SIZE,
+    Factor,
+    Im2col,
+    Matrix,
+    Problem,
+    epilogue_of,
+    factor_of,
+    operands_of,
+)
+from oprt.errors import Unsupported
+from oprt.graph.ir import Node, Value
+from oprt.layout import FULL_ALIGNMENT, Layout, collapse
+from oprt.sliding import Slide, Slides
+
+CONVOLUTIONS = ("Convolve", "ConvolveDataGradient")
+STEP = 64  # The channels in one load.
+MAX_STRIDE, TMA_BITS = 8, 16  # The axes share those bits, for each corner and for a tap's offset.
+
+
+def is_implicit_matmul(node: Node) -> bool:
+    return node.builtin in CONVOLUTIONS and not _obstacle(node)
+
+
+def channels_last(node: Node) -> Mapping[Value, Sequence[int]]:
+    return {x: (0, *range(2, x.ndim), 1) for x in (*node.inputs, *node.outputs)}
+
+
+def read_convolution(region: Region) -> Problem:
+    node = region.graph.nodes[0]
+    if obstacle := _obstacle(node):
+        raise Unsupported(f"its convolution {obstacle}")
+    (x, w), (y,), slides = node.inputs, node.outputs, _slides(node)
+    is_gradient = node.builtin == "ConvolveDataGradient"
+    images, is_one_matrix = _images(x, region.layouts[x])
+    filters, tap_stride = _filters(w, region.layouts[w], is_gradient)
+    im2col, k = None, x.shape[1]
+    if not (is_one_matrix and all(each[:4] == Slide(1)[:4] for each in slides)):
+        im2col = Im2col(slides, tap_stride, is_gradient)
+        k = im2col.taps * (k + -k % STEP)
+    m, n, epilogue = y.size // y.shape[1], y.shape[1], epilogue_of(region, [node])
+    operands = operands_of(epilogue, sums=1, columns=1)
+    return Problem(region, m, n, k, images, [filters], epilogue, operands, im2col)
+
+
+def _obstacle(node: Node) -> str | None:
+    (x, w), (y,), slides = node.inputs, node.outputs, node.attributes["slides"]
+    if not x.dtype.is_half:
+        return "takes float16 and bfloat16"
+    if node.attributes["groups"] > 1:
+        return "takes no groups"
+    if x.shape[1] % ALIGNED:
+        return f"reads channels in multiples of {ALIGNED}"
+    terms = math.prod(w.shape[2:]) * (x.shape[1] + STEP)
+    if not (x.size and y.size) or max(*x.shape, *y.shape, y.size // y.shape[1], terms) > MAX_SIZE:
+        return f"takes from 1 to {MAX_SIZE:,} pixels and channels"
+    most = MAX_STRIDE if node.builtin == "Convolve" else 1
+    if any(slide.stride > most for slide in slides):
+        return f"takes strides of at most {most} here"
+    half = 2 ** (TMA_BITS // len(slides) - 1)
+    for slide in _slides(node):
+        if slide.extent > 2 * half or not all(-half <= each < half for each in slide.corners):
+            return f"takes windows and padding that reach less than {half} elements"
+    return None
+
+
+def _slides(node: Node) -> Slides:
+    """A gradient for the data convolves dy with the mirrored filters, and pads the other way."""
+    slides: Slides = node.attributes["slides"]
+    if node.builtin == "Convolve":
+        return slides
+    return tuple(
+        each._replace(before=each.extent - 1 - each.before, after=each.extent - 1 - each.after)
+        for each in slides
+    )
+
+
+def _images(x: Value, layout: Layout) -> tuple[Factor, bool]:
+    """Its pixels by its channels, and whether those pixels are evenly spaced."""
+    (strides, alignment), channels = layout, x.shape[1]
+    loops = collapse(x.shape, [strides], [0, *range(2, x.ndim)])
+    steps = [loop.strides[0] for loop in loops] or [channels]
+    if strides[1] != 1 or alignment < FULL_ALIGNMENT or not all(map(_suits_tma, steps)):
+        raise Unsupported("its convolution needs channels-last images, aligned to 16 bytes")
+    matrix = Matrix(x, x.size // channels, channels, steps[-1], 1, alignment)
+    return Factor(matrix, along_k=True), len(loops) < 2 and matrix.suits_tma
+
+
+def _filters(w: Value, layout: Layout, is_gradient: bool) -> tuple[Factor, int]:
+    """The first tap's matrix, and the stride to the next. A gradient sums over w's first axis."""
+    strides, alignment = layout
+    matrix = Matrix(w, w.shape[0], w.shape[1], strides[0], strides[1], alignment)
+    factor = factor_of(matrix.transposed if is_gradient else matrix)
+    taps = [loop.strides[0] for loop in collapse(w.shape, [strides], range(2, w.ndim))] or [ALIGNED]
+    if not factor or len(taps) > 1 or not _suits_tma(taps[0]):
+        raise Unsupported("its convolution needs channels-last filters, aligned to 16 bytes")
+    return factor, taps[0]
+
+
+def _suits_tma(stride: int) -> bool:
+    return 0 < stride < 2**39 and stride % ALIGNED == 0

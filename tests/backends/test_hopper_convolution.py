@@ -1,0 +1,219 @@
+"""The generated matmul as a convolution. With no GPU, its kernels are planned and compiled."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import oprt
+from oprt import ops
+from oprt.backends.nvrtc import matmul
+from oprt.backends.nvrtc.matmul.tilings import tilings_for
+from oprt.layout import dense_strides
+from tests.backends.test_hopper_matmul import assert_right, mish, mish_slope, specs_of
+from tests.support import AMPERE, HOPPER, plan_on_gpu, random, spec, wide
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.hopper
+
+
+class Layer(NamedTuple):
+    images: tuple
+    filters: int
+    kernel: tuple
+    stride: object = 1
+    padding: object = 0
+    dilation: object = 1
+    is_transposed: bool = False
+
+    @property
+    def weights(self):
+        channels = self.images[1], self.filters
+        return (*(channels if self.is_transposed else channels[::-1]), *self.kernel)
+
+    def __call__(self, x, w):
+        op = ops.conv_transpose if self.is_transposed else ops.conv
+        return op(x, w, stride=self.stride, padding=self.padding, dilation=self.dilation)
+
+    def reference(self, x, w):
+        x, w, rank = torch.from_numpy(wide(x)), torch.from_numpy(wide(w)), len(self.kernel)
+        pairs = [(self.padding,) * 2] * rank if isinstance(self.padding, int) else self.padding
+        widths, functions = [each for pair in pairs[::-1] for each in pair], torch.nn.functional
+        how = {"stride": self.stride, "dilation": self.dilation}
+        if self.is_transposed:
+            y = getattr(functions, f"conv_transpose{rank}d")(x, w, **how)
+            return functions.pad(y, [-each for each in widths]).numpy()
+        return getattr(functions, f"conv{rank}d")(functions.pad(x, widths), w, **how).numpy()
+
+
+LAYERS = {
+    "3 x 3": Layer((5, 64, 14, 11), 128, (3, 3), padding=1),
+    "ragged channels": Layer((3, 72, 9, 13), 200, (3, 2), padding=1),
+    "few channels": Layer((2, 8, 20, 17), 24, (5, 3)),
+    "one pixel": Layer((1, 136, 3, 3), 8, (3, 3)),
+    "one row": Layer((7, 16, 1, 30), 64, (3, 3), padding=1),
+    "strided": Layer((4, 64, 15, 22), 64, (3, 3), (2, 3), 1),
+    "uneven": Layer((3, 40, 12, 19), 72, (2, 4), (1, 2), ((0, 3), (2, 1)), (3, 2)),
+    "patches": Layer((3, 32, 35, 40), 96, (8, 8), 8),
+    "widest reach": Layer((1, 8, 9, 130), 16, (2, 2), 1, ((127, 0), (0, 0)), (128, 128)),
+    "1 x 1": Layer((3, 72, 9, 13), 136, (1, 1)),
+    "1 x 1, strided": Layer((3, 128, 9, 14), 256, (1, 1), 2),
+    "1 x 1, padded": Layer((3, 64, 5, 4), 64, (1, 1), padding=2),
+    "signal": Layer((3, 80, 700), 128, (3,), 2, 300, 400),
+    "volume": Layer(
+        (2, 24, 5, 9, 8), 40, (2, 3, 4), (1, 2, 1), ((1, 0), (1, 1), (2, 3)), (2, 1, 1)
+    ),
+    "volume, widest reach": Layer((1, 8, 17, 3, 4), 8, (2, 2, 2), 1, 15, (31, 16, 20)),
+    "gradient": Layer((5, 128, 14, 11), 64, (3, 3), padding=1, is_transposed=True),
+    "gradient, uneven": Layer((3, 72, 12, 9), 200, (2, 4), 1, ((0, 4), (2, 1)), (3, 2), True),
+    "gradient, 1 x 1": Layer((3, 72, 9, 13), 136, (1, 1), is_transposed=True),
+    "gradient, signal": Layer((3, 80, 300), 24, (5,), is_transposed=True),
+    "gradient, volume": Layer((2, 24, 5, 9, 8), 40, (2, 3, 4), 1, 1, is_transposed=True),
+}
+
+# Their further operands: for each channel, for each image's channel, for each image, or whole.
+EPILOGUES = {
+    "activation": ("c", lambda y, b: ops.mish(y + b), lambda y, b: mish(y + b)),
+    "norm and residual": (
+        "ccm",
+        lambda y, s, b, r: ops.mish(y * s + b + r),
+        lambda y, s, b, r: mish(y * s + b + r),
+    ),
+    "second output": (
+        "c",
+        lambda y, b: (z := y + b, ops.mish(z)),
+        lambda y, b: (z := y + b, mish(z)),
+    ),
+    "derivative": ("m", lambda y, z: ops.mish_gradient(z, y), lambda y, z: mish_slope(z) * y),
+    "scales for each image": ("ei", lambda y, e, i: y * e + i, lambda y, e, i: y * e + i),
+}
+
+
+def channels_last(x):
+    return np.moveaxis(np.ascontiguousarray(np.moveaxis(x, 1, -1)), -1, 1)
+
+
+def operands(layer, kinds, dtype):
+    x, w = random(*layer.images), random(*layer.weights)
+    w /= (w.size / layer.filters) ** 0.5
+    shape = layer.reference(x[:1], w).shape[1:]
+    ones = (1,) * len(layer.kernel)
+    shapes = {"c": (1, shape[0], *ones), "e": (len(x), shape[0], *ones), "i": (len(x), 1, *ones)}
+    others = [
+        random(*shapes.get(kind, (len(x), *shape)), seed=seed) for seed, kind in enumerate(kinds)
+    ]
+    return [channels_last(each.astype(dtype)) for each in (x, w, *others)]
+
+
+def case(layer, epilogue, dtype="bfloat16"):
+    kinds, formula, reference = EPILOGUES[epilogue]
+    x, w, *others = arrays = operands(layer, kinds, dtype)
+    expected = reference(layer.reference(x, w), *map(wide, others))
+    return lambda x, w, *others: formula(layer(x, w), *others), arrays, expected
+
+
+def on_gpu(x):
+    """With the same strides."""
+    return ops.moveaxis(oprt.asarray(np.moveaxis(x, 1, -1), device="cuda"), -1, 1)
+
+
+def run_in_one_launch(function, arrays, **options):
+    jitted, arrays = oprt.jit(lambda *xs: function(*xs)), list(map(on_gpu, arrays))
+    with oprt.prefer("nvrtc"):
+        (step,) = oprt.explain(jitted, *arrays, **options).steps
+        assert "convolution.cuh" in step.source
+        return jitted(*arrays, **options)
+
+
+@pytest.fixture(params=["small tile", "large tile"])
+def either_tile(request, monkeypatch):
+    def reordered(*arguments):
+        return sorted(tilings_for(*arguments)[:2], reverse=request.param == "large tile")
+
+    monkeypatch.setattr(matmul, "tilings_for", reordered)
+
+
+@pytest.mark.parametrize(
+    ("layer", "epilogue"),
+    [(name, "activation") for name in LAYERS] + [("3 x 3", name) for name in EPILOGUES],
+)
+def test_compiles_for_hopper(layer, epilogue, compile_later):
+    pytest.importorskip("cuda.bindings")
+    function, arrays, _ = case(LAYERS[layer], epilogue)
+    (step,) = plan_on_gpu(function, *specs_of(arrays), prefer=("nvrtc",)).steps
+    problem = matmul.problem_of(step.region)
+    assert (problem.im2col is None) == layer.endswith("1 x 1")
+    for tiling in tilings_for(problem, HOPPER):
+        compile_later(matmul.MatmulKernel(problem, [tiling], HOPPER).source, (9, 0))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layer", LAYERS)
+def test_every_geometry(layer, either_tile):
+    function, arrays, expected = case(LAYERS[layer], "activation", "float16")
+    assert_right(run_in_one_launch(function, arrays), expected, "float16")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("epilogue", EPILOGUES)
+@pytest.mark.parametrize("layer", ["ragged channels", "gradient"])
+def test_every_epilogue(layer, epilogue, either_tile):
+    function, arrays, expected = case(LAYERS[layer], epilogue)
+    assert_right(run_in_one_launch(function, arrays), expected, "bfloat16")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("filters", [64, 136])
+def test_every_tiling_gives_the_same_bits_over_many_waves(filters, monkeypatch):
+    layer = Layer((37, 16, 61, 59), filters, (2, 2), padding=1)
+    function, arrays, expected = case(layer, "norm and residual")
+    (step,) = plan_on_gpu(function, *specs_of(arrays), prefer=("nvrtc",)).steps
+    results = []
+    for tiling in tilings_for(matmul.problem_of(step.region), HOPPER):
+        monkeypatch.setattr(matmul, "tilings_for", lambda *_, tiling=tiling: [tiling])
+        results.append(np.asarray(run_in_one_launch(function, arrays)))
+        np.testing.assert_array_equal(results[-1].view("uint16"), results[0].view("uint16"))
+    assert len(results) > 1
+    assert_right(results[0], expected, "bfloat16")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["ragged channels", "gradient, uneven"])
+def test_nan_and_infinity_reach_only_their_own_results(name):
+    layer = LAYERS[name]._replace(padding=0)
+    x, w = operands(layer, "", "bfloat16")
+    x[1, 0, 4, 4] = np.nan
+    if not layer.is_transposed:  # Padding, which a gradient has, makes NaN of an infinite weight.
+        w[5, 0, 1, 1] = np.inf
+    result, expected = wide(run_in_one_launch(layer, [x, w])), layer.reference(x, w)
+    np.testing.assert_allclose(result, expected, 0.01, 1e-3)
+
+
+@pytest.mark.gpu
+def test_a_named_backend_takes_any_layout():
+    layer = LAYERS["3 x 3"]
+    x, w = map(np.ascontiguousarray, operands(layer, "", "float16"))
+    with oprt.options(device="cuda"):
+        assert_right(ops.conv(x, w, padding=1, backend="nvrtc"), layer.reference(x, w), "float16")
+
+
+def last(*shape, dtype="bfloat16"):
+    return spec(*shape, dtype=dtype, strides=dense_strides(shape, (0, *range(2, len(shape)), 1)))
+
+
+@pytest.mark.parametrize(
+    ("layer", "dtype", "info", "reason"),
+    [
+        (LAYERS["3 x 3"], "bfloat16", AMPERE, "needs a Hopper GPU"),
+        (LAYERS["3 x 3"], "float32", HOPPER, "takes float16 and bfloat16"),
+        (Layer((4, 12, 9, 9), 64, (3, 3)), "float16", HOPPER, "multiples of 8"),
+        (Layer((4, 64, 40, 40), 64, (9, 9), 9), "float16", HOPPER, "strides of at most 8"),
+        (Layer((4, 64, 9, 9), 64, (3, 3), 2, 0, 1, True), "float16", HOPPER, "at most 1"),
+        (Layer((1, 8, 9, 9, 9), 8, (3, 3, 3), 1, 17), "float16", HOPPER, "less than 16"),
+    ],
+)
+def test_explain_says_why_the_library_runs_it(layer, dtype, info, reason):
+    specs = last(*layer.images, dtype=dtype), last(*layer.weights, dtype=dtype)
+    plan = plan_on_gpu(lambda x, w: ops.mish(layer(x, w)), *specs, info=info, prefer=("nvrtc",))
+    assert [step.backend for step in plan.steps] == ["cudnn", "nvrtc"]
+    assert reason in plan.steps[0].declined["nvrtc"]
