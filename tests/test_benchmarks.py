@@ -15,6 +15,7 @@ from tools.benchmarks import __main__ as bench  # noqa: E402
 from tools.benchmarks import (  # noqa: E402
     arrays,
     cases,
+    conv_epilogues,
     decoding,
     losses,
     programs,
@@ -147,6 +148,11 @@ def test_decoding_agrees_with_float32_and_plans_nothing_later(no_timing, transfo
     sizes = {"n_layer": 1, "n_head": 2, "n_embd": 16, "vocab_size": 99, "initializer_range": 0.3}
     race, plans = decoding.Decoding(2, 6, sizes)(compilers=False, device="cpu")
     assert (list(race.times), plans.times["oprt"]) == (["oprt", "eager"], 0)
+
+
+def test_the_convolution_with_psmish_agrees_with_torch(no_timing):
+    part = conv_epilogues.ConvPsmish([conv_epilogues.Layer(2, 6, 8, 16, 3, 2)])
+    assert [result.bar for result in part(compilers=False, device="cpu")] == [None, 1.1]
 
 
 def test_a_write_is_planned_once_for_all_positions(no_timing):

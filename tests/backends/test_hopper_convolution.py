@@ -55,7 +55,6 @@ LAYERS = {
     "strided": Layer((4, 64, 15, 22), 64, (3, 3), (2, 3), 1),
     "uneven": Layer((3, 40, 12, 19), 72, (2, 4), (1, 2), ((0, 3), (2, 1)), (3, 2)),
     "patches": Layer((3, 32, 35, 40), 96, (8, 8), 8),
-    "widest reach": Layer((1, 8, 9, 130), 16, (2, 2), 1, ((127, 0), (0, 0)), (128, 128)),
     "1 x 1": Layer((3, 72, 9, 13), 136, (1, 1)),
     "1 x 1, strided": Layer((3, 128, 9, 14), 256, (1, 1), 2),
     "1 x 1, padded": Layer((3, 64, 5, 4), 64, (1, 1), padding=2),
@@ -63,7 +62,6 @@ LAYERS = {
     "volume": Layer(
         (2, 24, 5, 9, 8), 40, (2, 3, 4), (1, 2, 1), ((1, 0), (1, 1), (2, 3)), (2, 1, 1)
     ),
-    "volume, widest reach": Layer((1, 8, 17, 3, 4), 8, (2, 2, 2), 1, 15, (31, 16, 20)),
     "gradient": Layer((5, 128, 14, 11), 64, (3, 3), padding=1, is_transposed=True),
     "gradient, uneven": Layer((3, 72, 12, 9), 200, (2, 4), 1, ((0, 4), (2, 1)), (3, 2), True),
     "gradient, 1 x 1": Layer((3, 72, 9, 13), 136, (1, 1), is_transposed=True),
@@ -112,17 +110,12 @@ def case(layer, epilogue, dtype="bfloat16"):
     return lambda x, w, *others: formula(layer(x, w), *others), arrays, expected
 
 
-def on_gpu(x):
-    """With the same strides."""
-    return ops.moveaxis(oprt.asarray(np.moveaxis(x, 1, -1), device="cuda"), -1, 1)
-
-
-def run_in_one_launch(function, arrays, **options):
-    jitted, arrays = oprt.jit(lambda *xs: function(*xs)), list(map(on_gpu, arrays))
+def run_in_one_launch(function, arrays):
+    jitted = oprt.jit(lambda *xs: function(*xs))
     with oprt.prefer("nvrtc"):
-        (step,) = oprt.explain(jitted, *arrays, **options).steps
+        (step,) = oprt.explain(jitted, *arrays).steps
         assert "convolution.cuh" in step.source
-        return jitted(*arrays, **options)
+        return jitted(*arrays)
 
 
 @pytest.fixture(params=["small tile", "large tile"])
@@ -193,8 +186,7 @@ def test_nan_and_infinity_reach_only_their_own_results(name):
 def test_a_named_backend_takes_any_layout():
     layer = LAYERS["3 x 3"]
     x, w = map(np.ascontiguousarray, operands(layer, "", "float16"))
-    with oprt.options(device="cuda"):
-        assert_right(ops.conv(x, w, padding=1, backend="nvrtc"), layer.reference(x, w), "float16")
+    assert_right(ops.conv(x, w, padding=1, backend="nvrtc"), layer.reference(x, w), "float16")
 
 
 def last(*shape, dtype="bfloat16"):

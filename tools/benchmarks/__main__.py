@@ -11,6 +11,7 @@ from . import (
     arrays,
     attention,
     attention_variants,
+    conv_epilogues,
     decoding,
     exports,
     losses,
@@ -91,6 +92,7 @@ SUITES |= {
     "training_steps": training_steps.STEPS,
     "exports": exports.EXPORTS,
     "decoding": decoding.DECODING,
+    "conv_epilogues": conv_epilogues.CONV_PSMISH,
 }
 BARS_ON_THE_MEAN = {
     "programs": 0.9,
