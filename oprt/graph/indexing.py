@@ -6,14 +6,35 @@ concatenations of a few parts, into `Load` and `Write`, which a kernel does besi
 
 from __future__ import annotations
 
+import enum
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from oprt.affine import Affine, offset_of
+from oprt.affine import Affine, identity, offset_of
+from oprt.dtypes import DType
 from oprt.graph.ir import Node, Value
 from oprt.graph.op import Inferred, Primitive
 from oprt.graph.primitives import View
-from oprt.layout import Shape, Strides, broadcast_shapes
+from oprt.layout import Shape, Strides, broadcast_shapes, padded
+
+
+class Outside(enum.Enum):
+    """What a read gives out of range."""
+
+    nan = enum.auto()  # Or 0 for integers. Only here does a negative index count from the end.
+    zero = enum.auto()
+    lowest = enum.auto()
+
+    @staticmethod
+    def of(node: Node) -> Outside:
+        outside: Outside = node.attributes.get("outside", Outside.nan)
+        return outside
+
+    def number(self, dtype: DType) -> float:
+        if self is Outside.lowest and dtype is not DType.bool_:
+            return -math.inf if dtype.is_floating else -(2 ** (8 * dtype.itemsize - 1))
+        return math.nan if self is Outside.nan and dtype.is_floating else 0
 
 
 class Iota(Primitive):
@@ -21,7 +42,7 @@ class Iota(Primitive):
 
 
 class Gather(Primitive):
-    """Its first input, at the positions that the others hold. See `ops.indexing.take`."""
+    """Its first input, at the positions that the others hold. See `take` and `fetch`."""
 
     selects = True
 
@@ -42,7 +63,7 @@ class Access(Primitive):
     """Reaches one element of its first input for each position of its `shape` attribute.
 
     `axes` gives the element's position along each axis: an `Affine`, or None for that in the next
-    of its last inputs, which counts from the end if it is negative.
+    of its last inputs, which may count from the end, as `Outside` says.
     """
 
     selects = True
@@ -52,8 +73,7 @@ class Access(Primitive):
         return node.inputs[len(node.inputs) - node.attributes["axes"].count(None) :]
 
 
-def _load(array: Value, *indices: Value, axes: Any, shape: Any, or_nan: bool) -> Inferred:
-    """Out of range, it gives 0 or NaN."""
+def _load(array: Value, *indices: Value, axes: Any, shape: Any, outside: Any) -> Inferred:
     return Inferred(shape, array.dtype)
 
 
@@ -82,6 +102,18 @@ def indexed_shape(array: Value, indices: Sequence[Value], axes: Sequence[int | N
     rank = max([*(index.ndim for index in indices), *(axis + 1 for axis in sizes)], default=0)
     own = tuple(sizes.get(axis, 1) for axis in range(rank))
     return broadcast_shapes(own, *(index.shape for index in indices))
+
+
+def axes_followed(load: Node) -> list[Affine] | None:
+    """Roughly where it reads each axis. An image's index must run along the axis that it is for."""
+    axes, shape, indices = load.attributes["axes"], load.outputs[0].shape, Access.indices(load)
+    indexed = [axis - len(axes) for axis, function in enumerate(axes) if function is None]
+    for axis, index in zip(indexed, indices, strict=True):
+        is_along_it = math.prod(index.shape[-len(axes) :]) == padded(index.shape, -axis)[axis]
+        if not (3 <= len(axes) <= len(shape) and is_along_it):
+            return None
+    own = identity(shape)
+    return [function or own[axis] for axis, function in enumerate(axes, -len(axes))]
 
 
 def is_elementwise(node: Node) -> bool:

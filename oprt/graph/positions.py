@@ -9,7 +9,7 @@ from typing import Any
 
 from oprt.affine import Affine, identity
 from oprt.dtypes import DType, index_dtype
-from oprt.graph.indexing import LOAD, STRIDED, WRITE
+from oprt.graph.indexing import LOAD, STRIDED, WRITE, Outside
 from oprt.graph.ir import Binding, Scalar, Value
 from oprt.graph.op import Op
 from oprt.graph.primitives import Broadcast
@@ -123,16 +123,15 @@ class Space:
         is_whole = builtins["Equal"].emit(steps * step, distance)
         return steps, all_of([is_whole, self.is_below(steps, len(window))])
 
-    def read(self, array: Value, positions: Positions, *, or_nan: bool = False) -> Value:
-        """The elements at these positions. Where one is out of range, 0 or NaN."""
+    def read(self, array: Value, positions: Positions, outside: Outside = Outside.zero) -> Value:
+        """The elements at these positions."""
         axes, indices = _split(positions)
         varying = [axis.varying_shape(self.shape) for axis in axes if axis]
         shape = broadcast_shapes((1,) * self.rank, *varying, *(index.shape for index in indices))
         pairs = zip(axes, array.shape, strict=True)
         if not all(axis and axis.stays_below(size, shape) for axis, size in pairs):
-            or_nan = or_nan and array.dtype.is_floating
             inputs = [_in_memory(array), *indices]
-            return _recorded(LOAD, inputs, array, shape, axes=axes, shape=shape, or_nan=or_nan)
+            return _recorded(LOAD, inputs, array, shape, axes=axes, shape=shape, outside=outside)
         own = tuple(axis.broadcast(array.shape, self.rank) for axis in identity(array.shape))
         if array.ndim <= self.rank and (shape, axes) == (padded(array.shape, self.rank), own):
             return array

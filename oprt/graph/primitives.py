@@ -162,7 +162,7 @@ def expanded(value: Value, shape: Shape) -> Value:
 
 
 def filled(shape: Shape, dtype: DType, number: float) -> Value:
-    return expanded(Scalar.of(number).astype(dtype), shape)
+    return expanded(Scalar.of(number).astype(dtype.widened), shape)
 
 
 def wants_aligned_rows(node: Node) -> bool:

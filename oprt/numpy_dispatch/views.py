@@ -25,6 +25,8 @@ from oprt.layout import (
 from oprt.numpy_dispatch.table import Array, as_array, converts
 from oprt.ops.indexing import store
 from oprt.ops.views import iota
+from oprt.ops.windowed import sliding_windows
+from oprt.sliding import Slide
 
 
 class _Rearranged(NamedTuple):
@@ -81,8 +83,7 @@ def _sliding_window_view(x: Array, window_shape: Any, axis: Any = None) -> Array
 
     def windows(x: Array) -> Array:
         for at, width in zip(axes, widths, strict=True):
-            starts = ops.arange(x.shape[at] - width + 1)
-            x = np.moveaxis(ops.gather(x, starts[:, None] + ops.arange(width), at), at + 1, -1)
+            x = np.moveaxis(sliding_windows(np.moveaxis(x, at, -1), (Slide(width),)), -2, at)
         return x
 
     return _read_only(_view(x, windows, lambda x: sliding_window_view(x, widths, axes)))

@@ -16,7 +16,7 @@ from oprt.graph.ir import Value
 from oprt.graph.op import Inferred, Primitive
 from oprt.graph.primitives import filled
 from oprt.layout import Shape, broadcast_shapes, padded
-from oprt.ops.indexing import Axes, Ranges, concat_pad
+from oprt.ops.indexing import Axes, Ranges, concat_pad, fetched_by_take
 from oprt.ops.rearranging import along, resized
 from oprt.ops.scans import along_one_axis, scan
 from oprt.ops.views import iota
@@ -241,6 +241,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "RightShift": functools.partial(_shift, left=False),
     "Iota": _iota,
     "Index": _take,
+    "Fetch": fetched_by_take,
     "Store": functools.partial(_scatter, "none"),
     "Put": functools.partial(_scatter, "last"),
     "AddAt": functools.partial(_scatter, "add"),

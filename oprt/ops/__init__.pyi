@@ -98,9 +98,11 @@ from oprt.ops.pointwise import (
     tanh,
     where,
 )
+from oprt.ops.pooling import adaptive_avg_pool, avg_pool, max_pool
 from oprt.ops.random import dropout
 from oprt.ops.rearranging import flip, repeat, roll, take_along_axis, tile, tril, triu
 from oprt.ops.reductions import reduce_max, reduce_mean, reduce_min, reduce_sum
+from oprt.ops.resizing import resize
 from oprt.ops.rope import rope
 from oprt.ops.scans import cumsum
 from oprt.ops.scatter import scatter, scatter_add
@@ -124,6 +126,7 @@ softsign_gradient: Op
 swish_gradient: Op
 __all__ = [
     "abs",
+    "adaptive_avg_pool",
     "add",
     "all",
     "any",
@@ -133,6 +136,7 @@ __all__ = [
     "argsort",
     "atan",
     "attention",
+    "avg_pool",
     "batch_norm",
     "bitwise_and",
     "bitwise_not",
@@ -206,6 +210,7 @@ __all__ = [
     "logical_xor",
     "logsumexp",
     "matmul",
+    "max_pool",
     "maximum",
     "minimum",
     "mish",
@@ -229,6 +234,7 @@ __all__ = [
     "relu_gradient",
     "repeat",
     "reshape",
+    "resize",
     "right_shift",
     "rms_norm",
     "roll",

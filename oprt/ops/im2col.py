@@ -9,10 +9,10 @@ from typing import Any
 from oprt.graph.ir import Value
 from oprt.graph.primitives import filled
 from oprt.layout import Shape
-from oprt.ops.indexing import concat_pad, take
+from oprt.ops.indexing import concat_pad
 from oprt.ops.matmul import swapped
-from oprt.ops.rearranging import flip, resized
-from oprt.ops.views import iota
+from oprt.ops.rearranging import flip
+from oprt.ops.windowed import sliding_windows
 from oprt.sliding import Slide, Slides, places_in
 
 
@@ -52,25 +52,6 @@ def mirrored(w: Value, groups: int) -> Any:
     filters, channels, *kernel = w.shape
     grouped = flip(w, range(2, w.ndim)).reshape(groups, filters // groups, channels, *kernel)
     return grouped.swapaxes(1, 2).reshape(groups * channels, filters // groups, *kernel)
-
-
-def sliding_windows(x: Value, slides: Slides) -> Any:
-    """(N, C, *places, *kernel), with zeros for the padding."""
-    rank, places = len(slides), places_in(x.shape[2:], slides)
-    if any(slide.before or slide.after for slide in slides):
-        pairs = list(zip(slides, x.shape[2:], strict=True))
-        shape = (*x.shape[:2], *(s.before + size + s.after for s, size in pairs))
-        inside = (*map(range, x.shape[:2]), *(range(s.before, s.before + n) for s, n in pairs))
-        x = concat_pad(x, shape=shape, windows=(inside,))
-
-    def steps(count: int, step: int, axis: int) -> Any:
-        return (iota(count) * step).reshape(resized((1,) * (2 + 2 * rank), axis, -1))
-
-    indices = [
-        steps(count, slide.stride, 2 + at) + steps(slide.kernel, slide.dilation, 2 + rank + at)
-        for at, (slide, count) in enumerate(zip(slides, places, strict=True))
-    ]
-    return take(x, *indices, axes=(0, 1, *[None] * rank))
 
 
 def _patches(x: Value, slides: Slides, groups: int) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from oprt import layout
 from oprt.dtypes import DType, index_dtype
 from oprt.errors import ArgumentTypeError, ArgumentValueError
-from oprt.graph.indexing import Gather, Scatter, Update, indexed_shape
+from oprt.graph.indexing import Gather, Outside, Scatter, Update, indexed_shape
 from oprt.graph.ir import Node, Value, common_dtype
 from oprt.graph.op import Composite, Inferred, Op
 from oprt.graph.primitives import Concatenation, View, filled
@@ -18,6 +18,7 @@ from oprt.layout import Shape, as_integers, checked_axes, padded
 from oprt.ops.define import builtin, internal
 from oprt.ops.pointwise import identity, where
 from oprt.ops.views import expand, size_at_launch, unsqueeze
+from oprt.transforms.autodiff import pull_back
 from oprt.transforms.batching import aligned, all_batched
 
 Ranges = tuple[range, ...]
@@ -172,15 +173,37 @@ def take(x: Value, *indices: Value, axes: Any) -> Inferred:
     return Inferred(indexed_shape(x, indices, axes), x.dtype, {"axes": tuple(axes)})
 
 
+@internal(Gather, "Fetch")
+def fetch(x: Value, *indices: Value, axes: Any, outside: Any) -> Inferred:
+    """As `take`, but a negative index is out of range too. There it gives what `outside` says."""
+    return Inferred(indexed_shape(x, indices, axes), x.dtype, {"axes": tuple(axes)})
+
+
+def fetched_by_take(x: Value, *indices: Value, axes: Axes, outside: Outside) -> Any:
+    taken = take(x, *indices, axes=axes)
+    sizes = (size for size, axis in zip(x.shape, axes, strict=True) if axis is None)
+    for index, size in zip(indices, sizes, strict=True):
+        taken = where((index >= 0) & (index < size_at_launch(size)), taken, outside.number(x.dtype))
+    return taken.astype(x.dtype)
+
+
+@fetch.define_gradient
+def _(x: Value, *indices_and_dy: Value, **how: Any) -> Any:
+    *indices, dy = indices_and_dy
+    return *pull_back(lambda x: fetched_by_take(x, *indices, **how), (x,), dy), *[None] * len(indices)
+
+
 def _before_widening(node: Node, x: Value, *indices: Value) -> Value | None:
-    """Take from the 16-bit array that x is a view of a cast of, so that x need not be stored."""
+    """Take from the narrow array that x is a view of a cast of, so that x need not be stored."""
     producers, views = current_trace().producers, []
     while (producer := producers.get(x)) and isinstance(producer.op, View):
         views.append(producer)
         (x,) = producer.inputs
     if not (producer and producer.builtin == "Cast" and x.dtype.itemsize > 2):
         return None
-    if not (x.dtype.is_floating and (source := producer.inputs[0]).dtype.is_half):
+    source = producer.inputs[0]
+    is_zero_filled_byte = source.dtype is DType.uint8 and Outside.of(node) is Outside.zero
+    if not (is_zero_filled_byte or (x.dtype.is_floating and source.dtype.is_half)):
         return None
     for view in reversed(views):
         (source,) = repeat(view, (source,))
@@ -188,7 +211,7 @@ def _before_widening(node: Node, x: Value, *indices: Value) -> Value | None:
     return taken
 
 
-take.simplification_rule = _before_widening
+take.simplification_rule = fetch.simplification_rule = _before_widening
 
 
 @internal(Scatter, "Store")
@@ -233,10 +256,13 @@ def _on_batch(batched: Any, others: Sequence[Value], axes: Axes) -> Any:
     return others, (0, *shifted) if batched[0] else shifted
 
 
-@take.define_batching
-def _(batched: Any, x: Value, *indices: Value, axes: Axes) -> Any:
+def _read_batch(op: Op, batched: Any, x: Value, *indices: Value, axes: Axes, **how: Any) -> Any:
     indices, axes = _on_batch(batched, indices, axes)
-    return take(x, *indices, axes=axes)
+    return op(x, *indices, axes=axes, **how)
+
+
+take.define_batching(functools.partial(_read_batch, take))
+fetch.define_batching(functools.partial(_read_batch, fetch))
 
 
 def write_batch(op: Op, batched: Any, x: Value, *others: Value, axes: Axes) -> Any:

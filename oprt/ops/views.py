@@ -11,7 +11,7 @@ from oprt.graph.ir import Scalar, Value
 from oprt.graph.op import Composite, Inferred
 from oprt.graph.primitives import Broadcast, Reshaping, View
 from oprt.graph.tracer import wrap
-from oprt.layout import Strides
+from oprt.layout import Shape, Strides
 from oprt.ops.define import builtin, internal
 from oprt.transforms.batching import aligned
 
@@ -110,7 +110,7 @@ _alias.define_batching(lambda batched, x, *, number: _alias(x, number=number))
 
 @internal(View, "Afresh")
 def afresh(x: Value) -> Inferred | Value:
-    """x, such that work on it is not shared with equal work on x."""
+    """x from memory, such that work on it is not shared with equal work on x."""
     return x if isinstance(x, Scalar) else Inferred(x.shape, x.dtype)
 
 
@@ -127,6 +127,12 @@ def _iota(*, function: Any, shape: Any, dtype: Any) -> Inferred:
 def iota(count: int) -> Any:
     """0, 1, 2 and so on. Kernels work them out, and never store them."""
     return _iota(function=Affine.along(0, (count,)), shape=(count,), dtype=index_dtype(count))
+
+
+def affine_iota(function: Affine, space: Shape) -> Any:
+    """As an index, it lets a gather be strides, where a sum of two `iota`s would not."""
+    shape = function.varying_shape(space)
+    return _iota(function=function, shape=shape, dtype=function.dtype_over(space))
 
 
 def size_at_launch(size: int) -> Any:

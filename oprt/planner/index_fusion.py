@@ -11,7 +11,7 @@ from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from oprt.affine import Affine, identity
-from oprt.graph.indexing import Gather, Iota, Scatter, Update, indexed_shape
+from oprt.graph.indexing import Gather, Iota, Outside, Scatter, Update, indexed_shape
 from oprt.graph.ir import Graph, Node, Scalar, Value
 from oprt.graph.positions import Position, Positions, Space, all_of, as_array, number_in, select
 from oprt.graph.precision import exact_values
@@ -177,23 +177,24 @@ class _Rewriter:
             producer = current_trace().producers.get(index)
             if producer and isinstance(producer.op, Iota):
                 function = producer.attributes["function"].broadcast(index.shape, space.rank)
-                found.append(function if function.reach(space.shape).start >= 0 else index)
+                may_wrap = Outside.of(node) is Outside.nan and function.reach(space.shape).start < 0
+                found.append(index if may_wrap else function)
             else:
                 found.append(index)
         return tuple(found)
 
     def _gathered(self, node: Node, space: Space, positions: Positions) -> Value:
-        array, *indices = node.inputs
-        missing = Scalar.of(math.nan if array.dtype.is_floating else 0).astype(array.dtype)
+        (array, *indices), outside = node.inputs, Outside.of(node)
+        read = self._indexed(node, indices, space, positions)
+        if array.size and array not in self._inlining.inlined:
+            return space.read(self._whole[array], read, outside)
+        missing = Scalar.of(outside.number(array.dtype)).astype(array.dtype)
         if not array.size:
             return expanded(missing, ())
-        read = self._indexed(node, indices, space, positions)
-        if array not in self._inlining.inlined:
-            return space.read(self._whole[array], read, or_nan=True)
         tests, wrapped = [], list(read)
         for at, (axis, size) in enumerate(zip(node.attributes["axes"], array.shape, strict=True)):
             if axis is None:
-                if isinstance(index := read[at], Value):
+                if isinstance(index := read[at], Value) and outside is Outside.nan:
                     wrapped[at] = space.from_start(index, size)
                 tests.append(space.is_below(wrapped[at], size))
         elements = self._at(array, space, tuple(wrapped)).astype(array.dtype)

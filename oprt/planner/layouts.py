@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from oprt.affine import offset_of
-from oprt.graph.indexing import LOAD, WRITE, from_positions, is_elementwise
+from oprt.graph.indexing import LOAD, WRITE, axes_followed, from_positions, is_elementwise
 from oprt.graph.ir import Graph, Node, Origin, Scalar, Value
 from oprt.graph.primitives import Concatenation, Reshaping, View, copy_node, wants_aligned_rows
 from oprt.layout import (
@@ -205,7 +205,7 @@ class Placement(Places):
         if node.pointwise:
             full = (x for x in node.arrays if x.shape == shape and x not in self._unordered)
             strides = [self.places[x].strides for x in full]
-        elif node.op is LOAD and None not in (axes := node.attributes["axes"]):
+        elif node.op is LOAD and (axes := axes_followed(node)):
             strides = [offset_of(axes, self.places[node.inputs[0]].strides, len(shape)).steps]
         elif isinstance(node.op, Concatenation):
             return [self._preferred.before_reshapes.get(node.outputs[0])]

@@ -101,6 +101,21 @@ SAMPLES = {
     ),
     "einsum": by_name(lambda m, a, b: m.einsum("bij,kj->kib", a, b), (2, 3, 4), (5, 4)),
     "mod": alike(lambda a, b: a % b, (3, 4), (4,)),
+    "max pool": Sample(
+        lambda x: ops.max_pool(x, 3, stride=2),
+        lambda x: np.stack([x[..., 0:3].max(-1), x[..., 2:5].max(-1)], -1),
+        [(2, 2, 5)],
+    ),
+    "average pools": Sample(
+        lambda x: ops.avg_pool(x, 3, stride=2) * ops.adaptive_avg_pool(x, 2),
+        lambda x: np.stack([x[..., 0:3].mean(-1), x[..., 2:5].mean(-1)], -1) ** 2,
+        [(2, 2, 5)],
+    ),
+    "resize": Sample(
+        lambda x: ops.resize(x, scale=2, mode="linear") * ops.resize(x, 4),
+        lambda x: x @ [[1, 0.75, 0.25, 0], [0, 0.25, 0.75, 1]] * x.repeat(2, -1),
+        [(2, 3, 2)],
+    ),
     "softmax": Sample(ops.softmax, lambda x: scipy.special.softmax(x, -1), [(3, 8)]),
     "softmax of columns": Sample(
         lambda x: ops.softmax(x, 0), lambda x: scipy.special.softmax(x, 0), [(3, 8)]

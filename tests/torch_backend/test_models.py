@@ -11,11 +11,8 @@ from tests.torch_backend.support import compiled
 
 QUICK = {"llama-padded", "gpt2", "bert", "vit", "resnet"}
 # What torch runs, and how many programs that leaves. Each of the other models is one program.
-POOLS = {"max_pool2d": 1, "avg_pool2d": 3}
 PARTS = {
-    **dict.fromkeys(["resnet", "resnet-channels-last"], (POOLS, 5)),
     "dinov2": ({"interpolate": 1}, 2),  # In 16 bits, a cast comes before that.
-    "poolformer": ({"avg_pool2d": 4}, 5),
     "bloom": ({"autograd_function_apply": 2}, 3),
 }
 # They branch on data, to skip a layer or an expert, and Dynamo ends a graph there.

@@ -8,6 +8,7 @@ import numpy as np
 
 from oprt.affine import Affine
 from oprt.backends.numpy.kernels import Array
+from oprt.graph.indexing import Outside
 from oprt.graph.ir import Node
 from oprt.layout import Shape
 
@@ -33,9 +34,10 @@ def iota(node: Node, block: Block) -> Array:
 def _located(node: Node, block: Block, indices: Sequence[Array]) -> tuple[list[Array], Any]:
     """The position along each axis of the node's array, and whether all are in range."""
     remaining, positions, tests = iter(indices), [], []
+    wraps = Outside.of(node) is Outside.nan
     for axis, size in zip(node.attributes["axes"], node.inputs[0].shape, strict=True):
         at = _evaluated(axis, node.attributes["shape"], block) if axis else next(remaining)
-        is_inside = (at >= (0 if axis else -size)) & (at < size)
+        is_inside = (at >= (-size if wraps and not axis else 0)) & (at < size)
         if not is_inside.all():
             at = np.where(is_inside, at, 0)
             tests.append(is_inside)
@@ -46,7 +48,7 @@ def _located(node: Node, block: Block, indices: Sequence[Array]) -> tuple[list[A
 def load(node: Node, block: Block, array: Array, *indices: Array) -> Array:
     positions, is_inside = _located(node, block, indices)
     elements = np.asarray(array[tuple(positions)])
-    missing = array.dtype.type(np.nan if node.attributes["or_nan"] else 0)
+    missing = array.dtype.type(Outside.of(node).number(node.inputs[0].dtype))
     return elements if is_inside is None else np.where(is_inside, elements, missing)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 
 from oprt.dtypes import DType
 from oprt.graph.bounds import Bounds
-from oprt.graph.indexing import LOAD
+from oprt.graph.indexing import LOAD, Outside
 from oprt.graph.ir import Node, Scalar, Value
 from oprt.graph.primitives import Pointwise, read_as
 
@@ -24,7 +24,8 @@ def literal(number: float, dtype: DType) -> str:
 
 def missing(load: Node) -> str:
     """What it gives out of range."""
-    return literal(math.nan if load.attributes["or_nan"] else 0, load.outputs[0].dtype.computed_in)
+    dtype = load.outputs[0].dtype
+    return literal(Outside.of(load).number(dtype), dtype.computed_in)
 
 
 class Expressions:

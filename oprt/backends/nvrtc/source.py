@@ -16,7 +16,7 @@ from oprt.backends.loop_nest import LoopNest, Site, Sweep
 from oprt.backends.nvrtc.expressions import Expressions, missing
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
-from oprt.graph.indexing import Access
+from oprt.graph.indexing import Access, Outside
 from oprt.graph.ir import Node, Scalar, Value
 from oprt.layout import FULL_ALIGNMENT, Axis, extent, is_dense
 from oprt.specs import DeviceInfo
@@ -180,8 +180,9 @@ class Source:
         """The calls that move a `Spot` along each axis of `array` that has an index."""
         pointer, strides = self.pointer(array), self.nest.region.layouts[array].strides
         axes = [at for at, axis in enumerate(access.attributes["axes"]) if axis is None]
+        method = "indexed" if Outside.of(access) is Outside.nan else "moved"
         return [
-            f".indexed({self.expressions.read(index, index.dtype, names)}, "
+            f".{method}({self.expressions.read(index, index.dtype, names)}, "
             f"{self.number(f'{pointer}_size{axis}', array.shape[axis])}, "
             f"{self.number(f'{pointer}_jump{axis}', strides[axis])})"
             for axis, index in zip(axes, Access.indices(access), strict=True)

@@ -11,6 +11,7 @@ from oprt.torch.aten import (  # noqa: F401
     matmul,
     norms,
     pointwise,
+    pooling,
     random,
     rearranging,
     reductions,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from oprt.graph.ir import Graph, Node, Parameters, Scalar, Value, held_in
 from oprt.graph.operators import Operators
 from oprt.graph.primitives import Pointwise, View, filled
 from oprt.graph.tracing import Values
+from oprt.ops.indexing import fetch, fetched_by_take
 from oprt.ops.pointwise import isnan, stop_gradient, where
 from oprt.torch.exporting.functions import function_for, keywords_of
 from oprt.torch.exporting.indexing import Span
@@ -111,6 +113,9 @@ class Steps:
 
 def _formula(node: Node) -> Graph | None:
     """A primitive that torch lacks is one that ONNX lacks, and has a formula for that."""
+    if node.op is fetch:
+        formula = functools.partial(fetched_by_take, **node.attributes)
+        return tracing.trace_formula(lambda *inputs: [formula(*inputs)], node.inputs)
     if not (isinstance(op := node.op, Pointwise) and callable(formula := op.onnx)):
         return None
     dtypes = op.operand_dtypes(node)

@@ -24,9 +24,10 @@ struct bfloat16 { uint16 bits; };
 template <class T> struct Arithmetic { using Type = T; };
 template <> struct Arithmetic<float16> { using Type = float; };
 template <> struct Arithmetic<bfloat16> { using Type = float; };
+template <> struct Arithmetic<uint8> { using Type = int32; };
 template <class T> using Computed = typename Arithmetic<T>::Type;
 
-template <class T> constexpr bool is_half = sizeof(T) != sizeof(Computed<T>);
+template <class T> constexpr bool is_half = sizeof(T) == 2 && sizeof(Computed<T>) == 4;
 
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
@@ -65,8 +66,10 @@ template <class T> INLINE T narrow(Computed<T> x) {
   else return x;
 }
 
+template <class T> constexpr bool is_byte = is_same<T, bool> || is_same<T, uint8>;
+
 // `Width` neighbouring elements, which load or store as one access.
-template <class T, int Width, bool InWords = (is_half<T> || is_same<T, bool>) && sizeof(T) * Width % 4 == 0>
+template <class T, int Width, int PerWord = sizeof(T) * Width % 4 ? 1 : is_half<T> ? 2 : is_byte<T> ? 4 : 1>
 struct alignas(sizeof(T) * Width) Pack {
   T elements[Width];
 
@@ -82,7 +85,7 @@ struct alignas(sizeof(T) * Width) Pack {
 };
 
 // Kept as whole words, so that a pack held across a reduction takes half the registers.
-template <class T, int Width> struct alignas(2 * Width) Pack<T, Width, true> {
+template <class T, int Width> struct alignas(2 * Width) Pack<T, Width, 2> {
   uint32 pairs[Width / 2];
 
   INLINE float operator[](int lane) const {
@@ -102,16 +105,16 @@ template <class T, int Width> struct alignas(2 * Width) Pack<T, Width, true> {
   }
 };
 
-template <int Width> struct alignas(Width) Pack<bool, Width, true> {
+template <class T, int Width> struct alignas(Width) Pack<T, Width, 4> {
   uint32 quads[Width / 4];
 
-  INLINE bool operator[](int lane) const { return quads[lane / 4] >> lane % 4 * 8 & 0xff; }
-  INLINE void fill(const bool (&values)[Width]) {
+  INLINE Computed<T> operator[](int lane) const { return quads[lane / 4] >> lane % 4 * 8 & 0xff; }
+  template <class Byte> INLINE void fill(const Byte (&values)[Width]) {
 #pragma unroll
     for (int i = 0; i < Width; i += 4)
       quads[i / 4] = values[i] | values[i + 1] << 8 | values[i + 2] << 16 | values[i + 3] << 24;
   }
-  INLINE void assemble(const bool (&parts)[Width]) { fill(parts); }
+  INLINE void assemble(const T (&parts)[Width]) { fill(parts); }
 };
 
 // The machine type of one access. Copying a struct would let the compiler split it up.

@@ -35,10 +35,14 @@ template <class Index> struct Spot {
     const bool misses = sizeof(T) == 4 ? uint32(position) >= uint32(size) : uint64(position) >= uint64(size);
     return {offset, bool(outside | misses), sides << 2 | uint32(misses) << (position < 0)};
   }
+  template <class T> INLINE Spot moved(T index, int64 size, int64 stride) const {
+    const decltype(index + offset) position = index;
+    return Spot{Index(offset + uint64(position) * stride), outside, sides}.within(position, size);
+  }
+  // A negative index counts from the end.
   template <class T> INLINE Spot indexed(T index, int64 size, int64 stride) const {
     using Wide = decltype(index + offset);
-    const Wide position = index < 0 ? Wide(index) + Wide(size) : Wide(index);
-    return Spot{Index(offset + uint64(position) * stride), outside, sides}.within(position, size);
+    return moved(index < 0 ? Wide(index) + Wide(size) : Wide(index), size, stride);
   }
 };
 

@@ -1,0 +1,252 @@
+"""Which elements of an axis each position of a result reads. Pools and resizing are made of these.
+
+A stencil has `places` results, each from up to `taps` of the axis's `size` elements. Its transpose
+is a stencil too, so a gradient also gathers, and needs no scatter.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oprt.affine import Affine
+from oprt.dtypes import DType, index_dtype
+from oprt.graph.tracer import wrap
+from oprt.graph.tracing import current_trace
+from oprt.layout import Shape
+from oprt.ops.pointwise import maximum, reciprocal, where
+from oprt.ops.views import affine_iota, size_at_launch
+from oprt.sliding import Slide
+
+MOST_UNROLLED = 16  # Taps of one formula. More are the terms of a reduction.
+
+
+class Tap(NamedTuple):
+    """One tap of a stencil whose places lie along `axis` of a space, or all along `own_axis`."""
+
+    space: Shape
+    axis: int
+    number: int = 0
+    own_axis: int | None = None
+
+    def affine(self, start: int, per_place: int = 0, per_tap: int = 0) -> Any:
+        """`start`, plus so much for each place and for each tap."""
+        moves = [(per_place, self.axis), (per_tap, self.own_axis)]
+        terms = [(step, Affine.along(axis, self.space)) for step, axis in moves if axis is not None]
+        function = Affine.combining(start + per_tap * self.number, terms, len(self.space))
+        return affine_iota(function, self.space)
+
+    @property
+    def numbers(self) -> Any:
+        return self.number if self.own_axis is None else self.affine(0, per_tap=1)
+
+    def looked_up(self, table: Any) -> Any:
+        """In a table of (taps, places)."""
+        kept = (self.own_axis, self.axis)
+        part = table[self.number] if self.own_axis is None else table
+        return part.reshape([n if axis in kept else 1 for axis, n in enumerate(self.space)])
+
+
+@dataclass(frozen=True)
+class Stencil:
+    size: int
+    places: int
+
+    @property
+    def taps(self) -> int:
+        raise NotImplementedError
+
+    def transposed(self) -> Stencil:
+        raise NotImplementedError
+
+    def position(self, tap: Tap) -> Any:
+        """It is out of range where a place has no such tap."""
+        raise NotImplementedError
+
+    def weight(self, tap: Tap, dtype: DType) -> Any:
+        """None stands for 1."""
+        raise NotImplementedError
+
+    def number(self, tap: Tap) -> Any:
+        """Which of a window's taps it is. A transposed stencil gives the same for the same pair."""
+        return tap.numbers
+
+    def first_inside(self, tap: Tap) -> Any:
+        """The number of each place's first tap that is in range."""
+        return 0
+
+
+@dataclass(frozen=True)
+class _Sliding(Stencil):
+    """With `counted`, a window is divided by the number of its taps that lie in that range."""
+
+    slide: Slide
+    counted: range | None = None
+
+    def _taps_within(self, distance: Any) -> Any:
+        dilation = self.slide.dilation
+        return _divided(maximum(distance, 0) + (dilation - 1), dilation)[0]
+
+    def _share(self, window: Any, dtype: DType) -> Any:
+        if self.counted is None:
+            return None
+        kernel, stride, before, *_ = slide = self.slide
+        start = window * literal_if_small(stride)
+        early = size_at_launch(self.counted.start + before) - start
+        late = start - size_at_launch(self.counted.stop + before - slide.extent)
+        count = literal_if_small(kernel) - self._taps_within(early) - self._taps_within(late)
+        return reciprocal(maximum(count, 1).astype(dtype))
+
+
+class Windows(_Sliding):
+    @property
+    def taps(self) -> int:
+        return self.slide.kernel
+
+    def transposed(self) -> Stencil:
+        return _Holders(self.places, self.size, self.slide, self.counted)
+
+    def position(self, tap: Tap) -> Any:
+        return tap.affine(-self.slide.before, self.slide.stride, self.slide.dilation)
+
+    def weight(self, tap: Tap, dtype: DType) -> Any:
+        return self._share(tap.affine(0, 1), dtype)
+
+    def first_inside(self, tap: Tap) -> Any:
+        before = self.slide.before
+        return before and self._taps_within(tap.affine(before, -self.slide.stride))
+
+
+class _Holders(_Sliding):
+    """The windows that hold each element, from the last to the first."""
+
+    @property
+    def _period(self) -> int:
+        """From an element's tap in one window to its tap in the next that holds it."""
+        return self.slide.stride // math.gcd(self.slide.stride, self.slide.dilation)
+
+    @property
+    def taps(self) -> int:
+        return 1 if self._is_global else -(-self.slide.kernel // self._period)
+
+    @property
+    def _is_global(self) -> bool:
+        kernel, _, before, _, dilation = self.slide
+        return self.size == dilation == 1 and kernel >= before + self.places
+
+    def transposed(self) -> Stencil:
+        return Windows(self.places, self.size, self.slide, self.counted)
+
+    def _located(self, tap: Tap) -> tuple[Any, Any]:
+        """The window, and the element's tap in it."""
+        (kernel, stride, before, _, dilation), period = self.slide, self._period
+        if self._is_global:
+            return tap.affine(0), tap.affine(before, 1)
+        if stride == 1:
+            return tap.affine(before, 1, -dilation), tap.numbers
+        common = stride // period
+        units, rest = _divided(tap.affine(before, 1), common)
+        last, first = _divided(units, period)
+        if (apart := dilation // common) > 1:  # Solves first * apart = units, modulo the period.
+            first = _divided(first * pow(apart, -1, period), period)[1]
+            last = _divided(units - first * apart, period)[0]
+        window, number = last - tap.numbers * apart, first + tap.numbers * literal_if_small(period)
+        if kernel % period and (tap.own_axis is not None or tap.number == self.taps - 1):
+            window = where(number < literal_if_small(kernel), window, -1)
+        return where(rest == 0, window, -1) if common > 1 else window, number
+
+    def position(self, tap: Tap) -> Any:
+        return self._located(tap)[0]
+
+    def number(self, tap: Tap) -> Any:
+        return self._located(tap)[1]
+
+    def weight(self, tap: Tap, dtype: DType) -> Any:
+        return self._share(self.position(tap), dtype)
+
+
+@dataclass(frozen=True)
+class _Table(Stencil):
+    """A sparse matrix that the host has worked out. Kernels read it as constants."""
+
+    digest: bytes
+    rows: Any = field(compare=False, repr=False)
+    columns: Any = field(compare=False, repr=False)
+    weights: Any = field(compare=False, repr=False)
+    is_transposed: bool = False
+
+    @functools.cached_property
+    def _ranks(self) -> Any:
+        return _ranks_among_equals(self.rows)
+
+    @functools.cached_property
+    def taps(self) -> int:
+        return int(self._ranks.max(initial=0)) + 1
+
+    def transposed(self) -> Stencil:
+        swapped = {
+            "size": self.places,
+            "places": self.size,
+            "is_transposed": not self.is_transposed,
+        }
+        return replace(self, rows=self.columns, columns=self.rows, **swapped)
+
+    def _read(self, tap: Tap, name: str, entries: Any, dtype: DType, padding: int) -> Any:
+        key, known = (self, name, dtype), current_trace().closure.traced
+        if key not in known:
+            table = np.full((self.taps, self.places), padding, dtype.numpy)
+            table[self._ranks, self.rows] = entries
+            known[key] = current_trace().capture(table, key)
+        return tap.looked_up(wrap(known[key]))
+
+    def position(self, tap: Tap) -> Any:
+        return self._read(tap, "positions", self.columns, index_dtype(self.size), -1)
+
+    def weight(self, tap: Tap, dtype: DType) -> Any:
+        return None if self.weights is None else self._read(tap, "weights", self.weights, dtype, 0)
+
+    def number(self, tap: Tap) -> Any:
+        if not self.is_transposed:
+            return tap.numbers
+        return self._read(tap, "numbers", _ranks_among_equals(self.columns), DType.int32, 0)
+
+
+def tabulated(size: int, positions: Any, weights: Any = 1.0) -> Stencil:
+    """From NumPy arrays of (places, taps). A tap that has no weight is left out."""
+    places, weights = len(positions), np.broadcast_to(weights, positions.shape)
+    entries = (np.arange(places)[:, None] * size + positions)[weights != 0]
+    entries, merged = np.unique(entries, return_inverse=True)
+    (rows, columns), weights = np.divmod(entries, size), np.bincount(merged, weights[weights != 0])
+    if are_ones := (weights == 1).all():
+        if places >= size and np.array_equal(columns, np.arange(places) // (places // size)):
+            return _Holders(size, places, Slide(places // size, places // size))
+        if places < size and np.array_equal(entries, np.arange(places) * (size + size // places)):
+            return Windows(size, places, Slide(1, size // places))
+    digest = hashlib.sha256(entries.tobytes() + weights.tobytes()).digest()
+    return _Table(size, places, digest, rows, columns, None if are_ones else weights)
+
+
+def _ranks_among_equals(keys: Any) -> Any:
+    """How many equal keys come before each."""
+    order, ranks = np.argsort(keys, kind="stable"), np.empty_like(keys)
+    ranks[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    return ranks
+
+
+def literal_if_small(number: int) -> Any:
+    """A large window is likely to follow its input's size, and each literal would compile."""
+    return number if number <= MOST_UNROLLED else size_at_launch(number)
+
+
+def _divided(x: Any, divisor: int) -> tuple[Any, Any]:
+    if divisor == 1:
+        return x, 0
+    if divisor.bit_count() == 1:
+        return x >> divisor.bit_length() - 1, x & divisor - 1
+    quotient = x // literal_if_small(divisor)
+    return quotient, x - quotient * literal_if_small(divisor)
