@@ -113,7 +113,11 @@ def test_a_program_agrees_with_jax(program, no_timing, jax):
 
 def shrunk_workload(workload):
     sizes = workload.make.keywords
-    if "shape" in sizes:
+    if "images" in sizes:
+        _, channels, *sides = sizes["images"]
+        small = {"images": (2, channels, *[32 if sides[0] == 224 else 6] * len(sides))}
+        small |= {"name": "test_resnet"} if "name" in sizes else {}
+    elif "shape" in sizes:
         small = {"shape": (8,) * (len(sizes["shape"]) - 1) + (16,), "outputs": 512}
     else:
         small = {"batch": 2, "num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 64}
@@ -128,7 +132,8 @@ WORKLOADS = [p for suite in bench.SUITES.values() for p in suite if type(p) is w
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.work)
 def test_a_workload_agrees_with_torch(workload, no_timing):
     if "shape" not in workload.make.keywords:
-        import_model_library("timm" if "timm" in workload.work else "transformers")
+        is_timms = "timm" in workload.work or "images" in workload.make.keywords
+        import_model_library("timm" if is_timms else "transformers")
     race, *_ = shrunk_workload(workload)(compilers=False, device="cpu")
     assert list(race.times)[:2] == ["oprt", "eager"]
 

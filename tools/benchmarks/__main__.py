@@ -12,6 +12,8 @@ from . import (
     attention,
     attention_variants,
     conv_epilogues,
+    conv_models,
+    conv_modules,
     decoding,
     exports,
     losses,
@@ -88,6 +90,10 @@ SUITES |= {
     "reduce_overhead": stock_models.REDUCE_OVERHEAD,
     "small_modules": small_modules.MODULES,
     "untuned_models": stock_models.UNTUNED,
+    "conv_inference": conv_models.INFERENCE,
+    "conv_first_calls": conv_models.FIRST_CALLS,
+    "conv_untuned": conv_models.UNTUNED,
+    "conv_modules": conv_modules.MODULES,
     "optimizers": training_steps.OPTIMIZERS,
     "training_steps": training_steps.STEPS,
     "exports": exports.EXPORTS,
@@ -99,6 +105,7 @@ BARS_ON_THE_MEAN = {
     "stock_training": 0.95,
     "stock_inference": 0.9,
     "small_modules": 1.0,
+    "conv_modules": 0.95,
 }
 
 

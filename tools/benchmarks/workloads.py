@@ -53,6 +53,9 @@ class Workload:
         model, inputs = self.built(device)
         names = dict.fromkeys(["oprt", *(self.peers if compilers else ()), "eager"])
         contenders = {name: self.contender(name, model, inputs) for name in names}
+        with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+            for each in contenders.values():  # torch keeps the engines that it finds quickest.
+                each()
         method = {"calls": self.calls, "clock": wall_time}
         if self.is_random:
             times = unchecked_race(contenders, **method)
