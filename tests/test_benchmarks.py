@@ -16,6 +16,7 @@ from tools.benchmarks import (  # noqa: E402
     arrays,
     cases,
     conv_epilogues,
+    convolutions,
     decoding,
     losses,
     programs,
@@ -173,6 +174,12 @@ def test_a_failing_case_is_reported_and_the_rest_still_run(no_timing, monkeypatc
     results, failed = bench.run_suite("table", compilers=False)
     assert ([result.work for result in results], failed) == (["Right"], ["Wrong"])
     assert "Wrong FAILED" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_convolutions_agree_with_torch(is_transposed, no_timing):
+    part = convolutions.Convolution("Small", (2, 4, 6, 6), 6, 3, 2, 2, is_transposed=is_transposed)
+    assert [result.peer for result in part(compilers=False, device="cpu")] == ["torch"] * 3
 
 
 @pytest.mark.parametrize("is_capped", [False, True])

@@ -1,4 +1,4 @@
-"""Sweeps cuBLASLt's epilogues or cuDNN's attention over awkward shapes and data, on a GPU.
+"""Sweeps cuBLASLt's epilogues or cuDNN's routes over awkward shapes and data, on a GPU.
 
 python -m tools.sweep attention --cases 1000
 
@@ -30,7 +30,7 @@ def swept(family: str, device: str, seed: int) -> tuple[Any, list[str], list[str
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Look for wrong numbers from NVIDIA's libraries.")
-    parser.add_argument("family", choices=["matmul", "attention"])
+    parser.add_argument("family", choices=["matmul", "attention", "convolution"])
     parser.add_argument("--cases", type=int, default=1000)
     parser.add_argument("--first", type=int, default=0, help="the first case's seed")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())

@@ -8,6 +8,7 @@ from oprt.backends.contract import Backend, Kernel, Region
 from oprt.backends.loop_nest import LoopNest
 from oprt.backends.nvrtc import array_ops
 from oprt.backends.nvrtc.array_ops.sorting import layouts_wanted
+from oprt.backends.nvrtc.depthwise import depthwise_kernel, depthwise_layouts, is_depthwise
 from oprt.backends.nvrtc.matmul import matmul_kernel
 from oprt.backends.nvrtc.matmul.convolution import CONVOLUTIONS, channels_last, is_implicit_matmul
 from oprt.backends.nvrtc.members import JoinedKernel
@@ -38,6 +39,8 @@ class NvrtcBackend(Backend):
     def prepare(self, region: Region, device: DeviceInfo) -> Kernel:
         if obstacle := obstacle_in_card(device.name, device.capability):
             raise Unsupported(f"{obstacle}, so move the arrays to the CPU or to a newer card")
+        if is_depthwise(region.graph.nodes[0]):
+            return depthwise_kernel(region, device)
         if kernel := _BY_FIRST_OP.get(region.graph.nodes[0].builtin or ""):
             return kernel(region, device)
         nest = LoopNest.of(region)
@@ -55,9 +58,11 @@ class NvrtcBackend(Backend):
         return JoinedKernel(kernels)
 
     def claims(self, node: Node) -> bool:
-        return is_single_query(node) or is_implicit_matmul(node)
+        return is_single_query(node) or is_implicit_matmul(node) or is_depthwise(node)
 
     def layouts(self, node: Node) -> Mapping[Value, Sequence[int]]:
+        if is_depthwise(node):
+            return depthwise_layouts(node)
         if node.origin.backend == self.name and is_implicit_matmul(node):
             return channels_last(node)  # Unless it is named, it takes the library's choice.
         return layouts_wanted(node)

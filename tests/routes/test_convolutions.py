@@ -1,0 +1,102 @@
+"""A short sweep of cuDNN's convolutions and the generated depthwise ones, and what each declines."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import oprt
+from oprt import ops
+from tests.routes import convolution
+from tests.routes.convolution import Case, drawn, swept
+from tests.support import AMPERE, assert_compiles, plan_on_gpu, spec
+
+gpu = pytest.mark.gpu
+SAME = ((1, 1), (1, 1))
+
+
+def depthwise(channels, sizes, kernel, padding, stride=(1,), **how):
+    return Case(3, 1, 1, sizes, kernel, padding, stride, groups=channels, prefer=(), **how)
+
+
+DEPTHWISE = [
+    depthwise(24, (9, 14), (3, 3), SAME, epilogue="residual"),
+    depthwise(6, (12, 11), (5, 5), ((1, 2), (2, 2)), (2,), dtype="float16", epilogue="relu"),
+    depthwise(34, (7, 8), (7, 7), ((3, 3), (3, 3)), layouts=("rows", "rows")),
+    depthwise(5, (6, 9), (1, 2), ((3, 0), (0, 3)), (2, 1), layouts=("shifted", "gaps")),
+    depthwise(8, (70,), (31,), ((30, 0),), (2,), dtype="float32", epilogue="bias"),
+    depthwise(4, (5, 4, 6), (3, 2, 3), ((1, 1), (0, 0), (1, 1)), (2, 1, 2), dtype="float32"),
+]
+
+
+@gpu
+@pytest.mark.parametrize("first", range(0, 60, 20))
+def test_cudnn(first):
+    outcomes = {case: swept(case) for case in map(drawn, range(first, first + 20))}
+    assert {case: outcome for case, outcome in outcomes.items() if outcome[1]} == {}
+    assert len({route for routes, _ in outcomes.values() for route in routes}) >= 8
+
+
+@gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
+def test_cudnn_runs_all_three_and_a_residual_block(dtype):
+    routes, faults = swept(Case(4, 32, 64, (14, 14), (3, 3), SAME, dtype=dtype, epilogue="residual"))
+    works = sorted(route.partition(", on")[0] for route in routes)
+    assert (works, faults) == (["conv_dgrad", "conv_fprop, bias, residual, relu", "conv_wgrad"], [])
+
+
+@gpu
+@pytest.mark.parametrize("case", DEPTHWISE, ids=str)
+def test_generated_depthwise_kernels(case):
+    assert swept(case) == (["depthwise"] * 3, [])
+
+
+@gpu
+def test_tuning_races_cudnns_engines():
+    x = torch.randn(8, 64, 14, 14, dtype=torch.float16, device="cuda")
+    w = torch.randn(64, 64, 3, 3, dtype=x.dtype, device="cuda")
+    with oprt.options(tune=True):
+        steps, y = oprt.explain(ops.conv, x, w).steps, ops.conv(x, w)
+    assert any({"cudnn", "cudnn 2", "cudnn 3"} <= set(step.timings) for step in steps)
+    expected = torch.nn.functional.conv2d(x.double(), w.double())
+    torch.testing.assert_close(y.double(), expected, rtol=1e-3, atol=1e-3)
+
+
+def test_the_sweep_passes_on_the_cpu_and_sees_a_lost_nan(monkeypatch):
+    case = Case(2, 3, 4, (5, 6), (3, 3), SAME, epilogue="relu", layouts=("gaps", "shifted"))
+    assert swept(case, "cpu") == ([], [])
+    monkeypatch.setattr(convolution.ops, "relu", lambda y: ops.where(y > 0, y, 0))
+    assert "nan in b: y: lost a NaN" in swept(case, "cpu")[1]
+
+
+def steps_of(function, *shapes, dtype="bfloat16"):
+    return plan_on_gpu(function, *(spec(*s, dtype=dtype) for s in shapes), info=AMPERE).steps
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "taken"),
+    [
+        (lambda y, b: ops.relu(y + b), ", bias, relu"),
+        (lambda y, b: ops.mish(y + b), ", bias"),
+        (lambda y, b: ops.relu(y + b) + b, ", bias, relu"),
+        (lambda y, b: (y + b, ops.relu(y + b)), ", bias"),
+        (lambda y, b: ops.relu(y * b), ""),
+        (lambda y, b: y + b.reshape(8), ""),
+    ],
+)
+def test_cudnn_takes_only_prebuilt_epilogues(epilogue, taken):
+    shapes = (2, 8, 10, 10), (8, 8, 3, 3), (8, 1, 1)
+    steps = steps_of(lambda x, w, b: epilogue(ops.conv(x, w), b), *shapes)
+    sources = [step.kernel.source for step in steps if step.backend == "cudnn"]
+    assert sources == [f"cuDNN graph, conv_fprop{taken}"]
+
+
+def test_a_depthwise_kernel_takes_any_epilogue_and_compiles():
+    def layer(x, w, b):
+        return ops.mish(ops.conv(x, w, b, stride=2, groups=8))
+
+    gradient = oprt.grad(lambda *xs: layer(*xs).sum(), (0, 1))
+    steps = steps_of(gradient, (2, 8, 9, 9), (8, 1, 3, 3), (8,))
+    sources = [step.kernel.source for step in steps if "depthwise.cuh" in step.kernel.source]
+    assert len(sources) == 3
+    for source in sources:
+        assert_compiles(source, AMPERE.capability)
