@@ -6,16 +6,22 @@ one floating dtype, and the `slides` give just the result's size, with no negati
 """
 
 import functools
+import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from oprt.graph.ir import Value
+from oprt.graph.ir import Graph, Node, Value
 from oprt.graph.op import Composite
+from oprt.graph.tracing import trace_formula
 from oprt.ops import im2col
 from oprt.ops.define import internal
+from oprt.ops.indexing import concat
 from oprt.transforms.batching import all_batched
 
 IMAGES, FILTERS = 1, 0  # The kinds of array, by the axis that the groups divide.
+# Elements: of an array that the GPU's backends take, and of the patches that the formula stores.
+MOST_ELEMENTS, MOST_PATCHES = 2**31 - 2**26, 2**26
 
 
 def _core(name: str, *kinds: int) -> Callable[[Callable[..., Any]], Composite]:
@@ -25,6 +31,7 @@ def _core(name: str, *kinds: int) -> Callable[[Callable[..., Any]], Composite]:
         op = internal(Composite, name)(function)
         op.is_matmul = op.ignores_autocast = op.is_worth_saving = op.takes_epilogue = True
         op.is_convolution, op.layout_rule = True, _as_the_images
+        op.decomposition_rule = functools.partial(_in_pieces, kinds)
         op.batching_rule = functools.partial(_on_batch, op, kinds)
         return op
 
@@ -33,6 +40,33 @@ def _core(name: str, *kinds: int) -> Callable[[Callable[..., Any]], Composite]:
 
 def _as_the_images(images: Sequence[int], _: Sequence[int]) -> list[Sequence[int]]:
     return [images]
+
+
+def _in_pieces(kinds: Sequence[int], node: Node) -> Graph:
+    """Its formula or, if that would be too large, the op itself on pieces of the batch."""
+    x, y = (
+        v for v, kind in zip((*node.inputs, *node.outputs), kinds, strict=True) if kind == IMAGES
+    )
+    taps = math.prod(slide.kernel for slide in node.attributes["slides"])
+    if (size := max(x.size, y.size)) > MOST_ELEMENTS:
+        step = len(x) * MOST_ELEMENTS // size
+    else:
+        step = len(x) * MOST_PATCHES // max(size * taps, 1)
+    if len(x) <= (step := max(step, 1)) or not size:
+        assert node.body
+        return node.body
+
+    def formula(a: Value, b: Value) -> list[Any]:
+        cuts = [slice(at, at + step) for at in range(0, len(a), step)]
+        if kinds[1] == FILTERS:
+            return [concat(*(node.op(a[cut], b, **node.attributes) for cut in cuts))]
+        wide = a.dtype.computed_in
+        own = a.dtype if size > MOST_ELEMENTS else wide  # A few vast pieces keep the tensor cores.
+        parts = (node.op(a[cut].astype(own), b[cut].astype(own), **node.attributes) for cut in cuts)
+        total = functools.reduce(operator.add, (dw.astype(wide) for dw in parts))
+        return [total.astype(a.dtype)]
+
+    return trace_formula(formula, node.inputs)
 
 
 def _on_batch(

@@ -11,9 +11,13 @@ from oprt.graph.primitives import filled
 from oprt.layout import Shape
 from oprt.ops.indexing import concat_pad
 from oprt.ops.matmul import swapped
+from oprt.ops.padding import pad
 from oprt.ops.rearranging import flip
+from oprt.ops.views import afresh
 from oprt.ops.windowed import sliding_windows
 from oprt.sliding import Slide, Slides, places_in
+
+MOST_WIDENING = 8  # Filters for each channel, up to which dy's patches are quicker than col2im.
 
 
 def convolved(x: Value, w: Value, slides: Slides, groups: int) -> Any:
@@ -33,33 +37,67 @@ def filter_gradient(x: Value, dy: Value, slides: Slides, groups: int) -> Any:
 
 
 def data_gradient(dy: Value, w: Value, slides: Slides, groups: int, sizes: Shape) -> Any:
-    """dy is spread out by the strides, and convolved with the mirrored filters."""
     if not (dy.size and w.size and all(sizes)):
         return filled((len(dy), w.shape[1] * groups, *sizes), dy.dtype, 0)
-    shape, windows, kept = [*dy.shape[:2]], [*map(range, dy.shape[:2])], [slice(None)] * 2
-    for slide, size, places in zip(slides, sizes, dy.shape[2:], strict=True):
-        first = slide.extent - 1
-        windows.append(range(first, first + (places - 1) * slide.stride + 1, slide.stride))
-        kept.append(slice(slide.before, slide.before + size + first))
-        shape.append(max(windows[-1].stop, kept[-1].stop))
-    spread = concat_pad(dy, shape=tuple(shape), windows=(tuple(windows),))[tuple(kept)]
-    dense = tuple(Slide(slide.kernel, dilation=slide.dilation) for slide in slides)
-    return convolved(spread, mirrored(w, groups), dense, groups)
+    is_a_convolution = all(s.stride == 1 and max(s.before, s.after) < s.extent for s in slides)
+    if is_a_convolution and len(w) // groups <= MOST_WIDENING * w.shape[1]:
+        margins = (
+            s._replace(before=s.extent - 1 - s.before, after=s.extent - 1 - s.after) for s in slides
+        )
+        return convolved(dy, _mirrored(w, groups), tuple(margins), groups)
+    return _col2im(dy, w, slides, groups, sizes)
 
 
-def mirrored(w: Value, groups: int) -> Any:
+def _mirrored(w: Value, groups: int) -> Any:
     """The filters of the transposed convolution: reversed, with inputs and outputs swapped."""
     filters, channels, *kernel = w.shape
     grouped = flip(w, range(2, w.ndim)).reshape(groups, filters // groups, channels, *kernel)
     return grouped.swapaxes(1, 2).reshape(groups * channels, filters // groups, *kernel)
 
 
+def _col2im(dy: Value, w: Value, slides: Slides, groups: int, sizes: Shape) -> Any:
+    """The patches' gradients are added where they overlap, and only then rounded."""
+    rank, wide, kernel = len(slides), dy.dtype.computed_in, w.shape[2:]
+    rows = _channels_last(dy).reshape(-1, groups, len(w) // groups).transpose(1, 0, 2)
+    patches = rows.astype(wide) @ _filter_rows(w, groups).astype(wide)
+    patches = patches.reshape(groups, len(dy), *dy.shape[2:], *kernel, w.shape[1])
+    pairs = (axis for at in range(2, 2 + rank) for axis in (at + rank, at))
+    dx = patches.transpose(1, *pairs, 0, -1)  # Each axis's taps, and then its places.
+    for axis, (slide, size) in enumerate(zip(slides, sizes, strict=True), 1):
+        dx = _overlap_added(dx, axis, slide, size)
+    return _channels_first(dx.reshape(len(dy), *sizes, -1)).astype(dy.dtype)
+
+
+def _overlap_added(x: Value, axis: int, slide: Slide, size: int) -> Any:
+    """The taps along `axis` and the places along the next, as one axis of this size.
+
+    Each tap's places are spread over a row. Read as rows that are shorter by the dilation, each
+    is shifted by that much more than the one before, and the columns hold what must be added.
+    """
+    outer, (taps, places, *inner) = x.shape[:axis], x.shape[axis:]
+    length = max((places - 1) * slide.stride + slide.extent, slide.before + size)
+    spots = range(0, places * slide.stride, slide.stride)
+    shape = (*outer, taps, length + slide.dilation, *inner)
+    window = (*map(range, x.shape[: axis + 1]), spots, *map(range, inner))
+    rows = afresh(concat_pad(x, shape=shape, windows=(window,)))
+    flat = rows.reshape(math.prod(outer), -1, math.prod(inner))[:, : taps * length]
+    shifted = flat.reshape(len(flat), taps, length, -1)[:, :, slide.before : slide.before + size]
+    return shifted.sum(1).reshape(*outer, size, *inner)
+
+
 def _patches(x: Value, slides: Slides, groups: int) -> Any:
     """For each group, a matrix with a row for each of the result's positions."""
-    windows = _channels_last(sliding_windows(x, slides))
+    unpadded = tuple(slide._replace(before=0, after=0) for slide in slides)
+    windows = _channels_last(sliding_windows(_padded(x, slides), unpadded))
     taps, channels = math.prod(slide.kernel for slide in slides), x.shape[1] // groups
     grouped = windows.reshape(-1, taps, groups, channels).transpose(2, 0, 1, 3)
     return grouped.reshape(groups, -1, taps * channels)
+
+
+def _padded(x: Value, slides: Slides) -> Any:
+    """Stored channels-last, so that the windows are a view, and copied in long runs."""
+    widths = [(0, 0), *((slide.before, slide.after) for slide in slides), (0, 0)]
+    return _channels_first(afresh(pad(_channels_last(x), widths)))
 
 
 def _filter_rows(w: Value, groups: int) -> Any:

@@ -1,8 +1,10 @@
-"""A short sweep of cuDNN's convolutions and the generated depthwise ones, and what each declines."""
+"""A short sweep of cuDNN's convolutions and the generated depthwise ones, and their limits."""
 
 import pytest
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
+
+import torch
 
 import oprt
 from oprt import ops
@@ -39,7 +41,9 @@ def test_cudnn(first):
 @gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
 def test_cudnn_runs_all_three_and_a_residual_block(dtype):
-    routes, faults = swept(Case(4, 32, 64, (14, 14), (3, 3), SAME, dtype=dtype, epilogue="residual"))
+    routes, faults = swept(
+        Case(4, 32, 64, (14, 14), (3, 3), SAME, dtype=dtype, epilogue="residual")
+    )
     works = sorted(route.partition(", on")[0] for route in routes)
     assert (works, faults) == (["conv_dgrad", "conv_fprop, bias, residual, relu", "conv_wgrad"], [])
 
@@ -100,3 +104,42 @@ def test_a_depthwise_kernel_takes_any_epilogue_and_compiles():
     assert len(sources) == 3
     for source in sources:
         assert_compiles(source, AMPERE.capability)
+
+
+def gradients_too(x, w, dy):
+    y, pullback = oprt.vjp(lambda x, w: ops.conv(x, w, padding=1), x, w)
+    return y, *pullback(dy)
+
+
+def test_cudnn_takes_a_huge_batch_in_pieces():
+    x = (700, 64, 256, 256)
+    steps = [s for s in steps_of(gradients_too, x, (64, 64, 3, 3), x) if s.backend == "cudnn"]
+    assert len(steps) == 6
+    assert max(value.size for step in steps for value in step.region.layouts) < 2**31
+
+
+@gpu
+@pytest.mark.parametrize("groups", [1, 8])
+def test_images_past_two_billion_elements(groups):
+    if torch.cuda.mem_get_info()[0] < 24 << 30:
+        pytest.skip("needs 24 GiB")
+    x = torch.zeros(4100, 256, 256, 8, dtype=torch.bfloat16, device="cuda").movedim(-1, 1)
+    w = torch.randint(-2, 3, (8, 8 // groups, 2, 2), device="cuda").bfloat16()
+    x[::4099, :, :4, :4] = torch.randint(-1, 2, (2, 8, 4, 4), device="cuda")
+
+    def both_ways(conv, vjp, x, w):
+        y, pullback = vjp(lambda x, w: conv(x, w, stride=2, groups=groups), x, w)
+        return y, *pullback(y)
+
+    y, dx, dw = oprt.jit(lambda x, w: both_ways(ops.conv, oprt.vjp, x, w))(x, w)
+    expected = both_ways(torch.conv2d, torch.func.vjp, x[::4099].double(), w.double())
+    for result, exact in zip((y[::4099], dx[::4099], dw), expected, strict=True):
+        torch.testing.assert_close(result.double(), exact, rtol=2**-7, atol=1)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_formula_stores_the_patches_of_a_few_images_at_once(stride, monkeypatch):
+    monkeypatch.setattr("oprt.ops.convolve.MOST_PATCHES", 2 * 4 * 16 * 16 * 9)
+    assert swept(Case(5, 4, 4, (16, 16), (3, 3), SAME, (stride,)), "cpu") == ([], [])
+    x, w = torch.ones(40, 4, 16, 16), torch.ones(4, 4, 3, 3)
+    assert oprt.explain(gradients_too, x, w, x).scratch_bytes < 4 * x.nbytes
