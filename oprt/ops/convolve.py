@@ -17,6 +17,7 @@ from oprt.graph.tracing import trace_formula
 from oprt.ops import im2col
 from oprt.ops.define import internal
 from oprt.ops.indexing import concat
+from oprt.ops.views import afresh
 from oprt.transforms.batching import all_batched
 
 IMAGES, FILTERS = 1, 0  # The kinds of array, by the axis that the groups divide.
@@ -60,7 +61,7 @@ def _in_pieces(kinds: Sequence[int], node: Node) -> Graph:
         cuts = [slice(at, at + step) for at in range(0, len(a), step)]
         if kinds[1] == FILTERS:
             return [concat(*(node.op(a[cut], b, **node.attributes) for cut in cuts))]
-        wide = a.dtype.computed_in
+        a, wide = afresh(a), a.dtype.computed_in  # Or all the forward pass's patches would be kept.
         own = a.dtype if size > MOST_ELEMENTS else wide  # A few vast pieces keep the tensor cores.
         parts = (node.op(a[cut].astype(own), b[cut].astype(own), **node.attributes) for cut in cuts)
         total = functools.reduce(operator.add, (dw.astype(wide) for dw in parts))
