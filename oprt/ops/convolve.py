@@ -78,7 +78,7 @@ def _on_batch(
         y = op(a.reshape(len(a) * a.shape[1], *a.shape[2:]), b, **attributes)
         return y.reshape(*a.shape[:2], *y.shape[1:])
 
-    def joined(x: Value, axis: int) -> Any:
+    def joined(x: Any, axis: int) -> Any:
         x = x.swapaxes(0, axis)
         return x.reshape(*x.shape[:axis], size * x.shape[axis + 1], *x.shape[axis + 2 :])
 
