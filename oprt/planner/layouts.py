@@ -9,7 +9,14 @@ from dataclasses import replace
 from oprt.affine import offset_of
 from oprt.graph.indexing import LOAD, WRITE, axes_followed, from_positions, is_elementwise
 from oprt.graph.ir import Graph, Node, Origin, Scalar, Value
-from oprt.graph.primitives import Concatenation, Reshaping, View, copy_node, wants_aligned_rows
+from oprt.graph.primitives import (
+    Concatenation,
+    Reduction,
+    Reshaping,
+    View,
+    copy_node,
+    wants_aligned_rows,
+)
 from oprt.layout import (
     FULL_ALIGNMENT,
     Layout,
@@ -207,8 +214,15 @@ class Placement(Places):
             strides = [self.places[x].strides for x in full]
         elif node.op is LOAD and (axes := axes_followed(node)):
             strides = [offset_of(axes, self.places[node.inputs[0]].strides, len(shape)).steps]
-        elif isinstance(node.op, Concatenation):
-            return [self._preferred.before_reshapes.get(node.outputs[0])]
+        elif isinstance(node.op, Concatenation) and (
+            preferred := self._preferred.before_reshapes.get(node.outputs[0])
+        ):
+            return [preferred]
+        elif isinstance(node.op, Concatenation | Reduction) and len(shape) > 2:
+            for x in node.arrays[:1]:  # Channels-last stays so.
+                inner = memory_order(x.shape, self.places[x].strides)[-1]
+                if inner < x.ndim - 1 and x.shape[inner] > 1 and shape[inner] > 1:
+                    strides = [self.places[x].strides]
         order = _order_of(shape, *strides)
         if order and order[-1] != len(shape) - 1 and node.outputs[0] in self._preferred.in_rows:
             order = None
