@@ -10,10 +10,11 @@ from oprt.graph.ir import Value
 from oprt.graph.op import Composite
 from oprt.layout import Shape, as_integers
 from oprt.ops.define import builtin
+from oprt.ops.maxima import window_max
 from oprt.ops.pointwise import floating_dtype
 from oprt.ops.reductions import reduce_mean
 from oprt.ops.stencils import Stencil, Windows, tabulated
-from oprt.ops.windowed import Stencils, window_max, window_sum
+from oprt.ops.windowed import Stencils, window_sum
 from oprt.sliding import Slide, Slides, per_axis, slides_for
 
 

@@ -31,7 +31,7 @@ _ranking = Pointwise(
 )
 
 
-def _position_of_best(x: Value, axis: int | None, keepdims: bool, *, largest: bool) -> Any:
+def position_of_best(x: Value, axis: Any, keepdims: bool, *, largest: bool) -> Any:
     """One maximum, over keys that hold both an element and its position."""
     axes = reduced_axes(x, axis)
     if not (count := math.prod(x.shape[at] for at in axes)):
@@ -59,13 +59,13 @@ def _position_of_best(x: Value, axis: int | None, keepdims: bool, *, largest: bo
 @builtin(Composite, "ArgMax", by_position=True)
 def argmax(x: Value, *, axis: int | None = None, keepdims: bool = False) -> Any:
     """The position of the first largest element, or first NaN. With no axis, x is flattened."""
-    return _position_of_best(x, axis, keepdims, largest=True)
+    return position_of_best(x, axis, keepdims, largest=True)
 
 
 @builtin(Composite, "ArgMin", by_position=True)
 def argmin(x: Value, *, axis: int | None = None, keepdims: bool = False) -> Any:
     """The position of the first smallest element, or first NaN. With no axis, x is flattened."""
-    return _position_of_best(x, axis, keepdims, largest=False)
+    return position_of_best(x, axis, keepdims, largest=False)
 
 
 def _of_batch(op: Composite, batched: Any, x: Value, *, axis: int | None, keepdims: bool) -> Any:

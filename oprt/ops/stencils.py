@@ -80,6 +80,10 @@ class Stencil:
         """The number of each place's first tap that is in range."""
         return 0
 
+    def phases(self) -> list[Stencil]:
+        """Stencils whose places, interleaved, are its own, and whose positions are affine."""
+        return [self]
+
 
 @dataclass(frozen=True)
 class _Sliding(Stencil):
@@ -142,6 +146,15 @@ class _Holders(_Sliding):
     def transposed(self) -> Stencil:
         return Windows(self.places, self.size, self.slide, self.counted)
 
+    def phases(self) -> list[Stencil]:
+        kernel, stride, before, _, dilation = self.slide
+        if dilation > 1 or kernel < stride or self.places % stride:
+            return [self]
+        return [
+            _Phase(self.size, self.places // stride, self.slide, self.counted, before + phase)
+            for phase in range(stride)
+        ]
+
     def _located(self, tap: Tap) -> tuple[Any, Any]:
         """The window, and the element's tap in it."""
         (kernel, stride, before, _, dilation), period = self.slide, self._period
@@ -165,6 +178,26 @@ class _Holders(_Sliding):
 
     def number(self, tap: Tap) -> Any:
         return self._located(tap)[1]
+
+    def weight(self, tap: Tap, dtype: DType) -> Any:
+        return self._share(self.position(tap), dtype)
+
+
+@dataclass(frozen=True)
+class _Phase(_Sliding):
+    """As `_Holders`, for the elements a stride apart from `start` in the padded axis."""
+
+    start: int = 0
+
+    @property
+    def taps(self) -> int:
+        return len(range(self.start % self.slide.stride, self.slide.kernel, self.slide.stride))
+
+    def position(self, tap: Tap) -> Any:
+        return tap.affine(self.start // self.slide.stride, 1, -1)
+
+    def number(self, tap: Tap) -> Any:
+        return self.start % self.slide.stride + tap.numbers * self.slide.stride
 
     def weight(self, tap: Tap, dtype: DType) -> Any:
         return self._share(self.position(tap), dtype)

@@ -25,6 +25,7 @@ MAX_BRANCHES = 8  # Parts of a concatenation, or updates in a row, among which a
 # In instructions for each element: a load, and the repeated work that a store would be worth.
 LOAD_COST, STORE_COST = 8, 40
 BRANCHING_COST = 40  # Of a function such as the sine.
+LITERAL_DIVISION_COST = 6  # Of integers, which the compiler does by multiplying.
 
 
 class _Use(NamedTuple):
@@ -190,7 +191,7 @@ class Inlining:
             return False
         repeats = sum(use.points for use in uses.values()) - result.size
         # Stored, it would still be loaded at each use.
-        allowance = STORE_COST * most.points + LOAD_COST * repeats
+        allowance = STORE_COST * max(most.points, result.size) + LOAD_COST * repeats
         return self._costs[result] * repeats <= allowance and most.depth <= MAX_DEPTH
 
     def _settle(self, node: Node) -> None:
@@ -257,4 +258,11 @@ def instructions_of(node: Node) -> int:
         return sum(map(instructions_of, node.body.nodes))
     if not isinstance(node.op, Pointwise):
         return 1
-    return BRANCHING_COST if node.op.has_branches else node.op.instructions
+    if not node.op.has_branches:
+        return node.op.instructions
+    is_by_literal = isinstance(last := node.inputs[-1], Scalar) and last.literal
+    return (
+        LITERAL_DIVISION_COST
+        if is_by_literal and node.outputs[0].dtype.kind == "i"
+        else BRANCHING_COST
+    )

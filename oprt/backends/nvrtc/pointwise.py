@@ -8,6 +8,7 @@ from oprt.backends.nvrtc.bands import banded_kernel, width_in_bands
 from oprt.backends.nvrtc.indexing import Indexer, Loops
 from oprt.backends.nvrtc.source import (
     FOLLOW,
+    STENCIL_LOADS,
     GeneratedKernel,
     Launch,
     Source,
@@ -19,6 +20,7 @@ from oprt.backends.nvrtc.source import (
 from oprt.backends.nvrtc.transpose import Tiling, inputs_to_stage
 from oprt.backends.nvrtc.walks import WARP
 from oprt.dtypes import DType
+from oprt.graph.indexing import LOAD, axes_followed
 from oprt.graph.ir import Value
 from oprt.layout import Axis, dense_strides, same_strides
 from oprt.specs import DeviceInfo
@@ -99,7 +101,7 @@ def _suits_strips(nest: LoopNest, loops: list[Axis]) -> bool:
     *_, outer, row = loops
     checks = {tuple(nest.guards(value)) for value in nest.accesses}
     if (
-        len(nest.accesses) < 3
+        len(nest.accesses) < STENCIL_LOADS
         or len(checks) > 1
         or outer.size == 1
         or row.size not in STRIP_LENGTHS
@@ -134,6 +136,8 @@ def _share(nest: LoopNest, operands: list[Value], staged: list[Value], loops: li
     widest = pack_width(nest, operands, row)
     # Where no pack could be one access, neighbouring threads had better take neighbouring points.
     width = 1 if any(_jumps(nest, value, row) for value in others) else widest
+    if width == 1 and all(_is_spread(nest, v) for v in others if _jumps(nest, v, row)):
+        width = widest
     strided = [value for value in others if _flat_step(nest, value, width) is None]
     keeps_to_rows = outer.size > 1 and any(_needs_one_row(nest, value, row) for value in strided)
     while keeps_to_rows and row.size % width and (staged or row.size < width**2):
@@ -166,6 +170,13 @@ def _jumps(nest: LoopNest, value: Value, loop: Axis) -> bool:
     if value in nest.iotas:
         return False
     return loop.strides[nest.place[value]] not in (0, 1) or nest.has_index_along(value, loop)
+
+
+def _is_spread(nest: LoopNest, value: Value) -> bool:
+    """Whether neighbours load the same elements of a smaller image, as in upsampling."""
+    if (node := nest.accesses.get(value)) is None or node.op is not LOAD:
+        return False
+    return axes_followed(node) is not None and node.inputs[0].shape[-1] < nest.shape[-1]
 
 
 def _flat_step(nest: LoopNest, value: Value, width: int) -> int | None:

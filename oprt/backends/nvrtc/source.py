@@ -18,7 +18,7 @@ from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph.indexing import Access, Outside
 from oprt.graph.ir import Node, Scalar, Value
-from oprt.layout import FULL_ALIGNMENT, Axis, extent, is_dense
+from oprt.layout import FULL_ALIGNMENT, Axis, Strides, extent, is_dense
 from oprt.specs import DeviceInfo
 
 HEADERS = Path(__file__).parent / "include"
@@ -26,6 +26,7 @@ FOLLOW = "if (is_dependent) follow_previous_kernel();"
 # Programmatic dependent launch saves a microsecond or two, but then starts only a block in 1.2 ns.
 FEW_BLOCKS, BUSY_BLOCK_BYTES = 2048, 8192
 MAX_GRID, ARGUMENT_BYTES = (2**31 - 1, 2**16 - 1), 4096  # CUDA's limits for a launch.
+STENCIL_LOADS = 3  # The fewest in a kernel that is treated as a stencil.
 _INT32_REACH = 2**31 - 2**26  # Leaves room for the threads that start past the end.
 
 
@@ -118,6 +119,7 @@ class Source:
         self.nest, self.operands = nest, operands or nest.operands
         self.expressions = Expressions(nest.graph.nodes, _passed_literals(nest), self._fetch)
         self.numbers: dict[str, int] = {}  # Sizes and strides: arguments, so that they may change.
+        self._by_strides: dict[Strides, int] = {}
         self.header = header
         self.entries: list[Entry] = []
         # Only letters, digits and underscores from an op's name reach the source.
@@ -158,7 +160,7 @@ class Source:
         self, name: str, loops: Sequence[Axis], operand: Site, *, fix_inner: bool = False
     ) -> str:
         """An operand's strides along `loops`. A fixed inner stride is written as a constant."""
-        at = self.nest.place[operand]
+        at = self._first_alike(operand)
         free = loops[:-1] if fix_inner else loops
         # Elsewhere zeros stay arguments, so that one row gets the kernel that many do.
         fixes_zeros = bool(self.nest.accesses) and not self.nest.axes
@@ -169,6 +171,13 @@ class Source:
             for axis, loop in enumerate(free)
         ]
         return braced(*names, *[str(loops[-1].strides[at])] * fix_inner)
+
+    def _first_alike(self, site: Site) -> int:
+        """A stencil's taps share their strides' names, and so the work of finding an offset."""
+        nest = self.nest
+        if len(nest.accesses) < STENCIL_LOADS:
+            return nest.place[site]
+        return self._by_strides.setdefault(nest.strides(site), nest.place[site])
 
     def start(self, site: Site) -> str:
         """Its value, or its offset, at the first point."""

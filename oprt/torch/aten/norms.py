@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from oprt import ops
-from oprt.errors import Unsupported
 from oprt.graph.ir import Value
 from oprt.ops.channel_norms import norm_with_moments, tracked
 from oprt.torch.aten.table import Call, converts
@@ -71,10 +70,3 @@ def _instance_norm(x: Value, weight: Any, bias: Any, *arguments: Any, call: Call
         _, *moments = norm_with_moments(x, None, None, eps, tuple(range(2, x.ndim)))
         _write_running(call, tracked(x, running, moments, momentum))
     return ops.group_norm(x, weight, bias, groups=x.shape[1], epsilon=eps)
-
-
-@converts("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
-def _adaptive_avg_pool(x: Value, output_size: Sequence[int]) -> Any:
-    if set(output_size) != {1}:
-        raise Unsupported("oprt has no pooling, but to one element")
-    return ops.reduce_mean(x, range(-len(output_size), 0), True)

@@ -9,10 +9,11 @@ from typing import Any
 from oprt import ops
 from oprt.errors import Unsupported
 from oprt.graph.ir import Value
+from oprt.ops.maxima import window_max
 from oprt.ops.pooling import adaptive_windows, windows_of
 from oprt.ops.resizing import interpolated
 from oprt.ops.views import iota
-from oprt.ops.windowed import Stencils, window_max, window_sum
+from oprt.ops.windowed import Stencils, window_sum
 from oprt.sliding import per_axis, slides_for
 from oprt.torch.aten.table import converts
 
@@ -76,8 +77,10 @@ for _rank in (2, 3):
     converts(f"max_pool{_rank}d_with_indices")(functools.partial(_max_pool, _rank))
     converts(f"avg_pool{_rank}d")(functools.partial(_avg_pool, _rank))
     converts(f"adaptive_max_pool{_rank}d")(_adaptive_max_pool)
-    converts(f"_adaptive_avg_pool{_rank}d")(_adaptive_avg_pool)
 for _rank, _name in enumerate(["linear", "bilinear", "trilinear"], 1):
+    converts(f"adaptive_avg_pool{_rank}d")(_adaptive_avg_pool)
     converts(f"upsample_{_name}{_rank}d.default")(_linear)
     converts(f"upsample_nearest{_rank}d.default")(functools.partial(_nearest, "nearest"))
-    converts(f"_upsample_nearest_exact{_rank}d.default")(functools.partial(_nearest, "nearest-exact"))
+    converts(f"_upsample_nearest_exact{_rank}d.default")(
+        functools.partial(_nearest, "nearest-exact")
+    )

@@ -108,7 +108,10 @@ template <class T, int Width> struct alignas(2 * Width) Pack<T, Width, 2> {
 template <class T, int Width> struct alignas(Width) Pack<T, Width, 4> {
   uint32 quads[Width / 4];
 
-  INLINE Computed<T> operator[](int lane) const { return quads[lane / 4] >> lane % 4 * 8 & 0xff; }
+  INLINE Computed<T> operator[](int lane) const {
+    if constexpr (is_same<T, bool>) return quads[lane / 4] >> lane % 4 * 8 & 0xff;
+    else return __byte_perm(quads[lane / 4], 0, 0x4440 + lane % 4);
+  }
   template <class Byte> INLINE void fill(const Byte (&values)[Width]) {
 #pragma unroll
     for (int i = 0; i < Width; i += 4)
