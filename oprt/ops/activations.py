@@ -30,6 +30,7 @@ from oprt.ops.pointwise import (
 
 FAST_GELU_SCALE = 1.702
 SATURATED = 800.0  # exp(-800) is zero in every dtype.
+MISH_OPEN = 21  # There its gate is 1 even in float64, and its terms still fit float32.
 ACTIVATIONS: list[Op] = [tanh]  # Each is a layer in oprt.nn and in oprt.torch.
 
 
@@ -72,6 +73,11 @@ def _gated(x: Value, gate: Value) -> Any:
     Clip the gate's argument where it is fully open, so that an infinite x leaves its slope finite.
     """
     return where(_is_gate_zero(gate), 0, x) * gate
+
+
+def _slope_of_gated(near: Value, gate: Value, gate_slope: Value) -> Any:
+    """From the gate's argument, clipped as above. The derived gradient's guards would double it."""
+    return gate + clip(near, min=-SATURATED) * gate_slope
 
 
 @_activation("Clip", by_position=True)
@@ -129,10 +135,12 @@ def sigmoid(x: Value) -> Any:
     return where(x >= 0, 1, decay) * reciprocal(1 + decay)
 
 
-@sigmoid.define_gradient
-def _sigmoid_gradient(x: Value, dy: Value) -> Any:
+def _sigmoid_slope(x: Value) -> Any:
     decay = exp(-abs(x))
-    return dy * (decay * reciprocal(1 + decay) ** 2)
+    return decay * reciprocal(1 + decay) ** 2
+
+
+sigmoid.define_gradient(lambda x, dy: dy * _sigmoid_slope(x))
 
 
 @_activation("HardSigmoid")
@@ -164,10 +172,23 @@ def _(x: Value, dy: Value) -> Any:
     return dy * reciprocal(1 + abs(x)) ** 2
 
 
+@marked("is_continuous")
+@internal(Composite, "GatedBySigmoid")
+def _gated_by_sigmoid(x: Value, beta: Value) -> Any:
+    return _gated(x, sigmoid(clip(beta * x, max=SATURATED)))
+
+
+@_gated_by_sigmoid.define_gradient
+def _(x: Value, beta: Value, dy: Value) -> Any:
+    near = clip(beta * x, max=SATURATED)
+    slope = _sigmoid_slope(near)
+    return dy * _slope_of_gated(near, sigmoid(near), slope), dy * _gated(x, _gated(x, slope))
+
+
 @_activation("Swish")
 def swish(x: Value, *, beta: float = 1.0) -> Any:
     """x * sigmoid(beta * x). With beta = 1 it is also called SiLU."""
-    return _gated(x, sigmoid(clip(beta * x, max=SATURATED)))
+    return _gated_by_sigmoid(x, beta)
 
 
 @_activation("HardSwish")
@@ -226,11 +247,14 @@ def _tanh_of_softplus(x: Value) -> Any:
 _mish_gate = Composite("MishGate", _tanh_of_softplus)
 
 
-@_mish_gate.define_gradient
-def _(x: Value, dy: Value) -> Any:
-    # The quotient rule would cancel as the gate opens.
+def _mish_gate_slope(x: Value) -> Any:
+    """The quotient rule would cancel as the gate opens."""
     grown = exp(x)
-    return dy * (4 * grown * (grown + 1) * reciprocal(grown * (grown + 2) + 2) ** 2)
+    numerator = grown * (grown + 2)
+    return 4 * (numerator - grown) * reciprocal(numerator + 2) ** 2
+
+
+_mish_gate.define_gradient(lambda x, dy: dy * _mish_gate_slope(x))
 
 
 @_activation("PSmish")
@@ -244,14 +268,25 @@ def psmish(
     """alpha * x * tanh(log(1 + exp(beta * x))). `precision="high"` computes it in float64."""
     if precision == "high":
         return psmish(x.astype(DType.float64), alpha=alpha, beta=beta).astype(x.dtype)
-    # At 21 the gate is 1 even in float64, and its terms still fit float32.
-    return alpha * _gated(x, _mish_gate(clip(beta * x, max=21)))
+    return alpha * _gated(x, _mish_gate(clip(beta * x, max=MISH_OPEN)))
+
+
+@marked("is_continuous")
+@internal(Composite, "PlainMish")
+def _plain_mish(x: Value) -> Any:
+    return _gated(x, _mish_gate(clip(x, max=MISH_OPEN)))
+
+
+@_plain_mish.define_gradient
+def _(x: Value, dy: Value) -> Any:
+    near = clip(x, max=MISH_OPEN)
+    return dy * _slope_of_gated(near, _mish_gate(near), _mish_gate_slope(near))
 
 
 @_activation("Mish")
 def mish(x: Value) -> Any:
     """x * tanh(log(1 + exp(x)))."""
-    return psmish(x)
+    return _plain_mish(x)
 
 
 # These four take the output y, as in Caffe2 and cuDNN. They replace the derived ones.
@@ -291,4 +326,4 @@ def fast_gelu_grad(dy: Value, x: Value, *, legacy: bool = False) -> Any:
         return builtins["FastGeluGradient"](x, dy)
     # (e + z e + exp(z - |z|)) / (1 + e)**2 with e = exp(-z), in terms that cannot overflow.
     z = clip(FAST_GELU_SCALE * x, min=-SATURATED, max=SATURATED)
-    return dy * (_sigmoid_gradient(z, 1 + z) + exp(z - abs(z)) * sigmoid(z) ** 2)
+    return dy * ((1 + z) * _sigmoid_slope(z) + exp(z - abs(z)) * sigmoid(z) ** 2)
