@@ -17,6 +17,7 @@ from tools.benchmarks import (  # noqa: E402
     cases,
     conv_epilogues,
     convolutions,
+    conv_training,
     decoding,
     losses,
     programs,
@@ -148,6 +149,21 @@ def test_training_in_oprt_alone_agrees_with_torch(part, no_timing, monkeypatch):
     small = type(part.model)(1, 32, 64, heads=4, shared_heads=shared, words=99, batch=2, length=16)
     race, *_ = replace(part, model=small)(compilers=False, device="cpu")
     assert race.peer in ("fused", "eager")
+
+
+@pytest.mark.parametrize("part", conv_training.NORMS[::6], ids=lambda part: part.work)
+def test_a_norm_with_mish_agrees_with_torch(part, no_timing):
+    (race,) = replace(part, shape=(4, 8, 5, 5))(compilers=False, device="cpu")
+    assert list(race.times) == ["oprt", "eager"]
+
+
+def test_a_wrong_activation_fails_a_training_step():
+    import_model_library("timm")
+    right = shrunk_workload(conv_training.TRAINING[0])
+    wrong = replace(right, make=partial(right.make, act_layer=torch.nn.SiLU))
+    eager, other = (each.contender("eager", *each.built("cpu"))() for each in (right, wrong))
+    with pytest.raises(AssertionError, match="errs"):
+        assert_right(other, right.expected(*right.built("cpu")), eager)
 
 
 def test_decoding_agrees_with_float32_and_plans_nothing_later(no_timing, transformers):

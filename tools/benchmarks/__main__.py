@@ -15,6 +15,7 @@ from . import (
     conv_models,
     conv_modules,
     convolutions,
+    conv_training,
     decoding,
     exports,
     losses,
@@ -98,6 +99,8 @@ SUITES |= {
     "conv_first_calls": conv_models.FIRST_CALLS,
     "conv_untuned": conv_models.UNTUNED,
     "conv_modules": conv_modules.MODULES,
+    "batch_norms": conv_training.NORMS,
+    "conv_training": conv_training.TRAINING,
     "optimizers": training_steps.OPTIMIZERS,
     "training_steps": training_steps.STEPS,
     "exports": exports.EXPORTS,
@@ -110,6 +113,7 @@ BARS_ON_THE_MEAN = {
     "stock_inference": 0.9,
     "small_modules": 1.0,
     "conv_modules": 0.95,
+    "conv_training": 0.92,
 }
 
 

@@ -101,7 +101,7 @@ class Workload:
             yield Result(self.work, times | {"quickest": times[quickest(times)]}, "quickest", bar)
         else:
             yield Result(self.work, times, peer, bar)
-        if LAYERS in self.peers:
+        if LAYERS in self.peers or self.memory_bar:
             yield Result(f"{self.work}, peak memory", peaks, peer, bar and self.memory_bar, "MiB")
 
 
