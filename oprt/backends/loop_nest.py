@@ -139,6 +139,10 @@ class LoopNest:
         return [Axis(1, (0,) * len(strides))] * (rank - len(loops)) + loops
 
     @property
+    def kept_loops(self) -> list[Axis]:
+        return self.loops([axis for axis in range(len(self.shape)) if axis not in self.axes])
+
+    @property
     def reductions(self) -> list[Node]:
         return [node for sweep in self.sweeps for node in sweep.reductions]
 

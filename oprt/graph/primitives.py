@@ -184,6 +184,15 @@ class Reduction(Primitive):
         return cast(np.ufunc, self.join.on_host)
 
 
+class Moment(Reduction):
+    """The terms' mean, or the sum of their squared deviations from it. It has no `join`.
+
+    Kernels find both in one pass, by joining counts, means and squares as Chan et al. do.
+    """
+
+    is_mean: bool
+
+
 class View(Primitive):
     """Reads its input's memory in another way, and so launches nothing."""
 

@@ -19,6 +19,7 @@ from oprt.layout import Shape, broadcast_shapes, padded
 from oprt.ops.indexing import Axes, Ranges, concat_pad, fetched_by_take
 from oprt.ops.rearranging import along, resized
 from oprt.ops.scans import along_one_axis, scan
+from oprt.ops.statistics import in_two_passes
 from oprt.ops.views import iota
 
 
@@ -233,6 +234,10 @@ def _position_of_best(op_type: str, x: Value, *, axis: Any, keepdims: bool) -> A
     return found.reshape(padded(shape, x.ndim)[: x.ndim] if keepdims else resized(shape, at))
 
 
+def _moment(which: int, x: Value, *, axis: Any, keepdims: bool) -> Any:
+    return in_two_passes(x, axis)[which]
+
+
 FORMULAS: dict[str, Callable[..., Any]] = {
     "Fmod": _fmod,
     "Mod": _mod,
@@ -253,6 +258,8 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "Scan": _scan,
     "ReduceSum": functools.partial(_end_of_scan, by="add"),
     "ReduceProd": functools.partial(_end_of_scan, by="multiply"),
+    "ReduceCentre": functools.partial(_moment, 0),
+    "ReduceSquaredDeviations": functools.partial(_moment, 1),
     "SortWithPositions": _sort,
     "ArgMax": functools.partial(_position_of_best, "ArgMax"),
     "ArgMin": functools.partial(_position_of_best, "ArgMin"),

@@ -10,7 +10,7 @@ from oprt.ops.define import builtin, internal
 from oprt.ops.norms import wide
 from oprt.ops.pointwise import floating_dtype, rsqrt, stop_gradient
 from oprt.ops.reductions import reduce_sum
-from oprt.ops.statistics import mean_and_squared_deviations
+from oprt.ops.statistics import in_one_pass, mean_and_squared_deviations
 from oprt.ops.views import size_at_launch
 
 
@@ -118,7 +118,8 @@ def _moments(x: Value, *, axes: Any, group: Any, epsilon: float) -> Any:
     if not x.size:  # NaN would reach the vectors' gradients, which are zero.
         mean = variance = reduce_sum(wide(x), group + axes, True)
     else:
-        mean, squares = mean_and_squared_deviations(wide(x), group + axes)
+        find = in_one_pass if axes else mean_and_squared_deviations
+        mean, squares = find(wide(x), group + axes)
         variance = squares / _count(x, group + axes)
     return mean, variance, rsqrt(variance + epsilon)
 

@@ -8,7 +8,7 @@ import numpy as np
 from oprt.dtypes import DType
 from oprt.graph.ir import Scalar, Value
 from oprt.graph.op import Composite, Inferred
-from oprt.graph.primitives import Pointwise, Reduction
+from oprt.graph.primitives import Reduction
 from oprt.layout import checked_axes
 from oprt.ops.define import builtin
 from oprt.ops.pointwise import add, floating_dtype, is_tie, maximum, minimum
@@ -51,7 +51,7 @@ def _range_of(dtype: DType) -> tuple[Any, Any]:
     return int(np.iinfo(dtype.numpy).min), int(np.iinfo(dtype.numpy).max)
 
 
-def complete(op: Reduction, join: Pointwise, start: Any, gradient: Any = None) -> None:
+def complete(op: Reduction, join: Any, start: Any, gradient: Any = None) -> None:
     """`gradient(x, axes, dy)` gets a dy with x's rank. With none, the op selects an element."""
     op.join, op.start, op.selects = join, start, gradient is None
 

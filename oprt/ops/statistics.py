@@ -8,7 +8,7 @@ import numpy as np
 from oprt.dtypes import DType
 from oprt.graph.ir import Value
 from oprt.graph.op import Composite, Inferred
-from oprt.graph.primitives import Reduction
+from oprt.graph.primitives import Moment, Reduction
 from oprt.ops.define import builtin, internal
 from oprt.ops.padding import pad
 from oprt.ops.pointwise import (
@@ -32,10 +32,10 @@ from oprt.ops.reductions import (
     reduced_axes,
 )
 from oprt.ops.scans import scan
-from oprt.ops.views import size_at_launch
+from oprt.ops.views import expand, size_at_launch
 
 LONGEST_HELD_ROW = 2**15  # A kernel keeps such a row in registers, for a second pass over it.
-SAMPLED_ONE_IN = 16
+FEW_TERMS = 8  # So few can be summed as pointwise work.
 
 
 @builtin(Composite, "Any", by_position=True)
@@ -81,22 +81,51 @@ def prod(x: Value, *, axis: Any = None, dtype: Any = None, keepdims: bool = Fals
     return product if dtype is None else product.astype(dtype)
 
 
-def mean_and_squared_deviations(x: Value, axes: tuple[int, ...]) -> tuple[Any, Any]:
-    """The latter's sum, in little more than one pass: from the sums of offsets and their squares.
+def _moment(name: str, gradient: Any, *, is_mean: bool) -> Moment:
+    @internal(Moment, name)
+    def op(x: Value, *, axis: Any, keepdims: bool) -> Inferred:
+        return reduced(x, axis, keepdims, x.dtype)
 
-    Offsets from the mean of one part in n have at most n times the deviations' sum of squares. So
-    the subtraction loses at most log2(n) bits, and on ordinary data none.
-    """
-    length = _count(x, axes)
-    sample = x = x.astype(x.dtype.computed_in if x.dtype.is_floating else DType.float64)
-    if axes and not length == math.prod(x.shape[axes[0] :]) <= LONGEST_HELD_ROW:
-        # The outermost axis that is long enough, so that the part lies together in memory.
-        axis = max(axes, key=lambda at: min(x.shape[at], 4 * SAMPLED_ONE_IN))
-        sample = along(x, axis, slice(-(-x.shape[axis] // SAMPLED_ONE_IN)))
-    origin = stop_gradient(reduce_mean(sample, axes, True))
+    op.is_mean = is_mean
+    complete(op, None, lambda dtype: 0, gradient)
+    return op
+
+
+_centre = _moment(
+    "ReduceCentre",
+    lambda x, axes, dy: expand(dy / size_at_launch(_count(x, axes)), x.shape),
+    is_mean=True,
+)
+
+
+def _twice_the_deviations(x: Value, axes: tuple[int, ...], dy: Value) -> Any:
+    offsets = x - _centre(x, axis=axes, keepdims=True)
+    return (offsets - reduce_mean(offsets, axes, True)) * (2 * dy)  # The centre is rounded.
+
+
+_squared_deviations = _moment("ReduceSquaredDeviations", _twice_the_deviations, is_mean=False)
+
+
+def mean_and_squared_deviations(x: Value, axes: tuple[int, ...]) -> tuple[Any, Any]:
+    """The latter's sum. Neither cancels, and x is read from memory once."""
+    x = x.astype(x.dtype.computed_in if x.dtype.is_floating else DType.float64)
+    is_held = axes == (x.ndim - 1,) and x.shape[-1] <= LONGEST_HELD_ROW
+    return (in_two_passes if is_held else in_one_pass)(x, axes)
+
+
+def in_one_pass(x: Value, axes: tuple[int, ...]) -> tuple[Any, Any]:
+    """The same, however x lies in memory. It must have 32 or 64 bits."""
+    if _count(x, axes) <= FEW_TERMS:
+        return in_two_passes(x, axes)
+    return _centre(x, axis=axes, keepdims=True), _squared_deviations(x, axis=axes, keepdims=True)
+
+
+def in_two_passes(x: Value, axes: tuple[int, ...]) -> tuple[Any, Any]:
+    """The same, from sums. The second pass also corrects the rounding of the first."""
+    origin = stop_gradient(reduce_mean(x, axes, True))
     offsets = x - origin
     mean = reduce_mean(offsets, axes, True)
-    squares = reduce_sum(offsets**2, axes, True) - mean**2 * size_at_launch(length)
+    squares = reduce_sum(offsets**2, axes, True) - mean**2 * size_at_launch(_count(x, axes))
     return origin + mean, maximum(squares, 0)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Sequence
 
@@ -9,10 +10,11 @@ import numpy as np
 
 from oprt.graph.indexing import WRITE, from_positions
 from oprt.graph.ir import Node, Value
-from oprt.graph.primitives import Reduction
-from oprt.layout import Shape, is_dense
+from oprt.graph.primitives import Moment, Reduction
+from oprt.layout import Shape, Strides, memory_order
 from oprt.planner.inlining import is_loop
 from oprt.planner.layouts import Placement
+from oprt.planner.preferences import WORTH_A_LAUNCH
 
 MAX_SEARCHED = 32  # Nodes.
 
@@ -33,7 +35,7 @@ class Dataflow:
                 self.overwriter[self.root(node.inputs[0])] = node
             for root in dict.fromkeys(map(self.root, node.arrays)):
                 self.readers[root].append(node)
-                if isinstance(node.op, Reduction) and node.op.ufunc is np.add:
+                if isinstance(node.op, Reduction) and _is_sum(node.op):
                     self.sums[root].append(node)
 
     def root(self, value: Value) -> Value:
@@ -81,14 +83,26 @@ class Dataflow:
             return False
         return all(x.size < value.size for x in node.arrays)
 
-    def reduces_neighbours(self, node: Node) -> bool:
-        """Whether the terms of any total lie together in memory, as a transpose's columns do."""
-        if not isinstance(node.op, Reduction):
+    def reduces_rows(self, reduction: Node) -> bool:
+        """Whether its axes are innermost in memory, so that a block can hold a total's terms.
+
+        A small array's last axes count too, however they lie, since that saves launches.
+        """
+        (x,), axes = reduction.inputs, reduction.attributes["axis"]
+        if x.size < WORTH_A_LAUNCH and _are_innermost(axes, x.shape, (0,) * x.ndim):
             return True
-        (x,), axes = node.inputs, node.attributes["axis"]
-        strides = self.placement.places[x].strides
-        return is_dense(tuple(x.shape[at] for at in axes), tuple(strides[at] for at in axes))
+        return _are_innermost(axes, x.shape, self.placement.places[x].strides)
 
     def views_any(self, read: Iterable[Value], results: Collection[Value]) -> bool:
         """Whether one of `results` is read through a view, for which it must be in memory."""
         return any(self.root(value) is not value and self.root(value) in results for value in read)
+
+
+def _is_sum(op: Reduction) -> bool:
+    return not isinstance(op, Moment) and op.ufunc is np.add
+
+
+@functools.lru_cache(maxsize=1024)
+def _are_innermost(axes: tuple[int, ...], shape: Shape, strides: Strides) -> bool:
+    order = [axis for axis in memory_order(shape, strides) if shape[axis] > 1]
+    return set(order[-len(axes) :]) == set(axes)

@@ -17,13 +17,14 @@ from oprt.graph.op import MAX_OPERANDS, MAX_PRIMITIVES
 from oprt.planner.buffers import LARGE, bytes_of
 from oprt.planner.dataflow import Dataflow
 from oprt.planner.groups import (
-    MAX_ROW_SWEPT_TWICE,
     Group,
     can_reduce_together,
     has_rows,
+    holds_rows,
     index_space,
     indexes_by_totals,
-    reduces_rows,
+    size_along_rows,
+    terms_of,
     uses_columns,
 )
 from oprt.planner.inlining import STORE_COST, instructions_of, is_written_in_one_loop
@@ -32,9 +33,11 @@ from oprt.planner.totals import is_widely_broadcast, work_on_totals
 MAX_COLUMN_SWEPT_TWICE = 32  # So many terms, along any axes, fit in one thread's registers.
 MAX_RECOMPUTATIONS = 8
 CHEAP_FORMULA = STORE_COST // 2  # Twice that, and a kernel would wait for it and not for memory.
+HIDDEN_FORMULA = 48  # Kernels that only stream two arrays hide this much, and hold no rows.
 MAX_LOADS = MAX_OPERANDS  # Each costs as many registers, and as long to compile, as an array.
 # A costly value is stored if it would be worked out so often in all, and for each of its elements.
 TABLE_POINTS, TABLE_REUSE = 2**21, 16
+LIGHTEST_TABLE = 4  # Instructions. Beside more points, a lighter one pays for its launch too.
 
 
 class Fuser:
@@ -101,31 +104,33 @@ class Fuser:
         result = node.outputs[0]
         if (reduction := self._totalled_by.get(result)) is None:
             return False
-        shape, axes = reduction.inputs[0].shape, reduction.attributes["axis"]
-        is_by_rows = reduces_rows(shape, axes, MAX_ROW_SWEPT_TWICE)
-        return any(
-            not (
-                is_by_rows
-                and g.shape == shape
-                and can_reduce_together(shape, g.reduced_axes | {axes})
-            )
-            for g in consumers
-            if is_widely_broadcast(result, math.prod(g.shape or ()))
+        wide = [g for g in consumers if is_widely_broadcast(result, math.prod(g.shape or ()))]
+        if not (wide and holds_rows(self._flow, reduction)):
+            return bool(wide)
+        own = Group([reduction], 0, index_space(reduction))
+        return not all(
+            g.shape == own.shape and can_reduce_together(self._flow, g, own) for g in wide
         )
 
     def _is_a_table(self, node: Node, consumers: set[Group]) -> bool:
         """Whether it is costly, and broadcast so widely that it had better be stored, as RoPE's."""
         result, flow = node.outputs[0], self._flow
-        if result.shape[-1:] in ((), (1,)) or all(each.shape == result.shape for each in consumers):
+        if result.size == 1 or all(each.shape == result.shape for each in consumers):
             return False
         points = sum(math.prod(group.shape or ()) for group in consumers)
         if points < max(TABLE_POINTS, TABLE_REUSE * result.size):
+            return False
+        row = max(size_along_rows(flow, group, result) for group in consumers)
+        if row == 1:  # It is worked out once for each pack.
             return False
         formula = [node]
         for each in itertools.islice(formula, MAX_RECOMPUTATIONS):
             producers = filter(None, map(flow.producer.get, each.arrays))
             formula += [x for x in producers if x.pointwise and x.outputs[0].shape == result.shape]
-        return sum(map(instructions_of, formula)) >= STORE_COST
+        cost = sum(map(instructions_of, formula))
+        if row == result.size or cost < LIGHTEST_TABLE:  # A thread shares a vector among its rows.
+            return cost >= STORE_COST
+        return cost * points >= STORE_COST * TABLE_POINTS
 
     def _is_worth_repeating(self, node: Node, consumers: set[Group]) -> bool:
         """Whether each consumer would read no more by starting from the node's input."""
@@ -139,12 +144,15 @@ class Fuser:
 
         if is_no_more(x for x in set(node.arrays) if not flow.is_an_outer_product(x)):
             return True
-        reducing = [group for group in consumers if group.shape and group.reduced_axes]
+        reducing = [group for group in consumers if group.shape and group.reductions]
         if reducing and all(result.shape in group.total_shapes for group in reducing):
-            return not any(map(has_rows, reducing))  # Stored by one, it would keep the others out.
+            # Stored by one, it would keep the others out.
+            return not any(has_rows(flow, group) for group in reducing)
         # A norm's backward passes, which mostly read the same arrays anyway.
         sources, steps = flow.formula_of(node.arrays, result.shape, self._groups_of)
-        if not reducing or sum(map(instructions_of, [node, *steps])) > CHEAP_FORMULA:
+        is_light = not any(has_rows(flow, group) for group in reducing)
+        limit = HIDDEN_FORMULA if is_light else CHEAP_FORMULA
+        if not reducing or sum(map(instructions_of, [node, *steps])) > limit:
             return False
         others = (x for group in consumers for x in group.inputs if x not in node.outputs)
         read_anyway, _ = flow.formula_of(others, result.shape, self._groups_of)
@@ -191,7 +199,7 @@ class Fuser:
         able = (c for c in candidates if c.position >= earliest and self._can_merge(c, group))
         home = next(able, group)
         if home is not group:
-            home.revisits_columns |= group.revisits_columns or uses_columns(home, group)
+            home.revisits_columns |= group.revisits_columns or uses_columns(flow, home, group)
             home.add(group.nodes)
             for node in group.nodes:
                 self._groups_of[node] = self._groups_of[node] - {group} | {home}
@@ -213,7 +221,7 @@ class Fuser:
         return {each for each in set().union(*readers) if each.position < group.position}
 
     def _can_merge(self, target: Group, group: Group) -> bool:
-        shape = target.shape
+        flow, shape = self._flow, target.shape
         if shape is None or group.shape is None or target.backend != group.backend:
             return False
         if target.loads + group.loads > MAX_LOADS:
@@ -221,20 +229,21 @@ class Fuser:
         if target.is_closed or group.is_closed or indexes_by_totals(target, group):
             return False
         if group.shape == shape:
-            reduced_axes = target.reduced_axes | group.reduced_axes
-            fits = can_reduce_together(shape, reduced_axes)
-            if target.revisits_columns or group.revisits_columns or uses_columns(target, group):
-                terms = math.prod(shape[axis] for axes in reduced_axes for axis in axes)
-                is_a_row = all(map(self._flow.reduces_neighbours, target.nodes | group.nodes))
-                longest = MAX_ROW_SWEPT_TWICE if is_a_row else MAX_COLUMN_SWEPT_TWICE
-                fits = len(reduced_axes) == 1 and terms <= longest
+            fits = can_reduce_together(flow, target, group)
+            if (
+                target.revisits_columns
+                or group.revisits_columns
+                or uses_columns(flow, target, group)
+            ):
+                reduction, *others = (target.reductions | group.reductions).values()
+                fits = not others and terms_of(reduction) <= MAX_COLUMN_SWEPT_TWICE
             at_hand = {shape, *target.total_shapes}
             fits = fits and all(value.shape in at_hand for value in group.inputs & target.results)
         else:
-            fits = not group.reduced_axes and group.shape in target.total_shapes
-        if not fits or self._flow.views_any(group.inputs, target.results):
+            fits = not group.reductions and group.shape in target.total_shapes
+        if not fits or flow.views_any(group.inputs, target.results):
             return False
         nodes = target.nodes | group.nodes
-        written = self._flow.outputs(nodes - self._recomputed, inside=nodes)
+        written = flow.outputs(nodes - self._recomputed, inside=nodes)
         operands = len((target.inputs | group.inputs) - target.results) + len(written)
         return sum(node.primitives for node in nodes) <= MAX_PRIMITIVES and operands <= MAX_OPERANDS

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 
 from oprt.graph.indexing import LOAD, WRITE, is_elementwise
 from oprt.graph.ir import Node, Value
-from oprt.graph.primitives import Reduction
-from oprt.layout import Shape
+from oprt.graph.primitives import Moment, Reduction
+from oprt.layout import Shape, memory_order, padded
+from oprt.planner.dataflow import Dataflow
 from oprt.planner.inlining import is_written_in_one_loop
 
 MAX_ROW_SWEPT_TWICE = 2**18  # A longer row is better split over many blocks, in two kernels.
@@ -32,11 +33,12 @@ class Group:
     ) -> None:
         self.position, self.shape, self.masks = position, shape, set(masks)
         self.nodes: set[Node] = set()
-        self.reduced_axes: set[Axes] = set()
+        self.reductions: dict[Axes, Node] = {}  # One for each set of axes.
         self.inputs: set[Value] = set()
         self.results: set[Value] = set()
         self.primitives = self.exports = self.loads = 0
-        self.revisits_columns = False  # It uses the totals of axes that are not the last ones.
+        self.has_moments = False
+        self.revisits_columns = False  # It uses totals that are not those of rows.
         self.is_closed = False  # It ends in a write to part of an array, so only producers join.
         self.add([*nodes, *self.masks])
         self.backend = nodes[0].origin.backend
@@ -50,42 +52,58 @@ class Group:
             self.inputs.difference_update(node.outputs)
             self.inputs.update(value for value in node.arrays if value not in self.results)
             if isinstance(node.op, Reduction):
-                self.reduced_axes.add(node.attributes["axis"])
+                self.has_moments |= isinstance(node.op, Moment)
+                self.reductions[node.attributes["axis"]] = node
 
     @property
     def total_shapes(self) -> list[Shape]:
-        return [_total_shape(self.shape or (), axes) for axes in self.reduced_axes]
+        return [_total_shape(self.shape or (), axes) for axes in self.reductions]
 
 
 def _total_shape(shape: Shape, axes: Axes) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
 
-def reduces_rows(shape: Shape, axes: Axes, longest: int) -> bool:
-    """Whether the axes are the last ones, which a block can revisit once it has their totals."""
-    length = math.prod(shape[axis] for axis in axes)
-    return length == math.prod(shape[axes[0] :]) and length <= longest
+def terms_of(reduction: Node) -> int:
+    return math.prod(reduction.inputs[0].shape[axis] for axis in reduction.attributes["axis"])
 
 
-def has_rows(group: Group) -> bool:
-    shape = group.shape or ()
-    return all(reduces_rows(shape, axes, MAX_ROW_SWEPT_TWICE) for axes in group.reduced_axes)
+def holds_rows(flow: Dataflow, reduction: Node, longest: int = MAX_ROW_SWEPT_TWICE) -> bool:
+    """Whether a block can revisit the terms once it has their total."""
+    return terms_of(reduction) <= longest and flow.reduces_rows(reduction)
 
 
-def can_reduce_together(shape: Shape, reduced_axes: set[Axes]) -> bool:
-    if len(reduced_axes) != 2:
-        return len(reduced_axes) < 2
-    columns, rows = sorted(reduced_axes)
-    every_axis = tuple(axis for axis, size in enumerate(shape) if size > 1)
-    return columns + rows == every_axis and reduces_rows(shape, rows, MAX_ROW_CROSSED)
+def has_rows(flow: Dataflow, group: Group) -> bool:
+    return all(holds_rows(flow, node) for node in group.reductions.values())
 
 
-def uses_columns(target: Group, group: Group) -> bool:
+def can_reduce_together(flow: Dataflow, group: Group, other: Group) -> bool:
+    reductions = group.reductions | other.reductions
+    if len(reductions) != 2 or group.has_moments or other.has_moments:
+        return len(reductions) < 2
+    columns, rows = sorted(reductions)
+    every_axis = [axis for axis, size in enumerate(group.shape or ()) if size > 1]
+    return sorted(columns + rows) == every_axis and holds_rows(
+        flow, reductions[rows], MAX_ROW_CROSSED
+    )
+
+
+def uses_columns(flow: Dataflow, target: Group, group: Group) -> bool:
     """Whether the group's sweep needs totals of the target that are not those of rows."""
-    shape = target.shape or ()
-    columns = [a for a in target.reduced_axes if not reduces_rows(shape, a, MAX_ROW_SWEPT_TWICE)]
-    totals = {_total_shape(shape, axes) for axes in columns}
-    return group.shape == shape and any(v.shape in totals for v in group.inputs & target.results)
+    totals = {n.outputs[0].shape for n in target.reductions.values() if not holds_rows(flow, n)}
+    return group.shape == target.shape and any(
+        v.shape in totals for v in group.inputs & target.results
+    )
+
+
+def size_along_rows(flow: Dataflow, group: Group, operand: Value) -> int:
+    """Along the axis that is innermost in the group's arrays."""
+    shape = group.shape or ()
+    if not shape or operand.ndim > len(shape):
+        return 1
+    full = (flow.placement.places[x].strides for x in group.inputs if x.shape == shape)
+    order = memory_order(shape, max(full, default=(0,) * len(shape)))
+    return padded(operand.shape, len(shape))[order[-1]]
 
 
 def index_space(node: Node) -> Shape | None:
@@ -98,7 +116,7 @@ def index_space(node: Node) -> Shape | None:
 
 def indexes_by_totals(target: Group, group: Group) -> bool:
     """A kernel may start all its loads before it reduces."""
-    if not target.reduced_axes or not any(node.op is LOAD for node in group.nodes):
+    if not target.reductions or not any(node.op is LOAD for node in group.nodes):
         return False
     producers = {value: node for node in target.nodes | group.nodes for value in node.outputs}
     pending = [x for node in group.nodes if node.op is LOAD for x in node.inputs]

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from oprt.graph.ir import Node, Scalar, Value
 from oprt.graph.precision import BARRIER
-from oprt.graph.primitives import Broadcast, Reduction, Reshaping, View, expanded, filled
+from oprt.graph.primitives import Broadcast, Moment, Reduction, Reshaping, View, expanded, filled
 from oprt.graph.tracing import Rewrite, Values, current_trace, inline, repeat
 from oprt.layout import Shape
 
@@ -139,7 +139,7 @@ def _is_worth_unrolling(node: Node, inputs: Values) -> bool:
     """Totals that keep a last axis are likely to be used along it, which their own kernel does."""
     if not isinstance(node.op, Reduction) or not (x := node.inputs[0]).size:
         return False
-    if (terms := x.size // node.outputs[0].size) == x.size:
+    if (terms := x.size // node.outputs[0].size) == x.size or isinstance(node.op, Moment):
         return False
     if x.ndim - 1 in node.attributes["axis"]:
         return 1 < terms <= FEW_NEIGHBOURS and not node.attributes["keepdims"]

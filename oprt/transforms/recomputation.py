@@ -126,13 +126,22 @@ class _Prices:
     def _skipping_a_kernel(self, nodes: Sequence[Node]) -> set[Value]:
         """The values that are read both before and after a matmul, as a residual stream is.
 
-        Recomputing one would reach back through all earlier layers.
+        Recomputing one would reach back through all earlier layers. That leaves out a formula of
+        one layer's result, such as the activation that squeeze-and-excite pools and then scales.
         """
         depths: dict[Value, int] = collections.defaultdict(int)
         read_at: dict[Value, set[int]] = collections.defaultdict(set)
+        layers: dict[Value, Value] = {}  # The result that each such formula starts from.
         for node in nodes:
             depth = max((depths[x] for x in node.arrays), default=0)
             depths.update(dict.fromkeys(node.outputs, depth + (not _fuses(node))))
             for x in () if isinstance(node.op, View) else node.arrays:
                 read_at[self._bases[x]].add(depth)
-        return {value for value, found in read_at.items() if len(found) > 1}
+            result = node.outputs[0]
+            if not _fuses(node):
+                layers[result] = result
+            elif node.pointwise:
+                full = {layers.get(x) for x in node.arrays if x.size == result.size}
+                if len(full) == 1 and (layer := full.pop()) is not None:
+                    layers[result] = layer
+        return {x for x, found in read_at.items() if len(found) > 1 and layers.get(x, x) is x}

@@ -1,5 +1,6 @@
 """How often the norms and the loss read and write their large arrays."""
 
+import functools
 import math
 
 import numpy as np
@@ -18,28 +19,62 @@ def traffic(function, x, *others):
     return sum(value.size * value.dtype.itemsize for value in arrays) / (2 * math.prod(x.shape))
 
 
+BATCH = functools.partial(ops.batch_norm, training=True)
+
+
 @pytest.mark.parametrize(
-    ("shape", "vector", "axes", "group", "forward", "backward"),
+    ("norm", "shape", "is_channels_last", "forward", "backward"),
     [
-        ((4096, 256), (1, 256), (0,), (), 3, 5),
-        ((64, 32, 784), (1, 32, 1), (0, 2), (), 3, 5),
-        ((64, 32, 784), (1, 32, 1), (2,), (), 2, 3),
-        ((64, 8, 4, 784), (1, 8, 4, 1), (3,), (2,), 2, 5),
-        ((64, 784, 8, 4), (1, 1, 8, 4), (1,), (3,), 3, 5),
-        ((1024, 8, 128), (1, 8, 128), (), (2,), 2, 5),
+        (BATCH, (4096, 256), False, 3, 5),
+        (BATCH, (64, 32, 28, 28), False, 3, 5),
+        (BATCH, (64, 32, 28, 28), True, 3, 5),
+        (functools.partial(ops.group_norm, groups=32), (64, 32, 28, 28), False, 2, 3),
+        (functools.partial(ops.group_norm, groups=32), (64, 32, 28, 28), True, 3, 5),
+        (functools.partial(ops.group_norm, groups=8), (64, 32, 28, 28), False, 2, 6),
+        (functools.partial(ops.group_norm, groups=8), (64, 32, 28, 28), True, 3, 5),
+        (functools.partial(ops.group_norm, groups=8), (1024, 1024), False, 2, 6),
     ],
-    ids=["batch of rows", "batch", "instance", "group", "group, channels last", "group of rows"],
 )
-def test_a_norm_takes_few_passes(shape, vector, axes, group, forward, backward):
-    def norm(x, scale, bias):
-        return ops.relu(norm_with_moments(x, scale, bias, 1e-5, axes, group)[0])
+def test_a_norm_takes_few_passes(norm, shape, is_channels_last, forward, backward):
+    def activated(x, scale, bias):
+        if is_channels_last:
+            return ops.mish(norm(x.transpose(0, 3, 1, 2), scale, bias)).transpose(0, 2, 3, 1)
+        return ops.mish(norm(x, scale, bias))
 
     def gradients(x, scale, bias, dy):
-        return oprt.vjp(norm, x, scale, bias)[1](dy)
+        return oprt.vjp(activated, x, scale, bias)[1](dy)
 
-    x, w = spec(*shape, dtype="bfloat16"), spec(*vector, dtype="bfloat16")
-    assert round(traffic(norm, x, w, w)) == forward
+    in_memory = (shape[0], *shape[2:], shape[1]) if is_channels_last else shape
+    x, w = spec(*in_memory, dtype="bfloat16"), spec(shape[1], dtype="bfloat16")
+    assert round(traffic(activated, x, w, w)) == forward
     assert round(traffic(gradients, x, w, w, x)) <= backward + 1  # It finds the moments again.
+
+
+def test_a_norm_over_channels_that_lie_together_is_one_kernel():
+    def norm(x):
+        deviations = (x := x.transpose(0, 3, 1, 2)) - x.mean(1, keepdims=True)
+        return deviations * ops.rsqrt((deviations**2).mean(1, keepdims=True))
+
+    assert len(plan_on_gpu(norm, spec(8, 28, 28, 96)).steps) == 1
+    assert len(plan_on_gpu(lambda x: norm(x.transpose(0, 2, 3, 1)), spec(8, 96, 28, 28)).steps) == 3
+
+
+def test_a_batch_norm_finishes_all_its_statistics_in_one_step():
+    def train(x, *vectors):
+        return BATCH(x.transpose(0, 3, 1, 2), *vectors)
+
+    statistics, _ = plan_on_gpu(train, spec(64, 28, 28, 96), *[spec(96)] * 4).steps
+    assert len(statistics.kernel.launches) == 2
+
+
+def test_squeeze_and_excite_stores_only_its_result():
+    def block(x, scale, w):
+        y = ops.swish(BATCH(x.transpose(0, 3, 1, 2), scale, scale))
+        return y * ops.sigmoid(y.mean((2, 3)) @ w)[..., None, None]
+
+    x, scale, w = (spec(*s, dtype="bfloat16") for s in ((64, 56, 56, 96), (96,), (96, 96)))
+    assert round(traffic(block, x, scale, w)) == 4
+    assert "Sigmoid" not in plan_on_gpu(block, x, scale, w).steps[-1].ops
 
 
 def batch_norm(x, scale, bias, axis=0):
@@ -59,7 +94,7 @@ def test_statistics_are_finished_in_their_own_kernel(transposed):
 
 def test_a_small_batch_takes_two_launches():
     steps = plan_on_gpu(batch_norm, spec(128, 1024), spec(1, 1024), spec(1, 1024)).steps
-    assert len(steps) == 2
+    assert [len(step.kernel.launches) for step in steps] == [1, 1]
 
 
 def test_a_float32_layer_stores_nothing_for_its_norm():

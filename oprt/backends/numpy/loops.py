@@ -12,7 +12,7 @@ from oprt.backends.numpy.kernels import Array, ArrayKernel
 from oprt.dtypes import DType
 from oprt.graph.indexing import WRITE, Access
 from oprt.graph.ir import Node, Scalar, Value
-from oprt.graph.primitives import Pointwise, Reduction, read_as
+from oprt.graph.primitives import Moment, Pointwise, Reduction, read_as
 from oprt.layout import Shape, padded
 
 BLOCK_ELEMENTS = 1 << 14
@@ -106,7 +106,10 @@ class LoopKernel(ArrayKernel):
             return program(whole | parts, block)
 
         for sweep, program in zip(nest.sweeps, self._sweeps, strict=True):
-            totals = [_Total(node) for node in sweep.reductions]
+            totals = [
+                (_Moments if isinstance(node.op, Moment) else _Total)(node)
+                for node in sweep.reductions
+            ]
             for block in _blocks(nest.shape, nest.order):
                 results = run(program, block)
                 for total, terms in zip(totals, results, strict=False):
@@ -131,14 +134,38 @@ class _Total:
 
     def __init__(self, node: Node) -> None:
         assert isinstance(node.op, Reduction)
-        self.node, self._ufunc = node, node.op.ufunc
+        self.node, self._op, self._axes = node, node.op, node.attributes["axis"]
         result = node.outputs[0]
         dtype = DType.float64 if result.dtype.is_floating else result.dtype
         self.array = np.full(result.shape, node.op.start(dtype), dtype.numpy)
 
     def add(self, terms: Array, block: Block) -> None:
         cuts = zip(self.node.inputs[0].shape, block, strict=True)
-        terms = np.broadcast_to(terms, [len(range(size)[cut]) for size, cut in cuts])
-        axes, total = self.node.attributes["axis"], _part(self.array, block)
-        reduced = self._ufunc.reduce(terms, axes, total.dtype, keepdims=True)
-        self._ufunc(total, reduced, out=total)
+        self._join(np.broadcast_to(terms, [len(range(size)[cut]) for size, cut in cuts]), block)
+
+    def _join(self, terms: Array, block: Block) -> None:
+        total, ufunc = _part(self.array, block), self._op.ufunc
+        ufunc(total, ufunc.reduce(terms, self._axes, total.dtype, keepdims=True), out=total)
+
+
+class _Moments(_Total):
+    """Those of the terms' offsets from the first block's mean."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        assert isinstance(node.op, Moment)
+        self._is_mean, self._so_far = node.op.is_mean, [self.array.copy() for _ in range(4)]
+
+    def _join(self, terms: Array, block: Block) -> None:
+        count, origin, mean, squares = (_part(each, block) for each in self._so_far)
+        if not count.any():
+            origin[...] = terms.mean(self._axes, np.float64, keepdims=True)
+        offsets, more = terms - origin, terms.size // count.size
+        own = offsets.mean(self._axes, keepdims=True)
+        step = (own - mean) * (more / (count + more))
+        if not self._is_mean:
+            squares += np.square(offsets - own).sum(self._axes, keepdims=True)
+            squares += count * step * (own - mean)
+        mean += step
+        count += more
+        _part(self.array, block)[...] = origin + mean if self._is_mean else squares

@@ -13,18 +13,29 @@ from oprt.backends.nvrtc.source import (
     Source,
     braced,
     call,
+    ceil_div,
     indented,
 )
-from oprt.backends.nvrtc.walks import Walk, choose_walk, row_shifts, walk_over_parts
+from oprt.backends.nvrtc.walks import (
+    Walk,
+    accumulators,
+    choose_walk,
+    row_shifts,
+    running_bytes,
+    walk_over_parts,
+)
+from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Value
-from oprt.graph.primitives import Reduction
+from oprt.graph.primitives import Moment, Reduction
 from oprt.layout import Axis
 from oprt.specs import DeviceInfo
 
-PART_BYTES = 8  # Each partial result gets room for the widest type.
+BACKWARDS = True
 
 
 def reduction_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
+    if nest.crossing and any(isinstance(node.op, Moment) for node in nest.reductions):
+        raise Unsupported("it finds moments only where all reductions have the same axes")
     walk = choose_walk(nest, device)
     kernel = _Writer(nest, walk).kernel(device)
     if not (walk.is_full and walk.block[1] > 1):  # Spare threads would read the last row again.
@@ -45,8 +56,12 @@ class _Writer:
         self.nest, self.walk = nest, walk
         self.source = Source(nest, "reduce.cuh")
         self.totals = {node.outputs[0]: f"t{at}" for at, node in enumerate(nest.reductions)}
-        self.parted = nest.crossing or (nest.reductions if walk.may_split else [])
-        self.direct = [node for node in nest.reductions if node not in nest.crossing]
+        self.accumulators = accumulators(nest)
+        self.direct = [
+            n for n in dict.fromkeys(self.accumulators.values()) if n not in nest.crossing
+        ]
+        self.parted = nest.crossing or (self.direct if walk.may_split else [])
+        self.running_bytes = max(map(running_bytes, nest.reductions))
         self.over = "reduced" if nest.crossing else "kept"  # The space that the parts lie over.
         self.parts = walk.grid[0] // walk.blocks if nest.crossing else walk.grid[1]
         self.packs_along = (walk.reduced if walk.kind == "Rows" else walk.kept)[-1]
@@ -63,11 +78,18 @@ class _Writer:
         if not self.parted:
             return finished(device, launch)
         loops = self.walk.reduced if self.nest.crossing else self.walk.kept
-        joining = walk_over_parts(loops, self.parts)
+        totals = self.nest.kept_loops if self.walk.run > 1 else loops
+        joining = walk_over_parts(totals, self.parts, self.walk.run)
         join = self._launch("join", joining, self._join(joining))
-        if self.parts == 1 and not self.nest.crossing:
+        if self.parts * self.walk.run == 1 and not self.nest.crossing:
             return finished(device, launch)
-        size = PART_BYTES * len(self.parted) * self.parts * math.prod(loop.size for loop in loops)
+        size = (
+            self._part_words
+            * 8
+            * len(self.parted)
+            * self.parts
+            * math.prod(loop.size for loop in loops)
+        )
         return finished(device, launch, join, workspace_bytes=size)
 
     def _launch(self, name: str, walk: Walk, body: list[str]) -> Launch:
@@ -83,6 +105,7 @@ class _Writer:
         if walk.kind == "Rows":
             team += f", {walk.blocks}, {len(self.direct)}, {str(walk.is_full).lower()}"
         shape = f"Space<{index}, {len(walk.reduced)}>, {team}, {walk.width}, {walk.depth}"
+        shape += f", {self.running_bytes}"
         kind, rows = walk.kind, f"{kept}.count()"
         if walk.ragged_like is not None:
             kind, rows = "RaggedRows", f"{kept}, {self._kept_strides(walk.ragged_like)}"
@@ -100,8 +123,10 @@ class _Writer:
         if self.parted:
             place = "blockIdx.y * kept_count + walk.answers_for"
             parts = [
-                f"({self._parts(node)})[{place}] = {self._total(node)};" for node in self.parted
+                f"store({self._parts(n)} + ({place}), {self._result(n)});" for n in self.parted
             ]
+            if self.walk.run > 1:
+                return lines + parts
             lines += ["if (gridDim.y > 1) {", *indented([*parts, "return;"]), "}"]
         return lines + self._stores(self.nest.final_stores, "kept", self.walk.kept)
 
@@ -148,9 +173,11 @@ class _Writer:
         for number, sweep in enumerate(self.nest.sweeps):
             lines += self.source.expressions.statements(self._once_a_row(sweep, known), known)
             at_hand, to_save = (known | saved, {}) if number else (known, saved)
-            formula, operands = self.source.formula(f"sweep{number}", sweep, at_hand, to_save)
-            direct = [node for node in sweep.reductions if node in self.direct]
-            lines += [*map(self._running, direct), *formula]
+            own = Sweep([n for n in sweep.reductions if self.accumulators[n] is n], sweep.stores)
+            formula, operands = self.source.formula(f"sweep{number}", own, at_hand, to_save)
+            direct = [node for node in own.reductions if node in self.direct]
+            moments = [self._total(node) for node in direct if isinstance(node.op, Moment)]
+            lines += [*map(self._running_over_terms, direct), *formula]
             arguments = ", ".join([f"sweep{number}", *map(self._name, operands)])
             if walk.is_one_batch:
                 late = [
@@ -159,7 +186,9 @@ class _Writer:
                 late = [v for v in late if v in self.nest.iotas or not walk.takes_turns]
                 lines += [*self._read(late), f"walk.apply({arguments});"]
             else:
-                lines.append(f"walk.sweep({arguments});")
+                is_backwards = walk.may_split and walk.ragged_like is None and BACKWARDS
+                lines.append(f"walk.sweep{'_backwards' * is_backwards}({arguments});")
+            lines += [f"{name}_running.close();" for name in moments]
             lines += [
                 f"walk.post({self.direct.index(n)}, {self._total(n)}_running);" for n in direct
             ]
@@ -176,24 +205,33 @@ class _Writer:
         return nodes
 
     def _join(self, walk: Walk) -> list[str]:
-        lines = self._opening(walk, self.over, "parts")
-        for node in self.parted:
-            name, dtype = self._total(node), node.outputs[0].dtype.computed_in
-            place = braced(f"{self._parts(node)} + walk.loads_at", braced(f"{self.over}_count"))
-            add = f"[&](int lane, {dtype} part) {{ {name}_running.add(lane, part); }}"
-            lines += [
-                f"Input<{dtype}, 1, 1, {walk.depth}> {name}_parts{place};",
-                self._running(node),
-                f"walk.sweep({add}, {name}_parts);",
-                self._joined(node),
-            ]
+        has_runs = self.walk.run > 1
+        space = "totals" if has_runs else self.over
+        lines = self._opening(walk, space, "parts")
+        first = "walk.loads_at" + " * parts_size1" * has_runs
+        strides = braced(f"{self.over}_count", *["1"] * has_runs)
+        parameters, adds, names = ["int lane"], [], list(map(self._total, self.parted))
+        for node, name in zip(self.parted, names, strict=True):
+            holder = f"Parts<{_running_type(node)}, {len(walk.reduced)}, {walk.depth}>"
+            lines += [f"{holder} {name}_parts{braced(f'{self._parts(node)} + {first}', strides)};"]
+            lines += [self._running(node)]
+            parameters.append(f"{_running_type(node)} {name}_part")
+            adds.append(f"{name}_running.add(lane, {name}_part);")
+        add = f"[&]({', '.join(parameters)}) {{ {' '.join(adds)} }}"
+        lines += call(f"walk.sweep({add}", [f"{name}_parts" for name in names])
+        lines += map(self._joined, self.parted)
         stores = self.nest.crossing_stores if self.nest.crossing else self.nest.final_stores
-        return [*lines, "if (!walk.writes) return;", *self._stores(stores, self.over, walk.kept)]
+        return [*lines, "if (!walk.writes) return;", *self._stores(stores, space, walk.kept)]
 
     def _parts(self, node: Node) -> str:
-        size = f"{self.source.number('parts_count', self.parts)} * {self.over}_count"
-        start = f"workspace + {self.parted.index(node)} * {size}"
-        return f"reinterpret_cast<{node.outputs[0].dtype.computed_in}*>({start})"
+        size = f"{self.source.number('splits', self.parts)} * {self.over}_count"
+        start = f"workspace + {self.parted.index(node) * self._part_words} * {size}"
+        return f"reinterpret_cast<{_running_type(node)}*>({start})"
+
+    @property
+    def _part_words(self) -> int:
+        """Each partial result gets room for the widest."""
+        return ceil_div(self.running_bytes, 8)
 
     def _stores(self, stores: list[Store], space: str, loops: Sequence[Axis]) -> list[str]:
         """Write the outputs that have one element for each total."""
@@ -256,18 +294,42 @@ class _Writer:
         names = ", ".join(self._name(value, prefix) for value in inputs)
         return [f"{walker}.read({names});"] if inputs else []
 
+    def _running_over_terms(self, node: Node) -> str:
+        if not isinstance(node.op, Moment):
+            return self._running(node)
+        dtype = node.outputs[0].dtype.computed_in
+        return f"RunningMoments<{dtype}, Walker::lanes> {self._total(node)}_running;"
+
     def _running(self, node: Node, lanes: str = "Walker::lanes") -> str:
         assert isinstance(node.op, Reduction)
-        dtype = node.outputs[0].dtype.computed_in
+        name, dtype = node.op.name, node.outputs[0].dtype.computed_in
         start = literal(node.op.start(dtype), dtype)
-        return f"Running<{node.op.name}, {dtype}, {lanes}> {self._total(node)}_running({start});"
+        if isinstance(node.op, Moment):
+            name, start = "ReduceMoments", "{}"
+        return (
+            f"Running<{name}, {_running_type(node)}, {lanes}> {self._total(node)}_running({start});"
+        )
 
     def _joined(self, node: Node) -> str:
-        name, number = self._total(node), self.direct.index(node) if node in self.direct else 0
-        return f"const auto {name} = walk.total({number}, {name}_running);"
+        """Declare its team's result, and the totals that come from that."""
+        result, number = self._result(node), self.direct.index(node) if node in self.direct else 0
+        lines = [f"const auto {result} = walk.total({number}, {self._total(node)}_running);"]
+        for each, accumulator in self.accumulators.items():
+            if accumulator is node and isinstance(each.op, Moment):
+                part = "mean" if each.op.is_mean else "squared_deviations"
+                lines.append(f"const auto {self._total(each)} = {result}.{part}();")
+        return "\n".join(lines)
+
+    def _result(self, node: Node) -> str:
+        return self._total(node) + "_moments" * isinstance(node.op, Moment)
 
     def _total(self, node: Node) -> str:
         return self.totals[node.outputs[0]]
 
     def _name(self, value: Value, prefix: str = "a") -> str:
         return f"{prefix}{self.nest.place[value]}"
+
+
+def _running_type(node: Node) -> str:
+    dtype = node.outputs[0].dtype.computed_in
+    return f"Moments<{dtype}>" if isinstance(node.op, Moment) else str(dtype)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from oprt.backends.loop_nest import LoopNest
 from oprt.backends.nvrtc.source import ceil_div, pack_width, power_of_two_from
 from oprt.graph.ir import Node, Value
-from oprt.graph.primitives import Pointwise
+from oprt.graph.primitives import Moment, Pointwise
 from oprt.layout import FULL_ALIGNMENT, Axis
 from oprt.specs import DeviceInfo
 
@@ -29,6 +29,11 @@ PACKS_TO_BE_RAGGED = 64  # Such a row has enough threads for one element each of
 TEAM_BLOCK, MAX_CLUSTER = 128, 8
 # Short columns fill the GPU with narrow blocks, down to a cache line, since a split needs a join.
 SHORT_COLUMN, LINE_OF_PACKS, BLOCKS_TO_SHARE = 1023, 8, 3  # The last is for each multiprocessor.
+SHORT_RUN = 64  # Bytes. Along a row, each run of terms would leave most of a cache line unused.
+COLUMN_PACKS = 32
+WIDE, CROWDED, ROOMY, COLUMN_DEPTH = True, 2, 4, 4
+MOST_RUNNING_BYTES = 128  # For each thread, which pass through shared memory.
+BATCHES, JOIN_ACROSS, JOIN_DEPTH = 4, 8, 4
 WORTH_SAVING = 8  # Instructions for each element, against a register for each.
 # What one multiprocessor takes on at once, which caps the registers. Measured on an H200.
 THREADS_HOLDING_SEVERAL, THREADS_TAKING_TURNS, ELEMENTS_CROSSING = 768, 512, 9216
@@ -54,39 +59,78 @@ class Walk:
     held: Sequence[Value] = ()  # The inputs that stay there for all the sweeps.
     saved: Sequence[Value] = ()  # At most one value of the first sweep, that stays there too.
     ragged_like: Value | None = None  # An operand whose aligned packs the threads take.
+    run: int = 1  # So many neighbouring columns are parts of one total, which the join adds up.
 
 
 def _count(loops: Sequence[Axis]) -> int:
     return math.prod(loop.size for loop in loops)
 
 
+def accumulators(nest: LoopNest) -> dict[Node, Node]:
+    """For each reduction, the one whose running result gives it. An array's moments share one."""
+    first: dict[Value | Node, Node] = {}
+    return {
+        node: first.setdefault(node.inputs[0] if isinstance(node.op, Moment) else node, node)
+        for node in nest.reductions
+    }
+
+
+def running_bytes(node: Node) -> int:
+    return node.outputs[0].dtype.computed_in.itemsize * (4 if isinstance(node.op, Moment) else 1)
+
+
 def choose_walk(nest: LoopNest, device: DeviceInfo) -> Walk:
-    kept = nest.loops([axis for axis in range(len(nest.shape)) if axis not in nest.axes])
-    reduced = nest.loops(nest.axes)
+    kept, reduced = nest.kept_loops, nest.loops(nest.axes)
     innermost = next(axis for axis in reversed(nest.order) if nest.shape[axis] > 1)
     is_short = _count(reduced) <= HELD_ELEMENTS and kept[-1].size >= WARP
     if innermost not in nest.axes and is_short and not nest.crossing:
         return _held_columns(nest, kept, reduced)
     if len(nest.sweeps) > 1 or nest.crossing:
         return _held_rows(nest, kept, reduced, device)
-    along_rows = innermost in nest.axes
-    walk = _rows(nest, kept, reduced) if along_rows else _columns(nest, kept, reduced, device)
+    if innermost not in nest.axes:
+        walk = _columns(nest, kept, reduced, device)
+    elif _has_short_runs(nest, kept, reduced):
+        *outer, run = reduced
+        walk = replace(_columns(nest, _with_run(nest, kept, run), outer, device), run=run.size)
+    else:
+        walk = _rows(nest, kept, reduced)
     if walk.kind == "Rows" and walk.threads < THREADS:
         return walk
     is_crowded = walk.kind == "Columns" and _words_held(nest, walk) > MOST_WORDS_HELD
-    resident = THREADS_TO_FILL // THREADS // (2 if is_crowded else 1)
+    resident = CROWDED if is_crowded else ROOMY
     wanted = device.multiprocessors * resident // walk.grid[0]
     per_batch = walk.depth * (walk.threads * walk.width if walk.kind == "Rows" else walk.block[1])
-    splits = max(1, min(wanted, _count(reduced) // (4 * per_batch)))
+    splits = max(1, min(wanted, _count(walk.reduced) // (BATCHES * per_batch)))
     if walk.kind == "Rows" and (batches := ceil_div(_count(reduced), per_batch)) > 4:
         # A few long rows, such as one token's logits, would leave most multiprocessors idle.
         splits = max(splits, min(device.multiprocessors // walk.grid[0], batches))
     return replace(walk, may_split=True, grid=(walk.grid[0], splits), resident_blocks=resident)
 
 
+def _has_short_runs(nest: LoopNest, kept: list[Axis], reduced: list[Axis]) -> bool:
+    """Whether each total's terms lie in many short runs, as a group of channels-last ones does."""
+    *outer, run = reduced
+    if nest.leaves or _count(outer) <= HELD_ELEMENTS or _count(kept) == 1:
+        return False
+    x = max(nest.swept_inputs, key=lambda value: value.size)
+    is_between = kept[-1].strides[nest.place[x]] == run.size
+    return is_between and run.size * x.dtype.itemsize <= SHORT_RUN
+
+
+def _with_run(nest: LoopNest, kept: list[Axis], run: Axis) -> list[Axis]:
+    """The totals do not move along the run, but only the swept operands need to."""
+    *outer, inner = kept
+    places = [nest.place[value] for value in nest.swept_operands]
+    if all(inner.strides[at] == run.strides[at] * run.size for at in places):
+        return [*outer, Axis(inner.size * run.size, run.strides)]
+    return [*kept, run]
+
+
 def _words_held(nest: LoopNest, walk: Walk) -> int:
     """The registers that a walk down columns needs for a batch, its vectors and its totals."""
-    words = walk.width * len(nest.reductions)
+    words = walk.width * sum(
+        3 if isinstance(n.op, Moment) else 1 for n in {*accumulators(nest).values()}
+    )
     for value in nest.swept_inputs:
         lanes = walk.width if nest.varies_along(value, walk.kept[-1]) else 1
         if any(nest.varies_along(value, loop) for loop in walk.reduced):
@@ -107,9 +151,9 @@ def can_pack(nest: LoopNest, operand: Value, loops: Sequence[Axis], width: int) 
     return inner == 0 or (inner == 1 and aligned and all(stride % width == 0 for stride in outer))
 
 
-def _widest_pack(nest: LoopNest, loops: list[Axis]) -> int:
+def _widest_pack(nest: LoopNest, loops: list[Axis], most: int = 0) -> int:
     operands = nest.swept_operands
-    width = pack_width(nest, operands, loops[-1])
+    width = most or pack_width(nest, operands, loops[-1])
     while width > 1 and (
         loops[-1].size % width or not all(can_pack(nest, v, loops, width) for v in operands)
     ):
@@ -262,18 +306,30 @@ def _column_walk(kept: list[Axis], reduced: list[Axis], across: int, width: int)
     return Walk("Columns", kept, reduced, grid, block, THREADS, width, DEPTH)
 
 
+def _even_share(packs: int, most: int) -> int:
+    """A block's part of so many, such that few threads idle. Parts meet between sectors."""
+    share = ceil_div(packs, ceil_div(packs, most))
+    return share if share == packs else share + share % 2
+
+
 def _columns(nest: LoopNest, kept: list[Axis], reduced: list[Axis], device: DeviceInfo) -> Walk:
-    width = _widest_pack(nest, reduced + kept)
-    across = packs = _count(kept) // width
-    if _count(reduced) <= SHORT_COLUMN:
-        across = min(max(packs // (BLOCKS_TO_SHARE * device.multiprocessors), LINE_OF_PACKS), packs)
-    walk = _column_walk(kept, reduced, min(power_of_two_from(across), WARP), width)
     streamed = [v for v in nest.swept_operands if any(nest.varies_along(v, r) for r in reduced)]
-    narrowness = max(pack_width(nest, streamed, kept[-1]) // width, 1)
-    return replace(walk, depth=DEPTH * min(narrowness, 4))
+    widest = pack_width(nest, streamed, kept[-1])
+    most = min(widest, 2 * pack_width(nest, nest.swept_operands, kept[-1])) if WIDE else 0
+    width = _widest_pack(nest, reduced + kept, most)
+    width = min(width, MOST_RUNNING_BYTES // max(map(running_bytes, nest.reductions)))
+    packs, most = _count(kept) // width, COLUMN_PACKS * max(widest // width, 1)
+    if _count(reduced) <= SHORT_COLUMN:
+        most = max(packs // (BLOCKS_TO_SHARE * device.multiprocessors), LINE_OF_PACKS)
+    across = _even_share(packs, min(power_of_two_from(most), WARP))
+    walk = _column_walk(kept, reduced, across, width)
+    return replace(walk, depth=COLUMN_DEPTH * min(max(widest // width, 1), 4))
 
 
-def walk_over_parts(kept: list[Axis], parts: int) -> Walk:
+def walk_over_parts(kept: list[Axis], parts: int, run: int) -> Walk:
     """The walk that joins partial results."""
-    across = 8 if parts > 32 and _count(kept) < 8192 else 32
-    return _column_walk(kept, [Axis(parts, ())], min(across, power_of_two_from(_count(kept))), 1)
+    across = JOIN_ACROSS if parts * run > 32 and _count(kept) < 8192 else 32
+    loops = [Axis(parts, ()), *[Axis(run, ())] * (run > 1)]
+    return replace(
+        _column_walk(kept, loops, min(across, power_of_two_from(_count(kept))), 1), depth=JOIN_DEPTH
+    )

@@ -5,6 +5,7 @@ A function takes its op's parameters. A pointwise one gets its inputs in the typ
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
@@ -70,6 +71,10 @@ def _product(x: Any, axes: Sequence[int], keepdims: bool) -> Any:
     return reduce(lambda y, axis: y.prod(axis, keepdims), reversed(axes), x)
 
 
+def _squared_deviations(x: Any, axes: Sequence[int], keepdims: bool) -> Any:
+    return x.var(axes, correction=0, keepdim=keepdims) * math.prod([x.shape[at] for at in axes])
+
+
 def _scan(x: Any, *, axis: int, by: str, reverse: bool) -> Any:
     if reverse:
         return _scan(x.flip(axis), axis=axis, by=by, reverse=False).flip(axis)
@@ -131,6 +136,8 @@ FUNCTIONS: dict[str, Function] = {
     "ReduceProd": partial(_reduction, "ReduceProd", _product),
     "ReduceMax": partial(_reduction, "ReduceMax", torch.amax),
     "ReduceMin": partial(_reduction, "ReduceMin", torch.amin),
+    "ReduceCentre": partial(_reduction, "ReduceCentre", torch.mean),
+    "ReduceSquaredDeviations": partial(_reduction, "ReduceSquaredDeviations", _squared_deviations),
     "Scan": _scan,
     "SortWithPositions": _sort,
     "MatMul": _matmul,

@@ -4,12 +4,25 @@
 
 namespace oprt {
 
+template <class T> INLINE T from_other_lane(T value, int distance) {
+  if constexpr (sizeof(T) <= 8) {
+    return __shfl_xor_sync(~0u, value, distance);
+  } else {
+    uint32 words[sizeof(T) / 4];
+    memcpy(words, &value, sizeof(T));
+#pragma unroll
+    for (uint32& word : words) word = __shfl_xor_sync(~0u, word, distance);
+    memcpy(&value, words, sizeof(T));
+    return value;
+  }
+}
+
 // Joins each `count` neighbouring lanes, a power of two up to `Most`. A shuffle is made even where
 // it is not needed, since a branch would keep those of several totals from overlapping.
 template <class Op, int Most, class T> INLINE T join_lanes(T value, int count = Most) {
 #pragma unroll
   for (int distance = Most / 2; distance; distance /= 2) {
-    const T other = __shfl_xor_sync(~0u, value, distance);
+    const T other = from_other_lane(value, distance);
     if (distance < count) value = Op::join(value, other);
   }
   return value;
@@ -18,13 +31,14 @@ template <class Op, int Most, class T> INLINE T join_lanes(T value, int count = 
 // A team runs along its block's x axis. Where `Threads` is 0 the launch gives its size, at most a warp.
 // Each of the `Totals` joins of a turn has a mailbox of its own, and turns alternate between two
 // sets of them. So no thread can overwrite a part that a slower one has yet to read.
-template <int Threads, int Blocks, int Totals> struct Exchange {
+template <int Threads, int Blocks, int Totals, int Bytes = 8> struct Exchange {
   static constexpr int warps = Threads > 32 ? Threads / 32 : 1, parts = warps * Blocks;
 
   static INLINE int threads() { return Threads ? Threads : blockDim.x; }
 
+  struct alignas(Bytes > 8 ? 16 : 8) Part { uint64 words[(Bytes + 7) / 8]; };  // Any total fits.
   struct Mailbox {
-    uint64 from_warp[parts];
+    Part from_warp[parts];
     uint64 barrier;  // Counts the bytes that have come from the cluster.
   };
 
@@ -49,8 +63,8 @@ template <int Threads, int Blocks, int Totals> struct Exchange {
     value = join_lanes<Op, (Threads == 1 ? 1 : 32)>(value, threads());
     if constexpr (parts > 1) {
       Mailbox& box = mailbox(2 * id + turn % 2);
-      uint64& slot = box.from_warp[blockIdx.x % Blocks * warps + threadIdx.x / 32];
-      uint64 bits = 0;
+      Part& slot = box.from_warp[blockIdx.x % Blocks * warps + threadIdx.x / 32];
+      Part bits = {};
       memcpy(&bits, &value, sizeof value);
       if constexpr (Blocks > 1) send(shared_address(&slot), barrier_of(box), bits);
       else if (threadIdx.x % 32 == 0) slot = bits;
@@ -79,16 +93,18 @@ template <int Threads, int Blocks, int Totals> struct Exchange {
   }
 
   // A cluster-wide barrier would also wait for this thread's loads and stores. This does not.
-  static INLINE void send(uint32 slot, Barrier barrier, uint64 bits) {
+  static INLINE void send(uint32 slot, Barrier barrier, Part bits) {
     const uint32 peer = threadIdx.x % 32;
-    if (threadIdx.x == 0) barrier.arrive_expecting(8 * parts);
-    if (peer < Blocks)
+    if (threadIdx.x == 0) barrier.arrive_expecting(sizeof(Part) * parts);
+    if (peer >= Blocks) return;
+#pragma unroll
+    for (int at = 0; at < sizeof(Part) / 8; ++at)
       asm volatile(
           "{ .reg .b32 part, count;"
           "  mapa.shared::cluster.u32 part, %0, %2;"
           "  mapa.shared::cluster.u32 count, %1, %2;"
           "  st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [part], %3, [count]; }"
-          ::"r"(slot), "r"(barrier.address), "r"(peer), "l"(bits) : "memory");
+          ::"r"(slot + 8 * at), "r"(barrier.address), "r"(peer), "l"(bits.words[at]) : "memory");
   }
 };
 

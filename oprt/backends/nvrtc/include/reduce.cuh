@@ -3,7 +3,7 @@
 #pragma once
 #include "exchange.cuh"
 #include "indexing.cuh"
-#include "maths.cuh"
+#include "moments.cuh"
 
 namespace oprt {
 
@@ -33,6 +33,41 @@ template <class Op, class T, int Lanes> struct Running {
   }
   INLINE void add(int lane, T term) { values[lane % Lanes] = Op::join(values[lane % Lanes], term); }
   INLINE void add(int lane, T x, T y) { values[lane % Lanes] = fma(x, y, values[lane % Lanes]); }
+};
+
+// The first terms of each batch move the origins to the mean so far, which they are part of.
+template <class T, int Lanes> struct RunningMoments : Running<ReduceMoments, Moments<T>, Lanes> {
+  int count = 0;  // For each lane.
+
+  INLINE RunningMoments() : Running<ReduceMoments, Moments<T>, Lanes>({}) {}
+  INLINE void add(int lane, T term) {
+    Moments<T>& own = this->values[lane % Lanes];
+    if (lane < Lanes) {
+      own.count = count;
+      own = own.about(fma(own.sum + (term - own.origin), rough_reciprocal(own.count + 1), own.origin));
+    }
+    const T offset = term - own.origin;
+    own.sum += offset;
+    own.squares = fma(offset, offset, own.squares);
+    count += lane % Lanes == Lanes - 1;
+  }
+  INLINE void close() {
+#pragma unroll
+    for (Moments<T>& own : this->values) own.count = count;
+  }
+};
+
+// The partial results that a second launch joins, as an operand.
+template <class T, int Rank, int Depth> struct Parts {
+  const T* base;
+  Strides<Rank> strides;
+  T values[Depth];
+
+  template <class Space> INLINE void read(int depth, const Space& space, typename Space::Index at) {
+    values[depth] = load<T>(base + strides.offset(space, at));
+  }
+  INLINE T lane(int depth, int) const { return values[depth]; }
+  template <class Space> INLINE void write(const Space&, typename Space::Index) {}
 };
 
 // Hides how a row's address was made. Where the step between packs is no constant, the compiler
@@ -65,14 +100,28 @@ template <class Space, int Width, int Depth, bool Full = false> struct Walk {
       next.apply(formula, operands...);
     }
   }
+
+  // Other kernels go forwards. So the L2 cache holds the end of what the last one wrote, and the next
+  // one finds there the start of what this one read.
+  template <class Formula, class... Operands>
+  INLINE void sweep_backwards(Formula formula, Operands&... operands) const {
+    if (batch.first >= batch.end) return;
+    const Index stride = batch.step * Depth * Index(gridDim.y);
+    auto next = batch;
+    for (next.first += (next.end - 1 - next.first) / stride * stride; next.first >= batch.first; next.first -= stride) {
+      next.read(operands...);
+      next.apply(formula, operands...);
+    }
+  }
 };
 
 // For reduced axes that are innermost in memory. A row is shared by a team of threads in each of
 // `Blocks` blocks. Narrow teams lie along the block's y axis. On later turns, they take further rows.
-template <class Space, int Threads, int Blocks, int Totals, bool Full, int Width, int Depth>
+// `Bytes` is the size of the largest running result.
+template <class Space, int Threads, int Blocks, int Totals, bool Full, int Width, int Depth, int Bytes>
 struct Rows : Walk<Space, Width, Depth, Full> {
   using Index = typename Space::Index;
-  using Team = Exchange<Threads, Blocks, Totals>;
+  using Team = Exchange<Threads, Blocks, Totals, Bytes>;
   static constexpr int lanes = 1;
   static constexpr bool is_wide = Threads > 32;  // Whether a block has only one team.
   int turn;
@@ -153,9 +202,9 @@ struct Unaligned<Input<T, Rank, Width, Depth>> : Input<T, Rank, Width, Depth> {
 
 // For rows that do not begin and end on a pack's boundary. Packs cover the aligned part of a row,
 // and the team's first threads also take one element each of what is left at its edges.
-template <class Space, int Threads, int Blocks, int Totals, bool Full, int Width, int Depth>
-struct RaggedRows : Rows<Space, Threads, Blocks, Totals, Full, Width, Depth> {
-  using Aligned = Rows<Space, Threads, Blocks, Totals, Full, Width, Depth>;
+template <class Space, int Threads, int Blocks, int Totals, bool Full, int Width, int Depth, int Bytes>
+struct RaggedRows : Rows<Space, Threads, Blocks, Totals, Full, Width, Depth, Bytes> {
+  using Aligned = Rows<Space, Threads, Blocks, Totals, Full, Width, Depth, Bytes>;
   using Index = typename Space::Index;
   Batch<Space, 1, 1> edges;
 
@@ -187,8 +236,9 @@ struct RaggedRows : Rows<Space, Threads, Blocks, Totals, Full, Width, Depth> {
 };
 
 // For kept axes that are innermost in memory: a block's x axis runs along them, its y axis along
-// the reduced ones.
-template <class Space, int Threads, int Width, int Depth> struct Columns : Walk<Space, Width, Depth> {
+// the reduced ones. A block has up to `Threads`.
+template <class Space, int Threads, int Width, int Depth, int Bytes>
+struct Columns : Walk<Space, Width, Depth> {
   using Index = typename Space::Index;
   static constexpr int lanes = Width;
 
@@ -207,20 +257,26 @@ template <class Space, int Threads, int Width, int Depth> struct Columns : Walk<
   INLINE void meet() const {}
 
   template <class Op, class T> INLINE T total(int, const Running<Op, T, Width>& running) const {
-    __shared__ T parts[Threads * Width];
+    T* const parts = static_cast<T*>(scratch());
+    const int threads = blockDim.x * blockDim.y;
     __syncthreads();
 #pragma unroll
     for (int lane = 0; lane < Width; ++lane) parts[rank() * Width + lane] = running.values[lane];
     __syncthreads();
-    for (int half = Threads * Width / 2; half >= span(); half /= 2) {
-      for (int at = rank(); at < half; at += Threads) parts[at] = Op::join(parts[at], parts[at + half]);
+    for (int rows = blockDim.y; rows > 1; rows -= rows / 2) {
+      const T* const others = parts + (rows - rows / 2) * span();
+      for (int at = rank(); at < rows / 2 * span(); at += threads) parts[at] = Op::join(parts[at], others[at]);
       __syncthreads();
     }
     return parts[rank()];
   }
 
+  static INLINE void* scratch() {  // One for every type and op.
+    __shared__ uint4 words[Threads * Width * Bytes / 16];
+    return words;
+  }
   static INLINE int rank() { return threadIdx.y * blockDim.x + threadIdx.x; }
-  static INLINE int span() { return blockDim.x * Width; }  // The block's columns; at most Threads.
+  static INLINE int span() { return blockDim.x * Width; }  // The block's columns; at most its threads.
 };
 
 }  // namespace oprt
