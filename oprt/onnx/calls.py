@@ -17,6 +17,7 @@ from oprt.graph.primitives import Pointwise
 from oprt.graph.registry import builtins
 from oprt.graph.tracing import Values
 from oprt.layout import Shape
+from oprt.ops.stencils import Stencil
 
 DOMAIN = "oprt"
 VERSION = 1
@@ -61,7 +62,7 @@ class Call(NamedTuple):
             for name, value in zip(node.names, node.inputs, strict=True)
         )
         builtin = builtins.get(node.op.name) is node.op and node.is_all_builtin
-        builtin &= not any(isinstance(x, Formula) for x in node.attributes.values())
+        builtin &= not any(map(_is_opaque, node.attributes.values()))
         attributes = dict(node.attributes)
         if builtin and attributes.get("dtype") is not None:  # It may be a class, or torch's.
             attributes["dtype"] = as_dtype(attributes["dtype"])
@@ -108,6 +109,13 @@ class Call(NamedTuple):
             raise ArgumentValueError(f"{CALL_KEY} is damaged: it does not fit {operands}.")
         positional, keywords = op.schema.arguments(Binding(operands, names, self.attributes))
         return as_outputs(op(*positional, **keywords))
+
+
+def _is_opaque(attribute: Any) -> bool:
+    """Whether JSON cannot hold it."""
+    if isinstance(attribute, tuple):
+        return any(map(_is_opaque, attribute))
+    return isinstance(attribute, Formula | Stencil)
 
 
 def _stays_in_bounds(parts: Values, attributes: dict[str, Any]) -> bool:

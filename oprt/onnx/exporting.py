@@ -151,7 +151,7 @@ def _formula(node: Node) -> Graph | None:
 
     def typed(*inputs: Value) -> list[Value]:
         results = as_outputs(formula(*map(Operators.astype, inputs, dtypes), **node.attributes))
-        return [y.astype(own.dtype) for y, own in zip(results, node.outputs, strict=True)]
+        return [y.astype(own.dtype.widened) for y, own in zip(results, node.outputs, strict=True)]
 
     return tracing.trace_formula(typed, node.inputs)
 

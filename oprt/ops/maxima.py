@@ -97,12 +97,16 @@ _as_byte = Pointwise(
 )
 
 
+def _widened(chosen: Value) -> Any:
+    return chosen.astype(chosen.dtype.widened)
+
+
 @windowed("ToChosen")
 def _to_chosen(*y_and_choices: Value, stages: Any) -> Any:
     """For each element, the sum of y over the windows that chose it."""
 
     def term(y: Value, chosen: Value, stage: Stencils, walk: Walk, taps: Taps) -> Any:
-        is_chosen = walk.read(chosen, taps) == walk.number(taps, kernel_of(stage))
+        is_chosen = walk.read(_widened(chosen), taps) == walk.number(taps, kernel_of(stage))
         return where(is_chosen, walk.read(y, taps), 0)
 
     (y, *choices), dtype = y_and_choices, y_and_choices[0].dtype
@@ -124,7 +128,7 @@ def _from_chosen(*x_and_choices: Value, stages: Any) -> Any:
 
     def term(x: Value, chosen: Value, walk: Walk, taps: Taps) -> Any:
         number = walk.number(taps, kernel_of(walk.stencils))
-        return where(chosen.astype(chosen.dtype.widened) == number, walk.read(x, taps), 0)
+        return where(_widened(chosen) == number, walk.read(x, taps), 0)
 
     x, *choices = x_and_choices
     for at, (stage, chosen) in enumerate(zip(stages, choices, strict=True)):

@@ -8,7 +8,7 @@ import numpy as np
 from oprt.errors import ArgumentValueError
 from oprt.graph.ir import Value
 from oprt.graph.op import Composite
-from oprt.layout import Shape, as_integers
+from oprt.layout import Shape, as_integers, checked_shape
 from oprt.ops.define import builtin
 from oprt.ops.maxima import window_max
 from oprt.ops.pointwise import floating_dtype
@@ -134,6 +134,7 @@ def adaptive_windows(x: Value, counts: Shape, *, are_means: bool = False) -> Ste
         positions = starts + np.arange((ends - starts).max())
         return tabulated(size, positions, (positions < ends) / (ends - starts) ** int(are_means))
 
+    checked_shape((*x.shape[: -len(counts)], *counts))
     return tuple(map(along, x.shape[-len(counts) :], counts))
 
 

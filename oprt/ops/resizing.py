@@ -38,7 +38,9 @@ def resize(
         raise ArgumentValueError(f'align_corners is for mode "linear", got "{mode}".')
     sizes = spatial_sizes(x)
     if scale is None:
-        return interpolated(x, for_each_axis(x, size, "size"), [None] * len(sizes), mode, align_corners)
+        return interpolated(
+            x, for_each_axis(x, size, "size"), [None] * len(sizes), mode, align_corners
+        )
     scales = list(scale) if isinstance(scale, list | tuple) else [scale] * len(sizes)
     if len(scales) != len(sizes) or not all(
         isinstance(each, numbers.Real) and 1 <= float(each) * n < math.inf
@@ -55,10 +57,10 @@ def resize(
 def interpolated(
     x: Value, counts: Sequence[int], scales: Sequence[Any], mode: str, align_corners: bool
 ) -> Any:
-    """Along x's last axes. Where a scale is None, it is the ratio of the sizes."""
+    """Along x's last axes. A scale that is None, or that changes no size, is the sizes' ratio."""
 
     def along(size: int, count: int, scale: float | None) -> Stencil:
-        places, step = np.arange(count), 1 / scale if scale else size / count
+        places, step = np.arange(count), 1 / scale if scale and count != size else size / count
         if mode != "linear":  # In float32, since torch's rounding decides between two neighbours.
             centres = places.astype(np.float32) + np.float32(0.5 * (mode == "nearest-exact"))
             return nearest(size, np.floor(centres * np.float32(step)))
@@ -79,4 +81,6 @@ def nearest(size: int, sources: Any) -> Stencil:
 def linear(size: int, sources: Any) -> Stencil:
     """As `nearest`, for positions that may lie between two elements."""
     below, fraction = np.divmod(np.clip(sources, 0, size - 1)[:, None], 1)
-    return tabulated(size, below.astype(np.int64) + [0, 1], np.hstack([1 - fraction, fraction]))
+    return tabulated(
+        size, below.astype(np.int64) + np.arange(2), np.hstack([1 - fraction, fraction])
+    )

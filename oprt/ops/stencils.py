@@ -148,7 +148,7 @@ class _Holders(_Sliding):
 
     def phases(self) -> list[Stencil]:
         kernel, stride, before, _, dilation = self.slide
-        if dilation > 1 or kernel < stride or self.places % stride:
+        if dilation > 1 or not 1 < stride <= kernel or self.places % stride or self._is_global:
             return [self]
         return [
             _Phase(self.size, self.places // stride, self.slide, self.counted, before + phase)

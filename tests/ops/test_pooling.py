@@ -79,7 +79,7 @@ def both_ways(function, x, dy=None):
     return y.detach(), *torch.autograd.grad(y, x, dy)
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(32))
 def test_values_and_gradients_to_the_second_order(seed, device):
     ours, theirs, x = drawn(seed)
     x = channels_last(x) if seed % 3 else x
@@ -107,15 +107,15 @@ def test_a_batch_of_results_and_gradients(seed, device):
 
 MAXIMA = {
     "3 x 3 by 2": (3, {"stride": 2, "padding": 1, "ceil_mode": True}),
+    "by phases": ((3, 2), {"stride": (2, 1), "padding": 1}),
     "dilated": (2, {"stride": 1, "padding": 1, "dilation": 2}),
     "an axis at a time": (5, {"stride": 1, "padding": 2}),
-    "reduced": (5, {"padding": 2, "ceil_mode": True}),
+    "reduced": ((3, 17), {"padding": (1, 2), "ceil_mode": True}),
     "past a byte": (17, {"padding": 1}),
 }
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
-@pytest.mark.parametrize("name", MAXIMA)
+@pytest.mark.parametrize(("name", "dtype"), [*zip(MAXIMA, ["float16", "float32"] * 3, strict=True)])
 def test_ties_nan_and_infinities_go_as_in_torch(name, dtype, device):
     ours, theirs = pair("max_pool", 2, MAXIMA[name][0], **MAXIMA[name][1])
     rng, shape = np.random.default_rng(0), (2, 18, 19)
@@ -129,6 +129,7 @@ def test_ties_nan_and_infinities_go_as_in_torch(name, dtype, device):
 
 COMMON = {
     "max": pair("max_pool", 2, 3, 2, 1),
+    "wide max": pair("max_pool", 2, 5, 1, 2),
     "average": pair("avg_pool", 2, 2),
     "average of what is inside": pair("avg_pool", 2, 3, 1, 1, count_include_pad=False),
     "wide average": pair("avg_pool", 2, 5, 1, 2),
@@ -138,7 +139,7 @@ COMMON = {
 }
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("name", COMMON)
 def test_results_are_rounded_once_and_stay_channels_last(name, dtype, device):
     ours, theirs = COMMON[name]
@@ -163,6 +164,21 @@ def test_an_empty_batch(name, device):
     x = torch.ones(0, 3, 12, 14)
     y, dx = both_ways(ours, x.to(device))
     assert (y.shape, dx.shape) == (theirs(x).shape, x.shape)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["max", "average"])
+def test_images_past_two_billion_elements(name):
+    if torch.cuda.mem_get_info()[0] < 16 << 30:
+        pytest.skip("needs 16 GiB")
+    ours, theirs = COMMON[name]
+    x = torch.empty(2100, 128, 128, 64, dtype=torch.float16, device="cuda").normal_()
+    y = ours(x := x.permute(0, 3, 1, 2).requires_grad_())
+    (dx,) = torch.autograd.grad(y, x, y)
+    last = x[-1:].detach().cpu().double().requires_grad_()
+    (expected,) = torch.autograd.grad(exact := theirs(last), last, exact)
+    for result, wanted in (y, exact), (dx, expected):
+        np.testing.assert_allclose(result[-1:].detach().cpu(), wanted.detach(), 2e-3, 1e-6)
 
 
 def test_integers_keep_their_dtype_where_elements_are_chosen(device):

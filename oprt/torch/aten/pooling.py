@@ -63,14 +63,21 @@ def _not_empty(size: Any) -> Any:
     return tuple(size)
 
 
+def _resized(x: Value, size: Any, scales: Any, mode: str, align_corners: bool) -> Any:
+    for old, new, scale in zip(x.shape[2:], size, scales, strict=True):
+        if scale and scale * old != new and new in (old, 2 * old):
+            raise Unsupported("only some of torch's kernels would use the fraction of that scale")
+    return interpolated(x, size, scales, mode, align_corners)
+
+
 def _nearest(mode: str, x: Value, size: Any, *scales: Any) -> Any:
-    return interpolated(x, size, scales, mode, False)
+    return _resized(x, size, scales, mode, False)
 
 
 def _linear(x: Value, size: Any, align_corners: bool, *scales: Any) -> Any:
     if not x.dtype.is_floating:
         raise Unsupported("torch interpolates integers in fixed point")
-    return interpolated(x, size, scales, "linear", align_corners)
+    return _resized(x, size, scales, "linear", align_corners)
 
 
 for _rank in (2, 3):

@@ -1,0 +1,73 @@
+"""What a GPU launches for pools and resizing."""
+
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+import oprt
+from oprt import ops
+from oprt.layout import dense_strides
+from tests.support import plan_on_gpu, spec
+
+
+def images(*shape):
+    return spec(
+        *shape, dtype="bfloat16", strides=dense_strides(shape, [0, *range(2, len(shape)), 1])
+    )
+
+
+def both_ways(function, shape):
+    def step(x, dy):
+        y, pullback = oprt.vjp(function, x)
+        return y, *pullback(dy)
+
+    ((y, _),) = plan_on_gpu(function, images(*shape)).outputs
+    return plan_on_gpu(step, images(*shape), images(*y.shape))
+
+
+SMALL = {
+    "max": lambda x: ops.max_pool(x, 3, stride=2, padding=1),
+    "max by 3": lambda x: ops.max_pool(x, 3),
+    "average": lambda x: ops.avg_pool(x, 3, stride=1, padding=1, count_include_pad=False),
+    "nearest": lambda x: ops.resize(x, scale=2),
+    "linear": lambda x: ops.resize(x, scale=2, mode="linear"),
+}
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_one_kernel_each_way_serves_any_size_and_keeps_channels_last(name):
+    first, second = (both_ways(SMALL[name], shape) for shape in [(64, 64, 48, 36), (3, 24, 18, 60)])
+    assert len(first.steps) == 2
+    assert [s.kernel.source for s in first.steps] == [s.kernel.source for s in second.steps]
+    assert all(strides[1] == 1 for _, strides in first.outputs)
+
+
+def test_a_maximum_keeps_a_byte_for_its_gradient():
+    assert both_ways(SMALL["max"], (8, 64, 32, 32)).arena_bytes == 8 * 64 * 16 * 16
+
+
+@pytest.mark.parametrize("name", ["max", "max by 3", "average"])
+def test_a_pool_fuses_with_the_work_around_it(name):
+    def layer(x, scale, shift):
+        return ops.tanh(SMALL[name](ops.relu(x * scale + shift)))
+
+    assert len(plan_on_gpu(layer, images(8, 64, 36, 36), *[spec(64, 1, 1)] * 2).steps) == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: ops.max_pool(x, 99, stride=1, padding=49),
+        lambda x: ops.max_pool(x, 300),
+        lambda x: ops.avg_pool(x, 51, stride=7),
+        lambda x: ops.adaptive_avg_pool(x, 7),
+        lambda x: ops.resize(x, 3001, mode="linear"),
+    ],
+)
+def test_large_windows_are_not_unrolled(function):
+    steps = both_ways(function, (2, 8, 300, 300)).steps
+    assert sum(len(step.nodes) for step in steps) < 200
+
+
+def test_numpys_sliding_windows_are_strides():
+    (step,) = plan_on_gpu(lambda x: sliding_window_view(x, 100).sum(-1), spec(10000)).steps
+    assert [node.op.name for node in step.nodes] == ["ReduceSum"]
