@@ -215,5 +215,15 @@ class Reshaping(View):
     """Has its input's elements, in row-major order, in the shape in its `shape` attribute."""
 
 
+def permutation_of(node: Node) -> Sequence[int] | None:
+    """For a view that only reorders its input's axes, which of them each of its own is."""
+    if not isinstance(node.op, View) or isinstance(node.op, Reshaping):
+        return None
+    x, axes = node.inputs[0], tuple(range(node.inputs[0].ndim))
+    view = node.op.strides_rule(x, axes, **node.attributes)
+    is_whole = view and x.size == node.outputs[0].size and tuple(sorted(view[0])) == axes
+    return view[0] if view and is_whole else None
+
+
 class Concatenation(Primitive):
     """Zeros, with each input in one of its `windows`. The planner turns it into copies."""

@@ -109,6 +109,24 @@ def before_later_anchors(nodes: list[Node], flow: Dataflow, anchors: Container[N
     return nodes
 
 
+def before_reduced_work(nodes: list[Node], flow: Dataflow, *, is_followed: bool) -> list[Node]:
+    """An epilogue, up to where an array would be stored for it or by it, but need not be.
+
+    That is a product that is only summed, or a norm's result for an activation's gradient, where
+    the epilogue `is_followed` by a kernel that could do its work.
+    """
+    inside = {value for node in nodes for value in node.outputs}
+    for at, node in enumerate(nodes[1:], 1):
+        result = node.outputs[0]
+        others = [x for x in node.arrays if x.size == result.size and x not in inside]
+        is_only_summed = result not in flow.delivered and flow.sums[result] == flow.readers[result]
+        computed = (x for x in others if x in flow.producer and flow.producer[x].pointwise)
+        is_fed = any(flow.readers[x] == [node] and x not in flow.delivered for x in computed)
+        if (others and is_only_summed) or (is_fed and is_followed):
+            return nodes[:at]
+    return nodes
+
+
 def masks_for(nodes: Sequence[Node], flow: Dataflow) -> list[Node]:
     """The nodes that work out from positions what these read, so that it need not be stored."""
     found: set[Node] = set()

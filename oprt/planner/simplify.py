@@ -9,7 +9,16 @@ from collections.abc import Callable
 
 from oprt.graph.ir import Node, Scalar, Value
 from oprt.graph.precision import BARRIER
-from oprt.graph.primitives import Broadcast, Moment, Reduction, Reshaping, View, expanded, filled
+from oprt.graph.primitives import (
+    Broadcast,
+    Moment,
+    Reduction,
+    Reshaping,
+    View,
+    expanded,
+    filled,
+    permutation_of,
+)
 from oprt.graph.tracing import Rewrite, Values, current_trace, inline, repeat
 from oprt.layout import Shape
 
@@ -129,10 +138,27 @@ def _reduction(node: Node, op: Reduction, x: Value) -> Value:
     if not x.size:
         return filled(result.shape, result.dtype, op.start(result.dtype))
     axes = tuple(axis for axis in node.attributes["axis"] if x.shape[axis] > 1)
+    if axes[:1] == (0,) and (moved := _before_transpose(op, x, axes)) is not None:
+        return reshaped(moved, result.shape)
     if axes and axes == node.attributes["axis"] and node.attributes["keepdims"]:
         return repeat(node, (x,))[0]
     total = op.emit(x, axis=axes, keepdims=True) if axes else x.astype(result.dtype)
     return reshaped(total, result.shape)
+
+
+def _before_transpose(op: Reduction, x: Value, axes: tuple[int, ...]) -> Value | None:
+    """A vector of totals, such as a bias's gradient, in the kernel that computes their terms."""
+    producers = current_trace().producers
+    view, is_vector = producers.get(x), sum(n > 1 for n in x.shape) == len(axes) + 1
+    if not (view and is_vector) or isinstance(op, Moment) or not (order := permutation_of(view)):
+        return None
+    source = producers.get(view.inputs[0])
+    if not (source and source.pointwise):
+        return None
+    total: Value = op.emit(
+        view.inputs[0], axis=tuple(sorted(order[a] for a in axes)), keepdims=True
+    )
+    return total
 
 
 def _is_worth_unrolling(node: Node, inputs: Values) -> bool:
