@@ -109,21 +109,25 @@ def before_later_anchors(nodes: list[Node], flow: Dataflow, anchors: Container[N
     return nodes
 
 
-def before_reduced_work(nodes: list[Node], flow: Dataflow, *, is_followed: bool) -> list[Node]:
+def before_reduced_work(
+    nodes: list[Node], flow: Dataflow, taken: Container[Node], *, is_followed: bool
+) -> list[Node]:
     """An epilogue, up to where an array would be stored for it or by it, but need not be.
 
     That is a product that is only summed, or a norm's result for an activation's gradient, where
     the epilogue `is_followed` by a kernel that could do its work.
     """
-    inside = {value for node in nodes for value in node.outputs}
-    for at, node in enumerate(nodes[1:], 1):
+    ends = {value: at for at, node in enumerate(nodes, 1) for value in node.outputs}
+    for node in nodes[1:]:
         result = node.outputs[0]
-        others = [x for x in node.arrays if x.size == result.size and x not in inside]
+        others = [x for x in node.arrays if x.size == result.size and x not in ends]
         is_only_summed = result not in flow.delivered and flow.sums[result] == flow.readers[result]
-        computed = (x for x in others if x in flow.producer and flow.producer[x].pointwise)
+        computed = (
+            x for x in others if (by := flow.producer.get(x)) and by.pointwise and by not in taken
+        )
         is_fed = any(flow.readers[x] == [node] and x not in flow.delivered for x in computed)
         if (others and is_only_summed) or (is_fed and is_followed):
-            return nodes[:at]
+            return nodes[: max(ends.get(x, 1) for x in node.arrays)]
     return nodes
 
 

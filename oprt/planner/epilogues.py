@@ -79,7 +79,7 @@ class _Search:
         if gated := gated_layer(anchor, *context):
             yield gated, self._with_masks(gated)
         chain = before_later_anchors(with_epilogue([anchor], *context), self._flow, self._anchors)
-        chain = before_reduced_work(chain, self._flow, is_followed=not self._saves_work(chain))
+        chain = before_reduced_work(chain, *context, is_followed=not self._saves_work(chain))
         if len(chain) > 1 and self._saves_work(chain) and (side := side_branches(chain, *context)):
             nodes = [anchor, *side, *chain[1:]]
             yield nodes, self._with_masks(nodes)

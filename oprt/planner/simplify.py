@@ -153,7 +153,7 @@ def _before_transpose(op: Reduction, x: Value, axes: tuple[int, ...]) -> Value |
     if not (view and is_vector) or isinstance(op, Moment) or not (order := permutation_of(view)):
         return None
     source = producers.get(view.inputs[0])
-    if not (source and source.pointwise):
+    if not (source and source.pointwise) or list(order) == sorted(order):
         return None
     total: Value = op.emit(
         view.inputs[0], axis=tuple(sorted(order[a] for a in axes)), keepdims=True

@@ -67,6 +67,28 @@ def test_a_batch_norm_finishes_all_its_statistics_in_one_step():
     assert len(statistics.kernel.launches) == 2
 
 
+def test_no_norm_is_stored_for_a_data_gradients_epilogue():
+    def layer(x, scale, w):
+        y = ops.swish(BATCH(x.transpose(0, 3, 1, 2), scale, scale))
+        return ops.conv(y, w, padding=1, groups=96).transpose(0, 2, 3, 1)
+
+    def gradient(x, scale, w, dy):
+        return oprt.vjp(lambda x: layer(x, scale, w), x)[1](dy)
+
+    x, scale, w = (spec(*s, dtype="bfloat16") for s in ((8, 56, 56, 96), (96,), (96, 1, 3, 3)))
+    assert round(traffic(gradient, x, scale, w, x)) == 1 + 2 + 5
+
+
+def test_a_bias_gradient_is_summed_before_a_transpose(device):
+    def gradients(dy, scale):
+        return (dx := dy * scale), dx.transpose(0, 3, 1, 2).sum((0, 2, 3))
+
+    assert len(plan_on_gpu(gradients, spec(4, 5, 6, 7), spec(7)).steps) == 1
+    dy, scale = np.random.default_rng(0).normal(size=(4, 5, 6, 7)), np.arange(7.0)
+    result = oprt.jit(gradients)(dy, scale)[1]
+    np.testing.assert_allclose(np.asarray(result), gradients(dy, scale)[1], rtol=1e-12)
+
+
 def test_squeeze_and_excite_stores_only_its_result():
     def block(x, scale, w):
         y = ops.swish(BATCH(x.transpose(0, 3, 1, 2), scale, scale))
