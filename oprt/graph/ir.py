@@ -261,6 +261,10 @@ class Node:
         """A built-in op may call a user's op by name, as an epilogue does."""
         return self.op.builtin and (self.body is None or self.body.is_all_builtin)
 
+    @property
+    def convolves(self) -> bool:
+        return self.op.is_convolution or bool(self.body and self.body.convolves)
+
     def argument(self, name: str) -> Any:
         """The value of one input or attribute, or None if it was left out."""
         if name in self.names:
@@ -284,6 +288,10 @@ class Graph:
     @functools.cached_property
     def is_all_builtin(self) -> bool:
         return all(node.is_all_builtin for node in self.nodes)
+
+    @functools.cached_property
+    def convolves(self) -> bool:
+        return any(node.convolves for node in self.nodes if not node.pointwise)
 
     @functools.cached_property
     def structure(self) -> Hashable:

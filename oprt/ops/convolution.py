@@ -1,5 +1,7 @@
 """Convolution and its transpose, with torch's shapes and defaults."""
 
+import itertools
+import math
 from typing import Any
 
 from oprt.errors import ArgumentValueError
@@ -10,7 +12,9 @@ from oprt.ops.convolve import convolve, data_gradient
 from oprt.ops.define import builtin
 from oprt.ops.padding import pad
 from oprt.ops.pointwise import floating_dtype
-from oprt.sliding import fitted, per_axis, places_in, slides_for
+from oprt.sliding import Slide, fitted, per_axis, places_in, slides_for
+
+FEW_CHANNELS = 8  # Tensor cores take a tap's channels at least so many at a time.
 
 
 @marked("is_matmul")
@@ -40,7 +44,15 @@ def conv(
             f"than x {x.shape} with its padding, {padded}."
         )
     x, w = _in_one_dtype(x, w, b)
-    return _plus(convolve(x, w, slides=fitted(slides, x.shape[2:], places), groups=groups), b)
+    slides = fitted(slides, x.shape[2:], places)
+    if (
+        groups == 1
+        and 0 < x.shape[1] < FEW_CHANNELS <= math.prod(w.shape[1:])
+        and all(map(_tiles, slides))
+    ):
+        x, slides = _patches(x, w.shape[2:], places), (Slide(1),) * len(slides)
+        w = w.reshape(len(w), x.shape[1], *[1] * len(slides))
+    return _plus(convolve(x, w, slides=slides, groups=groups), b)
 
 
 @marked("is_matmul")
@@ -111,6 +123,20 @@ def _in_one_dtype(x: Value, w: Value, b: Value | None) -> tuple[Any, Any]:
     dtype = common_dtype(x, w) if b is None else common_dtype(x, w, b)
     dtype = floating_dtype(x.astype(dtype))
     return x.astype(dtype), w.astype(dtype)
+
+
+def _tiles(slide: Slide) -> bool:
+    return slide == Slide(slide.kernel, stride=slide.kernel)
+
+
+def _patches(x: Value, kernel: Shape, places: Shape) -> Any:
+    """Each window becomes one pixel's channels, as in a vision transformer's first layer."""
+    pairs, rank = list(zip(places, kernel, strict=True)), len(kernel)
+    covered = x[..., *(slice(count * size) for count, size in pairs)]
+    split = covered.reshape(*x.shape[:2], *itertools.chain(*pairs))
+    windows = split.transpose(0, *range(2, split.ndim, 2), *range(1, split.ndim, 2))
+    pixels = windows.reshape(len(x), *places, x.shape[1] * math.prod(kernel))
+    return pixels.transpose(0, rank + 1, *range(1, rank + 1))
 
 
 def _widened(y: Value, shape: Shape) -> Any:

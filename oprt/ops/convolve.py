@@ -31,7 +31,7 @@ def _core(name: str, *kinds: int) -> Callable[[Callable[..., Any]], Composite]:
     def declare(function: Callable[..., Any]) -> Composite:
         op = internal(Composite, name)(function)
         op.is_matmul = op.ignores_autocast = op.is_worth_saving = op.takes_epilogue = True
-        op.is_convolution, op.layout_rule = True, _as_the_images
+        op.is_convolution, op.layout_rule = True, _as_in_torch
         op.decomposition_rule = functools.partial(_in_pieces, kinds)
         op.batching_rule = functools.partial(_on_batch, op, kinds)
         return op
@@ -39,8 +39,10 @@ def _core(name: str, *kinds: int) -> Callable[[Callable[..., Any]], Composite]:
     return declare
 
 
-def _as_the_images(images: Sequence[int], _: Sequence[int]) -> list[Sequence[int]]:
-    return [images]
+def _as_in_torch(*orders: Sequence[int]) -> list[Sequence[int] | None]:
+    """Channels-last, if either operand is."""
+    is_last = any(order.index(1) > 1 for order in orders)
+    return [(0, *range(2, len(orders[0])), 1) if is_last else None]
 
 
 def _in_pieces(kinds: Sequence[int], node: Node) -> Graph:

@@ -61,6 +61,19 @@ class Dataflow:
         """Whether the caller, or a node that cannot compute it, reads it."""
         return value in self.delivered or not all(map(is_loop, self.readers[value]))
 
+    def are_crosswise(self, values: Iterable[Value]) -> bool:
+        """Whether large ones differ in their innermost axis, so that no one walk suits them all."""
+        large = (x for x in values if x.size >= WORTH_A_LAUNCH and x not in self.from_positions)
+        return len({self.placement.innermost(x) for x in large} - {None}) > 1
+
+    def transposes(self, node: Node) -> bool:
+        """Such a node goes through tiles, which a reduction's kernel does not have."""
+        result = node.outputs[0]
+        full = [x for x in node.arrays if x.shape == result.shape]
+        if not (node.pointwise and self.are_crosswise([result, *full])):
+            return False
+        return self.are_crosswise([result, *(x for x in full if not self.is_an_outer_product(x))])
+
     def formula_of(
         self, values: Iterable[Value], shape: Shape, settled: Container[Node]
     ) -> tuple[set[Value], set[Node]]:

@@ -96,7 +96,8 @@ class _Search:
         flow, last = self._flow, nodes[-1]
         readers = [reader for value in last.outputs for reader in flow.readers[value]]
         is_followed = all(
-            is_loop(r) and not flow.views_any(r.arrays, last.outputs) for r in readers
+            is_loop(r) and r not in self._taken and not flow.views_any(r.arrays, last.outputs)
+            for r in readers
         )
         if is_followed and flow.delivered.isdisjoint(last.outputs):
             return False  # By a kernel that could do this work too.

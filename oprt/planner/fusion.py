@@ -89,7 +89,8 @@ class Fuser:
                 return consumers
             # A result that is written out must have the kernel's shape, or that of its totals.
             first = min(consumers, key=lambda group: group.position)
-            if shape in (first.shape, *first.total_shapes) and self._has_room(first, node):
+            fits = shape in (first.shape, *first.total_shapes) and self._has_room(first, node)
+            if fits and not (shape == first.shape and any(map(flow.transposes, first.nodes))):
                 first.add([node])
                 first.exports += len(node.outputs)
                 return {first}
@@ -160,6 +161,8 @@ class Fuser:
 
     def _has_room(self, group: Group, node: Node) -> bool:
         if group.shape is None or group.backend != node.origin.backend:
+            return False
+        if group.reductions and self._flow.transposes(node):
             return False
         # Past the limit it takes no readers of loads either, or each load would be a kernel.
         may_load = node.op is LOAD or node.outputs[0].shape == group.shape
@@ -245,5 +248,9 @@ class Fuser:
             return False
         nodes = target.nodes | group.nodes
         written = flow.outputs(nodes - self._recomputed, inside=nodes)
+        if flow.are_crosswise(y for y in written if y.shape == shape):
+            return False
+        if (target.reductions or group.reductions) and any(map(flow.transposes, nodes)):
+            return False
         operands = len((target.inputs | group.inputs) - target.results) + len(written)
         return sum(node.primitives for node in nodes) <= MAX_PRIMITIVES and operands <= MAX_OPERANDS

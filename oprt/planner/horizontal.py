@@ -1,7 +1,8 @@
 """Horizontal fusion: alike kernels that do not depend on each other run as one.
 
 An optimizer's update of a hundred arrays, of any sizes, thus takes a few launches. Only
-neighbouring steps are joined, so that no buffer lives much longer for it.
+neighbouring steps are joined, so that no buffer lives much longer for it. But small ones at a
+plan's edges, such as those that prepare each layer's weights, are first moved together.
 """
 
 from __future__ import annotations
@@ -9,7 +10,8 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+import math
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from oprt.backends.contract import Region
@@ -18,8 +20,10 @@ from oprt.errors import Unsupported
 from oprt.graph.ir import Graph, Node, Value
 from oprt.layout import Layout
 from oprt.planner.buffers import bytes_of
+from oprt.planner.dataflow import Dataflow
 from oprt.planner.kernels import Kernels
 from oprt.planner.layouts import Placement
+from oprt.planner.places import Place
 from oprt.planner.steps import Offer, Step
 
 FEWEST_MEMBERS = 4  # Joined kernels are compiled again, which a launch or two is not worth.
@@ -41,6 +45,46 @@ class JoinedStep(Step):
     @property
     def bytes(self) -> int:
         return sum(member.bytes for member in self.members)
+
+
+def bring_together(steps: list[Step], flow: Dataflow) -> list[Step]:
+    """Steps that read only inputs move up, and those that write only results move down."""
+    counts = collections.Counter(step.kernel.join_key for step in steps)
+    common = [s for s in steps if s.kernel.join_key and counts[s.kernel.join_key] >= FEWEST_MEMBERS]
+    if not common:
+        return steps
+    readers = collections.Counter(root for step in steps for root in _roots(step.inputs))
+    inputs, changing = set(flow.placement.inputs), {*flow.replaced.values(), *flow.overwriter}
+    early, late = dict[Step, int](), dict[Step, int]()
+    for step in common:
+        reads, writes = _roots(step.inputs), _roots(step.outputs)
+        # A result can take over an array's memory only if that array's other readers stay ahead.
+        touched = changing & reads | {flow.replaced[y] for y in writes if y in flow.replaced}
+        if any(readers[x] > (x in reads) or x in flow.overwriter for x in touched):
+            continue
+        if reads <= inputs:
+            early[step] = sum(map(bytes_of, writes))
+        elif not (touched or any(readers[y] for y in writes)):
+            late[step] = sum(map(bytes_of, reads))
+    return _moved_up(_moved_up(steps, early)[::-1], late)[::-1]
+
+
+def _roots(places: Iterable[Place]) -> set[Value]:
+    return {place.root for place in places}
+
+
+def _moved_up(steps: list[Step], movable: Mapping[Step, int]) -> list[Step]:
+    """Each joins the one before it, unless they would then hold too many bytes in all."""
+    batches, batch, held = list[list[Step]](), list[Step](), math.inf
+    for step in steps:
+        if step not in movable:
+            batches.append([step])
+        elif (held := held + movable[step]) <= MOST_HELD_BYTES:
+            batch.append(step)
+        else:
+            batches.append(batch := [step])
+            held = movable[step]
+    return [*itertools.chain.from_iterable(batches)]
 
 
 def fuse_horizontally(steps: list[Step], placement: Placement, kernels: Kernels) -> list[Step]:
@@ -69,7 +113,7 @@ def _independent_runs(steps: list[Step], placement: Placement) -> Iterator[list[
     first_user = {root: step for step in reversed(steps) for root in step.buffers}
     run, read, written, taken, freed = list[Step](), set[Value](), set[Value](), 0, 0
     for step in steps:
-        reads, writes = ({place.root for place in each} for each in (step.inputs, step.outputs))
+        reads, writes = _roots(step.inputs), _roots(step.outputs)
         takes = sum(bytes_of(x) for x in writes if first_user[x] is step and x not in inputs)
         dying = (x for x in reads if last_user[x] is step and x not in inputs and x not in results)
         frees, can_join = sum(map(bytes_of, dying)), bool(step.kernel.join_key)

@@ -224,7 +224,12 @@ def epilogue_values(graph: Graph) -> dict[Value, Node]:
 
 
 def _is_sure_to_take(anchor: Node, node: Node) -> bool:
-    """Matmuls of wider factors come from libraries, which take little more than a bias."""
+    """Matmuls of wider factors come from libraries, which take little more than a bias.
+
+    So do many convolutions, and some take nothing.
+    """
+    if anchor.op.is_convolution:
+        return anchor is node
     return anchor is node or anchor.inputs[0].dtype.is_half or anchor.outputs[0] in node.inputs
 
 

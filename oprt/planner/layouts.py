@@ -32,6 +32,7 @@ from oprt.layout import (
 from oprt.planner.assembly import assemblies, strides_beneath
 from oprt.planner.places import Place, Places, has_aligned_rows
 from oprt.planner.preferences import Preferences
+from oprt.planner.wishes import Order, Orders, Wishes
 
 
 class Placement(Places):
@@ -48,11 +49,11 @@ class Placement(Places):
         graph: Graph,
         inputs: Sequence[Layout],
         outs: Sequence[Layout | None] | None,
-        orders_wanted: Callable[[Node], Mapping[Value, Sequence[int]]],
+        orders_wanted: Callable[[Node], Orders],
         in_place: Mapping[int, int],
     ) -> None:
         super().__init__()
-        self.inputs, self._orders_wanted = graph.inputs, orders_wanted
+        self.inputs = graph.inputs
         self._reordered: dict[tuple[Value, Strides], Value] = {}
         self.nodes: list[Node] = []
         self._origins = {value: node.origin for node in graph.nodes for value in node.outputs}
@@ -61,6 +62,8 @@ class Placement(Places):
             if is_dense(graph.inputs[given].shape, inputs[given].strides):
                 wanted[at] = inputs[given]
         self._imposed = {graph.outputs[at]: layout for at, layout in wanted.items()}
+        self._returned = set(graph.outputs)
+        self._wishes = Wishes(graph.nodes, orders_wanted, self._imposed)
         self._unordered = from_positions(graph.nodes)
         self._reshapes = {n.inputs[0]: n for n in graph.nodes if isinstance(n.op, Reshaping)}
         self._computed: set[Value] = set()
@@ -96,7 +99,7 @@ class Placement(Places):
             self._place_view(node, node.op, node.inputs[0])
         elif node.op is WRITE:
             self._place_write(node)
-        elif orders := self._orders_wanted(node):
+        elif orders := self._wishes.asked.get(node):
             self._place_as_wanted(node, orders)
         elif wants_aligned_rows(node):
             factors = (self._with_aligned_rows(x, node.origin) for x in node.inputs)
@@ -105,6 +108,14 @@ class Placement(Places):
             self._run(self._reading_rows(node))
             if node in self._assemblies:
                 self._assemble(node)
+            elif self._reordered and node.pointwise:
+                self.nodes[-1] = self._reading_copies(self.nodes[-1])
+
+    def _reading_copies(self, node: Node) -> Node:
+        """Where a backend has had an operand copied to the result's order, as a residual may be."""
+        strides = self.places[node.outputs[0]].strides
+        inputs = tuple(self._reordered.get((x, strides), x) for x in node.inputs)
+        return node if inputs == node.inputs else replace(node, inputs=inputs)
 
     def _reading_rows(self, node: Node) -> Node:
         """With a row-major copy in place of a transposed array that a norm would read."""
@@ -170,7 +181,9 @@ class Placement(Places):
         place = self.places[x]
         view = op.strides_rule(x, place.strides, **node.attributes)
         if view is None:
-            self._place_view(node, op, self._copy(x, node.origin))
+            order = self._wishes.beneath(node)
+            layout = Layout(dense_strides(x.shape, order)) if order else None
+            self._place_view(node, op, self._copy(x, node.origin, layout))
         else:
             self.places[node.outputs[0]] = Place(place.root, view[0], place.offset + view[1])
 
@@ -187,7 +200,7 @@ class Placement(Places):
         if result not in self._imposed:
             self._alignments[result] = self.layout(place).alignment
 
-    def _place_as_wanted(self, node: Node, orders: Mapping[Value, Sequence[int]]) -> None:
+    def _place_as_wanted(self, node: Node, orders: Orders) -> None:
         """A copy of an input costs nothing where it joins the kernel that computes that input."""
         wanted = {value: dense_strides(value.shape, order) for value, order in orders.items()}
 
@@ -204,32 +217,36 @@ class Placement(Places):
         self._imposed.update({y: Layout(wanted[y]) for y in node.outputs if y in wanted})
         self._run(replace(node, inputs=tuple(map(as_wanted, node.inputs))))
 
-    def _result_orders(self, node: Node) -> Sequence[Sequence[int] | None]:
-        """A pointwise result follows the memory order of a full-sized input, a dense one first."""
+    def _result_orders(self, node: Node) -> Sequence[Order | None]:
         if rule := node.op.layout_rule:
             return rule(*(memory_order(x.shape, self.places[x].strides) for x in node.arrays))
-        shape, strides = node.outputs[0].shape, []
-        if node.pointwise:
-            full = (x for x in node.arrays if x.shape == shape and x not in self._unordered)
-            strides = [self.places[x].strides for x in full]
-        elif node.op is LOAD and (axes := axes_followed(node)):
-            strides = [offset_of(axes, self.places[node.inputs[0]].strides, len(shape)).steps]
-        elif isinstance(node.op, Concatenation) and (
-            preferred := self._preferred.before_reshapes.get(node.outputs[0])
-        ):
-            return [preferred]
-        elif isinstance(node.op, Concatenation | Reduction) and len(shape) > 2:
-            for x in node.arrays[:1]:  # Channels-last stays so.
-                inner = memory_order(x.shape, self.places[x].strides)[-1]
-                if inner < x.ndim - 1 and x.shape[inner] > 1 and shape[inner] > 1:
-                    strides = [self.places[x].strides]
-        order = _order_of(shape, *strides)
-        if order and order[-1] != len(shape) - 1 and node.outputs[0] in self._preferred.in_rows:
-            order = None
-        return [
-            order if order and self._suits_reshape(y, dense_strides(y.shape, order)) else None
-            for y in node.outputs
-        ]
+        if not (is_elementwise(node) or isinstance(node.op, Concatenation | Reduction)):
+            return [None] * len(node.outputs)
+        firm, order = self._wishes.firm, self._order_followed(node)
+
+        def suits(y: Value) -> bool:
+            return bool(order) and self._suits_reshape(y, dense_strides(y.shape, order))
+
+        return [firm.get(y) or (order if suits(y) else None) for y in node.outputs]
+
+    def _order_followed(self, node: Node) -> Order | None:
+        """That of its full-sized inputs. Where they differ, a wish decides, or else a dense one."""
+        (result, *_), rank = node.outputs, node.outputs[0].ndim
+        if node.op is LOAD:
+            axes, own = axes_followed(node), self.places[node.inputs[0]].strides
+            strides = [offset_of(axes, own, rank).steps] if axes else []
+        else:
+            full = (x for x in node.arrays if x.shape == result.shape or not node.pointwise)
+            ordered = (x for x in full if x.ndim == rank and x not in self._unordered)
+            strides = [self.places[x].strides for x in ordered]
+        order, is_unanimous = _order_of(result.shape, *strides)
+        if not is_unanimous and result in self._wishes.loose:
+            return self._wishes.loose[result]
+        is_transposed = order and order[-1] != rank - 1
+        if isinstance(node.op, Concatenation):
+            order = order if is_unanimous and is_transposed else None
+            return self._preferred.before_reshapes.get(result, order)
+        return None if is_transposed and result in self._preferred.in_rows else order
 
     def _suits_reshape(self, value: Value, strides: Strides) -> bool:
         """If not, the kernel that computes it had better do the copy that would follow."""
@@ -237,7 +254,7 @@ class Placement(Places):
             return True
         return reshaped_strides(value.shape, strides, reshape.outputs[0].shape) is not None
 
-    def _run(self, node: Node, orders: Sequence[Sequence[int] | None] | None = None) -> None:
+    def _run(self, node: Node, orders: Sequence[Order | None] | None = None) -> None:
         for value, order in zip(node.outputs, orders or self._result_orders(node), strict=True):
             layout = self._imposed.get(value) or Layout(dense_strides(value.shape, order))
             may_pad = is_elementwise(node) or node.op.contracted_axes
@@ -270,16 +287,24 @@ class Placement(Places):
         if isinstance(value, Scalar) or self.places[value].root not in self._computed:
             return False
         root, strides, _ = self.places[value]
-        if out and root in self._imposed:
-            return root is value and self._imposed[root] == out
+        if out and (own := self._imposed.get(root)):
+            is_anothers = root is not value and root in self._returned
+            if is_anothers or own.alignment != out.alignment:
+                return False
         fills_root = value.size == root.size and is_dense(value.shape, strides)
         return fills_root and (not out or same_strides(value.shape, strides, out.strides))
 
 
 @functools.lru_cache(maxsize=1024)
-def _order_of(shape: Shape, *operands: Strides) -> list[int] | None:
+def _order_of(shape: Shape, *operands: Strides) -> tuple[Order | None, bool]:
+    """With whether all that vary along every axis have it, and some do."""
     best = max(operands, key=functools.partial(is_dense, shape), default=None)
-    return None if best is None else memory_order(shape, best)
+    whole = [
+        each for each in operands if all(a or n == 1 for a, n in zip(each, shape, strict=True))
+    ]
+    orders = {tuple(memory_order(shape, each)) for each in whole}
+    best = whole[0] if len(orders) == 1 else best
+    return None if best is None else memory_order(shape, best), len(orders) == 1
 
 
 def _operands_of_large_matmuls(nodes: Iterable[Node]) -> set[Value]:

@@ -15,7 +15,7 @@ from oprt.planner.dataflow import Dataflow
 from oprt.planner.epilogue_regions import epilogues_behind_anchors, find_anchors
 from oprt.planner.epilogues import fuse_epilogues
 from oprt.planner.fusion import Fuser
-from oprt.planner.horizontal import fuse_horizontally
+from oprt.planner.horizontal import bring_together, fuse_horizontally
 from oprt.planner.in_place import share_memory
 from oprt.planner.index_fusion import fuse_indexing
 from oprt.planner.kernels import Kernels
@@ -25,6 +25,7 @@ from oprt.planner.reshapes import refine_reshapes
 from oprt.planner.selection import Selector
 from oprt.planner.simplify import simplifying
 from oprt.planner.steps import Step, Target
+from oprt.planner.wishes import with_implied_layouts
 from oprt.transforms.recognition import recognised
 
 # Gives a graph with less to do, and its inputs' layouts.
@@ -40,7 +41,7 @@ def run_passes(
     in_place: Mapping[int, int],
     constants: Sequence[Tensor],
 ) -> tuple[Placement, list[Step]]:
-    claims = Claims(target)
+    claims, outs = Claims(target), with_implied_layouts(graph, inputs, outs)
     lowering = decomposing(claims.stays_whole, then=simplifying(claims.is_claimed))
     graph = rewritten(recognised(graph, constants), lowering)
     if fold_constants:
@@ -71,5 +72,5 @@ def run_passes(
             if kernels.finish_loading(steps):  # Otherwise a backend declined one late.
                 claims.add_refusals_to(steps)
                 placement.move_into_blocks(x for s in steps for x in (s.inputs, s.outputs))
-                steps = share_memory(steps, flow, selector.copy)
+                steps = share_memory(bring_together(steps, flow), flow, selector.copy)
                 return placement, fuse_horizontally(steps, placement, kernels)

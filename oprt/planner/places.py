@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from oprt.graph.ir import Node, Value
 from oprt.layout import (
     FULL_ALIGNMENT,
     Layout,
+    Shape,
     Strides,
     aligned_strides,
     alignment_of,
@@ -50,6 +52,10 @@ class Places:
             strides, alignment_of(self._alignments.get(root, 0), offset * root.dtype.itemsize)
         )
 
+    def innermost(self, value: Value) -> int | None:
+        """The axis that its neighbours in memory lie along, unless it is broadcast."""
+        return _innermost(value.shape, self.places[value].strides)
+
     def twin_of(self, value: Value) -> Value:
         """One more value of its type and memory order, for another node to compute."""
         twin = Value(value.shape, value.dtype, value.weak)
@@ -85,6 +91,12 @@ class Places:
     def _own(self, value: Value, layout: Layout) -> None:
         self.places[value] = Place(value, layout.strides)
         self._alignments[value] = layout.alignment
+
+
+@functools.lru_cache(maxsize=1024)
+def _innermost(shape: Shape, strides: Strides) -> int | None:
+    step, axis = min((abs(strides[at]), at) for at, size in enumerate(shape) if size > 1)
+    return axis if step else None
 
 
 def has_aligned_rows(x: Value, strides: Strides, start: int) -> bool:

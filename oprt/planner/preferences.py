@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from oprt.graph.indexing import LOAD
 from oprt.graph.ir import Node, Value
 from oprt.graph.primitives import Reduction, Reshaping, View
+from oprt.planner.wishes import order_beneath
 
 WORTH_A_LAUNCH = 2**18  # Elements, from which a transposing copy is quicker than strided rows.
 
@@ -68,11 +69,9 @@ class Preferences:
         orders: dict[Value, Sequence[int]] = {}
         for reshape in (node for node in self._nodes if isinstance(node.op, Reshaping)):
             node = self._producers.get(reshape.inputs[0])
-            if node and isinstance(node.op, View) and not isinstance(node.op, Reshaping):
-                x, axes = node.inputs[0], tuple(range(node.inputs[0].ndim))
-                view = node.op.strides_rule(x, axes, **node.attributes)
-                if view and x.size == node.outputs[0].size and tuple(sorted(view[0])) == axes:
-                    orders[x] = view[0]
+            is_moved = node and isinstance(node.op, View) and not isinstance(node.op, Reshaping)
+            if node and is_moved and (order := order_beneath(node, range(reshape.inputs[0].ndim))):
+                orders[node.inputs[0]] = order
         return orders
 
 

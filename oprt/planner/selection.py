@@ -89,7 +89,7 @@ class Selector:
         name, named, backends = node.origin.name, named_backend([node]), self.target.backends
         is_claimed = node.body and not node.pointwise
         if named:
-            able = [b.name for b in backends if b.name != named and self._accepts(b, node)]
+            able = [b.name for b in backends if b.name != named and self._answer(b, node)[0]]
             part = "" if name == node.op.name else f" run its {node.op.name}"
             way_out = f"Backends that can{part}: {', '.join(able) or 'none'}."
             if is_claimed and not able:
@@ -103,19 +103,25 @@ class Selector:
         raise Unsupported(f"No backend can run {name} on {self.target.info.type}. {reasons}.")
 
     def up_to_first_for(self, node: Node) -> list[Backend]:
-        """The backends in their order, as far as the first that would run `node` alone."""
-        backends = self.target.backends
-        able = (at for at, each in enumerate(backends) if self._accepts(each, node, gladly=True))
-        return backends[: next(able, len(backends)) + 1]
+        """The backends as far as the first that would run `node` alone, but any that stand back."""
+        found = []
+        for backend in self.target.backends:
+            is_able, stands_back = self._answer(backend, node)
+            if not stands_back:
+                found.append(backend)
+                if is_able:
+                    break
+        return found
 
-    def _accepts(self, backend: Backend, node: Node, *, gladly: bool = False) -> bool:
+    def _answer(self, backend: Backend, node: Node) -> tuple[bool, bool]:
+        """Whether it can run the node, and whether it would then leave that to another."""
         graph = self._graph([node], [node])
         region = self._region(graph, self._places(graph))
         try:
             kernel = self._kernels.get(backend, region, Offer(backend.name, structure_of(region)))
         except Unsupported as refusal:
-            return bool(refusal.unless_dense)
-        return not (gladly and kernel.drawback and backend.name not in self.target.preferred)
+            return bool(refusal.unless_dense), False
+        return True, bool(kernel.drawback) and backend.name not in self.target.preferred
 
     def _graph(self, nodes: Sequence[Node], shown: Sequence[Node]) -> Graph:
         return Graph(self._flow.inputs(shown), tuple(shown), self._flow.outputs(nodes, nodes))

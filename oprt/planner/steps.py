@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from oprt.backends.contract import Backend, Kernel, Region
@@ -66,6 +66,9 @@ class Target:
         return [b for b in self.backends if b.name in BUILT_IN or b.name in self.preferred]
 
     def layouts_wanted(self, node: Node) -> Mapping[Value, Sequence[int]]:
+        if node.op.is_convolution:  # Tensor cores read another order than other kernels do.
+            allow_tf32, _ = self.leeway_of(node)
+            node = replace(node, attributes={**node.attributes, "allow_tf32": allow_tf32})
         for backend in self.consulted_on(node):
             if orders := backend.layouts(node):
                 for value, order in orders.items():

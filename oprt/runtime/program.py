@@ -42,7 +42,8 @@ class Traced:
     # The inputs that it writes. Their new values are the graph's last outputs.
     targets: Targets = field(default_factory=dict)
     closed_over: Sequence[ClosedOver] = ()  # If it has targets.
-    layouts: Sequence[Layout | None] = ()  # That its first outputs must have, each of them dense.
+    # For its outputs, if any must have a certain dense one. Residuals are then left out.
+    layouts: Sequence[Layout | None] = ()
 
     @property
     def in_place(self) -> dict[int, int]:

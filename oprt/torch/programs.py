@@ -140,7 +140,7 @@ class Forward(Derived[tuple[Traced, Flags, tuple[str, ...]]]):
         self.residual_count = len(self.split.forward.outputs) - self.output_count
 
     def trace(self, types: Sequence[OperandType]) -> Traced:
-        return replace(self.traced, graph=self.split.forward)
+        return replace(self.traced, graph=self.split.forward, layouts=[None] * self.output_count)
 
     def backward(self, has_cotangent: Flags) -> Backward:
         if has_cotangent not in self._backward:

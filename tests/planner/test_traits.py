@@ -89,7 +89,7 @@ def test_a_wanted_layout_is_made_once_at_the_edge():
     assert steps(model, NHWC, WEIGHT) == layers
     assert steps(model, NCHW, WEIGHT) == [("nvrtc", "Conv"), *layers]
     assert steps(lambda x, w: conv(x * 2, w), NCHW, WEIGHT) == [
-        ("nvrtc", "Mul", "Conv"),  # The copy joins the kernel before it.
+        ("nvrtc", "Mul"),  # It writes the order that is wanted.
         ("trial", "Conv"),
     ]
 

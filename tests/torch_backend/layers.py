@@ -148,13 +148,12 @@ LAYERS = {
     "convolution of one image": (nn.Conv2d(8, 4, 3, 2, 1, padding_mode="circular"), IMAGES[0]),
     "convolution of nothing": (nn.Conv1d(10, 4, 3), WORDS[:0]),
     "convolution, transposed": (nn.ConvTranspose1d(10, 4, 3, 2, 1, 1), WORDS),
+    "pools": (nn.Sequential(nn.MaxPool2d(2), nn.Tanh(), nn.AdaptiveAvgPool2d((1, 2))), IMAGES),
+    "upsample": (nn.Sequential(nn.Tanh(), nn.Upsample((7, 9))), IMAGES),
 }
 
 # torch runs a part of each of these, which comes first.
 MIXED = {
-    "pools": (["max_pool2d", "adaptive_avg_pool2d"],
-              nn.Sequential(nn.MaxPool2d(2), nn.Tanh(), nn.AdaptiveAvgPool2d((1, 2))), IMAGES),
-    "upsample": (["interpolate"], nn.Sequential(nn.Tanh(), nn.Upsample((7, 9))), IMAGES),
     "embedding by frequency": (["embedding"], nn.Embedding(7, 4, scale_grad_by_freq=True),
                                classes(30)),
     "write through a mask": (["setitem"], written, ROWS, torch.arange(24) % 2 == 0, normal(16)),

@@ -8,6 +8,7 @@ from oprt.backends.contract import Kernel, Region
 from oprt.backends.cudnn.conv_engines import OPS, Problem, best_graphs
 from oprt.backends.cudnn.conv_epilogue import read_epilogue
 from oprt.backends.cudnn.graph import Graph, Operand
+from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Value
 from oprt.layout import FULL_ALIGNMENT, Layout, Shape, dense_strides, padded, same_strides
@@ -26,7 +27,9 @@ def is_convolution(node: Node) -> bool:
 def wanted_layouts(node: Node) -> Mapping[Value, Sequence[int]]:
     """The tensor cores read channels-last. From any other order, cuDNN copies to it and back."""
     arrays = *node.inputs, *node.outputs
-    return {x: _channels_last(x.ndim) for x in arrays} if arrays[0].dtype.is_half else {}
+    dtype = arrays[0].dtype
+    uses_them = dtype.is_half or (dtype is DType.float32 and node.attributes["allow_tf32"])
+    return {x: _channels_last(x.ndim) for x in arrays} if uses_them else {}
 
 
 class ConvolutionKernel(Kernel):

@@ -199,7 +199,9 @@ class Tiling:
         opening = f"map_tile<{THREADS}, {self._width}, {cut}>(space, formula, tile"
         body += call(opening, [shapes, f"packs, spares, {source.number('skew', skew)}", *holders])
         entry = source.add_entry("transpose", f"__launch_bounds__({THREADS})", body)
-        return source.kernel(self._device, Launch(entry, (math.prod(grid), 1), (THREADS, 1)))
+        # Two tiles leave no shared memory to spare.
+        finished = source.joinable_kernel if len(self._strides) == 1 else source.kernel
+        return finished(self._device, Launch(entry, (math.prod(grid), 1), (THREADS, 1)))
 
     def _spares(self) -> int:
         """The most points of a row that lie outside its whole packs."""

@@ -4,7 +4,7 @@ from typing import Any
 
 from oprt.graph.ir import Node
 from oprt.graph.registry import builtins
-from oprt.ops.patterns import closed_forms, loss, sdpa, written_attention
+from oprt.ops.patterns import closed_forms, frozen_norm, loss, sdpa, written_attention
 from oprt.transforms.recognition import Facts
 
 
@@ -27,6 +27,7 @@ def set_rules() -> None:
         "Scan CumSum ReduceMax ReduceMin Any All": closed_forms.as_iota,
         "ReduceSum": _sum,
         "ReduceMean": loss.as_linear_loss,
+        "BatchNormalization": frozen_norm.folded,
         "Index": closed_forms.as_window,
     }.items():
         for name in names.split():

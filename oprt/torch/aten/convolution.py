@@ -25,7 +25,7 @@ def _convolution(
         raise Unsupported("oprt convolves only floats")
     if not (x.shape[1] and all(x.shape[2:])):
         raise Unsupported("its images are empty")
-    how = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    how: Any = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     if is_transposed:
         return ops.conv_transpose(x, weight, bias, output_padding=output_padding, **how)
     return ops.conv(x, weight, bias, **how)

@@ -14,7 +14,7 @@ from oprt.arrays import torch_internals as internals
 from oprt.backends.registry import is_claimed_by_choice
 from oprt.errors import ArgumentValueError
 from oprt.graph.closure import Closure
-from oprt.graph.ir import Graph, Value
+from oprt.graph.ir import Value
 from oprt.layout import Layout, is_dense
 from oprt.picking import picker
 from oprt.runtime import dispatch
@@ -60,11 +60,6 @@ def _changed(
         convolutions=convolutions,
         tune=tune or options.tune,
     )
-
-
-def _convolves(graph: Graph) -> bool:
-    formulas = (node.body for node in graph.nodes if node.body and not node.pointwise)
-    return any(node.op.is_convolution for node in graph.nodes) or any(map(_convolves, formulas))
 
 
 def _run(program: Program, operands: Sequence[Any], options: Options) -> list[Any]:
@@ -141,7 +136,6 @@ class Passes:
         programs: MutableSet[Program],
     ) -> None:
         self._mode, self.floats, self.differentiable = mode, floats, tuple(differentiable)
-        self._convolves = _convolves(traced.graph)
         self.split: Split | None = None
         self._backward: dict[Flags, _Backward] = {}
         if any(wanted) and any(differentiable):
@@ -173,7 +167,7 @@ class Passes:
         return replace(traced, graph=replace(split.forward, outputs=reordered))
 
     def options(self) -> Options:
-        return self._mode.options(self._convolves)
+        return self._mode.options(self.forward.traced.graph.convolves)
 
     def __call__(self, tensors: Sequence[Any], floats: Sequence[float]) -> list[Any]:
         options = self.options()

@@ -1,0 +1,200 @@
+"""Images are channels-last between convolutions, and a frozen batch norm costs no pass."""
+
+import numpy as np
+import pytest
+
+import oprt
+from oprt import ops
+from oprt.api.trees import traced_results
+from oprt.graph.closure import Closure
+from oprt.graph.tracer import wrap_all
+from oprt.layout import dense_strides
+from oprt.planner.plan import Plan
+from oprt.planner.steps import Target
+from oprt.runtime.program import record_on
+from oprt.settings import Leeway
+from tests.support import HOPPER, plan_on_gpu, spec
+
+NHWC = 0, 2, 3, 1
+SHAPE = 32, 64, 56, 56
+
+
+def array(*shape, dtype="bfloat16", order=None):
+    return spec(*shape, dtype=dtype, strides=dense_strides(shape, order))
+
+
+X, W = array(*SHAPE), array(64, 64, 3, 3)
+
+
+def conv(x, w):
+    return ops.conv(x, w, padding=1)
+
+
+def transposing(plan):
+    """The steps whose whole images do not all lie alike."""
+
+    def orders(step):
+        return {at.strides[-1] == 1 for shape, at in step.operands if np.prod(shape) >= 2**20}
+
+    return [step for step in plan.steps if len(orders(step)) > 1]
+
+
+def network(x, v, w):
+    h = ops.relu(conv(x, v) + x)
+    coarse = ops.group_norm(conv(ops.max_pool(h, 3, stride=2, padding=1), w), groups=8)
+    joined = ops.concat(ops.resize(coarse, (56, 56))[:, :32], h[:, 32:], axis=1)
+    return ops.mish(conv(joined, w))
+
+
+def test_a_network_is_transposed_only_at_its_edges():
+    plan = plan_on_gpu(network, X, W, W)
+    assert [step.ops for step in transposing(plan)] == [("Convolution",), ("Mish",)]
+    assert plan.outputs[0][1] == X.strides
+
+
+def test_its_gradients_are_too():
+    gradients = oprt.grad(lambda *xs: network(*xs).sum(), (0, 1, 2))
+    plan = plan_on_gpu(gradients, X, W, W)
+    assert len(transposing(plan)) == 2
+    assert [strides for _, strides in plan.outputs] == [X.strides, W.strides, W.strides]
+
+
+def test_a_channels_last_network_is_never_transposed():
+    x = array(*SHAPE, order=NHWC)
+    plan = plan_on_gpu(network, x, W, W)
+    assert (transposing(plan), plan.outputs[0][1]) == ([], x.strides)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), NHWC])
+def test_a_result_lies_as_the_images_do(order, dtype, device):
+    x = np.ones([(2, 8, 6, 5)[axis] for axis in order], dtype).transpose(np.argsort(order))
+    w = np.ones((8, 8, 3, 3), dtype)
+    for op in ops.conv, ops.conv_transpose:
+        y = np.asarray(op(x, w, device=device))
+        assert y.transpose(order).flags.c_contiguous
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: ops.softmax(conv(x, w), 1),
+        lambda x, w: ops.group_norm(conv(x, w), groups=8),
+        lambda x, w: conv(ops.group_norm(x, groups=8), w).sum(),
+        lambda x, w: (conv(ops.tanh(x), w) * x).sum((0, 2, 3)),
+    ],
+)
+def test_no_reduction_reads_or_writes_crosswise(function):
+    plan = plan_on_gpu(function, X, W)
+    reducing = [step for step in plan.steps if "reduce.cuh" in step.kernel.source]
+    assert reducing
+    assert set(reducing).isdisjoint(transposing(plan))
+
+
+def test_a_pixel_shuffle_between_convolutions_is_one_copy():
+    def upscale(x, v, w):
+        shuffled = conv(x, v).reshape(32, 16, 2, 2, 56, 56).transpose(0, 1, 4, 2, 5, 3)
+        return conv(shuffled.reshape(32, 16, 112, 112), w)
+
+    shapes = SHAPE, W.shape, (16, 16, 3, 3)
+    assert len(plan_on_gpu(upscale, *(array(*each, order=NHWC) for each in shapes)).steps) == 3
+
+
+def test_no_kernel_writes_in_two_orders():
+    plan = plan_on_gpu(lambda x, w: (h := ops.tanh(x), conv(h, w).sum()), X, W)
+    assert all(len({place.strides for place in step.outputs}) == 1 for step in plan.steps)
+
+
+@pytest.mark.parametrize("allow_tf32", [False, True])
+def test_float32_is_channels_last_for_the_tensor_cores_alone(allow_tf32):
+    specs = array(*SHAPE, dtype="float32"), array(64, 64, 3, 3, dtype="float32")
+    graph, _ = record_on(specs, lambda *xs: traced_results(conv(*wrap_all(xs)))[0], Closure())
+    target = Target(HOPPER, convolutions=Leeway(allow_tf32, deterministic=True))
+    steps = Plan(graph, [each.layout for each in specs], None, target).steps
+    assert len(steps) == (4 if allow_tf32 else 1)
+    assert [s.region.allow_tf32 for s in steps if s.backend == "cudnn"] == [allow_tf32]
+
+
+def blocks(x, *parameters, activation=ops.relu):
+    for at in range(0, len(parameters), 5):
+        w, *vectors = parameters[at : at + 5]
+        x = activation(ops.batch_norm(conv(x, w), *vectors) + x)
+    return x
+
+
+@pytest.mark.parametrize(
+    ("dtype", "activation", "backend"),
+    [("float16", ops.mish, "nvrtc"), ("float32", ops.relu, "cudnn")],
+)
+def test_a_block_is_one_launch_after_two_for_all_the_weights(dtype, activation, backend):
+    x = array(*SHAPE, dtype=dtype, order=NHWC)
+    layer = array(64, 64, 3, 3, dtype=dtype), *[array(64, dtype=dtype)] * 4
+    plan = plan_on_gpu(lambda *xs: blocks(*xs, activation=activation), x, *layer * 5)
+    assert [len(step.members) for step in plan.steps] == [5, 5, 0, 0, 0, 0, 0]
+    assert {step.backend for step in plan.steps[2:]} == {backend}
+
+
+def test_the_filters_gradients_are_transposed_together():
+    def loss(x, *filters):
+        for w in filters:
+            x = ops.relu(conv(x, w))
+        return x.sum()
+
+    plan = plan_on_gpu(oprt.grad(loss, (1, 2, 3, 4, 5)), X, *[W] * 5)
+    assert [len(step.members) for step in plan.steps if step.members] == [5, 5]
+
+
+def convolved_by_hand(x, w, stride=1):
+    windows = np.lib.stride_tricks.sliding_window_view(x, w.shape[2:], (2, 3))
+    return np.einsum("nchwij,kcij->nkhw", windows[:, :, ::stride, ::stride], w, optimize=True)
+
+
+@pytest.mark.parametrize("are_constants", [False, True])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_folded_norms_keep_their_values(dtype, are_constants, device):
+    random = np.random.default_rng(0)
+    x, layers = random.normal(size=(2, 24, 9, 9)).astype(dtype), []
+    for _ in range(4):
+        w, vectors = random.normal(size=(24, 24, 3, 3)) / 16, random.uniform(0.5, 2, (5, 24))
+        layers.append([each.astype(dtype) for each in (w, *vectors)])
+
+    def model(x, layers):
+        for w, b, *vectors in layers:
+            x = ops.relu(ops.batch_norm(ops.conv(x, w, b, padding=1), *vectors, epsilon=0.25) + x)
+        return x
+
+    expected = x.astype(float)
+    for w, *vectors in layers:
+        b, scale, bias, mean, variance = np.float64(vectors)[..., None, None]
+        y = convolved_by_hand(np.pad(expected, [(0, 0), (0, 0), (1, 1), (1, 1)]), np.float64(w))
+        y = (y + b - mean) / np.sqrt(variance + 0.25) * scale + bias
+        expected = np.maximum(y + expected, 0)
+    with oprt.options(device=device):
+        y = oprt.jit(lambda x: model(x, layers))(x) if are_constants else oprt.jit(model)(x, layers)
+    np.testing.assert_allclose(y, expected, atol=8 * np.finfo(dtype).eps * expected.max())
+
+
+def test_half_filters_are_not_rounded_again(device):
+    """Scaled and rounded, an edge detector's would no longer cancel on a bright, flat image."""
+    x, w = np.full((1, 8, 3, 3), 200, "float16"), np.zeros((8, 8, 1, 3), "float16")
+    w[:] = 1, 2, -3
+    vectors = np.float16([[0.7] * 8, [0] * 8, [0] * 8, [1] * 8])
+    function = oprt.jit(lambda x, w, *vectors: ops.batch_norm(ops.conv(x, w), *vectors))
+    with oprt.options(device=device):
+        assert not np.asarray(function(x, w, *vectors)).any()
+
+
+def test_a_patch_embedding_is_a_copy_and_a_matmul():
+    def embed(x, w):
+        return ops.conv(x, w, stride=16).reshape(len(x), len(w), -1).transpose(0, 2, 1)
+
+    _, layer = plan_on_gpu(embed, array(32, 3, 224, 224), array(768, 3, 16, 16)).steps
+    assert [x.shape for x in layer.region.graph.inputs] == [(32, 768, 14, 14), (768, 768, 1, 1)]
+
+
+def test_patches_leave_out_what_no_window_covers(device):
+    random = np.random.default_rng(0)
+    x, w = random.normal(size=(2, 3, 9, 14)), random.normal(size=(5, 3, 4, 4))
+    x[..., 8:, :] = x[..., 12:] = np.nan
+    y = ops.conv(x, w, stride=4, device=device)
+    np.testing.assert_allclose(y, convolved_by_hand(x, w, 4), atol=1e-12)
