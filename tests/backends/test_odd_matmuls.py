@@ -134,6 +134,26 @@ def test_a_factor_that_is_computed_into_padded_rows(device, all_are_large, k):
     assert_close_by_norm(oprt.jit(lambda x, w: x @ w)(x, w), wide(x) @ wide(w), "float16", 1)
 
 
+def with_a_small_remainder(m, k, n):
+    """The last nine terms of each sum come to 2**-12, which is less than half an ulp of most."""
+    a, b = random(m, k, dtype="float16"), random(k, n, dtype="float16")
+    a[:, -9:], b[-9:] = 2.0**-6, 2.0**-6 / 9
+    return a, b
+
+
+def assert_unbiased(result, a, b):
+    assert abs((wide(result) - wide(a) @ wide(b)).mean()) < 2.0**-12 / 4
+
+
+@pytest.mark.gpu
+def test_a_small_remainder_is_not_rounded_away():
+    a, b = with_a_small_remainder(4096, 4097, 1024)
+    function = oprt.jit(lambda a, b: ops.matmul(a, b, backend="cublaslt"))
+    *_, step = oprt.explain(function, a, b).steps
+    assert step.source.startswith("2 calls")
+    assert_unbiased(function(a, b), a, b)
+
+
 class Imitation:
     """One of cuBLASLt's calls in NumPy, from the matrices that it would be told of."""
 
@@ -147,7 +167,8 @@ class Imitation:
             stored = self.at(address, (x.columns, x.rows), (2 * x.leading, 2))
             arrays[role] = stored.T if x.transposed else stored
         a, b = wide(arrays["a"]), wide(arrays["b"])
-        result = a @ b + wide(arrays.get("addend", 0))
+        is_in_place = np.shares_memory(addend := arrays.get("addend", 0), arrays["result"])
+        result = wide((a @ b).astype("float16") if is_in_place else a @ b) + wide(addend)
         if self.matmul.vector is not None:
             vector = self.at(addresses[-1], self.matmul.vector.shape, (2,))
             if (epilogue := self.matmul.epilogue.name) == "BIAS":
@@ -163,10 +184,25 @@ class Imitation:
         return np.lib.stride_tricks.as_strided(first, shape, strides)
 
 
-def in_aligned_rows(array, length):
-    padded = np.full((*array.shape[:-1], length), np.nan, "float16")
+def in_aligned_rows(array):
+    padded = np.full((*array.shape[:-1], -(-array.shape[-1] // 8) * 8), np.nan, "float16")
     padded[..., : array.shape[-1]] = array
     return padded[..., : array.shape[-1]]
+
+
+def imitate(function, arrays, results):
+    """Runs the pieces of the function's one kernel, and gives that kernel."""
+    specs = [
+        spec(*x.shape, dtype="float16", strides=tuple(n // 2 for n in x.strides)) for x in arrays
+    ]
+    (step,) = (plan := plan_on_gpu(function, *specs)).steps
+    kernel, workspace = step.kernel, np.full(2**16, np.nan, "float16")
+    kernel.pieces = [piece._replace(kernel=Imitation(piece.kernel)) for piece in kernel.pieces]
+    kernel._copy = lambda target, source, size, _: ctypes.memmove(target, source, size)
+    addresses = [x.ctypes.data for x in (*arrays, *results, workspace)]
+    stream = type("Stream", (), {"handle": 0})
+    kernel.launch(*plan.operands_of(0, addresses), (), workspace.ctypes.data, stream)
+    return kernel
 
 
 @pytest.mark.parametrize(
@@ -174,40 +210,35 @@ def in_aligned_rows(array, length):
     [
         (lambda x, w, b: [x @ w.T + b], [(67, 32), (41, 32), (41,)]),
         (lambda x, w, b: [x @ w.T + b], [(64, 40), (58, 40), (58,)]),
-        (lambda x, w, b, c: [x @ w + b + c], [(72, 35), (35, 48), (48,), (72, 48)]),
+        (lambda x, w, b: [x @ w + b], [(72, 35), (35, 48), (48,)]),
         (lambda dy, x: [dy.T @ x, dy.sum(0)], [(72, 41), (72, 32)]),
     ],
 )
 def test_the_pieces_make_up_the_whole(all_are_large, function, shapes):
-    arrays = [in_aligned_rows(random(*shape), -(-shape[-1] // 8) * 8) for shape in shapes]
-    specs = [
-        spec(*x.shape, dtype="float16", strides=tuple(n // 2 for n in x.strides)) for x in arrays
-    ]
-    (step,) = (plan := plan_on_gpu(function, *specs)).steps
-    kernel, expected = step.kernel, function(*map(wide, arrays))
-    kernel.pieces = [piece._replace(kernel=Imitation(piece.kernel)) for piece in kernel.pieces]
-    kernel._copy = lambda target, source, size, _: ctypes.memmove(target, source, size)
-    results, workspace = [np.full(y.shape, np.nan, "float16") for y in expected], np.empty(256)
-    addresses = [x.ctypes.data for x in (*arrays, *results, workspace)]
-    stream = type("Stream", (), {"handle": 0})
-    kernel.launch(*plan.operands_of(0, addresses), (), workspace.ctypes.data, stream)
+    arrays = [random(*shape, dtype="float16") for shape in shapes]
+    expected = function(*map(wide, arrays))
+    results = [np.full(y.shape, np.nan, "float16") for y in expected]
+    imitate(function, list(map(in_aligned_rows, arrays)), results)
     for result, exact in zip(results, expected, strict=True):
         assert_close_by_norm(result, exact, "float16", 1)
 
 
-@pytest.mark.parametrize("is_sum_odd", [False, True])
-def test_the_pieces_may_add_in_place(all_are_large, is_sum_odd):
-    dy = in_aligned_rows(random(72, 41), 48)
-    dy = dy.T if is_sum_odd else dy
+def test_the_pieces_may_add_in_place(all_are_large):
+    dy = in_aligned_rows(random(72, 41))
     x, total = (random(size, 32, dtype="float16") for size in dy.shape)
-    specs = [
-        spec(*each.shape, dtype="float16", strides=tuple(n // 2 for n in each.strides))
-        for each in (dy, x, total)
-    ]
-    (step,) = (plan := plan_on_gpu(lambda dy, x, total: dy.T @ x + total, *specs)).steps
-    kernel, expected = step.kernel, wide(dy).T @ wide(x) + wide(total)
-    kernel.pieces = [piece._replace(kernel=Imitation(piece.kernel)) for piece in kernel.pieces]
-    addresses = [each.ctypes.data for each in (dy, x, total, total, x)]
-    kernel.launch(*plan.operands_of(0, addresses), (), 0, None)
+    expected = wide(dy).T @ wide(x) + wide(total)
+    kernel = imitate(lambda dy, x, total: dy.T @ x + total, [dy, x, total], [total])
     assert kernel.in_place == [(2, 3)]
     assert_close_by_norm(total, expected, "float16", 1)
+
+
+def test_the_pieces_round_an_odd_sum_once(all_are_large):
+    (a, b), result = with_a_small_remainder(256, 41, 64), np.empty((256, 64), "float16")
+    imitate(ops.matmul, [in_aligned_rows(a), b], [result])
+    assert_unbiased(result, a, b)
+
+
+def test_an_odd_sum_takes_no_16_bit_addend():
+    specs = halves((M, WORDS[0]), (WORDS[0], K), (M, K))
+    for step in plan_on_gpu(lambda a, b, c: a @ b + c, *specs).steps:
+        assert step.backend == "nvrtc" or len(step.nodes) == 1

@@ -2,6 +2,9 @@
 
 Its quick kernels need each matrix's rows to start and end at multiples of 16 bytes. The others are
 several times slower.
+
+A sum's remainder goes to the workspace, and the bulk adds it from there. Asked to add in place,
+cuBLASLt rounds its own sums first, and a remainder below half an ulp would always be lost.
 """
 
 import math
@@ -30,10 +33,13 @@ Box = dict[str, range]  # Positions along "m", "n" and "k".
 
 
 class Piece(NamedTuple):
-    """One call. `sources` has each of its operands as an array of the whole, and a byte offset."""
+    """One call. `sources` has each of its operands as an array of the whole, and a byte offset.
+
+    The array is None for the remainder of a sum.
+    """
 
     kernel: MatmulKernel
-    sources: list[tuple[Value, int]]
+    sources: list[tuple[Value | None, int]]
     staged: int  # The bytes of a bias that is first copied to the workspace, to be aligned.
 
 
@@ -51,9 +57,16 @@ def in_pieces(region: Region, matmul: Matmul, geometry: Geometry) -> Kernel | No
         boxes = list(_interleaved(whole, matmul, matrices))
     if len(boxes) == 1:
         return None
-    if matmul.epilogue in (*SUMMED, Epilogue.DGELU) and any(b["k"] != whole["k"] for b in boxes):
-        raise Unsupported(f"its epilogue {matmul.epilogue.name} needs all of an odd sum at once")
-    kernel = PiecewiseKernel(region, [_piece(region, matmul, matrices, box) for box in boxes])
+    remainder_bytes = 0
+    if (bulk := boxes[-1])["k"] != whole["k"]:
+        is_rounded_early = matmul.addend is not None and matmul.result.dtype.is_half
+        if is_rounded_early or matmul.epilogue in (*SUMMED, Epilogue.DGELU):
+            raise Unsupported("its epilogue needs all of an odd sum at once")
+        height, width = len(bulk["m"]), len(bulk["n"])
+        matrices = matrices | {"remainder": Matrix(width, height, width, False, 0, FULL_ALIGNMENT)}
+        remainder_bytes = height * width * matmul.result.dtype.itemsize
+    pieces = [_piece(region, matmul, matrices, box) for box in boxes]
+    kernel = PiecewiseKernel(region, pieces, remainder_bytes)
     if is_aligned:  # Interleaved pieces overlap, and would add the addend twice.
         kernel.in_place = MatmulKernel(region, matmul, geometry).in_place
     return kernel
@@ -100,20 +113,22 @@ def _interleaved(whole: Box, matmul: Matmul, matrices: dict[str, Matrix]) -> Ite
 
 def _piece(region: Region, whole: Matmul, matrices: dict[str, Matrix], box: Box) -> Piece:
     """A sum's remainder goes first, with the addend. Its bulk adds to that, with the epilogue."""
-    roles = {role: role for role in matrices}
+    roles = {role: role for role in matrices if role in AXES}
     epilogue, vector = whole.epilogue, whole.vector
     if box["k"].start:
         epilogue, vector = Epilogue.DEFAULT, None
         roles.pop("aux", None)
+        roles["result"] = "remainder"
     elif box["k"].stop < whole.a.shape[-1]:
-        roles["addend"] = "result"
+        roles["addend"] = "remainder"
 
     values, own, sources, staged = {}, {}, [], 0
     for role, source in roles.items():
         rows, columns = (box[axis] for axis in AXES[role])
-        array = getattr(whole, source)
-        own[role], offset = _window(matrices[source], rows, columns, array.dtype.itemsize)
-        values[role] = Value((len(rows), len(columns)), array.dtype)
+        array = getattr(whole, source, None)
+        dtype = (whole.result if array is None else array).dtype
+        own[role], offset = _window(matrices[source], rows, columns, dtype.itemsize)
+        values[role] = Value((len(rows), len(columns)), dtype)
         sources.append((array, offset))
     layouts = {}
     if vector is not None:
@@ -144,12 +159,19 @@ def _window(matrix: Matrix, rows: range, columns: range, itemsize: int) -> tuple
     return Matrix(*stored, 0, alignment_of(matrix.alignment, offset)), offset
 
 
+def _in_granules(size: int) -> int:
+    return -(-size // GRANULE) * GRANULE
+
+
 class PiecewiseKernel(Kernel):
-    def __init__(self, region: Region, pieces: list[Piece]) -> None:
+    """Its workspace has a staged bias, then a sum's remainder, and then what a call needs."""
+
+    def __init__(self, region: Region, pieces: list[Piece], remainder_bytes: int) -> None:
         self.pieces = pieces
-        self._places = {v: at for at, v in enumerate(region.graph.inputs + region.graph.outputs)}
-        longest = max(piece.staged for piece in pieces)
-        self._staging_bytes = -(-longest // GRANULE) * GRANULE
+        arrays = (*region.graph.inputs, *region.graph.outputs, None)
+        self._places = {array: at for at, array in enumerate(arrays)}
+        self._staging_bytes = _in_granules(max(piece.staged for piece in pieces))
+        self._own_bytes = self._staging_bytes + _in_granules(remainder_bytes)
         self.source = f"{len(pieces)} calls of {pieces[-1].kernel.source}"
 
     def load(self, device: str) -> None:
@@ -159,7 +181,7 @@ class PiecewiseKernel(Kernel):
         for piece in self.pieces:
             piece.kernel.load(device)
         most = max(piece.kernel.workspace_bytes for piece in self.pieces)
-        self.workspace_bytes = self._staging_bytes + most
+        self.workspace_bytes = self._own_bytes + most
 
     def launch(
         self,
@@ -169,10 +191,10 @@ class PiecewiseKernel(Kernel):
         workspace: int,
         stream: Any,
     ) -> None:
-        addresses = [*inputs, *outputs]
+        addresses = [*inputs, *outputs, workspace + self._staging_bytes]
         for kernel, sources, staged in self.pieces:
             own = [addresses[self._places[value]] + offset for value, offset in sources]
             if staged:
                 self._copy(workspace, own[-1], staged, stream.handle)
                 own[-1] = workspace
-            kernel.launch(own, (), (), workspace + self._staging_bytes, stream)
+            kernel.launch(own, (), (), workspace + self._own_bytes, stream)
