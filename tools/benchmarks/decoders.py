@@ -1,5 +1,6 @@
 """GPT-2 and Llama, each written once over a library of functions: oprt's or torch's."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +31,14 @@ class InOprt:
 
 
 class InTorch:
-    linear, silu = F.linear, F.silu
+    """As a careful user would write it. `like` has the parameters' dtype and device."""
+
+    linear, silu = staticmethod(F.linear), staticmethod(F.silu)
+
+    def __init__(self, model: "Decoder", like: Any) -> None:
+        half = model.width // model.heads // 2
+        angles = torch.arange(model.length)[:, None] * 10000 ** -(torch.arange(half) / half)
+        self.cos, self.sin = angles.cos().to(like), angles.sin().to(like)
 
     @staticmethod
     def split(x: Any, cuts: list[int], axis: int) -> Any:
@@ -53,13 +61,10 @@ class InTorch:
     def gelu(x: Any) -> Any:
         return F.gelu(x, approximate="tanh")
 
-    @staticmethod
-    def rope(x: Any) -> Any:
-        length, half = x.shape[-2], x.shape[-1] // 2
-        frequencies = 10000 ** -(torch.arange(half, device=x.device) / half)
-        angles = torch.arange(length, device=x.device)[:, None] * frequencies
-        (a, b), cos, sin = x.chunk(2, -1), angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+    def rope(self, x: Any) -> Any:
+        a, b = x.transpose(1, 2).chunk(2, -1)  # In memory's order, so that nothing is transposed.
+        cos, sin = self.cos[:, None], self.sin[:, None]
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).transpose(1, 2)
 
     @staticmethod
     def attention(q: Any, k: Any, v: Any) -> Any:
@@ -68,7 +73,11 @@ class InTorch:
 
     @staticmethod
     def loss(x: Any, w: Any, labels: Any) -> Any:
-        return F.cross_entropy(F.linear(x, w).flatten(0, 1).float(), labels.flatten())
+        bias = None
+        if extra := -len(w) % 64:  # Unaligned matmuls are several times slower.
+            bias = F.pad(w.new_zeros(len(w)), (0, extra), value=-math.inf)
+            w = F.pad(w, (0, 0, 0, extra))
+        return F.cross_entropy(F.linear(x, w, bias).flatten(0, 1).float(), labels.flatten())
 
 
 @dataclass(frozen=True)

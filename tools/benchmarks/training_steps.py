@@ -138,9 +138,10 @@ class Step:
         optimizer = torch.optim.AdamW(leaves(params), RATE, fused=True)
         layer = compiled(self.model.layer) if name == LAYERS else self.model.layer
         loss_of = compiled(self.model.loss) if name == WHOLE else self.model.loss
+        library = InTorch(self.model, start["words"])
 
         def step() -> Any:
-            (loss := loss_of(InTorch, layer, params, *batch)).backward()
+            (loss := loss_of(library, layer, params, *batch)).backward()
             optimizer.step()
             optimizer.zero_grad()
             return loss.detach()
@@ -150,9 +151,10 @@ class Step:
     def _gradients(self, start: Arrays, batch: list[Any], dtype: Any, rows: int) -> list[Any]:
         """The loss, and a tenth of each gradient. A few rows at a time take less memory."""
         params = oprt.tree_map(lambda p: p.to(dtype, copy=True).requires_grad_(), start)
+        library = InTorch(self.model, params["words"])
         total: Any = 0
         for part in zip(*(x.split(rows) for x in batch), strict=True):
-            loss = self.model.loss(InTorch, self.model.layer, params, *part)
+            loss = self.model.loss(library, self.model.layer, params, *part)
             (loss * rows / self.model.batch).backward()
             total += loss.detach() * rows / self.model.batch
         return [total, *(p.grad / 10 for p in leaves(params))]
