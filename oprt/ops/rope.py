@@ -39,13 +39,14 @@ def rope(
     frequencies = exp(iota(half).astype(DType.float64) * decay).astype(dtype.computed_in)
     angles = _positions(x, positions, as_value(offset), axis) * frequencies
     signs = iota(2).astype(dtype.computed_in) * 2 - 1
+    x = wide(x)  # Once, so that the gradient's two terms are added before they are rounded.
     if interleaved:  # With the signs in the angles, their tables have the pairs' own shape.
         pairs, angles = x.reshape(*x.shape[:-1], half, 2), angles[..., None] * signs
-        partners = wide(pairs[..., ::-1])
+        partners = pairs[..., ::-1]
     else:
         pairs, angles = x.reshape(*x.shape[:-1], 2, half), angles[..., None, :]
-        partners = wide(pairs[..., ::-1, :]) * signs[:, None]
-    return (wide(pairs) * cos(angles) + partners * sin(angles)).astype(dtype).reshape(x.shape)
+        partners = pairs[..., ::-1, :] * signs[:, None]
+    return (pairs * cos(angles) + partners * sin(angles)).astype(dtype).reshape(x.shape)
 
 
 def _positions(x: Value, positions: Value | None, offset: Value, axis: int) -> Any:
