@@ -28,7 +28,10 @@ from oprt.ops.pointwise import floating_dtype, is_one, maximum, where
 from oprt.ops.views import afresh, expand
 from oprt.transforms.autodiff import Cotangents, Pullback, pull_back
 
-CHUNK_BYTES = 2**30  # Each further chunk reads and writes all of the weight's gradient.
+CHUNK_BYTES = 2**30  # The most.
+# Each further chunk reads and writes all of the weight's gradient, in float32. With so many rows,
+# that costs little time, and with so many for each feature, little memory beside the logits.
+ENOUGH_ROWS, ROWS_PER_FEATURE = 8192, 8
 TILE_ROWS = 128
 MOST_CLASSES_IN_PLACE = 2**18  # A longer row takes several kernels.
 # The logits' gradient is scaled by this in float16. Then a probability of 1e-6 is still a normal
@@ -85,7 +88,7 @@ def summed_loss(
     w, learned = w.T if head.is_transposed else w, list(head.learned.values())
     biases = [] if head.b is None else [head.b]
     copies = 2 if learned or len(w) > MOST_CLASSES_IN_PLACE else 1  # Logits and their gradient.
-    chunks = _chunks(len(x), copies * len(w) * x.dtype.itemsize)
+    chunks = _chunks(*x.shape, copies * len(w) * x.dtype.itemsize)
     if x.dtype is DType.float16:
         seed, factor, dx_dtype = FLOAT16_GAIN, weight / FLOAT16_GAIN, DType.float32
     else:  # It has the range for the true gradients, which then need no pass to scale them.
@@ -117,9 +120,10 @@ def summed_loss(
     return _with_gradients(concat(losses).sum() * weight, factor, *arrays, *gradients)
 
 
-def _chunks(rows: int, row_bytes: int) -> list[slice]:
-    """The fewest, of nearly equal size."""
-    most = max(CHUNK_BYTES // (row_bytes + 16), 1)  # Rows may be padded.
+def _chunks(rows: int, features: int, row_bytes: int) -> list[slice]:
+    """Of nearly equal size. They are smaller than they must be where that saves much for little."""
+    room = max(CHUNK_BYTES // (row_bytes + 16), 1)  # Rows may be padded.
+    most = min(room, max(ENOUGH_ROWS, ROWS_PER_FEATURE * features, room // 4))
     step = TILE_ROWS if most >= TILE_ROWS else 1
     count = max(math.ceil(rows / (most - most % step)), 1)
     size = max(math.ceil(rows / count / step) * step, 1)

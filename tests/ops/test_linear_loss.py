@@ -197,6 +197,11 @@ def test_three_matmuls_one_pass_and_one_chunk(sizes, info):
     assert arena <= 1030 * MIB + 4 * width * classes
 
 
+def test_many_rows_of_few_features_take_smaller_chunks():
+    *_, arena = planned(both_ways, 32768, 512, 30000)
+    assert arena <= 600 * MIB
+
+
 def test_a_gradient_that_cannot_replace_the_logits_has_smaller_chunks():
     def with_a_temperature(x, w, labels):
         return ops.linear_cross_entropy(x, w, labels, logits=lambda z: z * w[0, 0])
