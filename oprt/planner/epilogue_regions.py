@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from oprt.backends.contract import Backend
 from oprt.graph.ir import Node, Value
 from oprt.layout import broadcast_strides, collapse
+from oprt.planner.buffers import LARGE, bytes_of
 from oprt.planner.dataflow import Dataflow
 from oprt.planner.steps import Target
 
 MAX_EPILOGUE = 16
+LONG_WAIT = 12  # In anchors: more than lie between the two passes of a model's last layer.
 
 Anchors = Mapping[Node, list[Backend]]  # Each with the backends that may take its epilogue.
 
@@ -107,6 +110,31 @@ def before_later_anchors(nodes: list[Node], flow: Dataflow, anchors: Container[N
             ):
                 return nodes[:at]
     return nodes
+
+
+def before_a_long_wait(nodes: list[Node], flow: Dataflow, anchors: Container[Node]) -> list[Node]:
+    """An epilogue, up to where its anchor would keep larger operands alive than its result is.
+
+    The gradient of a tied embedding starts as a matmul of the logits, and ends with the model.
+    """
+    first = nodes[0]
+    if not (wait := anchors_of_a_long_wait(first, nodes[-1], flow, anchors)):
+        return nodes
+    end, roots = flow.position[wait[-1]], {*map(flow.root, first.arrays)} & flow.producer.keys()
+    kept = sum(bytes_of(x) for x in roots if flow.position[flow.readers[x][-1]] < end)
+    is_costly = kept >= bytes_of(first.outputs[0]) + LARGE
+    return [node for node in nodes if flow.position[node] < end] if is_costly else nodes
+
+
+def anchors_of_a_long_wait(
+    first: Node, last: Node, flow: Dataflow, anchors: Container[Node]
+) -> list[Node]:
+    """The first LONG_WAIT between two nodes, or none if there are fewer."""
+    between = (
+        flow.placement.nodes[at] for at in range(flow.position[first] + 1, flow.position[last])
+    )
+    found = list(itertools.islice((node for node in between if node in anchors), LONG_WAIT))
+    return found if len(found) == LONG_WAIT else []
 
 
 def masks_for(nodes: Sequence[Node], flow: Dataflow) -> list[Node]:

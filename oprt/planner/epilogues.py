@@ -9,6 +9,7 @@ from oprt.planner import tuning
 from oprt.planner.dataflow import Dataflow
 from oprt.planner.epilogue_regions import (
     Anchors,
+    before_a_long_wait,
     before_later_anchors,
     gated_layer,
     masks_for,
@@ -78,6 +79,7 @@ class _Search:
         if gated := gated_layer(anchor, *context):
             yield gated, self._with_masks(gated)
         chain = before_later_anchors(with_epilogue([anchor], *context), self._flow, self._anchors)
+        chain = before_a_long_wait(chain, self._flow, self._anchors)
         if len(chain) > 1 and self._saves_work(chain) and (side := side_branches(chain, *context)):
             nodes = [anchor, *side, *chain[1:]]
             yield nodes, self._with_masks(nodes)

@@ -11,6 +11,7 @@ from oprt.graph.precision import exact_values
 from oprt.graph.tracing import decomposing, rewritten
 from oprt.layout import Layout
 from oprt.planner.claims import Claims, DeclinedError
+from oprt.planner.compaction import compact_views
 from oprt.planner.dataflow import Dataflow
 from oprt.planner.epilogue_regions import epilogues_behind_anchors, find_anchors
 from oprt.planner.epilogues import fuse_epilogues
@@ -52,8 +53,10 @@ def run_passes(
                 fused, repeated, exact = fuse_indexing(refine_reshapes(graph, lowering), donated)
                 exact = exact_values(fused, [*exact, *(fused.outputs if target.is_exact else ())])
                 placement = Placement(fused, inputs, outs, target.layouts_wanted, in_place)
-                anchors = find_anchors(placement.nodes, target)
-                if copies := rematerialize(flow := Dataflow(placement), anchors):
+                flow, anchors = Dataflow(placement), find_anchors(placement.nodes, target)
+                if compact_views(flow, anchors):
+                    flow, anchors = Dataflow(placement), find_anchors(placement.nodes, target)
+                if copies := rematerialize(flow, anchors):
                     shared = [value for value in copies if len(flow.readers[value]) > 1]
                     repeated = {*repeated, *shared, *map(copies.__getitem__, shared)}
                     exact |= {copy for value, copy in copies.items() if value in exact}

@@ -15,9 +15,9 @@ from dataclasses import replace
 from oprt.graph.ir import Node, Value
 from oprt.planner.buffers import LARGE, bytes_of
 from oprt.planner.dataflow import Dataflow
+from oprt.planner.epilogue_regions import LONG_WAIT
 
 MAX_FORMULA = 32  # Nodes.
-LONG_WAIT = 12  # In anchors: more than lie between the two passes of a model's last layer.
 
 
 def rematerialize(flow: Dataflow, anchors: Container[Node]) -> dict[Value, Value]:
