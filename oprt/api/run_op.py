@@ -55,8 +55,7 @@ def evaluate(
     if is_being_compiled():
         from oprt.torch.dynamo import call, call_between_graphs
 
-        joins_graph = out is None and not any(callable(x) for x in keywords.values())
-        return (call if joins_graph else call_between_graphs)(
+        return (call if out is None else call_between_graphs)(
             op._token, inputs, {**keywords, "backend": backend, "device": device, "out": out}
         )
     # Most calls are written like the op's last one, and that is quicker to confirm than to look up.

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from oprt.api.trees import flatten_quickly
+from oprt.arrays.tensor import Tensor
 from oprt.caching import enrolled
 
-_REASON = {"reason": "an oprt call with mutates=, out= or a function cannot join a graph"}
+_REASON = {"reason": "an oprt call with mutates=, out=, a function or a Tensor cannot join a graph"}
 _latest: dict[str, Any] = {}  # torch compiles under a lock.
 
 
@@ -21,6 +22,8 @@ class _NamedTuples:
 
 def call(token: str, args: Any, kwargs: Any) -> Any:
     """A graph's node can give only tensors, so the rest of the result is rebuilt around them."""
+    if not _fits_a_graph((args, kwargs)):
+        return call_between_graphs(token, args, kwargs)
     tensors = tensors_of_call(token, args, kwargs)
     return _built(_latest_treespec(), iter(tensors))
 
@@ -47,6 +50,14 @@ def tensors_of_call(token: str, args: Any, kwargs: Any) -> list[Any]:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _latest_treespec() -> Any:
     return _latest["treespec"]
+
+
+def _fits_a_graph(tree: Any) -> bool:
+    if isinstance(tree, (dict, list, tuple)):
+        return all(map(_fits_a_graph, tree.values() if isinstance(tree, dict) else tree))
+    if isinstance(tree, (torch.Tensor, type)):
+        return True
+    return not (isinstance(tree, Tensor) or callable(tree))
 
 
 def _plain(tree: Any) -> Any:

@@ -123,6 +123,24 @@ def test_a_call_with_out_runs_between_two_graphs(device, elu):
         torch.testing.assert_close((compiled(each, out), out), (expected + 1, expected))
 
 
+@pytest.mark.parametrize("given", ["a key", "a layer", "a function"])
+def test_so_does_one_with_what_a_graph_cannot_hold(device, given):
+    layer, key, apply = oprt.nn.Linear(5, 5), oprt.random.key(0), oprt.jit(lambda f, x: f(x))
+    call = {
+        "a key": lambda x: ops.dropout(x, key, rate=0.5),
+        "a layer": lambda x: apply(layer, x),
+        "a function": lambda x: apply(ops.tanh, x),
+    }[given]
+    x = torch.randn(2, 5, device=device)
+    compiled = torch.compile(lambda x: call(2 * x) + 1, backend="aot_eager")
+    torch.testing.assert_close(compiled(x), call(2 * x) + 1)
+
+
+def test_a_type_is_no_such_function():
+    cast = torch.compile(lambda x: ops.cast(x, dtype=float), fullgraph=True, backend="aot_eager")
+    assert cast(torch.ones(2)).dtype is torch.float64
+
+
 def test_func_grad_inside(device):
     x = torch.randn(5, device=device)
     slope = torch.func.grad(lambda x: ops.tanh(x).sum())
