@@ -13,11 +13,11 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeGuard
 import numpy as np
 
 from oprt.dtypes import DType, as_dtype
-from oprt.errors import ArgumentTypeError
+from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph import tracing
 from oprt.graph.closure import Captured, Closure
 from oprt.graph.ir import Binding, Graph, Node, Scalar, Value
-from oprt.graph.proxies import with_arrays_traced
+from oprt.graph.substitution import Substitution
 from oprt.graph.tracer import as_arguments, unwrap, wrap
 from oprt.graph.tracing import Environment, Values, as_value, current_trace
 
@@ -55,10 +55,13 @@ class Formula:
     @classmethod
     def inside_a_trace(cls, name: str, function: Function) -> tuple[Self, Values]:
         """With the values that it closes over."""
-        graph = cls._traced(name, function)
-        current_trace().add_checks(graph.checks)
-        closed, captured = _closed(graph)
-        return cls(closed), captured
+        graph, arrays = cls._traced(name, function)
+        cls._require_pointwise(name, graph)
+        recording, (closed, captured) = current_trace(), _closed(graph)
+        recording.add_checks(graph.checks)
+        return cls(closed), tuple(
+            recording.capture(arrays[x]) if x in arrays else x for x in captured
+        )
 
     @classmethod
     def outside_a_trace(cls, name: str, function: Function) -> tuple[Self, tuple[Any, ...]]:
@@ -79,18 +82,38 @@ class Formula:
         return formula, tuple(map(given.__getitem__, captured))
 
     @classmethod
-    def _traced(cls, name: str, function: Function) -> Graph:
+    def _traced(cls, name: str, function: Function) -> tuple[Graph, dict[Value, Any]]:
+        """With the arrays that some of its free values stand in for."""
+
         def record(function: Function) -> Graph:
             inputs = tuple(Value((), dtype) for dtype in cls.parameters.values())
             return tracing.trace(lambda *own: [_one(name, function(*as_arguments(own)))], inputs)
 
         try:
-            return record(function)
+            return record(function), {}
         except Exception:  # Perhaps at `table[i]`, which NumPy and torch cannot hand over.
             if not _takes(function, len(cls.parameters)):
                 wanted = ", ".join(cls.parameters)
                 raise ArgumentTypeError(f"{name} must be a function of ({wanted}).") from None
-        return record(with_arrays_traced(function))
+            substitution = Substitution()
+            graph = record(substitution(function))
+            if not graph.free_values():  # It went another way, as by isinstance(table, np.ndarray).
+                raise
+            return graph, substitution.arrays
+
+    @classmethod
+    def _require_pointwise(cls, name: str, graph: Graph) -> None:
+        """In its first parameter, for which it will be given a whole array."""
+        after = {graph.inputs[0]}
+        for node in graph.nodes:
+            if not after.isdisjoint(node.inputs):
+                if not node.pointwise or node.outputs[0].shape:
+                    x = next(iter(cls.parameters))
+                    raise ArgumentValueError(
+                        f"{name} must be pointwise in {x}, but it gives {x} to {node.origin.name}, "
+                        f"for a {node.outputs[0]!r}. Use only single numbers, and ops.where."
+                    )
+                after.update(node.outputs)
 
 
 class BoundFormula(NamedTuple):

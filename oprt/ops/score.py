@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from oprt.dtypes import DType
-from oprt.errors import ArgumentValueError
 from oprt.graph import tracing
 from oprt.graph.formula import Formula
 from oprt.graph.ir import Graph, Node, Scalar, Value
@@ -63,15 +62,9 @@ def for_kernels(score: Any, indices: Sequence[Value], dtype: DType) -> tuple[Sco
     """
     graph = score.formula.graph
     s, _, _, i, j = graph.inputs[:5]
-    varying, after_s, after_i, after_j, inner = {s, i, j}, {s}, {i}, {j}, list[Node]()
+    varying, after_i, after_j, inner = {s, i, j}, {i}, {j}, list[Node]()
     for node in graph.nodes:
         is_pointwise = node.pointwise and not node.outputs[0].shape
-        if not after_s.isdisjoint(node.inputs):
-            if not is_pointwise:
-                raise ArgumentValueError(
-                    f"score must be pointwise in s, but it gives s to {node.origin.name}."
-                )
-            after_s.update(node.outputs)
         for after in after_i, after_j:
             after.update(() if after.isdisjoint(node.inputs) else node.outputs)
         is_square = node.outputs[0] in after_i and node.outputs[0] in after_j  # Too large to store.

@@ -137,6 +137,16 @@ def test_a_window_that_holds_only_padding(device):
     assert_all_close([y, dv], [expected[0], expected[3]], "bfloat16")
 
 
+def test_a_table_may_end_where_the_window_does(device):
+    given, table = arrays(72, 72, dtype := "bfloat16" if device == "cuda" else "float32"), TABLE[0]
+
+    def reading(table):
+        return {"window": 9, "score": lambda s, b, h, i, j: s * table[i - j] + table[i - j]}
+
+    results = oprt.jit(both_passes(**reading(table[:9] / 2)))(*given)
+    assert_all_close(results, attended(*given, **reading(table / 2)), dtype)
+
+
 def test_the_second_derivative(device):
     q, k, v, dy = arrays(9, 12, "float64")
     options = {"lengths": [12, 10], "window": 4, "score": capped}

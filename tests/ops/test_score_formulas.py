@@ -37,7 +37,26 @@ def closing_over(holder):
     return lambda s, b, h, i, j: s + holder.weights["slopes"][h] * (j - i)
 
 
+class Subclass(Layer):
+    def __init__(self, slopes):
+        self.slopes, self.itself, self.names = slopes, self, np.array(["unread"])
+
+    def __call__(self, *at):
+        return super().__call__(*at)
+
+
+def branching(is_alibi):
+    layer, settings, activation = Layer(SLOPES), {"heads": [0, 1], "slopes": SLOPES}, random
+    return lambda s, *at: layer(s, *at) if is_alibi(layer, settings, activation) else s
+
+
 HOLDERS = {
+    "a subclass": Subclass(SLOPES),
+    "a tuple": Layer(tuple(SLOPES.tolist())),
+    "a getter": lambda s, b, h, i, j, d={"m": SLOPES}: s + d.get("m")[h] * (j - i),
+    "behind isinstance": branching(lambda x, d, _: isinstance(x, Layer) and type(d) is dict),
+    "behind in and ==": branching(lambda x, d, _: x and "slopes" in d and d["heads"] == [0, 1]),
+    "behind is": branching(lambda x, d, f: f is random and x.slopes is d["slopes"]),
     "a global": alibi,
     "a helper": lambda *at: alibi(*at),
     "a default": lambda s, b, h, i, j, m=SLOPES: s + m[h] * (j - i),
@@ -54,6 +73,26 @@ HOLDERS = {
 def test_where_its_array_may_be(name):
     y = ops.attention(Q, K, V, **OPTIONS | {"score": HOLDERS[name]}, device="cpu")
     assert_close_by_norm(y, EXPECTED[0], "float32")
+
+
+def test_a_branch_that_a_traced_array_would_miss_is_an_error():
+    with pytest.raises(TypeError, match="NumPy asked for the contents"):
+        ops.attention(Q, K, V, score=branching(lambda x, *_: isinstance(x.slopes, np.ndarray)))
+
+
+def test_an_array_that_it_does_not_read_is_not_captured():
+    torch, layer = pytest.importorskip("torch"), Layer(SLOPES)
+    layer.weight = torch.nn.Parameter(torch.ones(2))  # jit refuses to close over one.
+    y = oprt.jit(lambda q: ops.attention(q, K, V, **OPTIONS | {"score": layer}))(Q)
+    assert_close_by_norm(y, EXPECTED[0], "float32")
+    assert layer.slopes is SLOPES
+
+
+def test_a_formula_of_the_logits_must_be_pointwise_too():
+    with pytest.raises(ValueError, match="logits must be pointwise in x"):  # With 4 classes.
+        ops.linear_cross_entropy(
+            Q[0, 0], K[0, 0, :4], [0] * 12, logits=lambda z: (z * SLOPES).sum()
+        )
 
 
 def capped(cap, slopes):
