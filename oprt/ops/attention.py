@@ -71,16 +71,20 @@ def attention(
             )
         mask = _as_bias(mask, dtype, absorbing)
         mask = _in_four_axes(mask, batch if math.prod(mask.shape[:-3]) != 1 else mask.shape[:-3])
-        if absorbing and not visibility.would_grow(mask):
-            mask = visibility.recentred(mask)
     q, k, v = (_in_four_axes(x.astype(dtype), batch) for x in (q, k, v))
     captured: tuple[Value, ...] = ()
     if score is not None:
         b, h = iota(len(q))[:, None, None, None], iota(heads)[None, :, None, None]
         score, captured = for_kernels(score, (b, h, *visibility.positions()), dtype.computed_in)
-        # cuDNN's gradient reads an array along the keys only as a bias.
+        pairs = zip(captured, score.possible_masks(captured), strict=True)
+        captured = tuple(_as_bias(x, dtype, dtype.is_half) if may else x for x, may in pairs)
+        # As a mask it costs the gradient less, unless that would copy it out to a row a query.
         if score.only_adds and captured[0].shape[3:] == (keys,) and keys > 1:
-            mask, score, captured = captured[0] if mask is None else mask + captured[0], None, ()
+            bias = captured[0] if mask is None else mask + captured[0]
+            if not visibility.would_grow(bias):
+                mask, absorbing, score, captured = bias, dtype.is_half, None, ()
+    if mask is not None and absorbing and not visibility.would_grow(mask):
+        mask = visibility.recentred(mask)
     seed, offset, rate = _dropout_state(dropout, key)
     scale = 1 / math.sqrt(max(width, 1)) if scale is None else scale
     how = {"causal": causal, "absorbing": absorbing, "rate": rate, "window": window, "score": score}

@@ -11,9 +11,12 @@ from oprt.graph.ir import Graph, Node, Scalar, Value
 from oprt.graph.op import Composite
 from oprt.graph.tracer import unwrap, wrap_all
 from oprt.graph.tracing import Values
-from oprt.ops.pointwise import tanh
+from oprt.ops.pointwise import tanh, where
+from oprt.ops.visibility import ABSORBING
 from oprt.transforms.autodiff import backward
 from oprt.transforms.batching import batch
+
+PEAK_ERROR = 2.0**-22  # Of a row's logsumexp, relative to it: two roundings.
 
 
 class Score(Formula):
@@ -32,6 +35,32 @@ class Score(Formula):
         is_sum = len(nodes) == len(self.captured) == 1 and nodes[0].builtin == "Add"
         return is_sum and set(nodes[0].inputs) == {s, *self.captured}
 
+    @property
+    def reads_keys(self) -> bool:
+        """Whether it depends on j."""
+        return self.graph.inputs[4] in self._read_by(self.graph.nodes)
+
+    def possible_masks(self, captured: Sequence[Value]) -> list[bool]:
+        """Which of its values could hide a row with -1e9. A factor for a whole head is no mask."""
+        others = self._read_by([n for n in self.graph.nodes if n.builtin not in ("Mul", "Div")])
+        return [
+            x.dtype.is_floating and x.ndim > 0 and (x.shape[2:] != (1, 1) or own in others)
+            for own, x in zip(self.captured, captured, strict=True)
+        ]
+
+    def _read_by(self, nodes: Sequence[Node]) -> set[Value]:
+        return {*self.graph.outputs, *(x for node in nodes for x in node.inputs)}
+
+    def recentred(self, is_biased: bool) -> "Score":
+        """It captures a bias too, which it adds, and then each row's peak, which it takes off."""
+
+        def record(*inputs: Value) -> list[Value]:
+            *own, peak = inputs
+            return [_less_peak(self(*own[:-1]) + own[-1] if is_biased else self(*own), peak)]
+
+        further = [Value((), DType.float32) for _ in range(1 + is_biased)]
+        return Score(tracing.trace(record, (*self.graph.inputs, *further)))
+
     @functools.cached_property
     def slope(self) -> Graph:
         """The like graph for the derivative with respect to s."""
@@ -48,6 +77,16 @@ class Score(Formula):
 # A score's slope need not be exact in the tails, and this one reuses the forward value.
 _tanh = Composite("ScoreTanh", lambda x: tanh(x))
 _tanh.define_gradient(lambda x, dy: dy * (1 - tanh(x) ** 2))
+
+
+@functools.partial(Composite, "ScoreLessPeak")
+def _less_peak(x: Value, peak: Value) -> Any:
+    """Where the peak absorbs the scores, its own error would outweigh them."""
+    error = abs(peak) * PEAK_ERROR
+    return where((error >= ABSORBING * PEAK_ERROR) & (abs(x - peak) <= error), 0, x - peak)
+
+
+_less_peak.define_gradient(lambda x, peak, dy: (dy, None))
 
 
 def _with_quick_slopes(node: Node, inputs: Values) -> Sequence[Value]:

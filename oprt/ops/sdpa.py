@@ -1,22 +1,23 @@
 """Attention's core and its gradient, on four axes. cuDNN takes each whole, or its formula runs."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from oprt.dtypes import DType
 from oprt.graph.ir import Binding, Graph, Node, Scalar, Value
 from oprt.graph.op import Composite
 from oprt.ops.define import internal
-from oprt.ops.indexing import concat, stack
-from oprt.ops.pointwise import where
-from oprt.ops.random import dropout_at, seeded_key, words_and_positions
+from oprt.ops.indexing import concat
+from oprt.ops.pointwise import stop_gradient, where
+from oprt.ops.random import dropout_at
 from oprt.ops.sdpa_formula import Block, Scoring, blocks_of, is_differentiable, whole_block
-from oprt.ops.views import afresh, expand, positions
-from oprt.ops.visibility import Visibility
+from oprt.ops.views import afresh, expand, iota, positions
+from oprt.ops.visibility import Visibility, if_coarse
 from oprt.transforms.autodiff import spread
 
 HEADS_INSIDE = (0, 2, 1, 3)  # Between [batch, heads, length, width] and its like, either way.
-MAX_UNROLLED = 16  # Of the items that vmap maps an attention with dropout over.
 
 
 def _core(name: str) -> Callable[[Callable[..., Any]], Composite]:
@@ -53,7 +54,10 @@ def sdpa(
     score: Any = None,
     in_blocks: bool = False,
 ) -> Any:
-    """The result, and each row's logsumexp. Only cuDNN reads the generator's `offset`."""
+    """The result, and each row's logsumexp. Only cuDNN reads the generator's `offset`.
+
+    Each `seed` serves an equal share of the batch, as it would serve a call of its own.
+    """
     visibility = Visibility(q.shape[2], k.shape[2], causal, window, lengths, starts)
     scoring = Scoring(visibility, scale, score, _drawn(q, k, seed, rate))
     blocks = blocks_of(q, visibility) if in_blocks else [whole_block(visibility)]
@@ -64,7 +68,14 @@ def _drawn(q: Value, k: Value, seed: Value | None, rate: Any) -> Any:
     """The formula's own dropout."""
     if seed is None:
         return None
-    *words, at = words_and_positions(seeded_key(seed.reshape(())), (*q.shape[:3], k.shape[2]))
+    share = (len(q) // len(seed), *q.shape[1:3], k.shape[2])
+
+    def for_each_item(x: Value) -> Any:
+        return expand(x, (len(seed), share[0], *x.shape[2:])).reshape(len(q), *x.shape[2:])
+
+    at = for_each_item(iota(math.prod(share)).reshape(1, *share))
+    words = [x.astype(DType.int32) for x in (seed, seed >> 32)]
+    words = words if len(seed) == 1 else [for_each_item(x[:, None]) for x in words]
     return lambda weights, block: dropout_at(weights, *words, block.cut(at), rate=rate)
 
 
@@ -178,20 +189,42 @@ def _(q: Value, k: Value, v: Value, bias: Any, *others: Any, absorbing: bool, **
     *rest, dy, _ = others
     _, _, lengths, starts, *captured = rest
     visibility = Visibility(q.shape[2], k.shape[2], how["causal"], how["window"], lengths, starts)
-    if absorbing and visibility.would_grow(bias):
-        bias = visibility.recentred(bias)
-    outputs = sdpa(q, k, v, bias, *rest, absorbing=absorbing, **how)
-    rows = None if bias is None else expand(bias, (q.shape[2], 1))  # As cuDNN needs them.
-    scaled_dy = (dy / visibility.surplus(bias)).astype(dy.dtype) if absorbing else None
-    dq, dk, dv = _sdpa_backward(q, k, v, *outputs, dy, rows, scaled_dy, *rest, **how)
+    if q.dtype.is_half and how["rate"] is None and _may_mask(how["score"], captured):
+        dq, dk, dv = _recentred_backward(q, k, v, bias, dy, rest, absorbing, **how)
+    else:
+        if absorbing and visibility.would_grow(bias):
+            bias = visibility.recentred(bias)
+        outputs = sdpa(q, k, v, bias, *rest, absorbing=absorbing, **how)
+        rows = None if bias is None else expand(bias, (q.shape[2], 1))  # As cuDNN needs them.
+        scaled_dy = (dy / visibility.surplus(bias)).astype(dy.dtype) if absorbing else None
+        dq, dk, dv = _sdpa_backward(q, k, v, *outputs, dy, rows, scaled_dy, *rest, **how)
     flags = list(map(is_differentiable, (bias, *captured)))
     found = _scores_backward(dy, q, k, v, bias, *rest, **how) if any(flags) else ()
     dbias, *dcaptured = spread(found if isinstance(found, tuple) else [found], flags)
     return dq, dk, dv, dbias, None, None, None, None, *dcaptured
 
 
+def _may_mask(score: Any, captured: Sequence[Value]) -> bool:
+    return score is not None and any(score.possible_masks(captured))
+
+
+def _recentred_backward(
+    q: Value, k: Value, v: Value, bias: Any, dy: Value, rest: list[Any], absorbing: bool, **how: Any
+) -> Any:
+    """A row of scores near -1e9 loses its total in `logsumexp`, from which cuDNN recovers weights.
+
+    So the forward pass runs again, with that offset taken off.
+    """
+    _, logsumexp = sdpa(q, k, v, bias, *rest, absorbing=absorbing, **how)
+    biases = [] if bias is None else [bias.astype(logsumexp.dtype)]
+    rest = [*rest, *biases, stop_gradient(if_coarse(logsumexp))]
+    how["score"] = how["score"].recentred(bias is not None)
+    outputs = sdpa(q, k, v, None, *rest, absorbing=False, **how)
+    return _sdpa_backward(q, k, v, *outputs, dy, None, None, *rest, **how)
+
+
 def _on_batch(op: Composite, batched: Sequence[bool], *inputs: Any, **how: Any) -> Any:
-    """The mapped axis joins the batch. A seed serves a whole batch, so dropout goes item by item.
+    """The mapped axis joins the batch, and brings a seed for each of its items.
 
     Both passes then drop the same weights, whichever of them are mapped.
     """
@@ -200,20 +233,18 @@ def _on_batch(op: Composite, batched: Sequence[bool], *inputs: Any, **how: Any) 
         return None
     pairs = list(zip(inputs, flags, strict=True))
     size = next(len(x) for x, flag in pairs if flag)
-    if how["rate"] is not None:
-        if not 0 < size <= MAX_UNROLLED:
-            return None
-        items = [op(*(x[at] if flag else x for x, flag in pairs), **how) for at in range(size)]
-        return [stack(*results) for results in zip(*items, strict=True)]
+    if how["rate"] is not None and not size:
+        return None
     batch = inputs[0].shape[-4]
 
     def folded(name: str, x: Any, flag: bool | None) -> Any:
         if x is None or isinstance(x, Scalar):
             return x
         own, inner = x.shape[bool(flag)], x.shape[1 + bool(flag) :]
-        if own == 1 and not flag and name in ("bias", "captured"):
+        if own == 1 and not flag and name in ("bias", "captured", "offset"):
             return x
-        return expand(x, (size, batch, *inner)).reshape(size * batch, *inner)
+        count = own if name == "seed" else batch
+        return expand(x, (size, count, *inner)).reshape(size * count, *inner)
 
     names = [*op.schema.input_names, *["captured"] * len(inputs)]
     results = op(*map(folded, names, inputs, flags), **how)

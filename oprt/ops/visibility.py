@@ -76,7 +76,9 @@ class Visibility(NamedTuple):
     def recentred(self, bias: Value) -> Any:
         """Softmax ignores a row's offset, and a large one would blur the scores and `logsumexp`."""
         peak = stop_gradient(reduce_max(self._masked(bias), -1, True))
-        return bias - where((abs(peak) >= COARSE) & (abs(peak) < ABSORBING), peak, 0)
+        # An offset that absorbs the scores becomes one that survives cuDNN's change of base.
+        absorbed = where(_absorbs(peak), where(bias == peak, -(2.0**100), -math.inf), 0)
+        return bias - if_coarse(peak) + absorbed.astype(bias.dtype)
 
     def surplus(self, bias: Value) -> Any:
         """What each row of weights adds up to, as cuDNN recovers them from `logsumexp`.
@@ -85,5 +87,13 @@ class Visibility(NamedTuple):
         Each key at the peak then gets a weight of 1.
         """
         peak = reduce_max(bias := self._masked(bias), -1, True)
-        absorbs = (abs(peak) >= ABSORBING) & (abs(peak) < math.inf)
-        return where(absorbs, reduce_sum((bias == peak).astype(DType.float32), -1, True), 1)
+        return where(_absorbs(peak), reduce_sum((bias == peak).astype(DType.float32), -1, True), 1)
+
+
+def if_coarse(peak: Value) -> Any:
+    """A row's peak if it is worth taking off, and otherwise 0."""
+    return where((abs(peak) >= COARSE) & (abs(peak) < math.inf), peak, 0)
+
+
+def _absorbs(peak: Value) -> Any:
+    return (abs(peak) >= ABSORBING) & (abs(peak) < math.inf)

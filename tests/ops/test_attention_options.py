@@ -47,7 +47,7 @@ CASES = {
     "starts, window": (136, 136, {"starts": [0, 50], "window": 20, "score": by_position}),
 }
 # By cuDNN, in either pass.
-DECLINED = ["window, few keys", "lengths", "lengths, window", "decoding", "starts, window"]
+DECLINED = ["window, few keys", "decoding", "starts, window"]
 
 
 def arrays(queries, keys, dtype, lengths=None):
@@ -71,6 +71,11 @@ def assert_all_close(results, expected, dtype):
         assert_close_by_norm(result, right, dtype)
 
 
+def has_both_passes_on_cudnn(steps):
+    matmuls = [step for step in steps if step.backend == "cublaslt"]
+    return not matmuls and [step.backend for step in steps].count("cudnn") >= 2
+
+
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(sdpa_formula, "BLOCK_SCORES", 2**14)
@@ -89,7 +94,7 @@ def test_values_and_gradients(device, name):
     assert_all_close((both := oprt.jit(both_passes(**options)))(*given), expected, dtype)
     if device == "cuda" and name not in DECLINED:
         explained = oprt.explain(both, *given)
-        assert [step.backend for step in explained.steps].count("cudnn") == 2, explained
+        assert has_both_passes_on_cudnn(explained.steps), explained
 
 
 @pytest.mark.parametrize(
@@ -147,6 +152,28 @@ def test_a_table_may_end_where_the_window_does(device):
     assert_all_close(results, attended(*given, **reading(table / 2)), dtype)
 
 
+MASKS_IN_A_SCORE = {
+    "added": lambda hide: lambda s, b, h, i, j: s + hide[b, j],
+    "after a cap": lambda hide: lambda s, b, h, i, j: 9 * np.tanh(s / 9) + 0.3 * hide[b, j],
+    "for an item": lambda hide: lambda s, b, h, i, j: s + hide[b, 0],
+}
+
+
+@pytest.mark.parametrize("level", [-1e5, -1e9, -1e12, np.finfo("float32").min])
+@pytest.mark.parametrize("name", MASKS_IN_A_SCORE)
+def test_a_row_that_a_scores_array_masks(device, name, level):
+    """From -1e9 on, float32 absorbs its scores, so that it attends to its keys alike."""
+    q, k, v, dy = arrays(72, 72, "bfloat16")
+    hide = np.float32([[0], [level]]).repeat(72, 1)
+    both = oprt.jit(both_passes(causal=True, score=MASKS_IN_A_SCORE[name](hide)))
+    y, _, _, dv = both(q, k, v, dy)
+    if device == "cuda":
+        assert has_both_passes_on_cudnn(oprt.explain(both, q, k, v, dy).steps)
+    q[1] *= level > -1e9
+    expected = attended(q, k, v, dy, causal=True, score=MASKS_IN_A_SCORE[name](0 * hide))
+    assert_all_close([y, dv], [expected[0], expected[3]], "bfloat16")
+
+
 def test_the_second_derivative(device):
     q, k, v, dy = arrays(9, 12, "float64")
     options = {"lengths": [12, 10], "window": 4, "score": capped}
@@ -175,13 +202,17 @@ def test_vmap_keeps_each_items_own_indices(device):
         assert_all_close([x[at] for x in results], expected, dtype)
 
 
-def test_vmap_with_dropout_is_like_a_loop(device):
-    given = arrays(40, 72, "bfloat16")
-    keys = np.asarray(oprt.random.split(oprt.random.key(1), 2))
-    both = oprt.jit(lambda key: both_passes(dropout=0.3, key=key, window=30)(*given))
-    results = oprt.vmap(both)(keys)
+@pytest.mark.parametrize("options", [{"window": 30}, {"lengths": [9, 72]}, {"starts": [20, 33]}])
+def test_vmap_with_dropout_is_like_a_loop(device, options):
+    *given, dy = arrays(72, 72, "bfloat16")
+    keys = np.asarray(oprt.random.split(oprt.random.key(1), 3))
+    both = oprt.jit(lambda key, dy: both_passes(dropout=0.3, key=key, **options)(*given, dy))
+    results = oprt.vmap(lambda key: both(key, dy))(keys)
     for at, key in enumerate(keys):
-        assert_all_close([x[at] for x in results], map(wide, both(key)), "bfloat16")
+        assert_all_close([x[at] for x in results], map(wide, both(key, dy)), "bfloat16")
+    # With only the gradient mapped, it must still drop what the one forward pass did.
+    results = oprt.vmap(lambda dy: both(keys[0], dy))(np.stack([-dy, dy]))
+    assert_all_close([x[1] for x in results], map(wide, both(keys[0], dy)), "bfloat16")
 
 
 def test_blocks_drop_what_the_whole_would(device, request):
@@ -200,15 +231,15 @@ def test_most_cases_reach_cudnn_both_ways():
     for name, (queries, keys, options) in (CASES | {"float64": (72, 72, fading)}).items():
         specs = [spec(*x.shape, dtype="bfloat16") for x in arrays(queries, keys, "bfloat16")]
         steps = plan_on_gpu(both_passes(**options), *specs).steps
-        declined += [name] * ([step.backend for step in steps].count("cudnn") != 2)
+        declined += [name] * (not has_both_passes_on_cudnn(steps))
     assert declined == DECLINED
 
 
 def test_vmap_reaches_cudnn():
     q = spec(3, 2, 4, 256, 64, dtype="bfloat16")
-    for options, count in [({}, 1), ({"dropout": 0.1, "key": np.array([1, 2])}, 3)]:
+    for options in {}, {"dropout": 0.1, "key": np.array([1, 2])}:
         steps = plan_on_gpu(oprt.vmap(both_passes(causal=True, **options)), q, q, q, q).steps
-        assert [step.backend for step in steps].count("cudnn") == 2 * count
+        assert [step.backend for step in steps].count("cudnn") == 2
 
 
 def test_the_formula_keeps_one_block_and_skips_what_is_masked():

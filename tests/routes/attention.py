@@ -155,7 +155,7 @@ def data_for(case):
     places = {"a row": (0, 0, -1), "a head": (0, 0), "early keys": (..., slice(case.keys // 2))}
     numbers = [-math.inf] if case.mask else []
     if case.mask and not case.mask.startswith("bool"):
-        numbers += [-1e4, None] + [-1e7, -1e9] * (
+        numbers += [-1e4, None] + [-1e7, -1e9, -1e12] * (
             case.mask == "float32" or case.dtype == "bfloat16"
         )
     for number in numbers:

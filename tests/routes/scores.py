@@ -8,7 +8,7 @@ def soft_cap(xp, table):
 
 
 def alibi(xp, table):
-    slopes = table(8) / 8
+    slopes = table(16) / 8
     return lambda s, b, h, i, j: s + slopes[h] * (j - i)
 
 
@@ -35,6 +35,18 @@ def by_key(xp, table):
     return lambda s, b, h, i, j: s / temperatures[b, j]
 
 
+def by_query(xp, table):
+    """Its array holds -inf, which hides nothing."""
+    floors = table(8, 512)
+    floors[:, ::3] = -math.inf
+    return lambda s, b, h, i, j: xp.maximum(s, floors[b, i] - 1)
+
+
+def by_item(xp, table):
+    gains, slopes = table(8), table(8, 16) / 8
+    return lambda s, b, h, i, j: s * gains[b] - slopes[b, h] * abs(i - j)
+
+
 def documents(xp, table):
     ids = table(8, 512, integers=True)
     return lambda s, b, h, i, j: xp.where(ids[b, i] == ids[b, j], s, -math.inf)
@@ -57,6 +69,6 @@ SCORES = {
     each.__name__: each
     for each in [
         *(soft_cap, alibi, blocks, waves, undefined_ahead),
-        *(distances, by_key, documents, local_heads, branches, raised),
+        *(distances, by_key, by_query, by_item, documents, local_heads, branches, raised),
     ]
 }

@@ -19,12 +19,13 @@ from tools.benchmarks.checking import assert_right  # noqa: E402
 DENSE = Case(2, 4, 2, 200, 200, 64, 64, causal=True, deterministic=False)
 CACHED = DENSE._replace(batch=4, queries=70, keys=300, lengths=(300, 0, 131, 40))
 PACKED = DENSE._replace(starts=((0, 50, 50, 51, 180), (0, 0, 129, 200, 200)))
-BY_ONE_POSITION = ["by_key", "documents"]
 CASES = {
     "a window": DENSE._replace(window=20, deterministic=True),
     "lengths": CACHED,
     "lengths, not causal": CACHED._replace(causal=False, heads_inside=True, deterministic=True),
     "lengths, a window and ALiBi": CACHED._replace(window=20, score="alibi", deterministic=True),
+    "lengths, and a score that needs them": CACHED._replace(score="waves"),
+    "lengths, and an array for each item": CACHED._replace(score="by_item"),
     "lengths and dropout": CACHED._replace(dropout=True),
     "documents": PACKED,
     "documents, not causal": PACKED._replace(causal=False, heads_inside=True, dtype="float16"),
@@ -36,6 +37,10 @@ CASES = {
     "a test that looks like a mask": DENSE._replace(score="branches", causal=False, keys=391),
     "a score that starts from an integer": DENSE._replace(score="waves", causal=False),
     "a table of distances": DENSE._replace(score="distances", causal=False, queries=77),
+    "an array for each item": DENSE._replace(score="by_item", deterministic=True),
+    "an array along the keys": DENSE._replace(score="by_key"),
+    "an array along the queries": DENSE._replace(score="by_query", causal=False),
+    "integers along both": DENSE._replace(score="documents"),
 }
 
 
@@ -55,15 +60,13 @@ def test_ragged_arrays_in_chunks(case, heads_at_once, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", BY_ONE_POSITION)
-def test_a_look_up_by_one_position_has_the_formulas_gradient(name):
-    assert swept(DENSE._replace(score=name)) == (["sdpa"], [])
-
-
-@pytest.mark.gpu
-def test_one_query_whose_heads_share_a_tile():
-    routes, faults = swept(Case(2, 16, 1, 1, 300, 64, 64, score="waves"))
-    assert (routes, faults) == (["sdpa"], [])
+@pytest.mark.parametrize(
+    ("score", "lengths", "routes"),
+    [("soft_cap", None, ["sdpa"]), ("waves", None, []), ("by_item", (300, 77), ["sdpa"])],
+)
+def test_one_query_whose_heads_share_a_tile(score, lengths, routes):
+    case = Case(2, 16, 1, 1, 300, 64, 64, causal=bool(lengths), score=score, lengths=lengths)
+    assert swept(case) == (routes, [])
 
 
 @pytest.mark.gpu
@@ -135,16 +138,17 @@ def test_a_formula_and_its_derivative_in_cudnns_nodes(name):
     torch.testing.assert_close(results, [expected, slope], equal_nan=True, atol=2e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", [name for name in SCORES if name not in BY_ONE_POSITION])
+@pytest.mark.parametrize("name", SCORES)
 def test_cudnn_is_given_both_passes_of_each_formula(name):
     steps = steps_for(score=SCORES[name](ops, table), causal=True)
+    passes = ["sdpa"] * (1 + (name in ("distances", "by_key", "by_query"))) + ["sdpa_backward"]
     assert [step.kernel.source for step in steps if step.backend == "cudnn"] == [
-        "cuDNN graph, sdpa, with score_mod",
-        "cuDNN graph, sdpa_backward, with score_mod",
+        f"cuDNN graph, {each}, with score_mod" for each in passes
     ]
 
 
 BY_POSITION, WIDE = table(256), np.arange(256)
+DROPOUT = {"dropout": 0.1, "key": np.array([1, 2])}
 
 
 @pytest.mark.parametrize(
@@ -153,8 +157,7 @@ BY_POSITION, WIDE = table(256), np.arange(256)
         ({"score": lambda s, *_: ops.atan(s)}, "no node for the score formula's Atan"),
         ({"score": lambda s, b, h, i, j: s + ops.floor(i / 3)}, "would approximate"),
         ({"score": lambda s, b, h, i, j: s + i // (j + 1)}, "by a positive constant"),
-        ({"score": lambda s, b, h, i, j: s * BY_POSITION[i]}, "only the queries or the keys"),
-        ({"score": lambda s, b, h, i, j: s * BY_POSITION[j]}, "only the queries or the keys"),
+        ({"score": lambda s, b, h, i, j: s + BY_POSITION[i], **DROPOUT}, "can lose a row"),
         ({"score": lambda s, b, h, i, j: s + (WIDE[j] - i)}, "not int64"),
         ({"score": lambda s, b, h, i, j: s * BY_POSITION[j], "starts": [9]}, "along the heads"),
         ({"starts": [9], "lengths": [3, 4]}, "no lengths and no mask"),

@@ -24,6 +24,7 @@ from oprt.specs import DeviceInfo
 
 OPS = {"SDPA": ("result", "logsumexp"), "SDPABackward": ("dq", "dk", "dv")}  # Their outputs.
 ONE = (1, 1, 1, 1)
+LOOKED_UP = ("captured", "lengths", "starts")  # Only a score formula can make cuDNN read these.
 # The most heads in a batch, rows in a head and elements in a head that count as brief work.
 BRIEF_HEADS, BRIEF_LENGTH, BRIEF_ELEMENTS = 128, 128, 4096
 
@@ -33,7 +34,7 @@ class AttentionKernel(Kernel):
 
     def __init__(self, region: Region, node: Node, device: DeviceInfo) -> None:
         values = _inputs_by_name(node)
-        scale, rate = values.pop("scale"), values.pop("rate", None)
+        scale, rate = values["scale"], values.get("rate")
         if not isinstance(scale, Scalar):
             raise Unsupported("cuDNN needs the scale as a plain number")
         limits.require_supported(values, node, device)
@@ -54,11 +55,16 @@ class AttentionKernel(Kernel):
             for table in self._sequences.tables:
                 described[table.name] = table
                 self._reserve(table.name, self._sequences.pitch)
+        for name in [name for name in described if name.startswith(LOOKED_UP)]:
+            if self._scoring.reads(name):
+                described[name] = _stretched(described[name], queries, keys, self._is_backward)
+            else:
+                del described[name]
 
         can_be_linear = is_ragged(node) or limits.has_linear_gradient(queries, keys, causal)
         self._keeps_scores = self._is_backward and (region.deterministic or not can_be_linear)
         whole = described["q"].shape[:2]
-        chunk = self._chunk(described["q"].shape, described["k"].shape, "starts" in values)
+        chunk = self._chunk(described, "starts" in values)
         if self._keeps_scores and can_be_linear:
             self.workspace_advice = (
                 "Attention's deterministic backward pass keeps the scores of at least one head. "
@@ -109,8 +115,11 @@ class AttentionKernel(Kernel):
             raise Unsupported("cuDNN needs aligned, contiguous heads", unless_dense=awkward)
         return described
 
-    def _chunk(self, q: Shape, k: Shape, is_packed: bool) -> Shape:
-        """With dropout there is just one, as each would draw a mask of its own."""
+    def _chunk(self, described: dict[str, Operand], is_packed: bool) -> Shape:
+        """With dropout there is one for each seed, as each draws a mask of its own."""
+        q, k = described["q"].shape, described["k"].shape
+        if self._rate:
+            q = (q[0] // described["seed"].shape[0], *q[1:])
         if not self._keeps_scores or (self._rate and not is_packed):
             return q[:2]
         chunk = chunks.chunk_within_limit(q, k)
@@ -220,6 +229,23 @@ def _operand(name: str, value: Value, strides: Strides, is_backward: bool) -> Op
         for axis in range(2 if is_backward else 3):  # Backward, cuDNN needs a row for each query.
             sizes[axis] = sizes[axis] if steps[axis] else 1
     return chunks.resized(Operand(name, value.dtype, (), steps), tuple(sizes))
+
+
+def _stretched(array: Operand, queries: int, keys: int, is_backward: bool) -> Operand:
+    """A formula's array, in a shape that cuDNN reads rightly.
+
+    It takes one number for each item to be the first of a row or a column of zeros. Its gradient
+    steps along a row by the wrong stride, and reads a column's -inf as 0.
+    """
+    is_single = array.shape[2:] == (1, 1)
+    if (is_single and array.shape[0] == 1) or not (is_single or is_backward):
+        return array
+    is_column = queries > 1 and (not is_backward or array.name == "lengths")
+    steps = [step * (size > 1) for size, step in zip(array.shape, array.strides, strict=True)]
+    return array._replace(
+        shape=(*array.shape[:2], queries, 1 if is_column else keys),
+        strides=(*array.strides[:2], *steps[2:]),
+    )
 
 
 def _suits_cudnn(operand: Operand, ragged: bool) -> bool:

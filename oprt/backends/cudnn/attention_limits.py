@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -32,8 +33,8 @@ def require_supported(values: Mapping[str, Value], node: Node, device: DeviceInf
         raise Unsupported("cuDNN takes a window only with no more queries than keys")
     if "lengths" in values or "starts" in values:
         _require_ragged(values, captured, device)
-    for array in captured:
-        _require_readable(array, is_backward="dy" in values)
+    if score := node.argument("score"):
+        _require_formula(values, score, captured)
     if "dy" not in values:
         return
     if widest > 128 and device.capability[0] not in (9, 10):
@@ -46,12 +47,18 @@ def require_supported(values: Mapping[str, Value], node: Node, device: DeviceInf
         raise Unsupported("with a mask and this many keys, cuDNN's gradient can be NaN")
 
 
-def _require_readable(array: Value, *, is_backward: bool) -> None:
-    if array.dtype not in (DType.float32, DType.int32):
-        raise Unsupported(f"cuDNN's score formula reads float32 and int32, not {array.dtype}")
-    # It steps along keys by the stride of the rows, and along queries it reads -inf as 0.
-    if is_backward and array.shape[2:].count(1) == 1:
-        raise Unsupported("cuDNN's gradient misreads an array along only the queries or the keys")
+def _require_formula(values: Mapping[str, Value], score: Any, captured: list[Value]) -> None:
+    for array in captured:
+        if array.dtype not in (DType.float32, DType.int32):
+            raise Unsupported(f"cuDNN's score formula reads float32 and int32, not {array.dtype}")
+    # The kernel for one query starts each warp's keys at 0. Ragged arrays get another.
+    if values["q"].shape[2] == 1 and "lengths" not in values and (captured or score.reads_keys):
+        raise Unsupported("with one query and no lengths, cuDNN gives a score the wrong positions")
+    operands = [x for name, x in values.items() if name.startswith("captured")]
+    if "dy" in values and "rate" in values and any(score.possible_masks(operands)):
+        raise Unsupported(
+            "with dropout, cuDNN's gradient can lose a row that a score's array masks"
+        )
 
 
 def _require_ragged(values: Mapping[str, Value], captured: list[Value], device: DeviceInfo) -> None:

@@ -37,6 +37,9 @@ class Scoring(NamedTuple):
     # Beside it cuDNN refuses its flags for masks, so those are written out.
     program: Program | None
 
+    def reads(self, name: str) -> bool:
+        return self.program is not None and any(x.source == name for x in self.program.steps)
+
     def arguments(self, given: Given, *, is_backward: bool) -> dict[str, Any]:
         common = {
             "attn_scale": given("scale"),
@@ -141,7 +144,7 @@ def _terms(formula: Any, values: Mapping[str, Value], is_bottom_right: bool) -> 
     i, j = index(2, queries) if queries > 1 else number(Scalar.of(0), True), index(3, keys)
     score, gradient = SCORE, []
     if formula is not None:
-        position = i + Term("operand", (), True, keys, "key counts") - queries
+        position = i + Term("operand", (), True, keys, "lengths") - queries
         captured = [_read(name, x) for name, x in values.items() if name.startswith("captured")]
         inputs = [SCORE, i, i, position if is_bottom_right else i, j, *captured]  # No b and no h.
         score = lowered(formula.graph, inputs)

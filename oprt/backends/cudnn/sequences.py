@@ -25,7 +25,7 @@ class Sequences:
 
     def __init__(self, operands: dict[str, Operand], capability: tuple[int, int]) -> None:
         self._given = "starts" if "starts" in operands else "lengths"
-        documents = operands.pop(self._given).shape[1] - 1
+        documents = operands[self._given].shape[1] - 1
         batch, _, queries, _ = operands["q"].shape
         count, self._capability = batch * max(documents, 1), capability
         self._dense = {name: operands[name] for name in RAGGED if name in operands}

@@ -86,7 +86,8 @@ def _element(path: Path, x: Value, batch: Shape) -> Term:
         return lambda heads, b, h, i, j: unwrap((j if matrix[0] == 1 else i).astype(DType.float32))
 
     def look_up(heads: int, *at: Value) -> Value:
-        table = x if is_shared else expanded(x, (*batch, *matrix))
+        is_by_head = batch[-1:] == (heads,) and math.prod(x.shape[:-3]) == 1  # Quicker to read.
+        table = x if is_shared else expanded(x, (*batch[-1 if is_by_head else 0 :], *matrix))
         table = table.astype(DType.float32).reshape(-1, 1 if is_shared else heads, *matrix)
         index = tuple(0 if size == 1 else each for size, each in zip(table.shape, at, strict=True))
         return unwrap(wrap(table)[index])
