@@ -88,21 +88,14 @@ SMALL = {"vocab_size": 50, "use_cache": False}
     [
         ("Gemma2", SIZES | GEMMA | {"attn_implementation": "eager"}, False, 8, "Tanh, Mul", None),
         ("Mistral", SIZES | {"sliding_window": 8}, True, 8, None, (B, 1, 1, L)),
-        (
-            "Bloom",
-            SMALL | {"hidden_size": 64, "n_layer": 1, "n_head": 4},
-            False,
-            None,
-            None,
-            (B, 4, 1, L),
-        ),
+        ("Bloom", SMALL | {"hidden_size": 64, "n_layer": 1, "n_head": 4}, False, None, "Add", None),
         (
             "Mpt",
             SMALL | {"d_model": 64, "n_layers": 1, "n_heads": 4},
             True,
             None,
-            None,
-            (B, 4, 1, L),
+            "Add",
+            (B, 1, 1, L),
         ),
     ],
 )
