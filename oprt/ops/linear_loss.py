@@ -88,7 +88,7 @@ def summed_loss(
     w, learned = w.T if head.is_transposed else w, list(head.learned.values())
     biases = [] if head.b is None else [head.b]
     copies = 2 if learned or len(w) > MOST_CLASSES_IN_PLACE else 1  # Logits and their gradient.
-    chunks = _chunks(*x.shape, copies * len(w) * x.dtype.itemsize)
+    chunks = _chunks(len(x), x.shape[1], copies * len(w) * x.dtype.itemsize)
     if x.dtype is DType.float16:
         seed, factor, dx_dtype = FLOAT16_GAIN, weight / FLOAT16_GAIN, DType.float32
     else:  # It has the range for the true gradients, which then need no pass to scale them.

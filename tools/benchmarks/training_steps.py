@@ -39,9 +39,12 @@ def _drawn(model: Any, dtype: torch.dtype, device: str) -> Arrays:
     return drawn
 
 
-def _unordered(step: Contender) -> Any:
-    with oprt.options(deterministic=False):
-        return step()
+def _unordered(step: Contender) -> Contender:
+    def run() -> Any:
+        with oprt.options(deterministic=False):
+            return step()
+
+    return run
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,7 @@ class Step:
         model, start = self.model, _drawn(self.model, torch.bfloat16, device)
         batch = list(torch.randint(model.words, (2, model.batch, model.length), device=device))
         ours, state = self.in_oprt(start, batch)
-        contenders = {"oprt": ours, UNORDERED: partial(_unordered, self.in_oprt(start, batch)[0])}
+        contenders = {"oprt": ours, UNORDERED: _unordered(self.in_oprt(start, batch)[0])}
         for name in (*self.peers * compilers, "eager"):
             contenders[name] = self.in_torch(name, start, batch)
         expected = self._gradients(start, batch, torch.float32, rows=1)
@@ -119,14 +122,14 @@ class Step:
         yield Result(f"{self.work}, peak memory", peaks, peer, 0.8 if compilers else None, "MiB")
 
     def jitted(self, optimizer: Any) -> Callable[..., Any]:
-        @oprt.jit(mutates=("params", "state"))
         def step(params: Arrays, state: Arrays, ids: Any, labels: Any) -> Any:
             loss_of = partial(self.model.loss, InOprt, self.model.layer)
             loss, grads = oprt.value_and_grad(loss_of)(params, ids, labels)
             optimizer.step(params, grads, state)
             return loss
 
-        return step
+        jitted: Callable[..., Any] = oprt.jit(step, mutates=("params", "state"))
+        return jitted
 
     def in_oprt(self, start: Arrays, batch: list[Any]) -> tuple[Contender, Arrays]:
         params = oprt.tree_map(lambda p: oprt.asarray(p.clone()), start)
