@@ -6,6 +6,7 @@ import numpy as np
 
 from tests.differential.arithmetic import FLOATS, INTEGERS
 from tests.differential.array_formulas import EINSUMS
+from tests.differential.formulas import SCORES
 
 NUMBERS = [*FLOATS, *INTEGERS]
 ANY = [*NUMBERS, "bool"]
@@ -91,7 +92,8 @@ def cross_entropy(d):
     if d.chance(0.3):
         return [x, d.new(d[x].shape, d[x].dtype, "positive", scale=1 / classes)], {}
     fill, scale = d.pick([("positive", classes / 4), ("positions", classes)])
-    return [x, d.new(rows, d.pick(INTEGERS), fill, scale=scale)], {}
+    options = {"ignore_index": d.pick([0, 1]), "label_smoothing": d.pick([0.0, 0.25])}
+    return [x, d.new(rows, d.pick(INTEGERS), fill, scale=scale)], options if d.chance(0.4) else {}
 
 
 def reshape(d):
@@ -282,4 +284,12 @@ def attention(d):
     attributes = {"causal": d.chance(0.4)} | (
         d.attributes({"scale": [0.125]}) if d.chance(0.3) else {}
     )
+    if d.chance(0.4):
+        options = {
+            "score": d.pick(SCORES),
+            "window": d.pick([1, 3, 40]),
+            "lengths": d.pick([0, 1, keys // 2, keys]),
+            "starts": [1, keys // 2] if keys == length else None,
+        }
+        attributes |= {name: each for name, each in options.items() if d.chance(0.5)}
     return [q, k, v, mask and d.new(shape, mask)], attributes

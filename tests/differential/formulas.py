@@ -3,6 +3,8 @@
 import functools
 import itertools
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -250,14 +252,18 @@ def log_softmax(x, axis):
     return converted(_wide_log_softmax(x, axis), floating(x))
 
 
-def softmax_cross_entropy(logits, labels):
+def softmax_cross_entropy(logits, labels, ignore_index=None, label_smoothing=0):
     surprise = _wide_log_softmax(logits, -1) * -1
     if labels.is_floating:
         is_used = labels.holding(labels.data != 0, "bool")
         return converted(reduce_sum(where(is_used, surprise, 0) * labels, -1), floating(logits))
     is_class = labels.data[..., None] == torch.arange(logits.shape[-1])
     loss = reduce_sum(where(labels.holding(is_class, "bool"), surprise, 0), -1)
+    if label_smoothing:
+        loss = loss * (1 - label_smoothing) + reduce_mean(surprise, -1) * label_smoothing
     loss = where(labels.holding(is_class.any(-1), "bool"), loss, math.nan)
+    if ignore_index is not None:
+        loss = where(labels.holding(labels.data == ignore_index, "bool"), 0, loss)
     return converted(loss, floating(logits))
 
 
@@ -344,18 +350,45 @@ def fused_gemm_epilogue_gradient(x, y, reserve_space, dout, trans_y, activation)
     return dx, swapped(dy) if trans_y else dy, dbias
 
 
-def attention(q, k, v, mask, causal, scale=None):
+class _Score(NamedTuple):
+    source: str
+    reference: Callable
+
+    def __repr__(self):
+        return f"lambda s, b, h, i, j: {self.source}"
+
+
+SCORES = [
+    _Score("4 * ops.tanh(s / 4)", lambda s, *_: formula(torch.tanh)(s * 0.25) * 4),
+    _Score("s + (h % 4) * (j - i) / 64", lambda s, h, i, j: s + s.holding(h % 4 * (j - i) / 64.0)),
+]
+
+
+def _positions_and_seen(queries, keys, causal, window=None, lengths=None, starts=None):
+    i, j = torch.meshgrid(torch.arange(queries), torch.arange(keys), indexing="ij")
+    is_seen = j < (used := keys if lengths is None else min(lengths, keys))
+    if causal or window:
+        i = i if lengths is None else i + used - queries
+        is_seen = is_seen & (j <= i) & (i - j < (window or math.inf))
+    for start in starts or ():
+        is_seen = is_seen & ((i < start) == (j < start))
+    return i.double(), j.double(), is_seen
+
+
+def attention(q, k, v, mask, scale=None, score=None, **masks):
     dtype, group = q.dtype, q.shape[-3] // k.shape[-3]
-    if causal or mask is not None:  # A masked score may be skipped, or computed and then dropped.
+    i, j, is_seen = _positions_and_seen(q.shape[-2], k.shape[-2], **masks)
+    if mask is not None or not is_seen.all():  # A masked score may be skipped, or dropped later.
         q, k, v = map(doubted, (q, k, v))
     if group > 1:
         k, v = map(selection(lambda x: x.repeat_interleave(group, -3), repeats=True), (k, v))
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
     scores = formula(lambda x: x * scale)(matmul(q, swapped(k), wide(dtype)))
+    if score:
+        scores = score.reference(scores, torch.arange(q.shape[-3])[:, None, None], i, j)
     if mask is not None:
         scores = scores + (mask if mask.is_floating else _as_bias(mask, scores))
-    if causal:
-        is_seen = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if not is_seen.all():
         scores = where(q.holding(is_seen, "bool"), scores, -math.inf)
     peak = reduce_max(scores, -1, True).data.detach()
     is_empty = q.holding(peak == -math.inf, "bool")

@@ -125,11 +125,11 @@ def test_a_call_with_out_runs_between_two_graphs(device, elu):
 
 @pytest.mark.parametrize("given", ["a key", "a layer", "a function"])
 def test_so_does_one_with_what_a_graph_cannot_hold(device, given):
-    layer, key, apply = oprt.nn.Linear(5, 5), oprt.random.key(0), oprt.jit(lambda f, x: f(x))
+    layer, key, apply = oprt.nn.Linear(5, 5), oprt.random.key(0), oprt.jit(lambda x, f: f(x))
     call = {
         "a key": lambda x: ops.dropout(x, key, rate=0.5),
-        "a layer": lambda x: apply(layer, x),
-        "a function": lambda x: apply(ops.tanh, x),
+        "a layer": lambda x: apply(x, layer),
+        "a function": lambda x: apply(x, ops.tanh),
     }[given]
     x = torch.randn(2, 5, device=device)
     compiled = torch.compile(lambda x: call(2 * x) + 1, backend="aot_eager")
