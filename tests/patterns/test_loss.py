@@ -50,6 +50,9 @@ LEFT_ALONE = {
     "class weights": lambda x, w, b, y: flat(F.linear(x, w), y, weight=b.detach().abs()),
     "each row": lambda x, w, b, y: flat(F.linear(x, w), y, reduction="none").square().sum(),
     "row scales": lambda x, w, b, y: flat(F.linear(x, w) * x[..., :1], y),
+    "a log of some rows": lambda x, w, b, y: flat(
+        F.linear(x.abs() * (7.5 - torch.arange(9))[:, None], w.abs())[:, :-1].log(), y[:, 1:]
+    ),
     "some classes": lambda x, w, b, y: F.cross_entropy(F.linear(x, w)[0, :, 1:], y[0].clip(0, 9)),
 }
 

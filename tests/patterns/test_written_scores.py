@@ -32,6 +32,11 @@ def capped(xp, s):
     return xp.tanh(s / 2) * 2
 
 
+def between_time_stamps(xp, s, slopes, p):
+    seconds = p.cumsum(-1) + 1_700_000_000
+    return s - slopes * abs(seconds - seconds.mT)
+
+
 def in_three_axes(xp, s, slopes, p):
     bias = (slopes[:, 0] * p[:, 0].cumsum(-1)).reshape(B * H, 1, L)
     return causal(xp, (s.reshape(B * H, L, L) + bias).reshape(B, H, L, L))
@@ -49,6 +54,7 @@ SPELLINGS = {
     "capped, filled": (lambda xp, s, m, p: xp.where(p, capped(xp, s), -1e9), (True, True)),
     # Near misses.
     "a mask for each head": (lambda xp, s, m, p: s - m * ~p * 1e9, (False, True)),
+    "time stamps": (between_time_stamps, (False, True)),
     "a capped mask": (lambda xp, s, m, p: capped(xp, causal(xp, s)), None),
     "a step": (lambda xp, s, m, p: s * (s > -100), None),
 }

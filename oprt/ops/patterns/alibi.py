@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from oprt.dtypes import DType
-from oprt.graph.ir import Value
+from oprt.graph.ir import Node, Value
 from oprt.graph.primitives import Broadcast, Reshaping, View, expanded
 from oprt.graph.tracer import unwrap, wrap
 from oprt.graph.tracing import repeat
@@ -67,13 +67,21 @@ def _term(path: Path, x: Value, batch: Shape, depth: int) -> Term | None:
     if node is None:
         return None
     terms: list[Any] = [_term(path, each, batch, depth - 1) for each in node.inputs]
-    if not all(terms):
+    if not all(terms) or (node.builtin in ("Add", "Sub") and not _suits_float32(path, node)):
         return None
     if node.builtin in _ARITHMETIC:
         return lambda *at: repeat(node, tuple(term(*at) for term in terms))[0]
     is_copy = isinstance(node.op, Broadcast) or (node.builtin in _COPIES and x.dtype.is_floating)
     adds_axes = isinstance(node.op, Reshaping) and x.shape == padded(node.inputs[0].shape, x.ndim)
     return terms[0] if is_copy or adds_axes else None
+
+
+def _suits_float32(path: Path, node: Node) -> bool:
+    """Time stamps would be rounded before they are subtracted, and narrow integers wrap."""
+    if (dtype := node.outputs[0].dtype).is_floating and dtype.itemsize <= 4:
+        return True
+    lines = [path.facts.contents(x) for x in node.inputs if 1 in padded(x.shape[-2:], 2)]
+    return dtype.itemsize >= 4 and all(x is not None and (abs(x) < 2**24).all() for x in lines)
 
 
 def _element(path: Path, x: Value, batch: Shape) -> Term:

@@ -59,6 +59,12 @@ def _widens(node: Node) -> bool:
     return is_cast and node.outputs[0].dtype is DType.float32
 
 
+def _is_tame(node: Node) -> bool:
+    """It and its slope are finite for any logit, unlike a logarithm."""
+    by_a_number = node.builtin == "Div" and node.inputs[1].size == 1
+    return by_a_number or node.builtin in ("Identity", "Cast", "Add", "Sub", "Mul", "Tanh")
+
+
 class _Path:
     """From the logits back. The labels go along, with an axis of 1 in the place of the classes."""
 
@@ -150,6 +156,8 @@ class _Path:
         elif isinstance(view.op, Reshaping) and axis == y.ndim - 1 and x.shape[-1] == y.shape[-1]:
             self.labels, self._axis = labels.reshape(*x.shape[:-1], 1), x.ndim - 1
         elif view.op is window and view.attributes["ranges"][axis] == range(x.shape[axis]):
+            if not all(map(_is_tame, self._steps)):  # They will see the rows that are sliced off.
+                return False
             ranges = [*view.attributes["ranges"]]
             ranges[axis] = range(1)
             self.ignore_index = SLICED_OFF if self.ignore_index is None else self.ignore_index
