@@ -105,6 +105,7 @@ def _surprise(logits: Value, label: Value, *, gathers: bool, smoothing: float | 
     gap = wide(peak(logits, -1)) - wide(chosen)
     if smoothing is not None:
         spread = wide(peak(logits, -1)) - reduce_mean(wide(logits), -1, True)
+        gap = where(_is_a_class(label, logits), gap, 0)  # Or the smoothing's gradient is NaN.
         gap = gap * (1 - smoothing) + where(smoothing > 0, spread, 0) * smoothing
     return where(_is_a_class(label, logits), gap + log(total), float("nan"))
 

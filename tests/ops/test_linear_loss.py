@@ -265,6 +265,14 @@ def test_label_smoothing(device, has_probabilities):
     assert_agrees(loss, [dz], expected(theirs, z))
 
 
+def test_an_ignored_row_adds_nothing_to_the_gradient_of_the_smoothing():
+    def loss(share):
+        z = np.float32([[0, 2], [5, 1]])
+        return ops.softmax_cross_entropy(z, [1, -100], ignore_index=-100, label_smoothing=share)
+
+    assert oprt.grad(lambda share: loss(share).sum())(np.array(0.2, "float32")) == pytest.approx(1)
+
+
 def test_no_smoothing_allows_logits_of_minus_infinity(device):
     z = np.float32([[0, -np.inf, 0]])
     loss = ops.softmax_cross_entropy(z, np.array([0]), label_smoothing=0.0)
