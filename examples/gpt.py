@@ -14,6 +14,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes  # noqa: F401  With it, NumPy can hold a file's bfloat16.
 import numpy as np
 from huggingface_hub import hf_hub_download
 from rich.progress import Progress
@@ -194,14 +195,17 @@ def load(model: str, dtype: str) -> tuple[Any, GPT]:
     for name, value in ASSUMED.items():
         if config.get(name, value) != value:
             raise ValueError(f"{model} has {name}={config[name]}, but this code needs {value}.")
+    if missing := SMALL.keys() - config.keys() - ASSUMED.keys():
+        raise ValueError(f"The config.json of {model} lacks {', '.join(sorted(missing))}.")
     stored = load_file(path("model.safetensors")).items()
     weights = {name.removeprefix("transformer."): w for name, w in stored if w.ndim in (1, 2)}
-    return Tokenizer.from_file(str(path("tokenizer.json"))), GPT(config, transposed(weights), dtype)
+    tokenizer = Tokenizer.from_buffer(path("tokenizer.json").read_bytes())
+    return tokenizer, GPT(config, transposed(weights), dtype)
 
 
 def read_text(file: Path) -> str:
     try:
-        text = file.read_text("utf-8")
+        text = file.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{file} is not UTF-8 text: see byte {error.start}.") from None
     if len(text.split()) < 2:
@@ -210,6 +214,8 @@ def read_text(file: Path) -> str:
 
 
 def train_command(file: Path, steps: int, save: Path | None, dtype: str) -> None:
+    if steps < 1:
+        raise ValueError(f"--steps must be at least 1, got {steps}.")
     text, tokenizer = read_text(file), ByteLevelBPETokenizer()
     if save:
         save.mkdir(parents=True)  # Before the work, and never over another model.

@@ -177,6 +177,7 @@ def test_a_trained_model_is_saved_for_transformers_too(transformers, tmp_path, m
         (None, "No such file"),
         (b"", "is empty"),
         (b" \n", "is empty"),
+        (b"\xef\xbb\xbf word", "too short"),
         (b"caf\xe9 noir", "not UTF-8"),
     ],
 )
@@ -203,10 +204,21 @@ def test_a_bad_request_is_refused(arguments, message, seeded, monkeypatch):
         run(monkeypatch, "generate", *arguments, "--model", seeded[1])
 
 
+def test_no_steps_are_refused(tmp_path, monkeypatch):
+    with pytest.raises(SystemExit, match="--steps must be at least 1"):
+        run(monkeypatch, "train", tmp_path / "text", "--steps", 0)
+
+
 def test_a_bad_folder_is_refused(seeded, tmp_path, monkeypatch):
     folder = shutil.copytree(seeded[1], tmp_path / "model")
     (folder / "tokenizer.json").unlink()
     with pytest.raises(SystemExit, match=r"No such file.*tokenizer\.json"):
+        run(monkeypatch, "generate", "x", "--model", folder)
+    (folder / "tokenizer.json").write_text("x")
+    with pytest.raises(SystemExit, match="Tokenizer"):
+        run(monkeypatch, "generate", "x", "--model", folder)
+    (folder / "config.json").write_text("{}")
+    with pytest.raises(SystemExit, match="lacks n_embd, n_head"):
         run(monkeypatch, "generate", "x", "--model", folder)
     (folder / "config.json").write_text(json.dumps(SIZES | {"activation_function": "relu"}))
     with pytest.raises(SystemExit, match="activation_function=relu, but this code needs gelu_new"):
