@@ -7,6 +7,7 @@ same structure that holds the gradients.
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -161,7 +162,7 @@ class RMSNorm(Layer):
     """Divides the last axis by its root mean square, then scales it."""
 
     def __init__(self, features: int, *, epsilon: float = 1e-5, dtype: Any = "float32") -> None:
-        self.weight, self.epsilon = asarray(np.ones(features), dtype), epsilon
+        self.weight, self.epsilon = asarray(np.ones(checked_shape(features)), dtype), epsilon
 
     def __call__(self, x: Any) -> Any:
         return ops.rms_norm(x, self.weight, epsilon=self.epsilon)
@@ -184,8 +185,8 @@ class Dropout(Layer):
     """`ops.dropout` when it is given a key, as in training. With none it changes nothing."""
 
     def __init__(self, rate: float = 0.5) -> None:
-        if not 0 <= rate <= 1:
-            raise ArgumentValueError(f"Dropout: rate must be in [0, 1], got {rate}.")
+        if not (isinstance(rate, numbers.Real) and 0 <= float(rate) <= 1):
+            raise ArgumentValueError(f"Dropout: rate must be a number in [0, 1], got {rate!r}.")
         self.rate = float(rate)
 
     def __call__(self, x: Any, key: Any = None) -> Any:

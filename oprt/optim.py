@@ -103,9 +103,8 @@ class _Optimizer(abc.ABC):
         self._check(params, grads, state)
         if lr is None:
             lr = self.lr(state["step"].copy()) if callable(self.lr) else self.lr
-        if as_value(lr).shape:
-            raise ArgumentValueError(f"lr must be one number, got shape {as_value(lr).shape}.")
-        require(lr >= 0, "lr must not be negative, got {}.", lr)
+        _require_amount("lr", lr)
+        require(lr < math.inf, "lr must be finite, got {}.", lr)
         state["step"][...] = step = state["step"] + 1
         for name, gradient in trees.tree_map(_stored, grads).items():
             param = params[name]
@@ -126,6 +125,8 @@ class _Optimizer(abc.ABC):
                 f"the state must be a dict of {', '.join(sorted(parts))}. Make it with this "
                 "optimizer's init(params), and call step(params, grads, state)."
             )
+        if not trees.is_array(step := state["step"]) or step.shape or as_value(step).weak:
+            raise ArgumentTypeError('state["step"] must be an array of shape (), as from init.')
         for name, gradient in grads.items():
             if name not in params:
                 way_out = hint(name, params, otherwise="grads must be a tree like params.")
@@ -135,8 +136,8 @@ class _Optimizer(abc.ABC):
                 part: state[part].get(name) for part in self._moments + ("master",) * has_master
             }
             for part, array in {"gradient": gradient, **kept}.items():
-                if array is None or array.shape != params[name].shape:
-                    found = "missing" if array is None else array.shape
+                if not _is_floating(array) or array.shape != params[name].shape:
+                    found = "missing" if array is None else repr(array)
                     raise ArgumentValueError(
                         f"the parameter {name!r} is {params[name].shape}, but its {part} is "
                         f"{found}. grads and the state must be made from these parameters."
@@ -218,7 +219,7 @@ def clip_by_global_norm(grads: Any, max_norm: Any) -> tuple[Any, Any]:
 @jit
 def _clip(grads: Any, max_norm: Any) -> tuple[Any, Any]:
     with prefix_errors("clip_by_global_norm"):
-        require(max_norm >= 0, "max_norm must not be negative, got {}.", max_norm)
+        _require_amount("max_norm", max_norm)
         grads = trees.tree_map(lambda g: _stored(g) if _is_floating(g) else g, grads)
         squares = [(_wide(g) * _wide(g)).sum() for g in _floating_arrays(grads, "grads").values()]
         norm = ops.sqrt(ops.stack(squares).sum())
@@ -228,6 +229,12 @@ def _clip(grads: Any, max_norm: Any) -> tuple[Any, Any]:
         return (_wide(g) * scale).astype(g.dtype) if _is_floating(g) else g
 
     return trees.tree_map(scaled, grads), norm
+
+
+def _require_amount(name: str, x: Any) -> None:
+    if not isinstance(x, numbers.Real) and getattr(x, "shape", None) != ():
+        raise ArgumentValueError(f"{name} must be one number, got {x!r:.60}.")
+    require(x >= 0, f"{name} must not be negative, got {{}}.", x)
 
 
 def _as_operand(number: Any) -> Any:
@@ -259,7 +266,10 @@ def _floating_arrays(tree: Any, role: str, floating: Container[str] = ()) -> Arr
         elif name in floating:
             raise ArgumentTypeError(f"{role} needs a floating array at {name!r}, got {leaf!r:.60}.")
     if not named:
-        raise ArgumentValueError(f"{role} holds no floating array, got {tree!r:.60}.")
+        raise ArgumentValueError(
+            f"{role} holds no floating array, got {tree!r:.60}. Give a tree of dicts, lists and "
+            "layers, such as dict(module.named_parameters()) for torch's."
+        )
     return named
 
 

@@ -48,6 +48,7 @@ def test_dropout_drops_only_with_a_key(device):
 
 
 def test_bad_sizes_and_rates_are_refused():
-    for make in lambda: nn.Dropout(1.5), lambda: nn.Linear(-1, 2), lambda: nn.Embedding(3, 2.5):
+    rates = [(nn.Dropout, 1.5), (nn.Dropout, None)]
+    for kind, *given in *rates, (nn.Linear, -1, 2), (nn.Embedding, 3, 2.5), (nn.RMSNorm, -3):
         with pytest.raises(oprt.OprtError):
-            make()
+            kind(*given)

@@ -254,6 +254,8 @@ def test_a_step_holds_no_second_copy():
         (lambda: optim.AdamW().init({"w": 1.0}), "params has 1.0 at 'w'. Make it an array"),
         (lambda: optim.AdamW().init({}), "params holds no floating array"),
         (lambda: optim.SGD().init({"a.b": np.ones(1), "a": {"b": np.ones(1)}}), "two arrays"),
+        (lambda: optim.clip_by_global_norm([np.ones(2)], np.ones(2)), "must be one number"),
+        (lambda: optim.clip_by_global_norm([np.ones(2)], None), "must be one number"),
         (lambda: optim.clip_by_global_norm([np.ones(2)], -1), "must not be negative"),
     ],
 )
@@ -266,7 +268,16 @@ def test_bad_settings_are_refused(make, message):
     ("change", "message"),
     [
         ({"grads": {"wieght": np.ones(2)}}, "no parameter 'wieght'. Did you mean"),
-        ({"grads": {"weight": np.ones(1)}}, r"'weight' is \(2,\), but its gradient is \(1,\)"),
+        (
+            {"grads": {"weight": np.ones(1)}},
+            r"'weight' is \(2,\), but its gradient is float64\[1\]",
+        ),
+        ({"lr": np.inf}, "lr must be finite"),
+        ({"state": optim.AdamW().init({"weight": np.ones(2)}) | {"step": 0}}, "must be an array"),
+        (
+            {"state": optim.AdamW().init({"weight": np.ones(2)}) | {"exp_avg": {"weight": [0, 0]}}},
+            "its exp_avg is int",
+        ),
         ({"state": optim.SGD().init(np.ones(2))}, "Make it with this optimizer's init"),
         ({"state": optim.AdamW().init({"other": np.ones(2)})}, "its exp_avg is missing"),
         ({"grads": {"weight": np.ones(2, int)}}, "needs a floating array at 'weight'"),
