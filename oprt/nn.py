@@ -7,7 +7,6 @@ same structure that holds the gradients.
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -185,7 +184,7 @@ class Dropout(Layer):
     """`ops.dropout` when it is given a key, as in training. With none it changes nothing."""
 
     def __init__(self, rate: float = 0.5) -> None:
-        if not (isinstance(rate, numbers.Real) and 0 <= float(rate) <= 1):
+        if not (isinstance(rate, int | float | np.number) and 0 <= float(rate) <= 1):
             raise ArgumentValueError(f"Dropout: rate must be a number in [0, 1], got {rate!r}.")
         self.rate = float(rate)
 
