@@ -59,9 +59,8 @@ class Formula:
         cls._require_pointwise(name, graph)
         recording, (closed, captured) = current_trace(), _closed(graph)
         recording.add_checks(graph.checks)
-        return cls(closed), tuple(
-            recording.capture(arrays[x]) if x in arrays else x for x in captured
-        )
+        value_for = recording.closure.value_for
+        return cls(closed), tuple(value_for(arrays[x]) if x in arrays else x for x in captured)
 
     @classmethod
     def outside_a_trace(cls, name: str, function: Function) -> tuple[Self, tuple[Any, ...]]:
@@ -96,7 +95,7 @@ class Formula:
                 wanted = ", ".join(cls.parameters)
                 raise ArgumentTypeError(f"{name} must be a function of ({wanted}).") from None
             substitution = Substitution()
-            graph = record(substitution(function))
+            graph = record(lambda *own: substitution(function)(*own))
             if not graph.free_values():  # It went another way, as by isinstance(table, np.ndarray).
                 raise
             return graph, substitution.arrays

@@ -53,11 +53,11 @@ class Substitution:
 
     def _stand_in(self, array: Any) -> Any:
         try:
-            value = Value(tuple(array.shape), as_dtype(array.dtype).widened)
+            value = Value(tuple(array.shape), as_dtype(array.dtype))
         except (AttributeError, ArgumentTypeError):  # Of strings, say.
             return array
         self.arrays[value] = array
-        return wrap(value)
+        return wrap(value.astype(value.dtype.widened))
 
 
 def _table(kind: Any) -> type:

@@ -14,7 +14,7 @@ from tests.ops.attention_reference import attended
 from tests.support import assert_close_by_norm, random, wide
 
 Q, K, V, DY = (random(2, 4, 12, 8, seed=seed) for seed in range(4))
-SLOPES = 0.5 ** np.arange(1, 5)
+SLOPES, WHOLE = 0.5 ** np.arange(1, 5), np.uint16([2, 4, 8, 16])
 
 
 def alibi(s, b, h, i, j):
@@ -52,6 +52,7 @@ def branching(is_alibi):
 
 HOLDERS = {
     "a subclass": Subclass(SLOPES),
+    "unsigned": lambda s, b, h, i, j, m=WHOLE: s + (j - i) / m[h],
     "a tuple": Layer(tuple(SLOPES.tolist())),
     "a getter": lambda s, b, h, i, j, d={"m": SLOPES}: s + d.get("m")[h] * (j - i),
     "behind isinstance": branching(lambda x, d, _: isinstance(x, Layer) and type(d) is dict),
