@@ -76,18 +76,16 @@ class _Optimizer(abc.ABC):
             first = next(iter(named.values()))
             state = {"step": ops.zeros_like(first, shape=(), dtype=DType.int32)}
             for moment in self._moments:
-                state[moment] = {
-                    name: ops.zeros_like(p, dtype=self._moment_dtype(p))
-                    for name, p in named.items()
-                }
+                state[moment] = {name: self._new_moment(p) for name, p in named.items()}
             if self.master_weights:
                 state["master"] = {name: _wide(p) for name, p in named.items() if _is_half(p)}
             return state
 
-    def _moment_dtype(self, p: Any) -> DType:
-        dtype = as_dtype(p.dtype)
+    def _new_moment(self, p: Any) -> Any:
+        """In p's memory order, unlike `zeros_like`, or each update would transpose it."""
+        zeros = ops.where(False, p, 0)
         # A small gradient's square is zero in float16.
-        return dtype.computed_in if self.master_weights or dtype is DType.float16 else dtype
+        return _wide(zeros) if self.master_weights or as_dtype(p.dtype) is DType.float16 else zeros
 
     def step(self, params: Any, grads: Any, state: dict[str, Any], *, lr: Any = None) -> None:
         """Update `params` and `state` in place. Under `jit`, name both in `mutates`.

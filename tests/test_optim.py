@@ -184,6 +184,12 @@ def test_launches_do_not_grow_with_the_number_of_arrays():
     assert steps(16) == steps(24) <= 7
 
 
+def test_moments_lie_as_their_parameter_does(device, torch):
+    p = torch.full((8, 3, 3, 4), torch.nan, dtype=torch.half, device=device).permute(0, 3, 1, 2)
+    moment = optim.AdamW().init([p])["exp_avg"]["0"]
+    assert (moment.stride(), moment.dtype, moment.any()) == (p.stride(), torch.float32, False)
+
+
 def step_plan(layers, clips):
     """For a GPU, of layers whose weights take 4 MiB each, on a small batch."""
 
