@@ -161,7 +161,7 @@ class RMSNorm(Layer):
     """Divides the last axis by its root mean square, then scales it."""
 
     def __init__(self, features: int, *, epsilon: float = 1e-5, dtype: Any = "float32") -> None:
-        self.weight, self.epsilon = asarray(np.ones(features), dtype), epsilon
+        self.weight, self.epsilon = asarray(np.ones(checked_shape(features)), dtype), epsilon
 
     def __call__(self, x: Any) -> Any:
         return ops.rms_norm(x, self.weight, epsilon=self.epsilon)
@@ -184,8 +184,8 @@ class Dropout(Layer):
     """`ops.dropout` when it is given a key, as in training. With none it changes nothing."""
 
     def __init__(self, rate: float = 0.5) -> None:
-        if not 0 <= rate <= 1:
-            raise ArgumentValueError(f"Dropout: rate must be in [0, 1], got {rate}.")
+        if not (isinstance(rate, int | float | np.number) and 0 <= float(rate) <= 1):
+            raise ArgumentValueError(f"Dropout: rate must be a number in [0, 1], got {rate!r}.")
         self.rate = float(rate)
 
     def __call__(self, x: Any, key: Any = None) -> Any:

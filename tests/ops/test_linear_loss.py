@@ -197,6 +197,11 @@ def test_three_matmuls_one_pass_and_one_chunk(sizes, info):
     assert arena <= 1030 * MIB + 4 * width * classes
 
 
+def test_many_rows_of_few_features_take_smaller_chunks():
+    *_, arena = planned(both_ways, 32768, 512, 30000)
+    assert arena <= 600 * MIB
+
+
 def test_a_gradient_that_cannot_replace_the_logits_has_smaller_chunks():
     def with_a_temperature(x, w, labels):
         return ops.linear_cross_entropy(x, w, labels, logits=lambda z: z * w[0, 0])
@@ -258,6 +263,14 @@ def test_label_smoothing(device, has_probabilities):
     ours = oprt.value_and_grad(lambda z: ops.softmax_cross_entropy(z, labels, **options) @ dy)
     loss, dz = ours(z)
     assert_agrees(loss, [dz], expected(theirs, z))
+
+
+def test_an_ignored_row_adds_nothing_to_the_gradient_of_the_smoothing():
+    def loss(share):
+        z = np.float32([[0, 2], [5, 1]])
+        return ops.softmax_cross_entropy(z, [1, -100], ignore_index=-100, label_smoothing=share)
+
+    assert oprt.grad(lambda share: loss(share).sum())(np.array(0.2, "float32")) == pytest.approx(1)
 
 
 def test_no_smoothing_allows_logits_of_minus_infinity(device):

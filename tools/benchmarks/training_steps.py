@@ -39,9 +39,12 @@ def _drawn(model: Any, dtype: torch.dtype, device: str) -> Arrays:
     return drawn
 
 
-def _unordered(step: Contender) -> Any:
-    with oprt.options(deterministic=False):
-        return step()
+def _unordered(step: Contender) -> Contender:
+    def run() -> Any:
+        with oprt.options(deterministic=False):
+            return step()
+
+    return run
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,7 @@ class Step:
         model, start = self.model, _drawn(self.model, torch.bfloat16, device)
         batch = list(torch.randint(model.words, (2, model.batch, model.length), device=device))
         ours, state = self.in_oprt(start, batch)
-        contenders = {"oprt": ours, UNORDERED: partial(_unordered, self.in_oprt(start, batch)[0])}
+        contenders = {"oprt": ours, UNORDERED: _unordered(self.in_oprt(start, batch)[0])}
         for name in (*self.peers * compilers, "eager"):
             contenders[name] = self.in_torch(name, start, batch)
         expected = self._gradients(start, batch, torch.float32, rows=1)
@@ -119,14 +122,14 @@ class Step:
         yield Result(f"{self.work}, peak memory", peaks, peer, 0.8 if compilers else None, "MiB")
 
     def jitted(self, optimizer: Any) -> Callable[..., Any]:
-        @oprt.jit(mutates=("params", "state"))
         def step(params: Arrays, state: Arrays, ids: Any, labels: Any) -> Any:
             loss_of = partial(self.model.loss, InOprt, self.model.layer)
             loss, grads = oprt.value_and_grad(loss_of)(params, ids, labels)
             optimizer.step(params, grads, state)
             return loss
 
-        return step
+        jitted: Callable[..., Any] = oprt.jit(step, mutates=("params", "state"))
+        return jitted
 
     def in_oprt(self, start: Arrays, batch: list[Any]) -> tuple[Contender, Arrays]:
         params = oprt.tree_map(lambda p: oprt.asarray(p.clone()), start)
@@ -138,9 +141,10 @@ class Step:
         optimizer = torch.optim.AdamW(leaves(params), RATE, fused=True)
         layer = compiled(self.model.layer) if name == LAYERS else self.model.layer
         loss_of = compiled(self.model.loss) if name == WHOLE else self.model.loss
+        library = InTorch(self.model, start["words"])
 
         def step() -> Any:
-            (loss := loss_of(InTorch, layer, params, *batch)).backward()
+            (loss := loss_of(library, layer, params, *batch)).backward()
             optimizer.step()
             optimizer.zero_grad()
             return loss.detach()
@@ -150,9 +154,10 @@ class Step:
     def _gradients(self, start: Arrays, batch: list[Any], dtype: Any, rows: int) -> list[Any]:
         """The loss, and a tenth of each gradient. A few rows at a time take less memory."""
         params = oprt.tree_map(lambda p: p.to(dtype, copy=True).requires_grad_(), start)
+        library = InTorch(self.model, params["words"])
         total: Any = 0
         for part in zip(*(x.split(rows) for x in batch), strict=True):
-            loss = self.model.loss(InTorch, self.model.layer, params, *part)
+            loss = self.model.loss(library, self.model.layer, params, *part)
             (loss * rows / self.model.batch).backward()
             total += loss.detach() * rows / self.model.batch
         return [total, *(p.grad / 10 for p in leaves(params))]
