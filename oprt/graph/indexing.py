@@ -116,6 +116,10 @@ def axes_followed(load: Node) -> list[Affine] | None:
     return [function or own[axis] for axis, function in enumerate(axes, -len(axes))]
 
 
+def is_fetch(node: Node) -> bool:
+    return isinstance(node.op, Gather) and Outside.of(node) is not Outside.nan
+
+
 def is_elementwise(node: Node) -> bool:
     """Whether a kernel can work out each of its elements alone, wherever that is needed."""
     return node.pointwise or node.op is LOAD or isinstance(node.op, Iota)

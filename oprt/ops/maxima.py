@@ -18,7 +18,7 @@ from oprt.ops.pointwise import isnan, maximum, where
 from oprt.ops.reductions import reduce_max
 from oprt.ops.searching import position_of_best
 from oprt.ops.stencils import MOST_UNROLLED
-from oprt.ops.views import afresh, expand
+from oprt.ops.views import afresh
 from oprt.ops.windowed import (
     Stencils,
     Taps,
@@ -48,7 +48,10 @@ def _maxima(x: Value, *, stages: Any) -> Any:
     for at, stage in enumerate(stages):
         walk, count = Walk(x.shape, stage), math.prod(kernel_of(stage))
         best, chosen = (_unrolled if walk.is_unrolled else _reduced)(afresh(x) if at else x, walk)
-        x, chosen = best.astype(x.dtype), expand(chosen, walk.shape).astype(index_dtype(count))
+        x = best.astype(x.dtype)
+        # Padding is never chosen. Since this reads the maximum, one kernel also gives both.
+        is_lowest = ~_overtakes(x, Outside.lowest.number(x.dtype))
+        chosen = where(is_lowest, walk.first_inside(), chosen).astype(index_dtype(count))
         choices.append(afresh(_as_byte(chosen) if count <= 256 else chosen))
     return x, *choices
 
@@ -60,7 +63,7 @@ def _(x: Value, dy: Value, *_: Value, stages: Any) -> Any:
 
 def _unrolled(x: Value, walk: Walk) -> tuple[Any, Any]:
     (first, *rest), kernel = walk, kernel_of(walk.stencils)
-    best, chosen = walk.read(x, first, Outside.lowest), walk.first_inside()
+    best, chosen = walk.read(x, first, Outside.lowest), 0
     for taps in rest:
         element = walk.read(x, taps, Outside.lowest)
         chosen = where(_overtakes(element, best), walk.number(taps, kernel), chosen)
@@ -75,7 +78,7 @@ def _reduced(x: Value, walk: Walk) -> tuple[Any, Any]:
         walk.number(taps, kernel_of(walk.stencils)),
     )
     last_nan = reduce_max(where(isnan(elements), numbers, -1), axes, True)
-    first_best = maximum(position_of_best(elements, axes, True, largest=True), walk.first_inside())
+    first_best = position_of_best(elements, axes, True, largest=True)
     return reduce_max(elements, axes), where(last_nan < 0, first_best, last_nan).reshape(walk.shape)
 
 

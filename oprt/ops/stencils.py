@@ -58,6 +58,11 @@ class Stencil:
     places: int
 
     @property
+    def arrays(self) -> int:
+        """How many operands of a kernel it takes, unrolled."""
+        return 0
+
+    @property
     def taps(self) -> int:
         raise NotImplementedError
 
@@ -220,6 +225,10 @@ class _Table(Stencil):
     @functools.cached_property
     def taps(self) -> int:
         return int(self._ranks.max(initial=0)) + 1
+
+    @property
+    def arrays(self) -> int:
+        return self.taps * (1 if self.weights is None else 2)
 
     def transposed(self) -> Stencil:
         swapped = {

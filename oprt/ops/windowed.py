@@ -90,7 +90,8 @@ class Walk:
         )
 
     def first_inside(self) -> Any:
-        pairs = zip(self.stencils, next(iter(self)), strict=True)
+        taps = (Tap(self.shape, axis) for axis in range(len(self.shape))[-len(self.stencils) :])
+        pairs = zip(self.stencils, taps, strict=True)
         return _row_major(
             [stencil.first_inside(tap) for stencil, tap in pairs], kernel_of(self.stencils)
         )
@@ -145,7 +146,9 @@ def summed(
         walk = Walk(shape, stencils)
         found = walk.total(functools.partial(term, walk))
         found = found if divisor == 1 else found / literal_if_small(divisor)
-        return expand(found.astype(dtype), walk.shape)
+        found = expand(found.astype(dtype), walk.shape)
+        is_full = walk.is_unrolled and sum(each.arrays for each in stencils) > MAX_OPERANDS // 2
+        return afresh(found) if is_full else found  # Its kernel has no room for later work.
 
     is_small = 1 < math.prod(kernel_of(stencils)) <= MOST_UNROLLED
     phases = [each.phases() for each in stencils] if is_small else []

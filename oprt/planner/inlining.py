@@ -12,14 +12,17 @@ from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
 from oprt.affine import Affine, identity
-from oprt.graph.indexing import Gather, Iota, Scatter, Update, positions_read
+from oprt.graph.indexing import Gather, Iota, Scatter, Update, is_fetch, positions_read
 from oprt.graph.ir import Graph, Node, Scalar, Value
-from oprt.graph.op import MAX_OPERANDS
+from oprt.graph.op import MAX_OPERANDS, MAX_PRIMITIVES
 from oprt.graph.primitives import Concatenation, Pointwise, Reduction, View
 from oprt.planner.assembly import assemblies
 from oprt.planner.totals import is_widely_broadcast, work_on_totals
 
-MAX_COPIES = 9  # Of one value's formula, which is enough for a 3 x 3 stencil.
+MAX_COPIES = 16  # Of one value's formula, which is enough for a 4 x 4 window.
+# So many copies are likely to be a window's taps, and to share one kernel. They must leave it some
+# operands, and some primitives both for each tap and for what follows.
+WINDOW_COPIES, SPARE_OPERANDS, TAP_PRIMITIVES, SPARE_PRIMITIVES = 4, 6, 8, 32
 MAX_DEPTH = 96  # Of nodes between a kernel's result and an inlined value.
 MAX_BRANCHES = 8  # Parts of a concatenation, or updates in a row, among which a kernel selects.
 # In instructions for each element: a load, and the repeated work that a store would be worth.
@@ -59,10 +62,10 @@ class Inlining:
         self._assembled = assemblies(graph)
         self._in_memory.update(part for node in self._assembled for part in node.inputs)
         self._on_totals = work_on_totals(graph.nodes, self._base)
-        epilogues = epilogue_values(graph)
+        epilogues, pooled = epilogue_values(graph), _pooled_values(graph)
         for node in graph.nodes:
             anchor = epilogues.get(node.outputs[0])
-            if not (anchor and _is_sure_to_take(anchor, node)):
+            if node.outputs[0] in pooled or not (anchor and _is_sure_to_take(anchor, node)):
                 self._assess(node)
         for node in reversed(graph.nodes):
             self._decide(node)
@@ -189,10 +192,32 @@ class Inlining:
         writes = (self._next_write.get(self._base(x), math.inf) for x in node.arrays)
         if self._next_write and min(writes, default=math.inf) < most.place:
             return False
+        if (is_window := len(uses) >= WINDOW_COPIES) and not self._fits(node, len(uses)):
+            return False
         repeats = sum(use.points for use in uses.values()) - result.size
-        # Stored, it would still be loaded at each use.
-        allowance = STORE_COST * max(most.points, result.size) + LOAD_COST * repeats
+        # Stored, it would still be loaded at each use. A window's kernel has little time to spare.
+        saved = STORE_COST * (result.size // 2 if is_window else most.points)
+        allowance = saved + LOAD_COST * repeats
         return self._costs[result] * repeats <= allowance and most.depth <= MAX_DEPTH
+
+    def _fits(self, node: Node, copies: int) -> bool:
+        """In one kernel, which would otherwise be cut at some tap, and store partial results."""
+        room = (MAX_PRIMITIVES - SPARE_PRIMITIVES) // copies - TAP_PRIMITIVES
+        formula, loads = [node], set[Value]()
+        for each in formula:
+            if (room := room - each.primitives) < 0:
+                return False
+            for x in each.arrays if each.pointwise else each.outputs:
+                if x.shape[-1:] in ((), (1,)) or self._is_iota(
+                    x
+                ):  # The same for each tap, or free.
+                    continue
+                producer = self._producers[x] if x in self._costs else None
+                if not (producer and producer.pointwise) or x in self._in_memory:
+                    loads.add(x)
+                elif producer not in formula:
+                    formula.append(producer)
+        return copies * len(loads) <= MAX_OPERANDS - SPARE_OPERANDS
 
     def _settle(self, node: Node) -> None:
         """What follows from the decisions about its inputs."""
@@ -221,6 +246,21 @@ def epilogue_values(graph: Graph) -> dict[Value, Node]:
     for node in filter(_widens, graph.nodes):
         found.pop(node.outputs[0], None)
     return found
+
+
+def _pooled_values(graph: Graph) -> set[Value]:
+    """Those that only windows with no overlap read. Their kernel is as good as an epilogue."""
+    if not any(map(is_fetch, graph.nodes)):
+        return set()
+    reads: dict[Value, float] = defaultdict(float, dict.fromkeys(graph.outputs, math.inf))
+    pooled = set[Value]()
+    for node in reversed(graph.nodes):
+        y = node.outputs[0]
+        if is_pooled := node.pointwise and len(node.outputs) == 1 and reads[y] <= y.size:
+            pooled.add(y)
+        for x in node.arrays:
+            reads[x] += y.size if is_fetch(node) else 0 if is_pooled else math.inf
+    return pooled
 
 
 def _is_sure_to_take(anchor: Node, node: Node) -> bool:

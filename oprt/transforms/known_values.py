@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from oprt.graph.indexing import Gather, Iota, Outside
+from oprt.graph.indexing import Gather, Iota, is_fetch
 from oprt.graph.ir import Node
 from oprt.graph.primitives import Concatenation, Pointwise, Reduction, View
 from oprt.layout import Shape, broadcast_shapes
@@ -31,7 +31,7 @@ def can_evaluate(node: Node) -> bool:
         return not (node.outputs[0].dtype.is_floating and (op.quick_cuda or op.has_branches))
     if isinstance(op, Reduction) or node.builtin == "Scan":
         return op.selects or not node.outputs[0].dtype.is_floating
-    return isinstance(op, Iota | View | Gather | Concatenation) and Outside.of(node) is Outside.nan
+    return isinstance(op, Iota | View | Gather | Concatenation) and not is_fetch(node)
 
 
 def evaluated(node: Node, arrays: Sequence[Array]) -> Array | None:

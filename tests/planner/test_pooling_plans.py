@@ -45,12 +45,33 @@ def test_a_maximum_keeps_a_byte_for_its_gradient():
     assert both_ways(SMALL["max"], (8, 64, 32, 32)).arena_bytes == 8 * 64 * 16 * 16
 
 
-@pytest.mark.parametrize("name", ["max", "max by 3", "average"])
+@pytest.mark.parametrize("name", ["max", "max by 3"])
 def test_a_pool_fuses_with_the_work_around_it(name):
     def layer(x, scale, shift):
         return ops.tanh(SMALL[name](ops.relu(x * scale + shift)))
 
     assert len(plan_on_gpu(layer, images(8, 64, 36, 36), *[spec(64, 1, 1)] * 2).steps) == 1
+
+
+def test_work_after_a_convolution_joins_windows_that_do_not_overlap():
+    def layer(x, w):
+        return ops.avg_pool(ops.tanh(ops.conv(x, w) * 2), 4)
+
+    steps = plan_on_gpu(layer, images(8, 3, 34, 34), images(16, 3, 3, 3)).steps
+    assert [node.op.name for node in steps[-1].nodes].count("Tanh") == 16
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, *_: ops.max_pool(ops.max_pool(x, 3), 3),
+        lambda x, a, b: ops.max_pool(ops.mish(ops.gelu(x * a + b)), 3, stride=2),
+        lambda x, a, b: ops.resize(ops.relu(x * a + b), scale=2, mode="linear"),
+    ],
+)
+def test_what_is_too_much_to_repeat_for_each_tap_is_stored_whole(function):
+    steps = plan_on_gpu(function, images(8, 64, 36, 36), *[spec(64, 1, 1)] * 2).steps
+    assert [len(step.outputs) for step in steps] == [1, 1]
 
 
 @pytest.mark.parametrize(
