@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -231,12 +231,8 @@ class _Table(Stencil):
         return self.taps * (1 if self.weights is None else 2)
 
     def transposed(self) -> Stencil:
-        swapped = {
-            "size": self.places,
-            "places": self.size,
-            "is_transposed": not self.is_transposed,
-        }
-        return replace(self, rows=self.columns, columns=self.rows, **swapped)
+        entries = self.columns, self.rows, self.weights
+        return _Table(self.places, self.size, self.digest, *entries, not self.is_transposed)
 
     def _read(self, tap: Tap, name: str, entries: Any, dtype: DType, padding: int) -> Any:
         key, known = (self, name, dtype), current_trace().closure.traced

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -114,8 +113,8 @@ class Steps:
 def _formula(node: Node) -> Graph | None:
     """A primitive that torch lacks is one that ONNX lacks, and has a formula for that."""
     if node.op is fetch:
-        formula = functools.partial(fetched_by_take, **node.attributes)
-        return tracing.trace_formula(lambda *inputs: [formula(*inputs)], node.inputs)
+        how = node.attributes
+        return tracing.trace_formula(lambda *inputs: [fetched_by_take(*inputs, **how)], node.inputs)
     if not (isinstance(op := node.op, Pointwise) and callable(formula := op.onnx)):
         return None
     dtypes = op.operand_dtypes(node)
