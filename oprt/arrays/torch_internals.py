@@ -165,6 +165,13 @@ def parameters_of(operator: Any) -> Any:
     return (schema or get_signature_for_torch_op(operator, return_schemas=True)[1][0]).arguments
 
 
+def has_autocast_rule(operator: Any, device_type: str) -> bool:
+    key = getattr(torch.DispatchKey, f"Autocast{device_type.upper()}")
+    if _has_kernel:
+        return bool(_has_kernel(operator.name(), key))
+    return bool(operator.has_kernel_for_dispatch_key(key))
+
+
 def decomposed(operator: Any, args: Any, kwargs: Any) -> Any:
     """The result of the formula that autograd sees in its place, or else NotImplemented.
 

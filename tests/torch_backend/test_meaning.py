@@ -344,7 +344,8 @@ def test_autocast(device, is_outside):
                 wide = x @ w.t()
             convolved = F.conv1d(x[None], w[:, :4, None], w[:, 0])
             theirs = torch.addbmm(x[:, :4], x[None], w.t()[None])
-        return y, wide, convolved, theirs, x @ x.t() * 2, F.mse_loss(y.float(), wide)
+            formula = torch.inner(x, w)
+        return y, wide, convolved, theirs, formula, x @ x.t() * 2, F.mse_loss(y.float(), wide)
 
     x, w = (torch.randn(4, 6, device=device).round().requires_grad_() for _ in "xw")
     with torch.autocast(device, torch.bfloat16, enabled=is_outside):

@@ -55,7 +55,7 @@ def test_this_torch_has_the_private_names():
     wrappers = {"apply_to_plain_tensors", "is_recorded", "may_have_forward_hooks", "size_hint"}
     wrappers |= {"base_of", "release_saved_tensors", "decomposed", "parameters_of", "writes_to"}
     by_name = {"changes_state", "is_bookkeeping", "is_torchs_own"}
-    by_name |= {"enters_transform", "leaves_transform"}
+    by_name |= {"enters_transform", "leaves_transform", "has_autocast_rule"}
     assert lacking - of_cuda == {*wrappers, *by_name, "T"}
     assert torch_internals.dual_level() == -1
     assert not torch_internals.may_have_forward_hooks(torch.nn.Tanh())

@@ -68,7 +68,7 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
         self._node, self._state, self._floats = node, state, floats
         self._meets_gradients, self._fake_mode = meets_gradients, internals.FakeTensorMode()
         self._contents: dict[int, tuple[Any, Contents]] = {}  # By the tensor's id.
-        self._newest = None
+        self._newest, self._autocast = None, dict(zip(DEVICE_TYPES, state.autocast, strict=True))
         self.keys: list[Value] = []
         self.written: set[Contents] = set()
 
@@ -116,11 +116,26 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
             if is_in_place or not share_memory(tensors_in(result), tensors_in(args)):
                 self._convert(name, operator, args, kwargs, result, is_in_place)
                 return result
-        with self:
+        with self, self._autocast_within(operator):
             result = internals.decomposed(operator, args, kwargs)
         if result is NotImplemented:
             raise Unsupported(f"aten.{family} has no converter")
         return result
+
+    @contextlib.contextmanager
+    def _autocast_within(self, operator: Any) -> Iterator[None]:
+        """It is off by now. In eager mode it meets a formula's parts, unless it took the whole."""
+        outer = self._autocast
+        self._autocast = {
+            kind: dtype
+            for kind, dtype in outer.items()
+            if dtype and not internals.has_autocast_rule(operator, kind)
+        }
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self, "_autocast", outer)
+            for kind, dtype in self._autocast.items():
+                stack.enter_context(torch.autocast(kind, dtype))
+            yield
 
     def _bind(self, tensor: Any, contents: Contents) -> Any:
         self._contents[id(tensor)] = tensor, contents
@@ -207,7 +222,7 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
         """An op or a jitted function in the model joins the trace, as under `jit`."""
         device, closure = tensors_in(arguments)[0].device, current_trace().closure
         args, kwargs = mapped(lambda x: wrap(self.contents(x).value), arguments)
-        if dtype := dict(zip(DEVICE_TYPES, self._state.autocast, strict=True)).get(device.type):
+        if dtype := self._autocast.get(device.type):
             closure.convert = functools.partial(autocast, as_dtype(dtype))
         try:
             values = leaves(enrolled[token](*args, **kwargs), Value)
