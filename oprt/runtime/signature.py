@@ -103,7 +103,7 @@ class Signature:
         _wait_for(traced.constants)
         once = replace(target, vetoes={}, tune=False, is_exact=True)
         run = functools.partial(self._run_once, traced.constants, once)
-        traced.graph, traced.constants = folded(graph, traced.constants, run)
+        traced.graph, traced.constants = folded(graph, traced.constants, run, target.layouts_wanted)
         _wait_for(traced.constants)
         return traced.graph, self._layouts(traced)
 
@@ -116,8 +116,10 @@ class Signature:
             copy = _uploads[key] = moved(constant, self.device, self._side_stream)
         return copy
 
-    def _run_once(self, inputs: list[Tensor], target: Target, graph: Graph) -> list[Tensor]:
-        plan = Plan(graph, [each._spec.layout for each in inputs], None, target)
+    def _run_once(
+        self, inputs: list[Tensor], target: Target, graph: Graph, outs: Sequence[Layout | None]
+    ) -> list[Tensor]:
+        plan = Plan(graph, [each._spec.layout for each in inputs], outs, target)
         specs = [ArraySpec(v.shape, v.dtype, strides, self.device) for v, strides in plan.outputs]
         specs.append(ArraySpec((plan.arena_bytes,), DType.uint8, (1,), self.device))
         made = [allocate(spec, self._side_stream) for spec in specs]

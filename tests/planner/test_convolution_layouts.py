@@ -6,6 +6,7 @@ import pytest
 import oprt
 from oprt import ops
 from oprt.api.trees import traced_results
+from oprt.backends.registry import get_backend
 from oprt.graph.closure import Closure
 from oprt.graph.tracer import wrap_all
 from oprt.layout import dense_strides
@@ -144,6 +145,30 @@ def test_the_filters_gradients_are_transposed_together():
     assert [len(step.members) for step in plan.steps if step.members] == [5, 5]
 
 
+@pytest.mark.gpu
+def test_constant_filters_are_transposed_once():
+    x, w = (
+        np.ones((2, 9, 9, 16), "float16").transpose(0, 3, 1, 2),
+        np.ones((16, 16, 3, 3), "float16"),
+    )
+    function = oprt.jit(lambda x: ops.conv(ops.conv(x, w), ops.mul(w, 1 / 16)))
+    with oprt.options(device="cuda"):
+        assert len(oprt.explain(function, x).steps) == 2
+        assert (np.asarray(function(x)) == 144 * 9).all()
+
+
+def test_so_is_any_constant_that_a_backend_wants_in_another_order(monkeypatch):
+    def by_columns(node):
+        return {node.inputs[1]: (1, 0)} if node.op is ops.matmul else {}
+
+    monkeypatch.setattr(get_backend("numpy"), "layouts", by_columns)
+    x, w = np.arange(8.0).reshape(2, 4), np.arange(16.0).reshape(4, 4)
+    function = oprt.jit(lambda x: x @ w @ ops.mul(w, 2))
+    with oprt.options(device="cpu"):
+        assert len(oprt.explain(function, x).steps) == 2
+        np.testing.assert_array_equal(function(x), x @ w @ w * 2)
+
+
 def convolved_by_hand(x, w, stride=1):
     windows = np.lib.stride_tricks.sliding_window_view(x, w.shape[2:], (2, 3))
     return np.einsum("nchwij,kcij->nkhw", windows[:, :, ::stride, ::stride], w, optimize=True)
@@ -182,6 +207,28 @@ def test_half_filters_are_not_rounded_again(device):
     function = oprt.jit(lambda x, w, *vectors: ops.batch_norm(ops.conv(x, w), *vectors))
     with oprt.options(device=device):
         assert not np.asarray(function(x, w, *vectors)).any()
+
+
+@pytest.mark.gpu
+def test_a_replayed_training_step_keeps_its_bits():
+    def loss(x, filters):
+        for w in filters:
+            x = ops.mish(conv(x, w))
+        return (x * x).sum()
+
+    random = np.random.default_rng(0)
+    shapes = [(4, 64, 20, 20), *[(64, 64, 3, 3)] * 4]
+    x, *filters = (
+        oprt.asarray(random.normal(size=n) / 16, "bfloat16", device="cuda") for n in shapes
+    )
+    step, runs = oprt.jit(oprt.grad(loss, 1)), []
+    for replay in False, True:
+        with oprt.options(replay=replay):
+            runs += [[dw.astype("float32").numpy() for dw in step(x, filters)] for _ in range(4)]
+    np.testing.assert_array_equal(runs, runs[:1] * 8)
+    wide = [each.astype("float32") for each in (x, *filters)]
+    exact = np.stack([dw.numpy() for dw in oprt.grad(loss, 1)(wide[0], wide[1:])])
+    np.testing.assert_allclose(runs[0], exact, atol=0.03 * abs(exact).max())
 
 
 def test_a_patch_embedding_is_a_copy_and_a_matmul():

@@ -5,6 +5,7 @@ from typing import Any
 from oprt.dtypes import DType
 from oprt.graph.ir import Node, Value
 from oprt.graph.tracer import wrap
+from oprt.graph.tracing import current_trace
 from oprt.ops.convolution import conv
 from oprt.ops.norms import wide
 from oprt.ops.pointwise import rsqrt
@@ -12,33 +13,46 @@ from oprt.transforms.recognition import Facts
 
 
 def folded(norm: Node, facts: Facts) -> Any:
-    """The norm and the bias become one scale and one shift for each channel.
+    """The filters take the norm's scale where rounding them adds no new kind of error.
 
-    The filters take the scale where rounding them adds no new kind of error: they are as wide as
-    the sums, or autocast rounds them anyway. Otherwise the scale is part of the epilogue.
+    That is so if they are as wide as the sums, or if autocast rounds them anyway. Otherwise the
+    scale is part of the epilogue.
     """
     y, (result, *_) = norm.inputs[0], norm.outputs
     layer = facts.node_of(y)
-    if norm.attributes["training"] or facts.needs_gradient(result):
+    if norm.attributes["training"] or any(map(facts.needs_gradient, norm.arrays)):
         return None
     if not (layer and layer.op is conv and facts.serve_only([y], result)) or layer.origin.backend:
         return None
-    x, w = wrap(layer.inputs[0]).astype(y.dtype), _before_rounding(layer.inputs[1], facts)
-    shape = len(w), *[1] * (y.ndim - 2)
+
+    def convolved(w: Value) -> Any:
+        with current_trace().instead_within(layer.origin):
+            return conv(
+                wrap(layer.inputs[0]).astype(y.dtype), w.astype(y.dtype), **layer.attributes
+            )
+
+    with current_trace().within(norm.origin):
+        w, (scale, shift) = _before_rounding(layer.inputs[1], facts), _scale_and_shift(layer, norm)
+        if w.dtype.is_half:
+            return (wide(convolved(w)) * scale + shift).astype(y.dtype)
+        return convolved(w * scale[:, None]) + shift.astype(y.dtype)
+
+
+def _scale_and_shift(layer: Node, norm: Node) -> tuple[Any, Any]:
+    """For each channel. They stand for the norm, and for the layer's bias."""
+    (y,) = layer.outputs
 
     def vector(node: Node, name: str) -> Any:
-        found = node.argument(name)
-        return found if found is None else wide(wrap(found).reshape(shape))
+        if (found := node.argument(name)) is None:
+            return None
+        per_channel = wrap(found).reshape(y.shape[1], *[1] * (y.ndim - 2))
+        return per_channel.astype(y.dtype.computed_in)
 
     gain, bias, mean = (vector(norm, name) for name in ("scale", "bias", "running_mean"))
     scale = rsqrt(vector(norm, "running_var") + wrap(norm.argument("epsilon")))
     scale = scale if gain is None else scale * gain
     offset = mean if (b := vector(layer, "b")) is None else mean - b
-    shift = -offset * scale if bias is None else bias - offset * scale
-    if w.dtype.is_half:
-        return (wide(conv(x, w, **layer.attributes)) * scale + shift).astype(y.dtype)
-    filters = (w * scale[:, None]).astype(y.dtype)
-    return conv(x, filters, **layer.attributes) + shift.astype(y.dtype)
+    return scale, -offset * scale if bias is None else bias - offset * scale
 
 
 def _before_rounding(w: Value, facts: Facts) -> Any:
