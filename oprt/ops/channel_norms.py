@@ -64,16 +64,16 @@ def group_norm(
 
     Instance norm has one group for each channel.
     """
-    vectors = _per_channel(x, scale=scale, bias=bias)
+    scale, bias = _per_channel(x, scale=scale, bias=bias)
     batch, channels, *sizes = x.shape
     if groups < 1 or channels % groups:
         raise ArgumentValueError(
             f"cannot split {channels} channels into {groups} groups, for x {x.shape}."
         )
     if groups == channels:
-        return norm_with_moments(x, *vectors, epsilon, tuple(range(2, x.ndim)))[0]
+        return norm_with_moments(x, scale, bias, epsilon, tuple(range(2, x.ndim)))[0]
     split = groups, channels // groups
-    scale, bias = (v if v is None else v.reshape(1, *split, *v.shape[2:]) for v in vectors)
+    scale, bias = (v if v is None else v.reshape(1, *split, *v.shape[2:]) for v in (scale, bias))
     parts, axes = x.reshape(batch, *split, *sizes), tuple(range(3, x.ndim + 1))
     return norm_with_moments(parts, scale, bias, epsilon, axes, group=(2,))[0].reshape(x.shape)
 

@@ -238,8 +238,11 @@ class Fuser:
                 or group.revisits_columns
                 or uses_columns(flow, target, group)
             ):
-                reduction, *others = (target.reductions | group.reductions).values()
-                fits = not others and terms_of(reduction) <= MAX_COLUMN_SWEPT_TWICE
+                is_short = all(
+                    terms_of(n) <= MAX_COLUMN_SWEPT_TWICE
+                    for n in target.reductions + group.reductions
+                )
+                fits = is_short and len(target.total_shapes | group.total_shapes) == 1
             at_hand = {shape, *target.total_shapes}
             fits = fits and all(value.shape in at_hand for value in group.inputs & target.results)
         else:

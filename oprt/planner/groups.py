@@ -15,8 +15,6 @@ from oprt.planner.inlining import is_written_in_one_loop
 MAX_ROW_SWEPT_TWICE = 2**18  # A longer row is better split over many blocks, in two kernels.
 MAX_ROW_CROSSED = 2**15  # Beside its rows, a kernel can also sum down this many columns.
 
-Axes = tuple[int, ...]
-
 
 class Group:
     """Nodes for one kernel. `shape` is their index space, or None if nothing may join them.
@@ -33,11 +31,10 @@ class Group:
     ) -> None:
         self.position, self.shape, self.masks = position, shape, set(masks)
         self.nodes: set[Node] = set()
-        self.reductions: dict[Axes, Node] = {}  # One for each set of axes.
+        self.reductions: list[Node] = []
         self.inputs: set[Value] = set()
         self.results: set[Value] = set()
         self.primitives = self.exports = self.loads = 0
-        self.has_moments = False
         self.revisits_columns = False  # It uses totals that are not those of rows.
         self.is_closed = False  # It ends in a write to part of an array, so only producers join.
         self.add([*nodes, *self.masks])
@@ -52,16 +49,11 @@ class Group:
             self.inputs.difference_update(node.outputs)
             self.inputs.update(value for value in node.arrays if value not in self.results)
             if isinstance(node.op, Reduction):
-                self.has_moments |= isinstance(node.op, Moment)
-                self.reductions[node.attributes["axis"]] = node
+                self.reductions.append(node)
 
     @property
-    def total_shapes(self) -> list[Shape]:
-        return [_total_shape(self.shape or (), axes) for axes in self.reductions]
-
-
-def _total_shape(shape: Shape, axes: Axes) -> Shape:
-    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    def total_shapes(self) -> set[Shape]:
+        return {node.outputs[0].shape for node in self.reductions}
 
 
 def terms_of(reduction: Node) -> int:
@@ -74,23 +66,30 @@ def holds_rows(flow: Dataflow, reduction: Node, longest: int = MAX_ROW_SWEPT_TWI
 
 
 def has_rows(flow: Dataflow, group: Group) -> bool:
-    return all(holds_rows(flow, node) for node in group.reductions.values())
+    return all(holds_rows(flow, node) for node in group.reductions)
 
 
 def can_reduce_together(flow: Dataflow, group: Group, other: Group) -> bool:
-    reductions = group.reductions | other.reductions
-    if len(reductions) != 2 or group.has_moments or other.has_moments:
-        return len(reductions) < 2
-    columns, rows = sorted(reductions)
+    """Over the same axes, or along rows and down the columns that cross them."""
+    reductions = group.reductions + other.reductions
+    if len(axes := {node.attributes["axis"] for node in reductions}) != 2:
+        return len(axes) < 2
+    columns, rows = sorted(axes)
     every_axis = [axis for axis, size in enumerate(group.shape or ()) if size > 1]
-    return sorted(columns + rows) == every_axis and holds_rows(
-        flow, reductions[rows], MAX_ROW_CROSSED
+    return sorted(columns + rows) == every_axis and all(
+        not isinstance(node.op, Moment)
+        and (
+            holds_rows(flow, node, MAX_ROW_CROSSED)
+            if node.attributes["axis"] == rows
+            else not flow.reduces_rows(node)
+        )
+        for node in reductions
     )
 
 
 def uses_columns(flow: Dataflow, target: Group, group: Group) -> bool:
     """Whether the group's sweep needs totals of the target that are not those of rows."""
-    totals = {n.outputs[0].shape for n in target.reductions.values() if not holds_rows(flow, n)}
+    totals = {n.outputs[0].shape for n in target.reductions if not holds_rows(flow, n)}
     return group.shape == target.shape and any(
         v.shape in totals for v in group.inputs & target.results
     )

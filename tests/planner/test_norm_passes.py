@@ -59,6 +59,15 @@ def test_a_norm_over_channels_that_lie_together_is_one_kernel():
     assert len(plan_on_gpu(lambda x: norm(x.transpose(0, 2, 3, 1)), spec(8, 96, 28, 28)).steps) == 3
 
 
+def test_sums_along_both_axes_of_a_small_transposed_array(device):
+    def totals(x):
+        return (centred := x - x.mean(0)), (centred * x).sum(1)
+
+    x = np.random.default_rng(0).normal(size=(50, 40)).T
+    for result, expected in zip(oprt.jit(totals)(x), totals(x), strict=True):
+        np.testing.assert_allclose(np.asarray(result), expected, rtol=1e-12, atol=1e-12)
+
+
 def test_a_batch_norm_finishes_all_its_statistics_in_one_step():
     def train(x, *vectors):
         return BATCH(x.transpose(0, 3, 1, 2), *vectors)
