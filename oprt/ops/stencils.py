@@ -173,7 +173,12 @@ class _Holders(_Sliding):
         if (apart := dilation // common) > 1:  # Solves first * apart = units, modulo the period.
             first = _divided(first * pow(apart, -1, period), period)[1]
             last = _divided(units - first * apart, period)[0]
-        window, number = last - tap.numbers * apart, first + tap.numbers * literal_if_small(period)
+        window, number = last, first
+        if tap.number or (tap.own_axis is not None and self.taps > 1):
+            window, number = (
+                last - tap.numbers * apart,
+                first + tap.numbers * literal_if_small(period),
+            )
         if kernel % period and (tap.own_axis is not None or tap.number == self.taps - 1):
             window = where(number < literal_if_small(kernel), window, -1)
         return where(rest == 0, window, -1) if common > 1 else window, number

@@ -150,6 +150,17 @@ def test_results_are_rounded_once_and_stay_channels_last(name, dtype, device):
     assert ours(x).stride(1) == 1
 
 
+@pytest.mark.parametrize("length", [24, 67])
+@pytest.mark.parametrize(
+    "functions",
+    [pair("max_pool", 2, 2), pair("max_pool", 2, 3, 2), pair("avg_pool", 2, 4), COMMON["nearest"]],
+)
+def test_packs_along_the_rows_of_an_image(functions, length, device):
+    ours, theirs = functions
+    x = torch.tensor(np.random.default_rng(0).integers(-9, 9, (2, 3, 5, length))).half()
+    assert_all_close(both_ways(ours, x.to(device)), both_ways(theirs, x.float()))
+
+
 @pytest.mark.parametrize("name", ["average", "wide average", "adaptive", "linear"])
 def test_an_infinity_reaches_only_its_own_windows(name, device):
     ours, theirs = COMMON[name]

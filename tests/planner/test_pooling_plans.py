@@ -41,6 +41,11 @@ def test_one_kernel_each_way_serves_any_size_and_keeps_channels_last(name):
     assert all(strides[1] == 1 for _, strides in first.outputs)
 
 
+def test_upsampling_along_rows_loads_each_element_once():
+    (step,) = plan_on_gpu(SMALL["nearest"], spec(8, 8, 32, 32, dtype="bfloat16")).steps
+    assert "Gathered<bfloat16, 4, 2, Lanes::adjacent" in step.kernel.source
+
+
 def test_a_maximum_keeps_a_byte_for_its_gradient():
     assert both_ways(SMALL["max"], (8, 64, 32, 32)).arena_bytes == 8 * 64 * 16 * 16
 

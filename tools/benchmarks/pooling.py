@@ -21,7 +21,8 @@ class BothWays(Case):
         functions = {"oprt": compiled(self.ours, backend="oprt"), "torch": self.ours}
         functions |= {WHOLE: compiled(self.ours)} if compilers else {}
         contenders = {name: partial(both_ways, each, dy, x) for name, each in functions.items()}
-        expected = widened(both_ways(self.ours, *widened([dy, x])))
+        # In NCHW, since torch's channels-last gradient of a padded average is wrong on a GPU.
+        expected = widened(both_ways(self.ours, *widened([dy.contiguous(), x.contiguous()])))
         times = checked_race(contenders, expected, calls=5, rounds=5)
         yield Result(self.work, times, *((WHOLE, self.bar) if compilers else ("torch", None)))
 

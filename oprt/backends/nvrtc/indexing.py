@@ -8,7 +8,7 @@ from oprt.backends.loop_nest import Site
 from oprt.backends.nvrtc.expressions import missing
 from oprt.backends.nvrtc.source import Source, braced, indented
 from oprt.graph.indexing import LOAD, Access
-from oprt.graph.ir import Value
+from oprt.graph.ir import Node, Scalar, Value
 from oprt.layout import Axis
 
 
@@ -58,6 +58,8 @@ class Indexer:
         locator = self._locator(value)
         settings = f"Lanes::{self._lanes(value, width)}, decltype({locator})"
         located = braced(self._array(value), locator, row)
+        if node.op is LOAD and (repeats := self._repeats(value, width)) > 1:
+            width, settings = width // repeats, f"Lanes::adjacent, decltype({locator}), {repeats}"
         if node.op is LOAD:
             kind = f"Gathered<{value.dtype}, {width}, {depth}, {settings}>"
             return kind, braced(located, missing(node))
@@ -95,6 +97,24 @@ class Indexer:
         moving = [guard for guard in nest.guards(value) if self._inner.strides[nest.place[guard]]]
         is_uncut = all(self._starts_packs(g, width) and g.size % width == 0 for g in moving)
         return "aligned" if is_uncut and self.is_one_access(value, width) else "adjacent"
+
+    def _repeats(self, load: Value, width: int) -> int:
+        """How many lanes share each element of a row that is read at i >> k, or else 1."""
+        nest, inner = self._nest, self._inner
+        node, strides = nest.accesses[load], nest.region.layouts[nest.array_of(load)].strides
+        jumps = (s for axis, s in zip(node.attributes["axes"], strides, strict=True) if not axis)
+        moving = [
+            (index, jump)
+            for index, jump in zip(Access.indices(node), jumps, strict=True)
+            if any(nest.varies_along(x, inner) for x in nest.inputs_for([index]))
+        ]
+        if any(inner.strides[nest.place[site]] for site in (load, *nest.guards(load))):
+            return 1
+        match [(nest.nodes_for([index]), jump) for index, jump in moving]:
+            case [([Node(builtin="RightShift", inputs=(at, Scalar(literal=True) as bits))], 1)]:
+                if at in nest.iotas and self._starts_packs(at, width):
+                    return 1 << min(max(int(bits.evaluate(())), 0), width.bit_length() - 1)
+        return 1
 
     def _array(self, value: Value) -> str:
         return self._source.pointer(self._nest.array_of(value))

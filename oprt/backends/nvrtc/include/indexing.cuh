@@ -59,7 +59,8 @@ enum class Lanes {
 };
 
 // `locate(base, at, lane)` gives the Spot that is `lane` places along the row from a point.
-template <class T, int Width, Lanes Known, class Locate> struct Located {
+// Each of the `Width` elements serves `Repeats` lanes.
+template <class T, int Width, Lanes Known, class Locate, int Repeats = 1> struct Located {
   T* array;
   Locate locate;
   int64 base;
@@ -69,7 +70,7 @@ template <class T, int Width, Lanes Known, class Locate> struct Located {
   INLINE bool visit(Index at, Whole whole, Each each) const {
     if constexpr (Known != Lanes::apart && Width > 1) {
       const auto first = locate(base, at, 0);
-      const auto last = Known == Lanes::aligned ? first : locate(base, at, Width - 1);
+      const auto last = Known == Lanes::aligned ? first : locate(base, at, (Width - 1) * Repeats);
       if (!(first.outside | last.outside)) return whole(array + first.offset), true;
       if (Known == Lanes::aligned || first.sides & last.sides) {
 #pragma unroll
@@ -78,13 +79,13 @@ template <class T, int Width, Lanes Known, class Locate> struct Located {
       }
     }
 #pragma unroll
-    for (int lane = 0; lane < Width; ++lane) each(lane, locate(base, at, lane));
+    for (int lane = 0; lane < Width; ++lane) each(lane, locate(base, at, lane * Repeats));
     return false;
   }
 };
 
-template <class T, int Width, int Depth, Lanes Known, class Locate>
-struct Gathered : Located<const T, Width, Known, Locate> {
+template <class T, int Width, int Depth, Lanes Known, class Locate, int Repeats = 1>
+struct Gathered : Located<const T, Width, Known, Locate, Repeats> {
   Computed<T> missing;
   Pack<T, Width> packs[Depth];
 
@@ -100,7 +101,7 @@ struct Gathered : Located<const T, Width, Known, Locate> {
     };
     if (!this->visit(at, whole, each)) packs[depth].assemble(elements);
   }
-  INLINE Computed<T> lane(int depth, int lane) const { return packs[depth][lane % Width]; }
+  INLINE Computed<T> lane(int depth, int lane) const { return packs[depth][lane / Repeats % Width]; }
   template <class Space> INLINE void write(const Space&, typename Space::Index) {}
   INLINE Gathered<T, 1, 1, Lanes::apart, Locate> singly() const {
     return {{this->array, this->locate, this->base}, missing};
