@@ -12,9 +12,8 @@ from oprt.ops.convolve import convolve, data_gradient
 from oprt.ops.define import builtin
 from oprt.ops.padding import pad
 from oprt.ops.pointwise import floating_dtype
+from oprt.ops.stems import FEW_CHANNELS
 from oprt.sliding import Slide, fitted, per_axis, places_in, slides_for
-
-FEW_CHANNELS = 8  # Tensor cores take a tap's channels at least so many at a time.
 
 
 @marked("is_matmul")

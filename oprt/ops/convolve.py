@@ -14,7 +14,7 @@ from typing import Any
 from oprt.graph.ir import Graph, Node, Value
 from oprt.graph.op import Composite
 from oprt.graph.tracing import trace_formula
-from oprt.ops import im2col
+from oprt.ops import im2col, stems
 from oprt.ops.define import internal
 from oprt.ops.indexing import concat
 from oprt.ops.views import afresh
@@ -107,6 +107,10 @@ def data_gradient(dy: Value, w: Value, *, slides: Any, groups: int, sizes: Any) 
 @_core("ConvolveFilterGradient", IMAGES, IMAGES, FILTERS)
 def filter_gradient(x: Value, dy: Value, *, slides: Any, groups: int) -> Any:
     return im2col.filter_gradient(x, dy, slides, groups)
+
+
+convolve.simplification_rule = stems.convolved
+filter_gradient.simplification_rule = stems.filter_gradient
 
 
 @convolve.define_gradient

@@ -25,15 +25,15 @@ def convolved(x: Value, w: Value, slides: Slides, groups: int) -> Any:
     if not (x.size and w.size):
         return filled((len(x), len(w), *places), x.dtype, 0)
     y = _patches(x, slides, groups) @ swapped(_filter_rows(w, groups))
-    return _channels_first(y.transpose(1, 0, 2).reshape(len(x), *places, len(w)))
+    return channels_first(y.transpose(1, 0, 2).reshape(len(x), *places, len(w)))
 
 
 def filter_gradient(x: Value, dy: Value, slides: Slides, groups: int) -> Any:
     filters, channels, kernel = dy.shape[1], x.shape[1] // groups, [s.kernel for s in slides]
     if not (x.size and dy.size):
         return filled((filters, channels, *kernel), x.dtype, 0)
-    rows = _channels_last(dy).reshape(-1, groups, filters // groups).transpose(1, 2, 0)
-    return _channels_first((rows @ _patches(x, slides, groups)).reshape(filters, *kernel, channels))
+    rows = channels_last(dy).reshape(-1, groups, filters // groups).transpose(1, 2, 0)
+    return channels_first((rows @ _patches(x, slides, groups)).reshape(filters, *kernel, channels))
 
 
 def data_gradient(dy: Value, w: Value, slides: Slides, groups: int, sizes: Shape) -> Any:
@@ -58,14 +58,14 @@ def _mirrored(w: Value, groups: int) -> Any:
 def _col2im(dy: Value, w: Value, slides: Slides, groups: int, sizes: Shape) -> Any:
     """The patches' gradients are added where they overlap, and only then rounded."""
     rank, wide, kernel = len(slides), dy.dtype.computed_in, w.shape[2:]
-    rows = _channels_last(dy).reshape(-1, groups, len(w) // groups).transpose(1, 0, 2)
+    rows = channels_last(dy).reshape(-1, groups, len(w) // groups).transpose(1, 0, 2)
     patches = rows.astype(wide) @ _filter_rows(w, groups).astype(wide)
     patches = patches.reshape(groups, len(dy), *dy.shape[2:], *kernel, w.shape[1])
     pairs = (axis for at in range(2, 2 + rank) for axis in (at + rank, at))
     dx = patches.transpose(1, *pairs, 0, -1)  # Each axis's taps, and then its places.
     for axis, (slide, size) in enumerate(zip(slides, sizes, strict=True), 1):
         dx = _overlap_added(dx, axis, slide, size)
-    return _channels_first(dx.reshape(len(dy), *sizes, -1)).astype(dy.dtype)
+    return channels_first(dx.reshape(len(dy), *sizes, -1)).astype(dy.dtype)
 
 
 def _overlap_added(x: Value, axis: int, slide: Slide, size: int) -> Any:
@@ -88,7 +88,7 @@ def _overlap_added(x: Value, axis: int, slide: Slide, size: int) -> Any:
 def _patches(x: Value, slides: Slides, groups: int) -> Any:
     """For each group, a matrix with a row for each of the result's positions."""
     unpadded = tuple(slide._replace(before=0, after=0) for slide in slides)
-    windows = _channels_last(sliding_windows(_padded(x, slides), unpadded))
+    windows = channels_last(sliding_windows(_padded(x, slides), unpadded))
     taps, channels = math.prod(slide.kernel for slide in slides), x.shape[1] // groups
     grouped = windows.reshape(-1, taps, groups, channels).transpose(2, 0, 1, 3)
     return grouped.reshape(groups, -1, taps * channels)
@@ -97,16 +97,16 @@ def _patches(x: Value, slides: Slides, groups: int) -> Any:
 def _padded(x: Value, slides: Slides) -> Any:
     """Stored channels-last, so that the windows are a view, and copied in long runs."""
     widths = [(0, 0), *((slide.before, slide.after) for slide in slides), (0, 0)]
-    return _channels_first(afresh(pad(_channels_last(x), widths)))
+    return channels_first(afresh(pad(channels_last(x), widths)))
 
 
 def _filter_rows(w: Value, groups: int) -> Any:
-    return _channels_last(w).reshape(groups, len(w) // groups, -1)
+    return channels_last(w).reshape(groups, len(w) // groups, -1)
 
 
-def _channels_last(x: Value) -> Any:
+def channels_last(x: Value) -> Any:
     return x.transpose(0, *range(2, x.ndim), 1)
 
 
-def _channels_first(x: Value) -> Any:
+def channels_first(x: Value) -> Any:
     return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))

@@ -32,7 +32,10 @@ def simplifying(is_claimed: Callable[[Node], bool]) -> Rewrite:
         if _is_worth_unrolling(node, inputs) and not (node.origin.backend or is_claimed(node)):
             with current_trace().within(node.origin):
                 return (_unrolled(node, inputs[0]),)
-        return (repeat if node.body and is_claimed(node) else _simplify)(node, inputs)
+        if not (node.body and is_claimed(node)):
+            return _simplify(node, inputs)
+        with current_trace().within(node.origin):
+            return (not node.origin.backend and _by_own_rule(node, inputs)) or repeat(node, inputs)
 
     return rewrite
 

@@ -245,3 +245,41 @@ def test_patches_leave_out_what_no_window_covers(device):
     x[..., 8:, :] = x[..., 12:] = np.nan
     y = ops.conv(x, w, stride=4, device=device)
     np.testing.assert_allclose(y, convolved_by_hand(x, w, 4), atol=1e-12)
+
+
+STEMS = [
+    ((4, 3, 150, 150), (7, 7), {"stride": 2, "padding": 3}),
+    ((9, 1, 171, 173), (3, 5), {"padding": (0, 4), "dilation": (2, 1)}),
+    ((2, 2, 6, 105, 106), (3, 2, 9), {"stride": (1, 3, 4), "padding": 1}),
+]
+
+
+@pytest.mark.parametrize(("shape", "kernel", "how"), STEMS)
+def test_a_stems_rows_become_channels(shape, kernel, how, device, monkeypatch, torch):
+    def both_ways(x, w, dy):
+        y, pullback = oprt.vjp(lambda w: ops.conv(x, w, **how), w)
+        return y, *pullback(dy)
+
+    def convolutions(plan):
+        return [n for step in plan.steps for n in step.nodes if n.op.is_convolution]
+
+    torch.manual_seed(0)
+    x, w = (
+        torch.randint(-2, 3, shape).double(),
+        torch.randint(-2, 3, (8, shape[1], *kernel)).double(),
+    )
+    convolve = getattr(torch, f"conv{len(kernel)}d")
+    dy = (torch.rand_like(convolve(x, w, **how)) < 0.01).double()
+    specs = [array(*each.shape) for each in (x, w, dy)]
+    channels = [node.inputs[0].shape[1] for node in convolutions(plan_on_gpu(both_ways, *specs))]
+    assert channels == [{3: 32, 1: 8, 2: 32}[shape[1]]] * 2
+
+    monkeypatch.setattr(get_backend("numpy"), "claims", lambda node: node.op.is_convolution)
+    function = oprt.jit(both_ways)
+    y, dw = function(*(each.to(device, torch.float16) for each in (x, w, dy)))
+    expected = convolve(x, w.requires_grad_(), **how)
+    assert torch.equal(y.double().cpu(), expected)
+    assert torch.equal(dw.double().cpu(), *torch.autograd.grad(expected, w, dy))
+    x[0, 0, ..., 50, 50] = torch.nan
+    y, _ = function(*(each.detach().to(device, torch.float16) for each in (x, w, dy)))
+    assert torch.equal(y.isnan().cpu(), convolve(x.isnan().double(), w.abs() + 1, **how) > 0)

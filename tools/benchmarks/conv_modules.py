@@ -32,7 +32,9 @@ class Module(nn.Module):
 def _make(
     kind: Any, layer: tuple[int, ...], *parts: Function, images: tuple[int, ...]
 ) -> tuple[nn.Module, Tensors]:
-    return Module(kind(images[1], *layer), *parts), [torch.randn(images)]
+    """The factors are exact in TF32, which one contender may use where another does not."""
+    conv = kind(images[1], *layer).bfloat16().float()
+    return Module(conv, *parts), [torch.randn(images).bfloat16().float()]
 
 
 def module(
