@@ -30,8 +30,6 @@ from oprt.graph.primitives import Moment, Reduction
 from oprt.layout import Axis
 from oprt.specs import DeviceInfo
 
-BACKWARDS = True
-
 
 def reduction_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
     if nest.crossing and any(isinstance(node.op, Moment) for node in nest.reductions):
@@ -186,7 +184,7 @@ class _Writer:
                 late = [v for v in late if v in self.nest.iotas or not walk.takes_turns]
                 lines += [*self._read(late), f"walk.apply({arguments});"]
             else:
-                is_backwards = walk.may_split and walk.ragged_like is None and BACKWARDS
+                is_backwards = walk.may_split and walk.ragged_like is None
                 lines.append(f"walk.sweep{'_backwards' * is_backwards}({arguments});")
             lines += [f"{name}_running.close();" for name in moments]
             lines += [

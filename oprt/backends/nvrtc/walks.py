@@ -30,13 +30,10 @@ TEAM_BLOCK, MAX_CLUSTER = 128, 8
 # Short columns fill the GPU with narrow blocks, down to a cache line, since a split needs a join.
 SHORT_COLUMN, LINE_OF_PACKS, BLOCKS_TO_SHARE = 1023, 8, 3  # The last is for each multiprocessor.
 SHORT_RUN = 64  # Bytes. Along a row, each run of terms would leave most of a cache line unused.
-COLUMN_PACKS = 32
-WIDE, CROWDED, ROOMY, COLUMN_DEPTH = True, 2, 4, 4
 MOST_RUNNING_BYTES = 128  # For each thread, which pass through shared memory.
-BATCHES, JOIN_ACROSS, JOIN_DEPTH = 4, 8, 4
 WORTH_SAVING = 8  # Instructions for each element, against a register for each.
 # What one multiprocessor takes on at once, which caps the registers. Measured on an H200.
-THREADS_HOLDING_SEVERAL, THREADS_TAKING_TURNS, ELEMENTS_CROSSING = 768, 512, 9216
+THREADS_HOLDING_SEVERAL, THREADS_TAKING_TURNS, SUMS_CROSSING = 768, 512, 18432
 
 
 @dataclass(frozen=True)
@@ -97,11 +94,12 @@ def choose_walk(nest: LoopNest, device: DeviceInfo) -> Walk:
     if walk.kind == "Rows" and walk.threads < THREADS:
         return walk
     is_crowded = walk.kind == "Columns" and _words_held(nest, walk) > MOST_WORDS_HELD
-    resident = CROWDED if is_crowded else ROOMY
+    resident = THREADS_TO_FILL // THREADS // (2 if is_crowded else 1)
     wanted = device.multiprocessors * resident // walk.grid[0]
     per_batch = walk.depth * (walk.threads * walk.width if walk.kind == "Rows" else walk.block[1])
-    splits = max(1, min(wanted, _count(walk.reduced) // (BATCHES * per_batch)))
-    if walk.kind == "Rows" and (batches := ceil_div(_count(reduced), per_batch)) > 4:
+    terms = _count(walk.reduced)
+    splits, batches = max(1, min(wanted, terms // (4 * per_batch))), ceil_div(terms, per_batch)
+    if batches > 4 and terms > SHORT_COLUMN:
         # A few long rows, such as one token's logits, would leave most multiprocessors idle.
         splits = max(splits, min(device.multiprocessors // walk.grid[0], batches))
     return replace(walk, may_split=True, grid=(walk.grid[0], splits), resident_blocks=resident)
@@ -151,9 +149,9 @@ def can_pack(nest: LoopNest, operand: Value, loops: Sequence[Axis], width: int) 
     return inner == 0 or (inner == 1 and aligned and all(stride % width == 0 for stride in outer))
 
 
-def _widest_pack(nest: LoopNest, loops: list[Axis], most: int = 0) -> int:
+def _widest_pack(nest: LoopNest, loops: list[Axis], width: int) -> int:
+    """The widest up to `width` that all operands allow."""
     operands = nest.swept_operands
-    width = most or pack_width(nest, operands, loops[-1])
     while width > 1 and (
         loops[-1].size % width or not all(can_pack(nest, v, loops, width) for v in operands)
     ):
@@ -163,8 +161,8 @@ def _widest_pack(nest: LoopNest, loops: list[Axis], most: int = 0) -> int:
 
 def _row_packs(nest: LoopNest, kept: list[Axis], reduced: list[Axis]) -> tuple[int, Value | None]:
     """The width, and `ragged_like` where that allows a wider one."""
-    aligned = _widest_pack(nest, kept + reduced)
     width = min(pack_width(nest, nest.swept_operands, reduced[-1]), 8)
+    aligned = _widest_pack(nest, kept + reduced, width)
     is_long = len(reduced) == 1 and reduced[0].size >= PACKS_TO_BE_RAGGED * width
     if aligned == width or not is_long or nest.crossing:
         return aligned, None
@@ -264,7 +262,8 @@ def _held_rows(nest: LoopNest, kept: list[Axis], reduced: list[Axis], device: De
     is_full = is_full and ragged_like is None
     budget = THREADS_TAKING_TURNS if takes_turns else THREADS_HOLDING_SEVERAL
     if nest.crossing:  # Each thread also keeps a sum for each of its columns.
-        budget = min(ELEMENTS_CROSSING // (width * depth), budget)
+        sums = width * depth * max(len(nest.crossing), 2)
+        budget = min(max(SUMS_CROSSING // sums, THREADS), budget)  # Fewer get no more registers.
     else:  # Those figures are for up to 4 bytes held for each element.
         budget = budget * 4 // max(sum(v.dtype.itemsize for v in held if v.shape == nest.shape), 4)
     walk = replace(walk, is_full=is_full, resident_blocks=max(budget // math.prod(walk.block), 1))
@@ -315,21 +314,22 @@ def _even_share(packs: int, most: int) -> int:
 def _columns(nest: LoopNest, kept: list[Axis], reduced: list[Axis], device: DeviceInfo) -> Walk:
     streamed = [v for v in nest.swept_operands if any(nest.varies_along(v, r) for r in reduced)]
     widest = pack_width(nest, streamed, kept[-1])
-    most = min(widest, 2 * pack_width(nest, nest.swept_operands, kept[-1])) if WIDE else 0
-    width = _widest_pack(nest, reduced + kept, most)
-    width = min(width, MOST_RUNNING_BYTES // max(map(running_bytes, nest.reductions)))
-    packs, most = _count(kept) // width, COLUMN_PACKS * max(widest // width, 1)
+    of_vectors = 2 * pack_width(nest, nest.swept_operands, kept[-1])  # They may take two loads.
+    of_totals = MOST_RUNNING_BYTES // max(map(running_bytes, nest.reductions))
+    width = _widest_pack(nest, reduced + kept, min(widest, of_vectors, of_totals))
+    packs, most = _count(kept) // width, WARP
     if _count(reduced) <= SHORT_COLUMN:
-        most = max(packs // (BLOCKS_TO_SHARE * device.multiprocessors), LINE_OF_PACKS)
-    across = _even_share(packs, min(power_of_two_from(most), WARP))
-    walk = _column_walk(kept, reduced, across, width)
-    return replace(walk, depth=COLUMN_DEPTH * min(max(widest // width, 1), 4))
+        share = max(packs // (BLOCKS_TO_SHARE * device.multiprocessors), LINE_OF_PACKS)
+        most = min(power_of_two_from(share), WARP)
+    walk = _column_walk(kept, reduced, _even_share(packs, most), width)
+    # Moments cost more for each batch and for each block, so they get fewer and larger ones.
+    has_moments = any(isinstance(node.op, Moment) for node in nest.reductions)
+    is_deep = has_moments and len(streamed) == 1
+    return replace(walk, depth=DEPTH * min(max(widest // width, 1 + is_deep), 4))
 
 
 def walk_over_parts(kept: list[Axis], parts: int, run: int) -> Walk:
     """The walk that joins partial results."""
-    across = JOIN_ACROSS if parts * run > 32 and _count(kept) < 8192 else 32
+    across = 8 if parts * run > 32 and _count(kept) < 8192 else 32
     loops = [Axis(parts, ()), *[Axis(run, ())] * (run > 1)]
-    return replace(
-        _column_walk(kept, loops, min(across, power_of_two_from(_count(kept))), 1), depth=JOIN_DEPTH
-    )
+    return _column_walk(kept, loops, min(across, power_of_two_from(_count(kept))), 1)
