@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from oprt.graph.indexing import LOAD
 from oprt.graph.ir import Graph, Node, Value
-from oprt.graph.primitives import Concatenation, Reshaping, View
+from oprt.graph.primitives import Concatenation, Reshaping, View, permutation_of
 from oprt.layout import Layout, dense_strides, memory_order, reshaped_strides
 
 Order = Sequence[int]  # The axes, outermost first.
@@ -66,16 +66,14 @@ class Wishes:
 
 def order_beneath(view: Node, order: Order) -> Order | None:
     """That in which a reshape's or a transpose's input must lie, for its result to have `order`."""
-    assert isinstance(view.op, View)
     (x,), (y,) = view.inputs, view.outputs
     if x.size != y.size or not x.ndim:
         return None
     if isinstance(view.op, Reshaping):
         strides = reshaped_strides(y.shape, dense_strides(y.shape, order), x.shape)
         return strides and memory_order(x.shape, strides)
-    axes = tuple(range(x.ndim))
-    moved = view.op.strides_rule(x, axes, **view.attributes)
-    return [moved[0][at] for at in order] if moved and tuple(sorted(moved[0])) == axes else None
+    axes = permutation_of(view)
+    return axes and [axes[at] for at in order]
 
 
 def with_implied_layouts(

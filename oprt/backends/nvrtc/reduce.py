@@ -4,8 +4,15 @@ import math
 from collections.abc import Iterable, Sequence
 
 from oprt.backends.loop_nest import LoopNest, Store, Sweep
-from oprt.backends.nvrtc.expressions import literal
+from oprt.backends.nvrtc.column_walks import (
+    columns,
+    columns_of_runs,
+    has_short_runs,
+    walk_over_parts,
+)
 from oprt.backends.nvrtc.indexing import Indexer, Loops
+from oprt.backends.nvrtc.row_walks import held_columns, held_rows, row_shifts, streamed_rows
+from oprt.backends.nvrtc.running import Running, running_results
 from oprt.backends.nvrtc.source import (
     FOLLOW,
     GeneratedKernel,
@@ -16,17 +23,10 @@ from oprt.backends.nvrtc.source import (
     ceil_div,
     indented,
 )
-from oprt.backends.nvrtc.walks import (
-    Walk,
-    accumulators,
-    choose_walk,
-    row_shifts,
-    running_bytes,
-    walk_over_parts,
-)
+from oprt.backends.nvrtc.walks import HELD_ELEMENTS, WARP, Walk, points
 from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Value
-from oprt.graph.primitives import Moment, Reduction
+from oprt.graph.primitives import Moment
 from oprt.layout import Axis
 from oprt.specs import DeviceInfo
 
@@ -34,7 +34,7 @@ from oprt.specs import DeviceInfo
 def reduction_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
     if nest.crossing and any(isinstance(node.op, Moment) for node in nest.reductions):
         raise Unsupported("it finds moments only where all reductions have the same axes")
-    walk = choose_walk(nest, device)
+    walk = _choose_walk(nest, device)
     kernel = _Writer(nest, walk).kernel(device)
     if not (walk.is_full and walk.block[1] > 1):  # Spare threads would read the last row again.
         # The last sweep's thread for a point has read it, and nothing reads it later.
@@ -42,6 +42,20 @@ def reduction_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
         written = [store.output for store in nest.sweeps[-1].stores]
         kernel.in_place = [(nest.place[x], nest.place[y]) for x in read for y in written]
     return kernel
+
+
+def _choose_walk(nest: LoopNest, device: DeviceInfo) -> Walk:
+    kept, reduced = nest.kept_loops, nest.loops(nest.axes)
+    innermost = next(axis for axis in reversed(nest.order) if nest.shape[axis] > 1)
+    is_short = points(reduced) <= HELD_ELEMENTS and kept[-1].size >= WARP
+    if innermost not in nest.axes and is_short and not nest.crossing:
+        return held_columns(nest, kept, reduced)
+    if len(nest.sweeps) > 1 or nest.crossing:
+        return held_rows(nest, kept, reduced, device)
+    if innermost not in nest.axes:
+        return columns(nest, kept, reduced, device)
+    walk = columns_of_runs if has_short_runs(nest, kept, reduced) else streamed_rows
+    return walk(nest, kept, reduced, device)
 
 
 class _Writer:
@@ -53,13 +67,13 @@ class _Writer:
     def __init__(self, nest: LoopNest, walk: Walk) -> None:
         self.nest, self.walk = nest, walk
         self.source = Source(nest, "reduce.cuh")
-        self.totals = {node.outputs[0]: f"t{at}" for at, node in enumerate(nest.reductions)}
-        self.accumulators = accumulators(nest)
-        self.direct = [
-            n for n in dict.fromkeys(self.accumulators.values()) if n not in nest.crossing
-        ]
-        self.parted = nest.crossing or (self.direct if walk.may_split else [])
-        self.running_bytes = max(map(running_bytes, nest.reductions))
+        self.results = results = running_results(nest)
+        self.totals = {n.outputs[0]: name for each in results for n, name in each.names.items()}
+        self.crossing = [each for each in results if each.node in nest.crossing]
+        self.direct = [each for each in results if each not in self.crossing]
+        self.parted = self.crossing or (self.direct if walk.may_split else [])
+        self.running_bytes = max(each.bytes for each in results)
+        self.part_words = ceil_div(self.running_bytes, 8)  # Each part gets room for the widest.
         self.over = "reduced" if nest.crossing else "kept"  # The space that the parts lie over.
         self.parts = walk.grid[0] // walk.blocks if nest.crossing else walk.grid[1]
         self.packs_along = (walk.reduced if walk.kind == "Rows" else walk.kept)[-1]
@@ -81,13 +95,7 @@ class _Writer:
         join = self._launch("join", joining, self._join(joining))
         if self.parts * self.walk.run == 1 and not self.nest.crossing:
             return finished(device, launch)
-        size = (
-            self._part_words
-            * 8
-            * len(self.parted)
-            * self.parts
-            * math.prod(loop.size for loop in loops)
-        )
+        size = 8 * self.part_words * len(self.parted) * self.parts * points(loops)
         return finished(device, launch, join, workspace_bytes=size)
 
     def _launch(self, name: str, walk: Walk, body: list[str]) -> Launch:
@@ -120,9 +128,7 @@ class _Writer:
         lines += ["walk.begin();", *self._sweeps(), "if (!walk.writes) return;"]
         if self.parted:
             place = "blockIdx.y * kept_count + walk.answers_for"
-            parts = [
-                f"store({self._parts(n)} + ({place}), {self._result(n)});" for n in self.parted
-            ]
+            parts = [f"store({self._parts(x)} + ({place}), {x.joined});" for x in self.parted]
             if self.walk.run > 1:
                 return lines + parts
             lines += ["if (gridDim.y > 1) {", *indented([*parts, "return;"]), "}"]
@@ -154,14 +160,11 @@ class _Writer:
             turn += ["if (walk.writes) {", *indented(stores), "}"]
         return [
             *before,
-            *(self._running(node, lanes) for node in nest.crossing),
+            *(each.over_terms(lanes) for each in self.crossing),
             "for (int turn = 0;; ++turn) {",
             *indented(turn),
             "}",
-            *(
-                f"walk.park({self._total(node)}_running, {self._parts(node)});"
-                for node in nest.crossing
-            ),
+            *(f"walk.park({each.name}_running, {self._parts(each)});" for each in self.crossing),
         ]
 
     def _sweeps(self) -> list[str]:
@@ -171,11 +174,11 @@ class _Writer:
         for number, sweep in enumerate(self.nest.sweeps):
             lines += self.source.expressions.statements(self._once_a_row(sweep, known), known)
             at_hand, to_save = (known | saved, {}) if number else (known, saved)
-            own = Sweep([n for n in sweep.reductions if self.accumulators[n] is n], sweep.stores)
+            results = [each for each in self.results if each.node in sweep.reductions]
+            own = Sweep([each.node for each in results], sweep.stores)
             formula, operands = self.source.formula(f"sweep{number}", own, at_hand, to_save)
-            direct = [node for node in own.reductions if node in self.direct]
-            moments = [self._total(node) for node in direct if isinstance(node.op, Moment)]
-            lines += [*map(self._running_over_terms, direct), *formula]
+            direct = {each: at for at, each in enumerate(self.direct) if each in results}
+            lines += [*(each.over_terms() for each in direct), *formula]
             arguments = ", ".join([f"sweep{number}", *map(self._name, operands)])
             if walk.is_one_batch:
                 late = [
@@ -186,11 +189,9 @@ class _Writer:
             else:
                 is_backwards = walk.may_split and walk.ragged_like is None
                 lines.append(f"walk.sweep{'_backwards' * is_backwards}({arguments});")
-            lines += [f"{name}_running.close();" for name in moments]
-            lines += [
-                f"walk.post({self.direct.index(n)}, {self._total(n)}_running);" for n in direct
-            ]
-            lines += [*["walk.meet();"] * bool(direct), *map(self._joined, direct)]
+            lines += [line for each, at in direct.items() for line in each.posted(at)]
+            lines += ["walk.meet();"] * bool(direct)
+            lines += [line for each, at in direct.items() for line in each.totals(at)]
         return lines
 
     def _once_a_row(self, sweep: Sweep, known: dict[Value, str]) -> list[Node]:
@@ -208,28 +209,22 @@ class _Writer:
         lines = self._opening(walk, space, "parts")
         first = "walk.loads_at" + " * parts_size1" * has_runs
         strides = braced(f"{self.over}_count", *["1"] * has_runs)
-        parameters, adds, names = ["int lane"], [], list(map(self._total, self.parted))
-        for node, name in zip(self.parted, names, strict=True):
-            holder = f"Parts<{_running_type(node)}, {len(walk.reduced)}, {walk.depth}>"
-            lines += [f"{holder} {name}_parts{braced(f'{self._parts(node)} + {first}', strides)};"]
-            lines += [self._running(node)]
-            parameters.append(f"{_running_type(node)} {name}_part")
-            adds.append(f"{name}_running.add(lane, {name}_part);")
-        add = f"[&]({', '.join(parameters)}) {{ {' '.join(adds)} }}"
-        lines += call(f"walk.sweep({add}", [f"{name}_parts" for name in names])
-        lines += map(self._joined, self.parted)
+        for each in self.parted:
+            holder = f"Parts<{each.type}, {len(walk.reduced)}, {walk.depth}> {each.name}_parts"
+            lines += [holder + braced(f"{self._parts(each)} + {first}", strides) + ";"]
+            lines += [each.over_parts()]
+        parameters = ", ".join(f"{each.type} {each.name}_part" for each in self.parted)
+        adds = " ".join(f"{each.name}_running.add(lane, {each.name}_part);" for each in self.parted)
+        holders = (f"{each.name}_parts" for each in self.parted)
+        lines += call(f"walk.sweep([&](int lane, {parameters}) {{ {adds} }}", holders)
+        lines += [line for at, each in enumerate(self.parted) for line in each.totals(at)]
         stores = self.nest.crossing_stores if self.nest.crossing else self.nest.final_stores
         return [*lines, "if (!walk.writes) return;", *self._stores(stores, space, walk.kept)]
 
-    def _parts(self, node: Node) -> str:
+    def _parts(self, result: Running) -> str:
         size = f"{self.source.number('splits', self.parts)} * {self.over}_count"
-        start = f"workspace + {self.parted.index(node) * self._part_words} * {size}"
-        return f"reinterpret_cast<{_running_type(node)}*>({start})"
-
-    @property
-    def _part_words(self) -> int:
-        """Each partial result gets room for the widest."""
-        return ceil_div(self.running_bytes, 8)
+        start = f"workspace + {self.parted.index(result) * self.part_words} * {size}"
+        return f"reinterpret_cast<{result.type}*>({start})"
 
     def _stores(self, stores: list[Store], space: str, loops: Sequence[Axis]) -> list[str]:
         """Write the outputs that have one element for each total."""
@@ -292,42 +287,5 @@ class _Writer:
         names = ", ".join(self._name(value, prefix) for value in inputs)
         return [f"{walker}.read({names});"] if inputs else []
 
-    def _running_over_terms(self, node: Node) -> str:
-        if not isinstance(node.op, Moment):
-            return self._running(node)
-        dtype = node.outputs[0].dtype.computed_in
-        return f"RunningMoments<{dtype}, Walker::lanes> {self._total(node)}_running;"
-
-    def _running(self, node: Node, lanes: str = "Walker::lanes") -> str:
-        assert isinstance(node.op, Reduction)
-        name, dtype = node.op.name, node.outputs[0].dtype.computed_in
-        start = literal(node.op.start(dtype), dtype)
-        if isinstance(node.op, Moment):
-            name, start = "ReduceMoments", "{}"
-        return (
-            f"Running<{name}, {_running_type(node)}, {lanes}> {self._total(node)}_running({start});"
-        )
-
-    def _joined(self, node: Node) -> str:
-        """Declare its team's result, and the totals that come from that."""
-        result, number = self._result(node), self.direct.index(node) if node in self.direct else 0
-        lines = [f"const auto {result} = walk.total({number}, {self._total(node)}_running);"]
-        for each, accumulator in self.accumulators.items():
-            if accumulator is node and isinstance(each.op, Moment):
-                part = "mean" if each.op.is_mean else "squared_deviations"
-                lines.append(f"const auto {self._total(each)} = {result}.{part}();")
-        return "\n".join(lines)
-
-    def _result(self, node: Node) -> str:
-        return self._total(node) + "_moments" * isinstance(node.op, Moment)
-
-    def _total(self, node: Node) -> str:
-        return self.totals[node.outputs[0]]
-
     def _name(self, value: Value, prefix: str = "a") -> str:
         return f"{prefix}{self.nest.place[value]}"
-
-
-def _running_type(node: Node) -> str:
-    dtype = node.outputs[0].dtype.computed_in
-    return f"Moments<{dtype}>" if isinstance(node.op, Moment) else str(dtype)
