@@ -79,3 +79,14 @@ def test_other_reductions_share_the_pass_of_the_moments(device):
     x = np.random.default_rng(0).normal(size=(5000, 16)).astype("float32")
     for result, expected in zip(oprt.jit(totals)(x), totals(x.astype("float64")), strict=True):
         np.testing.assert_allclose(np.asarray(result), expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.gpu
+def test_more_terms_than_32_bits_count():
+    def moments(x):
+        return mean_and_squared_deviations(ops.expand(x, shape=(2**22 + 1, *x.shape)), (0, 1))
+
+    x = drawn((1000, 8), "float32")
+    mean, squares = (y.numpy().ravel() for y in oprt.jit(moments)(oprt.asarray(x, device="cuda")))
+    np.testing.assert_allclose(mean, x.mean(0, "float64"), rtol=2e-7)
+    np.testing.assert_allclose(squares, x.var(0, "float64") * 1000 * (2**22 + 1), rtol=1e-3)
