@@ -54,6 +54,7 @@ def bring_together(steps: list[Step], flow: Dataflow) -> list[Step]:
     if not common:
         return steps
     readers = collections.Counter(root for step in steps for root in _roots(step.inputs))
+    writers = collections.Counter(root for step in steps for root in _roots(step.outputs))
     inputs, changing = set(flow.placement.inputs), {*flow.replaced.values(), *flow.overwriter}
     early, late = dict[Step, int](), dict[Step, int]()
     for step in common:
@@ -61,6 +62,8 @@ def bring_together(steps: list[Step], flow: Dataflow) -> list[Step]:
         # A result can take over an array's memory only if that array's other readers stay ahead.
         touched = changing & reads | {flow.replaced[y] for y in writes if y in flow.replaced}
         if any(readers[x] > (x in reads) or x in flow.overwriter for x in touched):
+            continue
+        if any(writers[y] > 1 for y in writes):  # Padding is written over by the parts.
             continue
         if reads <= inputs:
             early[step] = sum(map(bytes_of, writes))
