@@ -1,5 +1,6 @@
 """The generated matmul as a convolution. With no GPU, its kernels are planned and compiled."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import oprt
 from oprt import ops
 from oprt.backends.nvrtc import matmul
-from oprt.backends.nvrtc.matmul.tilings import tilings_for
+from oprt.backends.nvrtc.matmul.convolution_tilings import PLAIN, TILINGS
 from oprt.layout import dense_strides
 from tests.backends.test_hopper_matmul import assert_right, mish, mish_slope, specs_of
 from tests.support import AMPERE, HOPPER, plan_on_gpu, random, spec, wide
@@ -55,6 +56,7 @@ LAYERS = {
     "strided": Layer((4, 64, 15, 22), 64, (3, 3), (2, 3), 1),
     "uneven": Layer((3, 40, 12, 19), 72, (2, 4), (1, 2), ((0, 3), (2, 1)), (3, 2)),
     "patches": Layer((3, 32, 35, 40), 96, (8, 8), 8),
+    "widest reach": Layer((1, 8, 9, 130), 16, (2, 2), 1, ((127, 0), (0, 0)), (128, 128)),
     "1 x 1": Layer((3, 72, 9, 13), 136, (1, 1)),
     "1 x 1, strided": Layer((3, 128, 9, 14), 256, (1, 1), 2),
     "1 x 1, padded": Layer((3, 64, 5, 4), 64, (1, 1), padding=2),
@@ -62,6 +64,7 @@ LAYERS = {
     "volume": Layer(
         (2, 24, 5, 9, 8), 40, (2, 3, 4), (1, 2, 1), ((1, 0), (1, 1), (2, 3)), (2, 1, 1)
     ),
+    "volume, widest reach": Layer((1, 8, 17, 3, 4), 8, (2, 2, 2), 1, 15, (31, 16, 20)),
     "gradient": Layer((5, 128, 14, 11), 64, (3, 3), padding=1, is_transposed=True),
     "gradient, uneven": Layer((3, 72, 12, 9), 200, (2, 4), 1, ((0, 4), (2, 1)), (3, 2), True),
     "gradient, 1 x 1": Layer((3, 72, 9, 13), 136, (1, 1), is_transposed=True),
@@ -118,12 +121,14 @@ def run_in_one_launch(function, arrays):
         return jitted(*arrays)
 
 
-@pytest.fixture(params=["small tile", "large tile"])
-def either_tile(request, monkeypatch):
-    def reordered(*arguments):
-        return sorted(tilings_for(*arguments)[:2], reverse=request.param == "large tile")
+def use(tiling, monkeypatch):
+    monkeypatch.setattr(matmul, "convolution_tilings", lambda *_: [tiling])
 
-    monkeypatch.setattr(matmul, "tilings_for", reordered)
+
+@pytest.fixture(params=[False, True], ids=["own tile", "shared images"])
+def either_tile(request, monkeypatch):
+    if request.param:
+        use(PLAIN._replace(blocks=2, shares_a=True), monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -134,9 +139,9 @@ def test_compiles_for_hopper(layer, epilogue, compile_later):
     pytest.importorskip("cuda.bindings")
     function, arrays, _ = case(LAYERS[layer], epilogue)
     (step,) = plan_on_gpu(function, *specs_of(arrays), prefer=("nvrtc",)).steps
-    problem = matmul.problem_of(step.region)
+    problem = matmul.read_convolution(step.region)
     assert (problem.im2col is None) == layer.endswith("1 x 1")
-    for tiling in tilings_for(problem, HOPPER):
+    for tiling in TILINGS if epilogue == "activation" and layer[0] in "13" else [PLAIN]:
         compile_later(matmul.MatmulKernel(problem, [tiling], HOPPER).source, (9, 0))
 
 
@@ -156,17 +161,14 @@ def test_every_epilogue(layer, epilogue, either_tile):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("filters", [64, 136])
-def test_every_tiling_gives_the_same_bits_over_many_waves(filters, monkeypatch):
-    layer = Layer((37, 16, 61, 59), filters, (2, 2), padding=1)
-    function, arrays, expected = case(layer, "norm and residual")
-    (step,) = plan_on_gpu(function, *specs_of(arrays), prefer=("nvrtc",)).steps
-    results = []
-    for tiling in tilings_for(matmul.problem_of(step.region), HOPPER):
-        monkeypatch.setattr(matmul, "tilings_for", lambda *_, tiling=tiling: [tiling])
+@pytest.mark.parametrize(("kernel", "is_transposed"), [(1, False), (2, False), (2, True)])
+def test_every_tiling_gives_the_same_bits_over_many_waves(kernel, is_transposed, monkeypatch):
+    layer = Layer((19, 72, 41, 39), 328, (kernel, kernel), is_transposed=is_transposed)
+    (function, arrays, expected), results = case(layer, "activation"), []
+    for tiling in TILINGS:
+        use(tiling, monkeypatch)
         results.append(np.asarray(run_in_one_launch(function, arrays)))
         np.testing.assert_array_equal(results[-1].view("uint16"), results[0].view("uint16"))
-    assert len(results) > 1
     assert_right(results[0], expected, "bfloat16")
 
 
@@ -189,6 +191,26 @@ def test_a_named_backend_takes_any_layout():
     assert_right(ops.conv(x, w, padding=1, backend="nvrtc"), layer.reference(x, w), "float16")
 
 
+@pytest.mark.gpu
+def test_an_nchw_residual():
+    function, (*arrays, residual), expected = case(LAYERS["ragged channels"], "norm and residual")
+    arrays = [*arrays, np.ascontiguousarray(residual)]
+    assert_right(run_in_one_launch(function, arrays), expected, "bfloat16")
+
+
+@pytest.mark.gpu
+def test_more_than_two_billion_elements():
+    if torch.cuda.mem_get_info()[0] < 8 << 30:
+        pytest.skip("needs 8 GiB of GPU memory")
+    x = torch.zeros(2100, 128, 128, 64, dtype=torch.float16, device="cuda").permute(0, 3, 1, 2)
+    layer = Layer((1, 64, 128, 128), 8, (3, 3), padding=1)
+    image, w = operands(layer, "", "float16")
+    x[-1:] = torch.from_numpy(image)
+    y = run_in_one_launch(layer, [x, torch.from_numpy(w).cuda()])
+    assert_right(y[-1:].cpu().numpy(), layer.reference(image, w), "float16")
+    assert not y[:-1].any()
+
+
 def last(*shape, dtype="bfloat16"):
     return spec(*shape, dtype=dtype, strides=dense_strides(shape, (0, *range(2, len(shape)), 1)))
 
@@ -209,3 +231,51 @@ def test_explain_says_why_the_library_runs_it(layer, dtype, info, reason):
     plan = plan_on_gpu(lambda x, w: ops.mish(layer(x, w)), *specs, info=info, prefer=("nvrtc",))
     assert [step.backend for step in plan.steps] == ["cudnn", "nvrtc"]
     assert reason in plan.steps[0].declined["nvrtc"]
+
+
+def backends_for(formula, images, filters, kernel):
+    layer = Layer(images, filters, (kernel, kernel), padding=kernel // 2)
+    shapes = images, layer.weights, (1, filters, 1, 1), (images[0], filters, *images[2:])
+    specs = [last(*shape) for shape in shapes]
+    plan = plan_on_gpu(lambda x, w, b, r: formula(layer(x, w), b, r), *specs)
+    return [step.backend for step in plan.steps]
+
+
+@pytest.mark.parametrize(
+    ("images", "filters", "kernel", "backends"),
+    [
+        ((96, 128, 40, 40), 256, 3, ["nvrtc"]),
+        ((1, 256, 20, 20), 256, 3, ["nvrtc"]),
+        ((64, 24, 60, 60), 144, 1, ["nvrtc"]),
+        ((32, 16, 100, 100), 32, 5, ["cudnn", "nvrtc"]),  # Three quarters of its loads are zeros.
+    ],
+)
+def test_an_activation_joins_where_that_is_quicker(images, filters, kernel, backends):
+    assert backends_for(lambda y, b, r: ops.mish(y + b), images, filters, kernel) == backends
+
+
+@pytest.mark.parametrize(
+    ("formula", "backend"),
+    [
+        (lambda y, b, r: y, "cudnn"),
+        (lambda y, b, r: ops.relu(y + b), "cudnn"),
+        (lambda y, b, r: ops.relu(y + b + r), "nvrtc"),
+        (lambda y, b, r: ops.relu(y * b), "nvrtc"),
+        (lambda y, b, r: ops.relu(y) + b, "nvrtc"),
+    ],
+)
+def test_the_library_keeps_what_it_does_as_quickly(formula, backend):
+    assert backends_for(formula, (128, 64, 60, 60), 256, 1) == [backend]
+
+
+def test_many_operands_leave_a_tiling_with_room_for_them(compile_later):
+    pytest.importorskip("cuda.bindings")
+    layer, whole, vector = Layer((64, 64, 30, 30), 256, (1, 1)), (64, 256, 30, 30), (1, 256, 1, 1)
+    for shapes in ([whole] * 3, [whole] * 6, [vector] * 7, [whole, whole, vector, vector]):
+        specs = [last(*shape) for shape in (layer.images, layer.weights, *shapes)]
+        (step,) = plan_on_gpu(
+            lambda x, w, *others: math.prod(others, start=layer(x, w)), *specs, prefer=("nvrtc",)
+        ).steps
+        problem = matmul.read_convolution(step.region)
+        for tiling in matmul.convolution_tilings(problem, HOPPER):
+            compile_later(matmul.MatmulKernel(problem, [tiling], HOPPER).source, (9, 0))

@@ -140,7 +140,7 @@ def test_compiles_for_hopper(name, dtype, order, compile_later):
     kinds, function, _ = EPILOGUES[name]
     specs = specs_of(operands(kinds, 256, 64, 128, dtype, order))
     (step,) = plan_on_gpu(function, *specs, prefer=("nvrtc",)).steps
-    problem = matmul.problem_of(step.region)
+    problem = matmul.read_problem(step.region)
     for tiling in tilings_for(problem, HOPPER):
         compile_later(matmul.MatmulKernel(problem, [tiling], HOPPER).source, (9, 0))
 
@@ -184,7 +184,7 @@ def test_every_tiling_gives_the_same_bits(name, monkeypatch):
     arrays = operands(kinds, 9000, 328, 1672, "bfloat16")
     (step,) = plan_on_gpu(function, *specs_of(arrays), prefer=("nvrtc",)).steps
     results = []
-    for tiling in tilings_for(matmul.problem_of(step.region), HOPPER):
+    for tiling in tilings_for(matmul.read_problem(step.region), HOPPER):
         monkeypatch.setattr(matmul, "tilings_for", lambda *_, tiling=tiling: [tiling])
         results.append(run_in_one_launch(lambda *xs: function(*xs), arrays))
         assert_right(results[-1], reference(*map(wide, arrays)), "bfloat16")

@@ -9,7 +9,7 @@ from oprt.backends.loop_nest import LoopNest
 from oprt.backends.nvrtc import array_ops
 from oprt.backends.nvrtc.array_ops.sorting import layouts_wanted
 from oprt.backends.nvrtc.depthwise import depthwise_kernel, depthwise_layouts, is_depthwise
-from oprt.backends.nvrtc.matmul import matmul_kernel
+from oprt.backends.nvrtc.matmul import convolution_kernel, matmul_kernel
 from oprt.backends.nvrtc.matmul.convolution import CONVOLUTIONS, channels_last, is_implicit_matmul
 from oprt.backends.nvrtc.members import JoinedKernel
 from oprt.backends.nvrtc.pointwise import pointwise_kernel
@@ -24,7 +24,8 @@ from oprt.specs import DeviceInfo
 
 _BY_FIRST_OP = {
     **array_ops.KERNELS,
-    **dict.fromkeys(["MatMul", *CONVOLUTIONS], matmul_kernel),
+    **dict.fromkeys(CONVOLUTIONS, convolution_kernel),
+    "MatMul": matmul_kernel,
     "SDPA": single_query_kernel,
 }
 

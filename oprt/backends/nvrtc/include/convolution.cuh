@@ -18,7 +18,9 @@ template <class Tiling, int Rank, bool IsMirrored> struct Im2col : Tiling {
   Slide slides[Rank];
 
   template <class Ring> INLINE void load(const TensorMap* maps, Corner tile, Ring& ring) const {
-    const auto pixel = pixels[tile.row];
+    constexpr int sharers = Tiling::blocks_across;
+    const int half = blockIdx.x % sharers * (32 * Tiling::bands);
+    const auto pixel = pixels[tile.row + half];
     int corner[Rank], offset[Rank] = {};
 #pragma unroll
     for (int axis = 0; axis < Rank; ++axis)
@@ -29,8 +31,10 @@ template <class Tiling, int Rank, bool IsMirrored> struct Im2col : Tiling {
       for (int channel = 0; channel < channels; channel += BOX_WIDTH, ring.advance()) {
         ring.await_room();
         ring.full().arrive_expecting(Tiling::stage_bytes);
-        maps[0].load_im2col(pixel.along[0], corner, offset, channel, ring.stage(), ring.full());
-        Tiling::load_b(maps, tile, channel, ring.stage(), ring.full(), IsMirrored ? taps - 1 - tap : tap);
+        maps[0].load_im2col<sharers == 2>(
+            pixel.along[0], corner, offset, channel, ring.stage() + half * BOX_ROW_BYTES, ring.full());
+        Tiling::load_b(maps, tile, channel, ring.stage(), ring.full(), this->sizes.n - 1,
+                       IsMirrored ? taps - 1 - tap : tap);
       }
     }
   }

@@ -3,7 +3,8 @@
 // A block stays on its multiprocessor and works through many tiles. Its producer thread keeps a
 // ring of stages filled from a and b. Its consumer warpgroups each own a whole tile, and take turns
 // at the tensor cores: while one multiplies, the others apply the formula to the sums they hold.
-// The two blocks of a cluster take tiles one above the other, and each loads half of b for both.
+// The two blocks of a cluster take tiles one above the other, and each loads half of b for both, or
+// they take tiles side by side and share a.
 // A small matmul has nothing to hide behind, so its blocks work alone, with one consumer each.
 #pragma once
 #include "epilogue.cuh"
@@ -21,22 +22,36 @@ constexpr int registers_of_each(int consumers) {
 
 struct Sizes { int m, n, k; };
 
+// 64 rows of a or columns of b from `at`, and 64 values of k. Of two `Sharers`, each loads half.
+// Filling with zeros is slow, so a box past `last`, whose sums are never stored, repeats the first.
+template <bool AlongK, int Sharers, class... Plane>
+INLINE void load_square(const TensorMap& map, int at, int k, uint32 target, Barrier full,
+                        int last = 0x7fffffff, Plane... plane) {
+  const int half = blockIdx.x % Sharers * 32;
+  int row = (AlongK ? at : k) + half, column = AlongK ? k : at;
+  if (int& first = AlongK ? row : column; first > last) first = 0;
+  if constexpr (Sharers == 1) map.load(plane..., row, column, target, full);
+  else map.load_for_pair(plane..., row, column, target + half * BOX_ROW_BYTES, full);
+}
+
 // A gated layer has two matmuls. Each takes half of the tile's columns, from a b of its own.
 template <class Element, int Rows, int Columns, int Consumers, int Blocks, int SharedBytes,
-          int Matmuls, bool AAlongK, bool BAlongK>
+          bool SharesA, int Matmuls, bool AAlongK, bool BAlongK>
 struct Tiling {
   using T = Element;
   using Share = oprt::Share<Rows / 64, Columns / 64 / Matmuls>;
   using Sums = oprt::Sums<Share, Matmuls>;
   static constexpr int bands = Rows / 64, consumers = Consumers, blocks = Blocks, shared_bytes = SharedBytes;
+  static constexpr int blocks_across = SharesA ? Blocks : 1, blocks_down = Blocks / blocks_across;
+  static constexpr int cluster_rows = blocks_down * Rows, cluster_columns = blocks_across * Share::columns;
   static constexpr int a_bytes = Rows * BOX_ROW_BYTES, stage_bytes = (Rows + Columns) * BOX_ROW_BYTES;
   static constexpr bool a_along_k = AAlongK, b_along_k = BAlongK, takes_turns = Consumers > 1;
 
   Sizes sizes;
 
   INLINE int steps() const { return (sizes.k + BOX_WIDTH - 1) / BOX_WIDTH; }
-  INLINE uint32 down() const { return (sizes.m + Blocks * Rows - 1) / (Blocks * Rows); }
-  INLINE uint32 across() const { return (sizes.n + Share::columns - 1) / Share::columns; }
+  INLINE uint32 down() const { return (sizes.m + cluster_rows - 1) / cluster_rows; }
+  INLINE uint32 across() const { return (sizes.n + cluster_columns - 1) / cluster_columns; }
   INLINE uint32 index(int turn) const { return blockIdx.x / Blocks + turn * (gridDim.x / Blocks); }
   INLINE bool has(int turn) const { return index(turn) < down() * across(); }
 
@@ -45,8 +60,9 @@ struct Tiling {
   INLINE Corner operator[](int turn) const {
     const uint32 top = index(turn) / (GROUP * across()) * GROUP;
     const uint32 within = index(turn) - top * across(), height = min(down() - top, GROUP);
-    const uint32 row = Blocks * (top + within % height) + blockIdx.x % Blocks;
-    return {int(row) * Rows, int(within / height) * Share::columns};
+    const uint32 row = blocks_down * (top + within % height) + blockIdx.x % blocks_down;
+    const uint32 column = blocks_across * (within / height) + blockIdx.x % blocks_across;
+    return {int(row) * Rows, int(column) * Share::columns};
   }
 
   // Filling a box with zeros is slow, so where a has few rows, the host makes its box that short.
@@ -60,26 +76,19 @@ struct Tiling {
       ring.full().arrive_expecting(stage_bytes - rows_left_out() * BOX_ROW_BYTES);
       const int k = step * BOX_WIDTH;
 #pragma unroll
-      for (int band = 0; band < bands; ++band) {
-        const int m = tile.row + 64 * band;
-        maps[0].load(AAlongK ? m : k, AAlongK ? k : m, ring.stage() + band * SQUARE_BYTES, ring.full());
-      }
+      for (int band = 0; band < bands; ++band)
+        load_square<AAlongK, blocks_across>(
+            maps[0], tile.row + 64 * band, k, ring.stage() + band * SQUARE_BYTES, ring.full());
       load_b(maps, tile, k, ring.stage(), ring.full());
     }
   }
 
-  // A b that is a stack of matrices also needs a `plane`.
-  template <class... Plane>
-  INLINE void load_b(const TensorMap* maps, Corner tile, int k, uint32 stage, Barrier full, Plane... plane) const {
-    const int half = blockIdx.x % Blocks * 32;
+  template <class... More>
+  INLINE void load_b(const TensorMap* maps, Corner tile, int k, uint32 stage, Barrier full, More... more) const {
 #pragma unroll
-    for (int square = 0; square < Columns / 64; ++square) {
-      const int n = tile.column + square % Share::across * 64;
-      const uint32 target = stage + a_bytes + square * SQUARE_BYTES + half * BOX_ROW_BYTES;
-      const TensorMap& b = maps[1 + square / Share::across];
-      if constexpr (Blocks == 1) b.load(plane..., BAlongK ? n : k, BAlongK ? k : n, target, full);
-      else b.load_for_pair(plane..., (BAlongK ? n : k) + half, BAlongK ? k : n, target, full);
-    }
+    for (int square = 0; square < Columns / 64; ++square)
+      load_square<BAlongK, blocks_down>(maps[1 + square / Share::across], tile.column + square % Share::across * 64,
+                                        k, stage + a_bytes + square * SQUARE_BYTES, full, more...);
   }
 };
 

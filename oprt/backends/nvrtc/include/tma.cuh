@@ -53,19 +53,26 @@ struct alignas(64) TensorMap {
 
   // Each row of the box is a pixel, `offset` from the corner of a window. The first window is at
   // `corner` of `image`, and the others follow it as a convolution's results do.
-  template <int Rank>
+  template <bool ForPair, int Rank>
   INLINE void load_im2col(int image, const int (&corner)[Rank], const int (&offset)[Rank], int channel,
                           uint32 target, Barrier arrived) const {
-#define IM2COL(dimensions, corners, offsets, ...)                                                          \
-  asm volatile("cp.async.bulk.tensor." dimensions ".shared::cluster.global.im2col.mbarrier::complete_tx::bytes" \
-               " [%0], [%1, {%2, " corners ", %3}], [%4], {" offsets "};"                                  \
-               ::"r"(target), "l"(this), "r"(channel), "r"(image), "r"(arrived.address), __VA_ARGS__ : "memory")
 #define AXIS(at) "r"(corner[at]), "h"(uint16(offset[at]))
-    if constexpr (Rank == 1) IM2COL("3d", "%5", "%6", AXIS(0));
-    else if constexpr (Rank == 2) IM2COL("4d", "%5, %7", "%6, %8", AXIS(1), AXIS(0));
-    else IM2COL("5d", "%5, %7, %9", "%6, %8, %10", AXIS(2), AXIS(1), AXIS(0));
+#define IM2COL(dimensions, multicast, mask, corners, offsets, ...)                                        \
+  asm volatile("cp.async.bulk.tensor." dimensions ".shared::cluster.global.im2col"                        \
+               ".mbarrier::complete_tx::bytes" multicast                                                  \
+               " [%0], [%1, {%2, " corners ", %3}], [%4], {" offsets "}" mask ";"                         \
+               ::"r"(target), "l"(this), "r"(channel), "r"(image), "r"(arrived.address), "h"(uint16(0b11)), \
+                 __VA_ARGS__ : "memory")
+#define IM2COL_OF_ANY_RANK(multicast, mask)                                                          \
+  if constexpr (Rank == 1) IM2COL("3d", multicast, mask, "%6", "%7", AXIS(0));                       \
+  else if constexpr (Rank == 2) IM2COL("4d", multicast, mask, "%6, %8", "%7, %9", AXIS(1), AXIS(0)); \
+  else IM2COL("5d", multicast, mask, "%6, %8, %10", "%7, %9, %11", AXIS(2), AXIS(1), AXIS(0));
+    if constexpr (ForPair) {
+      IM2COL_OF_ANY_RANK(".multicast::cluster", ", %5")
+    } else {
+      IM2COL_OF_ANY_RANK("", "")
+    }
 #undef AXIS
-#undef IM2COL
   }
 
   INLINE void store(int row, int column, uint32 source) const {

@@ -44,7 +44,7 @@ def read_convolution(region: Region) -> Problem:
     im2col, k = None, x.shape[1]
     if not (is_one_matrix and all(each[:4] == Slide(1)[:4] for each in slides)):
         im2col = Im2col(slides, tap_stride, is_gradient)
-        k = im2col.taps * (k + -k % STEP)
+        k = math.prod(w.shape[2:]) * (k + -k % STEP)
     m, n, epilogue = y.size // y.shape[1], y.shape[1], epilogue_of(region, [node])
     operands = operands_of(epilogue, sums=1, columns=1)
     return Problem(region, m, n, k, images, [filters], epilogue, operands, im2col)

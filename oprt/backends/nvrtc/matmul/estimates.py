@@ -29,11 +29,7 @@ Estimate = tuple[float, Callable[[float], float]]
 
 
 def drawback_of(problem: Problem, tiling: Tiling, device: DeviceInfo) -> str | None:
-    if problem.is_convolution:
-        epilogue = {node.builtin for node in problem.region.graph.nodes[1:]}
-        if epilogue <= {"Add", "Relu"} or problem.a.stored.columns < 64:
-            return "its convolution is likely to be slower than the library's"
-    estimate = _estimate_large if tiling.consumers > 1 else _estimate_small
+    estimate = _estimate_large if tiling.blocks > 1 else _estimate_small
     apart, fused = estimate(problem, tiling, device)
     plain = [each.value for each, access in problem.operands if each.is_full and access.is_plain]
     formula = PER_INSTRUCTION * problem.instructions

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from oprt.backends.contract import Kernel, Region
-from oprt.backends.nvrtc.matmul.convolution import CONVOLUTIONS, read_convolution
+from oprt.backends.contract import Kernel
+from oprt.backends.nvrtc.matmul.convolution import read_convolution
+from oprt.backends.nvrtc.matmul.convolution_tilings import convolution_drawback, convolution_tilings
 from oprt.backends.nvrtc.matmul.estimates import drawback_of
 from oprt.backends.nvrtc.matmul.problem import (
     ALIGNED,
@@ -35,11 +36,6 @@ class Boxes(NamedTuple):
     slides: Slides = ()
 
 
-def problem_of(region: Region) -> Problem:
-    is_convolution = region.graph.nodes[0].builtin in CONVOLUTIONS
-    return read_convolution(region) if is_convolution else read_problem(region)
-
-
 class MatmulKernel(Kernel):
     """It launches the first of its tilings.
 
@@ -50,11 +46,13 @@ class MatmulKernel(Kernel):
     def __init__(self, problem: Problem, tilings: Sequence[Tiling], device: DeviceInfo) -> None:
         # The problem is not kept: its copy of the formula would be a third of a plan's objects.
         self._region, self._device = problem.region, device
+        self._is_convolution = problem.is_convolution
         self.tiling = tiling = tilings[0]
         self._mapped = _mapped_factors(problem, tiling)
         self._pointed: list[Value] = []
         self._grid, self._block = (tiling.grid(problem, device), 1, 1), (tiling.threads, 1, 1)
-        self.drawback = drawback_of(problem, tiling, device)
+        judge = convolution_drawback if problem.is_convolution else drawback_of
+        self.drawback = judge(problem, tiling, device)
 
         source = Source(
             problem.epilogue, "convolution.cuh" if problem.is_convolution else "matmul.cuh"
@@ -113,8 +111,9 @@ class MatmulKernel(Kernel):
         self._loaded_on = device
 
     def alternatives(self) -> Sequence[Kernel]:
-        problem = problem_of(self._region)
-        tilings = tilings_for(problem, self._device)[1:]
+        problem = (read_convolution if self._is_convolution else read_problem)(self._region)
+        choose = convolution_tilings if self._is_convolution else tilings_for
+        tilings = choose(problem, self._device)[1:]
         others = [MatmulKernel(problem, [each], self._device) for each in tilings]
         for other in others:
             other.load(self._loaded_on)
@@ -140,26 +139,30 @@ def _mapped(matrix: Matrix, rows: int) -> tuple[Value, Boxes]:
 
 
 def _mapped_factors(problem: Problem, tiling: Tiling) -> list[tuple[Value, Boxes]]:
-    bs = [_mapped(b.stored, SQUARE_ROWS // tiling.blocks) for b in problem.bs]
+    bs = [_mapped(b.stored, SQUARE_ROWS // tiling.blocks_down) for b in problem.bs]
     if not (im2col := problem.im2col):
-        rows = problem.m if tiling.is_cut_short(problem) else SQUARE_ROWS
+        rows = problem.m if tiling.is_cut_short(problem) else SQUARE_ROWS // tiling.blocks_across
         return [_mapped(problem.a.stored, rows), *bs]
     x, ((w, tap),) = problem.a.stored.value, bs
     axes, strides = [0, *range(2, x.ndim)], problem.region.layouts[x].strides
     shape = (*(x.shape[axis] for axis in axes), x.shape[1])
     # A stride that is never used must still be aligned.
     strides = (*(strides[axis] if x.shape[axis] > 1 else ALIGNED for axis in axes), 1)
-    stack = Boxes((im2col.taps, *tap.shape), (im2col.tap_stride, *tap.strides), tap.rows)
-    return [(x, Boxes(shape, strides, tiling.rows, im2col.slides)), (w, stack)]
+    stack = Boxes((problem.taps, *tap.shape), (im2col.tap_stride, *tap.strides), tap.rows)
+    return [
+        (x, Boxes(shape, strides, tiling.rows // tiling.blocks_across, im2col.slides)),
+        (w, stack),
+    ]
 
 
 def _space(source: Source, name: str, sizes: Sequence[int]) -> str:
     return source.space_fields(name, [Axis(size, ()) for size in sizes], DType.int32)
 
 
-def _im2col_fields(source: Source, x: Value, im2col: Im2col) -> list[str]:
+def _im2col_fields(source: Source, problem: Problem, im2col: Im2col) -> list[str]:
     """Those of the struct in convolution.cuh."""
-    numbers = {"taps": im2col.taps, "channels": x.shape[1]}
+    x = problem.a.stored.value
+    numbers = {"taps": problem.taps, "channels": x.shape[1]}
     for axis, slide in enumerate(im2col.slides):
         for name in ("stride", "before", "dilation", "extent"):
             numbers[f"{name}{axis}"] = getattr(slide, name)
@@ -175,7 +178,7 @@ def _add_entry(
     kind, fields = f"Tiling<{', '.join(map(str, settings)).lower()}>", [sizes]
     if im2col := problem.im2col:
         kind = f"Im2col<{kind}, {len(im2col.slides)}, {str(im2col.is_mirrored).lower()}>"
-        fields = [braced(sizes), *_im2col_fields(source, a.stored.value, im2col)]
+        fields = [braced(sizes), *_im2col_fields(source, problem, im2col)]
     tiles = f"const {kind} tiles{braced(*fields)};"
     cluster = f" __cluster_dims__({tiling.blocks})" * (tiling.blocks > 1)
     bounds = f"__launch_bounds__({tiling.threads}, 1){cluster}"

@@ -67,10 +67,6 @@ class Im2col(NamedTuple):
     tap_stride: int  # From one b to the next.
     is_mirrored: bool  # Whether the last b goes with the first tap.
 
-    @property
-    def taps(self) -> int:
-        return math.prod(slide.kernel for slide in self.slides)
-
 
 class Access(enum.Enum):
     """How the epilogue reaches an operand. Each is a struct in epilogue.cuh."""
@@ -107,6 +103,10 @@ class Problem:
     @property
     def is_convolution(self) -> bool:
         return self.region.graph.nodes[0].builtin != "MatMul"
+
+    @property
+    def taps(self) -> int:
+        return math.prod(slide.kernel for slide in self.im2col.slides) if self.im2col else 1
 
     @property
     def instructions(self) -> int:

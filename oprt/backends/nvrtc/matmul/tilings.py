@@ -15,6 +15,15 @@ class Tiling(NamedTuple):
     consumers: int
     blocks: int = 2  # In a cluster, each with a tile.
     shared_bytes: int = SHARED_BYTES
+    shares_a: bool = False  # Whether those tiles lie side by side, and not one above the other.
+
+    @property
+    def blocks_across(self) -> int:
+        return self.blocks if self.shares_a else 1
+
+    @property
+    def blocks_down(self) -> int:
+        return self.blocks // self.blocks_across
 
     @property
     def threads(self) -> int:
@@ -26,11 +35,11 @@ class Tiling(NamedTuple):
         return problem.m < self.rows == 64 and problem.a.along_k and not problem.im2col
 
     def across(self, problem: Problem) -> int:
-        return ceil_div(problem.n * len(problem.bs), self.columns)
+        return ceil_div(problem.n * len(problem.bs), self.blocks_across * self.columns)
 
     def clusters(self, problem: Problem) -> int:
         """How many would cover the result."""
-        return ceil_div(problem.m, self.blocks * self.rows) * self.across(problem)
+        return ceil_div(problem.m, self.blocks_down * self.rows) * self.across(problem)
 
     def grid(self, problem: Problem, device: DeviceInfo) -> int:
         room = device.multiprocessors * (SHARED_BYTES // self.shared_bytes)
@@ -44,7 +53,6 @@ class Tiling(NamedTuple):
 WIDE = Tiling(128, 192, 2)  # Loads least for each matmul, but has few registers to spare.
 ROOMY = Tiling(128, 128, 2)
 CROWDED = Tiling(128, 128, 3)  # Gives the formula two turns, at a cost in shared memory.
-NARROW = Tiling(128, 64, 2)  # For a convolution with few channels.
 SMALL = Tiling(64, 64, 1, blocks=1, shared_bytes=113 << 10)  # Leaves room for a second block.
 SMALL_GATED = Tiling(64, 128, 1, blocks=1)
 
@@ -60,8 +68,6 @@ def tilings_for(problem: Problem, device: DeviceInfo) -> list[Tiling]:
 def _large_tilings(problem: Problem) -> list[Tiling]:
     accesses = [access for _, access in problem.operands]
     is_simple = len(accesses) <= 3 and set(accesses) <= {Access.RowVector, Access.TiledOutput}
-    if problem.is_convolution and -problem.n % 128 >= 64:
-        return [NARROW, ROOMY] if is_simple or len(accesses) <= 4 else [ROOMY]
     if not is_simple:
         return [ROOMY]
     if len(problem.bs) > 1:
