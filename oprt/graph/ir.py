@@ -253,6 +253,11 @@ class Node:
         return self.op.name if self.op.builtin else None
 
     @property
+    def operands(self) -> tuple[Value, ...]:
+        """The inputs that fill a parameter. The others, which come last, its body closes over."""
+        return self.inputs[: len(self.names) - self.names.count("")]
+
+    @property
     def primitives(self) -> int:
         return self.body.primitives if self.body else 1
 

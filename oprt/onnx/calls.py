@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,18 +13,23 @@ from oprt.dtypes import DType, as_dtype
 from oprt.errors import ArgumentValueError, Unsupported
 from oprt.graph.formula import Formula
 from oprt.graph.ir import Binding, Node, Scalar, Value
-from oprt.graph.op import Composite, as_outputs
+from oprt.graph.op import Composite, Op, as_outputs
 from oprt.graph.primitives import Pointwise
 from oprt.graph.registry import builtins
 from oprt.graph.tracing import Values
 from oprt.layout import Shape
+from oprt.onnx.operators.windows import arguments_of
+from oprt.ops.convolution import conv
 from oprt.ops.stencils import Stencil
+from oprt.sliding import Slide
 
 DOMAIN = "oprt"
 VERSION = 1
 VERSION_KEY = "oprt.format_version"
 CALL_KEY = "oprt.call"
 RENAMED = {"Assemble": "ConcatPad"}  # Released files have the first name.
+# Where x, w and y are among the operands and the result.
+_ROLES = {"Convolve": (0, 1, 2), "ConvolveDataGradient": (2, 1, 0), "ConvolveFilterGradient": (0, 2, 1)}
 
 
 def require_known_version(model: ModelProto) -> None:
@@ -108,6 +114,8 @@ class Call(NamedTuple):
         if self.name == "ConcatPad" and not _stays_in_bounds(operands, self.attributes):
             raise ArgumentValueError(f"{CALL_KEY} is damaged: it does not fit {operands}.")
         positional, keywords = op.schema.arguments(Binding(operands, names, self.attributes))
+        if op.is_convolution:
+            return (_checked_convolution(op, positional, **keywords),)
         return as_outputs(op(*positional, **keywords))
 
 
@@ -116,6 +124,19 @@ def _is_opaque(attribute: Any) -> bool:
     if isinstance(attribute, tuple):
         return any(map(_is_opaque, attribute))
     return isinstance(attribute, Formula | Stencil)
+
+
+def _checked_convolution(op: Op, operands: Sequence[Value], **attributes: Any) -> Any:
+    """These ops trust their callers too. Images, filters and result must suit the public op."""
+    with contextlib.suppress(TypeError, ValueError, KeyError, IndexError, ArithmeticError):
+        slides = attributes["slides"] = tuple(Slide(*each) for each in attributes["slides"])
+        arrays = [*operands, result := op(*operands, **attributes)]
+        x, w, y = (arrays[at] for at in _ROLES[op.name])
+        expected = conv(x, w, groups=attributes["groups"], **arguments_of(slides))
+        fits = w.shape[2:] == tuple(each.kernel for each in slides) and y.shape == expected.shape
+        if fits and x.dtype is w.dtype is y.dtype is expected.dtype:
+            return result
+    raise ArgumentValueError(f"{CALL_KEY} is damaged: it does not fit {operands}.")
 
 
 def _stays_in_bounds(parts: Values, attributes: dict[str, Any]) -> bool:

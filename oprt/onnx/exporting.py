@@ -18,6 +18,7 @@ from oprt.graph.operators import Operators
 from oprt.graph.primitives import Pointwise
 from oprt.onnx import calls
 from oprt.onnx.formulas import FORMULAS, VERBATIM
+from oprt.onnx.standard import Standard, standard_for
 from oprt.onnx.tensors import ELEMENT_TYPES, Array
 
 OPSETS = (helper.make_opsetid("", 21), helper.make_opsetid(calls.DOMAIN, calls.VERSION))
@@ -91,6 +92,10 @@ class Writer:
             return self._verbatim(node, **node.attributes)
         if name in _STANDARD and _means_the_same(node):
             return [_STANDARD[name](self, node)]
+        if standard := standard_for(node):
+            if (dtype := node.outputs[0].dtype) is not DType.bfloat16:  # Opset 21 lacks it here.
+                return [self._standard(standard, dtype)]
+            return self._call(node, lambda inner: [inner._standard(standard, dtype)])
         if body := _formula(node) or node.body:
             if not node.arrays:
                 return self.graph(body, node.inputs)
@@ -100,6 +105,17 @@ class Writer:
         if isinstance(node.op, Pointwise):
             return [_pointwise(self, node, str(node.op.onnx))]
         raise Unsupported(f"{node.op.name} has no formula, so ONNX cannot express it.")
+
+    def _standard(self, standard: Standard, result: DType) -> str:
+        dtype = DType.float32 if result is DType.bfloat16 else result
+
+        def name_of(x: Value | Array | None) -> str:
+            if isinstance(x, np.ndarray):
+                return self.constant(x, dtype if x.dtype.kind == "f" else DType.int64)
+            return "" if x is None else self.read(x, dtype)
+
+        made = self.emit(standard.op_type, *map(name_of, standard.inputs), **standard.settings)
+        return self.cast(made, dtype, result)
 
     def _verbatim(self, node: Node, op_type: str, types: Any, settings: Any) -> list[str]:
         inputs = list(map(self.read, node.inputs))
@@ -143,7 +159,7 @@ def _number(scalar: Scalar) -> Array:
 
 def _formula(node: Node) -> Graph | None:
     """The node in ops that ONNX has, if a formula says how."""
-    op, formula, dtypes = node.op, FORMULAS.get(node.builtin or ""), [x.dtype for x in node.inputs]
+    op, formula, dtypes = node.op, FORMULAS.get(node.builtin or ""), [x.dtype.widened for x in node.inputs]
     if isinstance(op, Pointwise):
         formula, dtypes = op.onnx if callable(op.onnx) else formula, op.operand_dtypes(node)
     if formula is None:

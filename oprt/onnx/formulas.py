@@ -16,6 +16,7 @@ from oprt.graph.ir import Value
 from oprt.graph.op import Inferred, Primitive
 from oprt.graph.primitives import filled
 from oprt.layout import Shape, broadcast_shapes, padded
+from oprt.ops.convolve import filter_gradient_by_convolve
 from oprt.ops.indexing import Axes, Ranges, concat_pad, fetched_by_take
 from oprt.ops.rearranging import along, resized
 from oprt.ops.scans import along_one_axis, scan
@@ -256,6 +257,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "IsLastAt": _is_last,
     "Update": _update,
     "Scan": _scan,
+    "ConvolveFilterGradient": filter_gradient_by_convolve,
     "ReduceSum": functools.partial(_end_of_scan, by="add"),
     "ReduceProd": functools.partial(_end_of_scan, by="multiply"),
     "ReduceCentre": functools.partial(_moment, 0),

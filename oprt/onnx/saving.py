@@ -63,9 +63,11 @@ def model_of(function: Callable[..., Any] | Net, args: Sequence[Any]) -> ModelPr
     functions = Functions()
     writer = Writer(functions, weights | dict(zip(graph.inputs, input_names, strict=True)))
     writer.name_outputs(writer.graph(graph, graph.inputs), output_names)
+    read = {name for node in writer.nodes for name in node.input}  # Resize needs no tables.
     initializers = [
         numpy_helper.from_array(captured[value].numpy().astype(value.dtype.widened.numpy), name)
         for value, name in weights.items()
+        if name in read
     ]
     inputs = list(map(_declared, input_names, graph.inputs))
     outputs = list(map(_declared, output_names, graph.outputs))

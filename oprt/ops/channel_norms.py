@@ -32,7 +32,7 @@ def batch_norm(
     running ones gives (y, new running_mean, new running_var). Those move by `momentum` towards the
     batch's mean and unbiased variance, and carry no gradient.
     """
-    scale, bias, mean, variance = _per_channel(
+    scale, bias, mean, variance = per_channel(
         x, scale=scale, bias=bias, running_mean=running_mean, running_var=running_var
     )
     if (mean is None) != (variance is None) or (mean is None and not training):
@@ -64,7 +64,7 @@ def group_norm(
 
     Instance norm has one group for each channel.
     """
-    scale, bias = _per_channel(x, scale=scale, bias=bias)
+    scale, bias = per_channel(x, scale=scale, bias=bias)
     batch, channels, *sizes = x.shape
     if groups < 1 or channels % groups:
         raise ArgumentValueError(
@@ -78,7 +78,7 @@ def group_norm(
     return norm_with_moments(parts, scale, bias, epsilon, axes, group=(2,))[0].reshape(x.shape)
 
 
-def _per_channel(x: Value, **vectors: Value | None) -> tuple[Any, ...]:
+def per_channel(x: Value, **vectors: Value | None) -> tuple[Any, ...]:
     """The vectors, with x's rank."""
     if x.ndim < 2:
         raise ArgumentValueError(

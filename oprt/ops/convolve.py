@@ -113,6 +113,16 @@ convolve.simplification_rule = stems.convolved
 filter_gradient.simplification_rule = stems.filter_gradient
 
 
+def filter_gradient_by_convolve(x: Value, dy: Value, *, slides: Any, groups: int) -> Any:
+    """For runtimes that have no op for it. The batch is summed as channels, and dy is the filters."""
+    (batch, channels, *sizes), pairs = x.shape, zip(slides, dy.shape[2:], strict=True)
+    images = x.reshape(batch, groups, channels // groups, *sizes).swapaxes(0, 2)
+    images = images.reshape(channels // groups, groups * batch, *sizes)
+    swapped = tuple(s._replace(kernel=n, stride=s.dilation, dilation=s.stride) for s, n in pairs)
+    dw = convolve(images, dy.swapaxes(0, 1), slides=swapped, groups=groups).swapaxes(0, 1)
+    return dw[:, :, *(slice(each.kernel) for each in slides)]
+
+
 @convolve.define_gradient
 def _(x: Value, w: Value, dy: Value, **how: Any) -> Any:
     return data_gradient(dy, w, sizes=x.shape[2:], **how), filter_gradient(x, dy, **how)

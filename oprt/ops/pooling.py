@@ -33,7 +33,7 @@ def max_pool(
     The arguments are as for `conv`, but `stride` defaults to `kernel`. With `ceil_mode`, the last
     window may run past the end.
     """
-    slides = _slides(x, kernel, stride, padding, dilation)
+    slides = pool_slides(x, kernel, stride, padding, dilation)
     return window_max(x, windows_of(x, slides, ceil_mode))[0]
 
 
@@ -51,7 +51,7 @@ def avg_pool(
 
     The padding counts as zeros, or without `count_include_pad` does not count.
     """
-    return averaged(x, _slides(x, kernel, stride, padding, 1), ceil_mode, count_include_pad)
+    return averaged(x, pool_slides(x, kernel, stride, padding, 1), ceil_mode, count_include_pad)
 
 
 @builtin(Composite, "AdaptiveAveragePooling", by_position=True)
@@ -84,7 +84,7 @@ def for_each_axis(x: Value, values: Any, name: str) -> Shape:
     return per_axis(values, rank, name)
 
 
-def _slides(x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Slides:
+def pool_slides(x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Slides:
     kernel = for_each_axis(x, kernel, "kernel")
     slides = slides_for(kernel, kernel if stride is None else stride, padding, dilation)
     if any(max(each.before, each.after) >= each.extent for each in slides):

@@ -22,6 +22,20 @@ def use(op_type, *inputs, **settings):
     return op_type, inputs, settings
 
 
+def _windows(x, data):
+    c, uneven = x.shape[1], {"strides": [1, 2], "pads": [1, 0, 0, 1]}
+    yield use("Conv", x, data(6, c // 2, 2, 3) / 8, data(6), group=2, dilations=[2, 1], **uneven)
+    yield use("ConvTranspose", x, data(c, 3, 2, 3) / 8, data(3), output_padding=[0, 1], **uneven)
+    yield use("MaxPool", x, kernel_shape=[2, 3], ceil_mode=1, **uneven)
+    yield use("MaxPool", x, kernel_shape=[2, 2], storage_order=1, outputs=2)
+    yield use("AveragePool", x, kernel_shape=[2, 3], **uneven)
+    yield use("LpPool", x, kernel_shape=[2, 3], p=3, **uneven)
+    yield from (use(f"Global{name}Pool", x) for name in ("Average", "Max", "Lp"))
+    yield use("LRN", x, size=3, alpha=0.5)
+    whole = {"roi": np.float32([]), "scales": np.float32([1, 1, 2, 0.7])}
+    yield from (use("Resize", x, mode=mode, **whole) for mode in ("nearest", "linear"))
+
+
 def uses(n, c, h, w, dtype):
     """Arguments for `single_node`, on data of shape (n, c, h, w). c is a multiple of 2."""
 
@@ -101,6 +115,9 @@ def uses(n, c, h, w, dtype):
         labels = indices(c, n, h, w) % max(c, 1)
         yield use(name, x, labels)
         yield use(name, x, labels, positive(c), ignore_index=1, reduction="none")
+
+    if c and h and w:  # onnxruntime's kernels expect an image.
+        yield from _windows(x, data)
 
     yield use("Constant", value=numpy_helper.from_array(x))
     yield use("ConstantOfShape", input=x.shape, value=numpy_helper.from_array(number([3])))

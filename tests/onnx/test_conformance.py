@@ -97,7 +97,7 @@ def test_the_backend_takes_a_mapping_and_names_its_outputs():
     model, (a, b) = onnx.parser.parse_model(text), np.float32([[5, 7], [1, 2]])
     assert Backend.is_compatible(model)
     assert Backend.run_model(model, {"b": b, "a": a})["y"].tolist() == [4, 5]
-    assert not Backend.is_compatible(onnx.parser.parse_model(text.replace("Sub", "Conv")))
+    assert not Backend.is_compatible(onnx.parser.parse_model(text.replace("Sub", "GridSample")))
     with pytest.raises(oprt.OprtError, match="got 1 inputs"):
         Backend.run_model(model, [a])
 

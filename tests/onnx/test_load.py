@@ -179,18 +179,18 @@ def test_a_rank_need_not_be_declared():
 def test_all_that_is_missing_is_named_in_one_error():
     model = parsed("""
         g (float[1, 1, 4] x, uint8[1] unused) => (float[1, 1, N] y) {
-            a = Conv(x, x)
+            a = GridSample(x, x)
             b = local.Inner(a)
             c = local.Absent(b)
             y = Bernoulli(c)
         }
         <domain: "local", opset_import: ["": 21]>
-        Inner (x) => (y) { y = MaxPool<kernel_shape = [1]>(x) }
+        Inner (x) => (y) { y = NonZero(x) }
     """)
     with pytest.raises(oprt.Unsupported) as raised:
         oprt.onnx.load(model)
     assert str(raised.value).endswith(
-        "Bernoulli (which needs RandomUniformLike), Conv, MaxPool, dtype uint8, local.Absent. "
+        "Bernoulli (which needs RandomUniformLike), GridSample, NonZero, dtype uint8, local.Absent. "
         'To supply an op, load the model with ops={"Bernoulli": function}.'
     )
 

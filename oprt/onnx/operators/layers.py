@@ -4,11 +4,12 @@ from typing import Any
 
 from oprt import ops
 from oprt.dtypes import DType
-from oprt.errors import ArgumentValueError, Unsupported
+from oprt.errors import ArgumentValueError
 from oprt.graph.ir import Value
 from oprt.layout import checked_axes
 from oprt.onnx.operators.table import convert_all, converts
 from oprt.onnx.tensors import dtype_of
+from oprt.ops.channel_norms import norm_with_moments, per_channel
 from oprt.ops.matmul import swapped
 from oprt.ops.norms import wide
 from oprt.ops.sdpa import HEADS_INSIDE
@@ -107,7 +108,7 @@ def _rms_norm(x: Value, scale: Value, *, axis: int, epsilon: float) -> Any:
 
 @converts("InstanceNormalization")
 def _instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float) -> Any:
-    return ops.group_norm(x, scale, bias, groups=scale.size, epsilon=epsilon)
+    return ops.group_norm(x, scale, bias, groups=scale.size or 1, epsilon=epsilon)
 
 
 @converts("GroupNormalization", ignoring=["stash_type"])
@@ -125,11 +126,19 @@ def _mean_variance_norm(x: Value, *, axes: Any, epsilon: float = 1e-9) -> Any:
     return (deviation / (ops.sqrt((deviation**2).mean(axes, True)) + epsilon)).astype(x.dtype)
 
 
-@converts("BatchNormalization", ignoring=["momentum"])
-def _batch_norm(x: Value, *vectors: Value, epsilon: float, training_mode: int = 0) -> Any:
-    if training_mode:
-        raise Unsupported("oprt does not support BatchNormalization in training mode.")
-    return ops.batch_norm(x, *vectors, epsilon=epsilon)
+@converts("BatchNormalization")
+def _batch_norm(
+    x: Value, *vectors: Value, epsilon: float, momentum: float, training_mode: int = 0
+) -> Any:
+    """Unlike torch's, its momentum is the old statistics' share, and its variance is biased."""
+    if not training_mode:
+        return ops.batch_norm(x, *vectors, epsilon=epsilon)
+    scale, bias, *running = per_channel(x, **dict(zip(("scale", "B", "mean", "var"), vectors, strict=True)))
+    y, *moments = norm_with_moments(x, scale, bias, epsilon, (0, *range(2, x.ndim)))
+    return y, *(
+        ops.stop_gradient(wide(old) * momentum + new * (1 - momentum)).astype(old.dtype).reshape(-1)
+        for old, new in zip(running, moments, strict=True)
+    )
 
 
 @converts("LpNormalization")

@@ -19,6 +19,7 @@ from oprt.graph.registry import builtins
 from oprt.layout import checked_axes
 from oprt.ops.random import DROPOUT_BITS, Stream, philox
 from oprt.torch.exporting.indexing import INDEXING, Span, converted, for_arithmetic
+from oprt.torch.exporting.windows import WINDOWED, windowed_keywords
 
 Function = Callable[..., Any]
 
@@ -141,6 +142,7 @@ FUNCTIONS: dict[str, Function] = {
     "Scan": _scan,
     "SortWithPositions": _sort,
     "MatMul": _matmul,
+    **WINDOWED,
     # Composites whose formulas would have another slope at a kink.
     "Clip": _clip,
     "Relu": torch.relu,
@@ -159,8 +161,12 @@ def function_for(name: str) -> Function | None:
     return FUNCTIONS.get(name)
 
 
-def keywords_of(node: Node, device: Any) -> dict[str, Any]:
-    """The node's attributes, and what else its function needs to know."""
+def keywords_of(node: Node, device: Any) -> dict[str, Any] | None:
+    """The node's attributes, and what else its function needs to know. None if none can run it."""
+    if not function_for(node.builtin or ""):
+        return None
+    if node.builtin in WINDOWED:
+        return windowed_keywords(node)
     keywords = dict(node.attributes)
     match node.builtin:
         case "Iota":

@@ -15,11 +15,14 @@ from oprt.graph.ir import Graph, Node, Parameters, Scalar, Value, held_in
 from oprt.graph.operators import Operators
 from oprt.graph.primitives import Pointwise, View, filled
 from oprt.graph.tracing import Values
+from oprt.ops.convolve import filter_gradient, filter_gradient_by_convolve
 from oprt.ops.indexing import fetch, fetched_by_take
 from oprt.ops.pointwise import isnan, stop_gradient, where
-from oprt.torch.exporting.functions import function_for, keywords_of
+from oprt.torch.exporting.functions import keywords_of
 from oprt.torch.exporting.indexing import Span
 from oprt.transforms.autodiff import through
+
+_FORMULAS: dict[Any, Any] = {fetch: fetched_by_take, filter_gradient: filter_gradient_by_convolve}
 
 
 class Operand(NamedTuple):
@@ -62,15 +65,15 @@ class Steps:
         places = dict(zip(graph.inputs, inputs, strict=True))
         for node in graph.nodes:
             given = list(map(places.get, node.inputs))
-            if function_for(node.builtin or ""):
-                made = self._add_node(node, given, is_wide)
+            if (keywords := keywords_of(node, self._device)) is not None:
+                made = self._add_node(node, given, optree.tree_map(_plain, keywords), is_wide)
             else:
                 made = self._add_body(node, given, is_wide)
             places.update(zip(node.outputs, made, strict=True))
         return list(map(places.get, graph.outputs))
 
     def _add_body(self, node: Node, places: Sequence[int | None], is_wide: bool) -> list[Any]:
-        if (body := node.body or _formula(node)) is None:
+        if (body := _formula(node) or node.body) is None:
             raise Unsupported(
                 f"{node.op.name} has kernels but no formula, so torch's operators cannot "
                 "express it. Write it with define_op, and register the kernels for that."
@@ -82,7 +85,7 @@ class Steps:
                 (made[at],) = self._add(step, is_view=made[at] not in self._owned)
         return made
 
-    def _add_node(self, node: Node, places: Sequence[int | None], is_wide: bool) -> list[Any]:
+    def _add_node(self, node: Node, places: Sequence[int | None], keywords: Any, is_wide: bool) -> list[Any]:
         dtypes, results = [x.dtype for x in node.inputs], [y.dtype for y in node.outputs]
         if isinstance(node.op, Pointwise):
             dtypes = node.op.operand_dtypes(node)
@@ -90,9 +93,8 @@ class Steps:
             dtypes = [results[0].computed_in] * len(dtypes)
         if is_wide and not node.op.only_converts:
             results = [dtype.computed_in for dtype in results]
-        operands = list(map(self._operand, node.inputs, places, dtypes))
-        keywords = optree.tree_map(_plain, keywords_of(node, self._device))  # type: ignore[arg-type]
-        step = Step(node.op.name, operands, keywords, results)  # type: ignore[arg-type]
+        operands = list(map(self._operand, node.operands, places, dtypes))
+        step = Step(node.op.name, operands, keywords, results)
         return self._add(step, is_view=isinstance(node.op, View) or node.op is stop_gradient)
 
     def _add(self, step: Step, is_view: bool = False) -> list[int]:
@@ -111,10 +113,9 @@ class Steps:
 
 
 def _formula(node: Node) -> Graph | None:
-    """A primitive that torch lacks is one that ONNX lacks, and has a formula for that."""
-    if node.op is fetch:
-        how = node.attributes
-        return tracing.trace_formula(lambda *inputs: [fetched_by_take(*inputs, **how)], node.inputs)
+    """An op that torch lacks is one that ONNX lacks, and has a formula for that."""
+    if write := _FORMULAS.get(node.op):
+        return tracing.trace_formula(lambda *xs: [write(*xs, **node.attributes)], node.inputs)
     if not (isinstance(op := node.op, Pointwise) and callable(formula := op.onnx)):
         return None
     dtypes = op.operand_dtypes(node)
