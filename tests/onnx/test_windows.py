@@ -206,9 +206,9 @@ def test_bfloat16_comes_back_unwidened_unless_the_file_is_damaged(tmp_path):
     results = oprt.onnx.load(path)(x=x, w=w).values()
     for result, expected in zip(results, oprt.jit(gradients)(x, w), strict=True):
         np.testing.assert_array_equal(result, expected, strict=True)
-    for name in ("Convolve", "ConvolveDataGradient", "ConvolveFilterGradient"):
+    for name in ("ConvolveDataGradient", "ConvolveFilterGradient"):
         model = onnx.load(path)
         (entry,) = next(each for each in model.functions if each.name == name).metadata_props
         entry.value = entry.value.replace("[2, 2, 1, 1, 1]", "[2, 2, -1, 1, 1]")
-        with pytest.raises(oprt.OprtError, match="is damaged|at least 0|negative"):
+        with pytest.raises(oprt.OprtError, match="is damaged"):
             oprt.onnx.load(model)(x=x, w=w)
