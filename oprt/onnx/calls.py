@@ -29,7 +29,11 @@ VERSION_KEY = "oprt.format_version"
 CALL_KEY = "oprt.call"
 RENAMED = {"Assemble": "ConcatPad"}  # Released files have the first name.
 # Where x, w and y are among the operands and the result.
-_ROLES = {"Convolve": (0, 1, 2), "ConvolveDataGradient": (2, 1, 0), "ConvolveFilterGradient": (0, 2, 1)}
+_ROLES = {
+    "Convolve": (0, 1, 2),
+    "ConvolveDataGradient": (2, 1, 0),
+    "ConvolveFilterGradient": (0, 2, 1),
+}
 
 
 def require_known_version(model: ModelProto) -> None:

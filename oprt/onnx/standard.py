@@ -97,7 +97,7 @@ def _resize(node: Node, *, scale: Any, mode: str, align_corners: bool, **_: Any)
     axes = [Axis(old, new, new / old) for old, new in zip(x.shape[2:], y.shape[2:], strict=True)]
     if mode == "linear":
         convention, settings = "align_corners" if align_corners else "half_pixel", {"mode": mode}
-        is_same = align_corners or scale is None or np.all(np.equal(scale, [a.scale for a in axes]))
+        is_same = align_corners or scale is None or all(np.equal(scale, [a.scale for a in axes]))
     else:  # Each rounds a position in its own way, which can choose another neighbour.
         how = ("asymmetric", "floor") if mode == "nearest" else ("half_pixel", "round_prefer_ceil")
         convention, settings = how[0], {"nearest_mode": how[1]}

@@ -114,7 +114,7 @@ filter_gradient.simplification_rule = stems.filter_gradient
 
 
 def filter_gradient_by_convolve(x: Value, dy: Value, *, slides: Any, groups: int) -> Any:
-    """For runtimes that have no op for it. The batch is summed as channels, and dy is the filters."""
+    """For runtimes that lack the op. The batch is summed as channels, and dy is the filters."""
     (batch, channels, *sizes), pairs = x.shape, zip(slides, dy.shape[2:], strict=True)
     images = x.reshape(batch, groups, channels // groups, *sizes).swapaxes(0, 2)
     images = images.reshape(channels // groups, groups * batch, *sizes)

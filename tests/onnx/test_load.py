@@ -190,8 +190,8 @@ def test_all_that_is_missing_is_named_in_one_error():
     with pytest.raises(oprt.Unsupported) as raised:
         oprt.onnx.load(model)
     assert str(raised.value).endswith(
-        "Bernoulli (which needs RandomUniformLike), GridSample, NonZero, dtype uint8, local.Absent. "
-        'To supply an op, load the model with ops={"Bernoulli": function}.'
+        "Bernoulli (which needs RandomUniformLike), GridSample, NonZero, dtype uint8, "
+        'local.Absent. To supply an op, load the model with ops={"Bernoulli": function}.'
     )
 
 

@@ -13,8 +13,16 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 
 import oprt  # noqa: E402
+from oprt.arrays.tensor import allocate  # noqa: E402
+from oprt.graph.closure import Closure  # noqa: E402
+from oprt.graph.tracer import wrap_all  # noqa: E402
+from oprt.planner.constant_folding import folded  # noqa: E402
+from oprt.planner.plan import Plan  # noqa: E402
+from oprt.planner.steps import Target  # noqa: E402
+from oprt.runtime.program import record_on  # noqa: E402
+from oprt.specs import ArraySpec  # noqa: E402
 from tests.onnx.support import in_onnxruntime  # noqa: E402
-from tests.support import plan_on_gpu, spec  # noqa: E402
+from tests.support import HOPPER, spec  # noqa: E402
 from tests.torch_backend.architectures import ARCHITECTURES  # noqa: E402
 
 
@@ -93,8 +101,31 @@ def test_an_export_matches_onnxruntime(name, dynamo):
     np.testing.assert_allclose(oprt.onnx.load(proto)(feeds)["y"], expected, 0, bound, strict=True)
 
 
-def planned(name, dtype, dynamo=False):
-    proto, feeds = exported(name, dynamo, dtype)
-    model = oprt.onnx.load(proto)
+def launches(name, dtype):
+    """On a Hopper. Constants are folded as at a first call, but only their layouts are made."""
+    proto, feeds = exported(name, False, dtype)
+    model, target = oprt.onnx.load(proto), Target(HOPPER)
     specs = [spec(*x.shape, dtype=x.dtype.name) for x in feeds.values()]
-    return plan_on_gpu(lambda *inputs: model(dict(zip(feeds, inputs, strict=True))), *specs)
+    graph, captured = record_on(
+        specs, lambda *xs: [model(dict(zip(feeds, wrap_all(xs), strict=True)))["y"]], Closure()
+    )
+    constants = [each.array for each in captured.values()]
+
+    def run(once, layouts):
+        plan = Plan(once, [each._spec.layout for each in constants], layouts, target)
+        return [allocate(ArraySpec(y.shape, y.dtype, own, "cpu"), None) for y, own in plan.outputs]
+
+    def layouts_with(tensors):
+        return [each.layout for each in (*(x._spec for x in tensors), *specs)]
+
+    def fold(graph):
+        graph, kept = folded(graph, constants, run, target.layouts_wanted)
+        return graph, layouts_with(kept)
+
+    return Plan(graph, layouts_with(constants), None, target, fold).steps
+
+
+def test_a_resnets_weights_biases_relus_and_residuals_take_no_launch_of_their_own():
+    nodes = exported("resnet", False, torch.float16)[0].graph.node
+    layers = [node for node in nodes if node.op_type.endswith(("Conv", "Pool", "Gemm"))]
+    assert len(launches("resnet", torch.float16)) == 1 + len(layers)  # One makes x channels-last.

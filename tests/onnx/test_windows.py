@@ -33,7 +33,9 @@ def test_an_odd_padding_goes_to_the_end_that_is_named(auto_pad, expected):
 def test_batch_norm_tracks_the_biased_variance_and_keeps_momentum_of_the_old():
     inputs = np.float32([[0], [4]]), *np.float32([[1], [0], [0], [1]])
     for momentum, running in [(0.5, [[1], [2.5]]), (0.75, [[0.5], [1.75]])]:
-        y, *moved = run("BatchNormalization", *inputs, momentum=momentum, training_mode=1, outputs=3)
+        y, *moved = run(
+            "BatchNormalization", *inputs, momentum=momentum, training_mode=1, outputs=3
+        )
         np.testing.assert_allclose(y, [[-0.99999875], [0.99999875]], 2e-7)
         np.testing.assert_array_equal(moved, running)
 
@@ -89,7 +91,10 @@ def test_drawn_windows_match_onnxruntime(op_type):
 
 CONVENTIONS = "half_pixel half_pixel_symmetric pytorch_half_pixel align_corners asymmetric"
 MODES = [
-    *({"nearest_mode": way} for way in ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")),
+    *(
+        {"nearest_mode": way}
+        for way in ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+    ),
     *({"mode": mode, "antialias": flag} for mode in ("linear", "cubic") for flag in (0, 1)),
     {"mode": "cubic", "exclude_outside": 1, "cubic_coeff_a": -0.5},
 ]

@@ -28,7 +28,11 @@ USES = [
     (conv, {"stride": (2, 3), "padding": 1, "dilation": (1, 2)}, "conv2d"),
     (conv, {"padding": "same"}, "conv2d"),
     (conv_transpose, {"stride": 2, "padding": 1, "output_padding": (0, 1)}, "conv_transpose2d"),
-    (conv_transpose, {"stride": 3, "padding": ((2, 0), 1), "output_padding": 2}, "conv_transpose2d"),
+    (
+        conv_transpose,
+        {"stride": 3, "padding": ((2, 0), 1), "output_padding": 2},
+        "conv_transpose2d",
+    ),
     (gradients, {"stride": (2, 3), "padding": ((0, 1), 2), "dilation": (2, 1)}, "conv_transpose2d"),
     (ops.max_pool, {"kernel": 2, "padding": 1, "dilation": 2, "ceil_mode": True}, "max_pool2d"),
     (ops.max_pool, {"kernel": 3, "padding": 2}, None),
@@ -53,7 +57,9 @@ def test_values_gradients_and_operators(op, how, operator):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32])
 def test_other_ranks_and_dtypes(sizes, dtype):
     def function(x):
-        pools = [pool(x, k, padding=k // 2) for pool in (ops.max_pool, ops.avg_pool) for k in (2, 3)]
+        pools = [
+            pool(x, k, padding=k // 2) for pool in (ops.max_pool, ops.avg_pool) for k in (2, 3)
+        ]
         return *pools, ops.conv(x, x), ops.resize(x, 3), ops.resize(x, scale=2, mode="linear")
 
     x = torch.randint(1, 9, (2, 3, *sizes)).to(dtype)

@@ -133,7 +133,9 @@ def _batch_norm(
     """Unlike torch's, its momentum is the old statistics' share, and its variance is biased."""
     if not training_mode:
         return ops.batch_norm(x, *vectors, epsilon=epsilon)
-    scale, bias, *running = per_channel(x, **dict(zip(("scale", "B", "mean", "var"), vectors, strict=True)))
+    scale, bias, *running = per_channel(
+        x, **dict(zip(("scale", "B", "mean", "var"), vectors, strict=True))
+    )
     y, *moments = norm_with_moments(x, scale, bias, epsilon, (0, *range(2, x.ndim)))
     return y, *(
         ops.stop_gradient(wide(old) * momentum + new * (1 - momentum)).astype(old.dtype).reshape(-1)

@@ -66,7 +66,7 @@ class Steps:
         for node in graph.nodes:
             given = list(map(places.get, node.inputs))
             if (keywords := keywords_of(node, self._device)) is not None:
-                made = self._add_node(node, given, optree.tree_map(_plain, keywords), is_wide)
+                made = self._add_node(node, given, keywords, is_wide)
             else:
                 made = self._add_body(node, given, is_wide)
             places.update(zip(node.outputs, made, strict=True))
@@ -85,7 +85,9 @@ class Steps:
                 (made[at],) = self._add(step, is_view=made[at] not in self._owned)
         return made
 
-    def _add_node(self, node: Node, places: Sequence[int | None], keywords: Any, is_wide: bool) -> list[Any]:
+    def _add_node(
+        self, node: Node, places: Sequence[int | None], keywords: Any, is_wide: bool
+    ) -> list[Any]:
         dtypes, results = [x.dtype for x in node.inputs], [y.dtype for y in node.outputs]
         if isinstance(node.op, Pointwise):
             dtypes = node.op.operand_dtypes(node)
@@ -94,7 +96,7 @@ class Steps:
         if is_wide and not node.op.only_converts:
             results = [dtype.computed_in for dtype in results]
         operands = list(map(self._operand, node.operands, places, dtypes))
-        step = Step(node.op.name, operands, keywords, results)
+        step = Step(node.op.name, operands, optree.tree_map(_plain, keywords), results)
         return self._add(step, is_view=isinstance(node.op, View) or node.op is stop_gradient)
 
     def _add(self, step: Step, is_view: bool = False) -> list[int]:

@@ -36,7 +36,10 @@ def _data_gradient(dy: Any, w: Any, *, slides: Slides, groups: int, sizes: Any) 
     _, stride, before, _, dilation = zip(*slides, strict=True)
     dx = _by_rank("conv_transpose", dy, w, stride=stride, dilation=dilation, groups=groups)
     for axis, (start, size) in enumerate(zip(before, sizes, strict=True), 2):
-        beyond = [0, 0] * (dx.ndim - 1 - axis) + [0, torch.sym_max(start + size - dx.shape[axis], 0)]
+        beyond = [0, 0] * (dx.ndim - 1 - axis) + [
+            0,
+            torch.sym_max(start + size - dx.shape[axis], 0),
+        ]
         dx = functional.pad(dx, beyond).narrow(axis, start, size)
     return dx
 
@@ -56,18 +59,22 @@ WINDOWED: dict[str, Callable[..., Any]] = {
 def windowed_keywords(node: Node) -> Keywords | None:
     """For the node's function. None if that cannot do it, which leaves it to its formula."""
     (x, *_), (y,), given = node.inputs, node.outputs, dict(node.attributes)
-    if not (y.dtype.is_floating and all(v.dtype is y.dtype and all(v.shape[1:]) for v in node.operands)):
+    if not (
+        y.dtype.is_floating and all(v.dtype is y.dtype and all(v.shape[1:]) for v in node.operands)
+    ):
         return None
     match node.builtin:
         case "Convolution" | "ConvolutionTranspose":
             geometry = map(given.get, ("stride", "padding", "dilation"))
             slides = slides_for(node.inputs[1].shape[2:], *geometry)
             if "output_padding" in given:
-                given["output_padding"] = per_axis(given["output_padding"], len(slides), "", least=0)
+                given["output_padding"] = per_axis(
+                    given["output_padding"], len(slides), "", least=0
+                )
             return _with_geometry(given, slides) if y.size else None
         case "MaxPooling" | "AveragePooling":
-            geometry = map(given.get, ("stride", "padding"))
-            slides = pool_slides(x, given.pop("kernel"), *geometry, given.get("dilation", 1))
+            kernel, dilation = given.pop("kernel"), given.get("dilation", 1)
+            slides = pool_slides(x, kernel, given["stride"], given["padding"], dilation)
             sizes = zip(slides, x.shape[2:], strict=True)
             if any(2 * s.before > s.kernel or (x.ndim == 5 and s.kernel > n) for s, n in sizes):
                 return None
@@ -82,7 +89,9 @@ def windowed_keywords(node: Node) -> Keywords | None:
 def _with_geometry(keywords: Keywords, slides: Slides) -> Keywords | None:
     _, stride, before, after, dilation = zip(*slides, strict=True)
     geometry = {"stride": stride, "padding": before, "dilation": dilation}
-    return {name: geometry.get(name, v) for name, v in keywords.items()} if before == after else None
+    return (
+        {name: geometry.get(name, v) for name, v in keywords.items()} if before == after else None
+    )
 
 
 def _interpolation(sizes: Any, *, scale: Any, mode: str, align_corners: bool, **_: Any) -> Keywords:
