@@ -90,10 +90,10 @@ def _conv_transpose(
         excess = (count - 1) * slide.stride + slide.extent + extras[axis] - size
         slides[axis] = _padded_by(max(excess, 0), slide, auto_pad)
         extras[axis] -= min(excess, 0)
-        if excess < 0 and extras[axis] >= max(slide.stride, slide.dilation):
-            raise Unsupported(
-                f"oprt does not support an output_shape of {output_shape}, which is a whole stride "
-                f"more than x {x.shape} and w {w.shape} reach."
+        if excess < 0 and (not output_shape or extras[axis] >= max(slide.stride, slide.dilation)):
+            raise Unsupported(  # onnx and onnxruntime differ on where the zeros go.
+                f"oprt does not support a result of size {size}, which is more than x {x.shape} "
+                f"and w {w.shape} reach. Give pads and output_padding instead."
             )
     arguments = arguments_of(tuple(slides))
     return ops.conv_transpose(x, w, b, groups=group, output_padding=tuple(extras), **arguments)
