@@ -18,6 +18,7 @@ from oprt.ops.activations import ACTIVATIONS  # noqa: E402
 from oprt.torch import autograd  # noqa: E402
 from oprt.torch.exporting.formula import run_in_aten  # noqa: E402
 from oprt.torch.exporting.functions import function_for  # noqa: E402
+from oprt.torch.exporting.steps import _FORMULAS  # noqa: E402
 from tests.differential.checking import compiled, judge  # noqa: E402
 from tests.differential.drawing import draw  # noqa: E402
 from tests.differential.table import OPS  # noqa: E402
@@ -62,7 +63,7 @@ def test_each_op(name):
 def test_each_primitive_has_a_function_or_a_formula():
     only_in_plans = {"ReduceByKey", "ReduceRuns"}
     primitives = [op for op in builtins.values() if isinstance(op, Primitive)]
-    lacking = [op for op in primitives if not function_for(op.name)]
+    lacking = [op for op in primitives if not function_for(op.name) and op not in _FORMULAS]
     assert {op.name for op in lacking if not callable(getattr(op, "onnx", 0))} == only_in_plans
 
 

@@ -96,7 +96,8 @@ class Steps:
         if is_wide and not node.op.only_converts:
             results = [dtype.computed_in for dtype in results]
         operands = list(map(self._operand, node.operands, places, dtypes))
-        step = Step(node.op.name, operands, optree.tree_map(_plain, keywords), results)
+        keywords = optree.tree_map(_plain, keywords)
+        step = Step(node.op.name, operands, keywords, results)
         return self._add(step, is_view=isinstance(node.op, View) or node.op is stop_gradient)
 
     def _add(self, step: Step, is_view: bool = False) -> list[int]:
