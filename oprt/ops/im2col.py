@@ -6,16 +6,17 @@ These formulas say what the ops mean. They run on the CPU, and wherever a GPU's 
 import math
 from typing import Any
 
+from oprt.graph.indexing import Outside
 from oprt.graph.ir import Value
 from oprt.graph.primitives import filled
 from oprt.layout import Shape
-from oprt.ops.indexing import concat_pad
 from oprt.ops.matmul import swapped
 from oprt.ops.padding import pad
 from oprt.ops.rearranging import flip
+from oprt.ops.stencils import Windows
 from oprt.ops.views import afresh
-from oprt.ops.windowed import sliding_windows
-from oprt.sliding import Slide, Slides, places_in
+from oprt.ops.windowed import Taps, Walk, sliding_windows, summed, transposed
+from oprt.sliding import Slides, places_in
 
 MOST_WIDENING = 8  # Filters for each channel, up to which dy's patches are quicker than col2im.
 
@@ -57,32 +58,16 @@ def _mirrored(w: Value, groups: int) -> Any:
 
 def _col2im(dy: Value, w: Value, slides: Slides, groups: int, sizes: Shape) -> Any:
     """The patches' gradients are added where they overlap, and only then rounded."""
-    rank, wide, kernel = len(slides), dy.dtype.computed_in, w.shape[2:]
-    rows = channels_last(dy).reshape(-1, groups, len(w) // groups).transpose(1, 0, 2)
-    patches = rows.astype(wide) @ _filter_rows(w, groups).astype(wide)
-    patches = patches.reshape(groups, len(dy), *dy.shape[2:], *kernel, w.shape[1])
-    pairs = (axis for at in range(2, 2 + rank) for axis in (at + rank, at))
-    dx = patches.transpose(1, *pairs, 0, -1)  # Each axis's taps, and then its places.
-    for axis, (slide, size) in enumerate(zip(slides, sizes, strict=True), 1):
-        dx = _overlap_added(dx, axis, slide, size)
-    return channels_first(dx.reshape(len(dy), *sizes, -1)).astype(dy.dtype)
+    wide, kernel, places = dy.dtype.computed_in, w.shape[2:], dy.shape[2:]
+    filters = w.reshape(groups, len(w) // groups, -1).astype(wide)
+    patches = swapped(filters) @ dy.reshape(len(dy), *filters.shape[:2], -1).astype(wide)
+    patches = afresh(patches.reshape(len(dy), -1, math.prod(kernel), *places))
 
+    def term(walk: Walk, taps: Taps) -> Any:
+        return walk.fetched(patches, taps, Outside.zero, walk.number(taps, kernel))
 
-def _overlap_added(x: Value, axis: int, slide: Slide, size: int) -> Any:
-    """The taps along `axis` and the places along the next, as one axis of this size.
-
-    Each tap's places are spread over a row. Read as rows that are shorter by the dilation, each
-    is shifted by that much more than the one before, and the columns hold what must be added.
-    """
-    outer, (taps, places, *inner) = x.shape[:axis], x.shape[axis:]
-    length = max((places - 1) * slide.stride + slide.extent, slide.before + size)
-    spots = range(0, places * slide.stride, slide.stride)
-    shape = (*outer, taps, length + slide.dilation, *inner)
-    window = (*map(range, x.shape[: axis + 1]), spots, *map(range, inner))
-    rows = afresh(concat_pad(x, shape=shape, windows=(window,)))
-    flat = rows.reshape(math.prod(outer), -1, math.prod(inner))[:, : taps * length]
-    shifted = flat.reshape(len(flat), taps, length, -1)[:, :, slide.before : slide.before + size]
-    return shifted.sum(1).reshape(*outer, size, *inner)
+    stencils = transposed(tuple(map(Windows, sizes, places, slides)))
+    return summed((*patches.shape[:2], *places), stencils, term, dy.dtype)
 
 
 def _patches(x: Value, slides: Slides, groups: int) -> Any:

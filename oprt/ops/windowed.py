@@ -63,10 +63,11 @@ class Walk:
     def __iter__(self) -> Iterator[Taps]:
         return itertools.product(*self._taps)
 
-    def fetched(self, x: Value, taps: Taps, outside: Outside) -> Any:
-        kept = range(len(self.tap_axes), len(self.tap_axes) + x.ndim - len(taps))
-        positions = map(self._position, self.stencils, taps)
-        return fetch(x, *positions, axes=(*kept, *[None] * len(taps)), outside=outside)
+    def fetched(self, x: Value, taps: Taps, outside: Outside, *indices: Any) -> Any:
+        """Any `indices` are for further axes of x, before those of the stencils."""
+        indices += tuple(map(self._position, self.stencils, taps))
+        kept = range(len(self.tap_axes), len(self.tap_axes) + x.ndim - len(indices))
+        return fetch(x, *indices, axes=(*kept, *[None] * len(indices)), outside=outside)
 
     def read(self, x: Value, taps: Taps, outside: Outside = Outside.zero) -> Any:
         return self.fetched(x, taps, outside).astype(x.dtype.computed_in)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from oprt.affine import offset_of
@@ -49,7 +49,7 @@ class Placement(Places):
         graph: Graph,
         inputs: Sequence[Layout],
         outs: Sequence[Layout | None] | None,
-        orders_wanted: Callable[[Node], Orders],
+        orders_wanted: Callable[[Node, Container[Value]], Orders],
         in_place: Mapping[int, int],
     ) -> None:
         super().__init__()
@@ -63,7 +63,9 @@ class Placement(Places):
                 wanted[at] = inputs[given]
         self._imposed = {graph.outputs[at]: layout for at, layout in wanted.items()}
         self._returned = set(graph.outputs)
-        self._wishes = Wishes(graph.nodes, orders_wanted, self._imposed)
+        given = zip(graph.inputs, inputs, strict=True) if graph.convolves else ()
+        rows = {x for x, own in given if same_strides(x.shape, own.strides, dense_strides(x.shape))}
+        self._wishes = Wishes(graph.nodes, lambda node: orders_wanted(node, rows), self._imposed)
         self._unordered = from_positions(graph.nodes)
         self._reshapes = {n.inputs[0]: n for n in graph.nodes if isinstance(n.op, Reshaping)}
         self._computed: set[Value] = set()

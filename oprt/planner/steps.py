@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -65,10 +65,15 @@ class Target:
             return self.backends
         return [b for b in self.backends if b.name in BUILT_IN or b.name in self.preferred]
 
-    def layouts_wanted(self, node: Node) -> Mapping[Value, Sequence[int]]:
+    def layouts_wanted(
+        self, node: Node, row_major: Container[Value] = ()
+    ) -> Mapping[Value, Sequence[int]]:
+        """`row_major` has the caller's arrays that lie so, which no kernel reorders for free."""
         if node.op.is_convolution:  # Tensor cores read another order than other kernels do.
             allow_tf32, _ = self.leeway_of(node)
-            node = replace(node, attributes={**node.attributes, "allow_tf32": allow_tf32})
+            is_given = all(x in row_major for x in node.inputs if math.prod(x.shape[2:]) > 1)
+            known = {"allow_tf32": allow_tf32, "given_row_major": is_given}
+            node = replace(node, attributes={**node.attributes, **known})
         for backend in self.consulted_on(node):
             if orders := backend.layouts(node):
                 for value, order in orders.items():

@@ -42,6 +42,7 @@ class Case(NamedTuple):
     deterministic: bool = True
     allow_tf32: bool = False
     prefer: tuple[str, ...] = ("cudnn",)
+    engine: int = 0  # Which of the engines that tuning could choose, counted round and round.
 
 
 def drawn(seed):
@@ -74,6 +75,7 @@ def drawn(seed):
         (pick(LAYOUTS), pick(LAYOUTS)),
         pick([True, True, False]),
         pick([False, False, True]),
+        engine=pick([0, 0, 1, 2, 3, 4, 5]),
     )
 
 
@@ -108,7 +110,7 @@ def inputs_of(case, device):
 def data_for(plain):
     """The inputs, as they are and with one element changed, by name."""
     changes = [("x", math.nan), ("dy", math.nan), ("b", math.nan), ("z", math.inf)]
-    changes += [("x", math.inf), ("x", 4096), ("dy", 1024)]
+    changes += [("x", math.inf), ("dy", math.inf), ("x", 4096), ("dy", 1024)]
     yield "plain", plain
     for name, number in changes:
         changed = plain[name].clone()
@@ -117,38 +119,60 @@ def data_for(plain):
 
 
 def reference(case, **inputs):
-    """Each result, and the size of its elements' terms."""
+    """For each result: itself, the size of its elements' terms, and where a NaN must and may be.
 
-    def both_ways(x, w, b, z, dy):
+    It must where an input's own terms reach. Whether it meets the padding's zeros is left open.
+    """
+
+    def both_ways(change, epilogue=case.epilogue):
+        x, w, b, z, dy = (change(each.to(torch.float64, copy=True)) for each in inputs.values())
         with torch.backends.cudnn.flags(enabled=False):
             y = convolved(case, x.requires_grad_(), w.requires_grad_())
             gradients = torch.autograd.grad(y, (x, w), dy)
-        return EPILOGUES[case.epilogue](torch, y.detach(), b, z), *gradients
+        return EPILOGUES[epilogue](torch, y.detach(), b, z), *gradients
 
-    wide = [inputs[name].to(torch.float64, copy=True) for name in ("x", "w", "b", "z", "dy")]
-    sizes = both_ways(*(x.abs().nan_to_num(0, 0) for x in wide))
-    return zip(both_ways(*wide), sizes, strict=True)
+    sizes = both_ways(lambda x: x.abs().nan_to_num(0, 0))
+    reached = (y > 1e100 for y in both_ways(lambda x: x.abs().nan_to_num(1e200, 1e200)))
+    tainted = [~y.isfinite() for y in both_ways(lambda x: x, "none")]
+    if case.groups > 1:  # cuDNN joins groups into one product, with zeros between their filters.
+        tainted = [y.any((0, 1), keepdim=True) for y in tainted]
+    # Where a tile overhangs dy, its zeros meet x.
+    tainted[2] = tainted[2].flatten(2).any(2).view(*tainted[2].shape[:2], *[1] * len(case.sizes))
+    return zip(both_ways(lambda x: x), sizes, reached, tainted, strict=True)
 
 
-def fault_in(case, result, expected, size):
+def fault_in(case, result, expected, size, is_reached, is_tainted):
     """What is wrong with a result, if anything is. A sum of 16-bit terms is taken in float32."""
-    rounding = torch.finfo(result.dtype).eps
-    summing = 8 * min(rounding, torch.finfo(torch.float32).eps)
+    rounding, terms = torch.finfo(result.dtype).eps, case.channels * math.prod(case.kernel)
+    terms = max(terms, case.filters * math.prod(case.kernel), case.batch * math.prod(case.sizes))
+    # Each term after a large one is rounded to that one's precision.
+    summing = (8 + math.sqrt(terms)) * min(rounding, torch.finfo(torch.float32).eps)
     if case.allow_tf32 and case.dtype == "float32":
         summing = 2**-9
     if case.epilogue != "none" and result.itemsize == 2:  # It may round between its steps.
         summing = rounding
+    smallest = torch.finfo(result.dtype).tiny * rounding
     is_finite, result = expected.to(result.dtype).isfinite(), result.double()
-    if (expected.isnan() & ~result.isnan()).any():
+    if (is_reached & expected.isnan() & ~result.isnan()).any():
         return "lost a NaN"
-    if (expected.isinf() & result.isfinite()).any():
+    if (is_reached & expected.isinf() & (result != expected) & ~result.isnan()).any():
         return "lost an infinity"
-    # The zeros that pad a product may turn either into NaNs anywhere in its own image or filter.
-    tainted = ~is_finite.flatten(1).all(1) if case.groups == 1 else ~is_finite.all().expand(len(size))
-    is_spared = is_finite & ~(result.isnan().movedim(0, -1) & tainted).movedim(-1, 0)
-    excess = (result - expected).abs() / (rounding * expected.abs() + summing * size + 1e-7)
-    worst = excess.where(is_spared, 0).nan_to_num(math.inf).max()
+    if (is_finite & result.isnan() & ~is_tainted).any():
+        return "spread a NaN"
+    excess = (result - expected).abs() / (rounding * expected.abs() + summing * size + smallest)
+    worst = excess.where(is_finite & ~result.isnan(), 0).max()
     return f"{worst:.1f} times the error allowed" if worst > 1 else None
+
+
+def with_engine(number, load=ConvolutionKernel.load):
+    def load_that(kernel, device):
+        load(kernel, device)
+        if number:
+            kernels = {each.source.partition("_k")[0]: each for each in kernel.alternatives()[::-1]}
+            kernels = [*kernels.values()] or [kernel]
+            vars(kernel).update(vars(kernels[number % len(kernels)]))
+
+    return mock.patch.object(ConvolutionKernel, "load", load_that)
 
 
 def launch_on_nan(
@@ -173,7 +197,7 @@ def swept(case, device="cuda"):
 
     faults = []
     options = oprt.options(deterministic=case.deterministic, allow_tf32=case.allow_tf32)
-    with options, oprt.prefer(*case.prefer):
+    with options, oprt.prefer(*case.prefer), with_engine(case.engine):
         for name, data in data_for(inputs_of(case, device)):
             inputs = {key: laid_out(x, case.layouts[key == "w"]) for key, x in data.items()}
             results = both_ways(**inputs)

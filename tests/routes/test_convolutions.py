@@ -28,6 +28,21 @@ DEPTHWISE = [
     depthwise(8, (70,), (31,), ((30, 0),), (2,), dtype="float32", epilogue="bias"),
     depthwise(4, (5, 4, 6), (3, 2, 3), ((1, 1), (0, 0), (1, 1)), (2, 1, 2), dtype="float32"),
 ]
+FAULTS = [
+    Case(8, 8, 72, (2, 7), (3, 3), SAME, (1, 2), dtype="float16"),
+    Case(2, 12, 128, (8, 8), (1, 1), ((0, 0), (0, 0)), (2,), dtype="float16", epilogue="bias"),
+    Case(
+        8, 24, 128, (14, 14), (3, 3), ((0, 1), (0, 1)), (3,), dtype="float32", deterministic=False
+    ),
+    Case(3, 128, 128, (17, 17), (3, 3), SAME, dtype="float32"),
+    Case(64, 20, 50, (12, 12), (5, 5), ((2, 2), (2, 2)), dtype="float32"),
+]
+
+
+@gpu
+@pytest.mark.parametrize("case", FAULTS, ids=str)
+def test_a_convolution_that_some_engine_gets_wrong(case):
+    assert swept(case)[1] == []
 
 
 @gpu
@@ -56,7 +71,7 @@ def test_generated_depthwise_kernels(case):
 
 @gpu
 def test_tuning_races_cudnns_engines():
-    x = torch.randn(8, 64, 14, 14, dtype=torch.float16, device="cuda")
+    x = torch.randn(8, 14, 14, 64, dtype=torch.float16, device="cuda").movedim(-1, 1)
     w = torch.randn(64, 64, 3, 3, dtype=x.dtype, device="cuda")
     with oprt.options(tune=True):
         steps, y = oprt.explain(ops.conv, x, w).steps, ops.conv(x, w)
@@ -92,6 +107,11 @@ def test_cudnn_takes_only_prebuilt_epilogues(epilogue, taken):
     steps = steps_of(lambda x, w, b: epilogue(ops.conv(x, w), b), *shapes)
     sources = [step.kernel.source for step in steps if step.backend == "cudnn"]
     assert sources == [f"cuDNN graph, conv_fprop{taken}"]
+
+
+def test_a_pointwise_convolution_of_row_major_arrays_needs_no_copy():
+    steps = steps_of(ops.conv, (2, 32, 8, 8), (64, 32, 1, 1))
+    assert [step.backend for step in steps] == ["cudnn"]
 
 
 def test_a_depthwise_kernel_takes_any_epilogue_and_compiles():

@@ -1,6 +1,7 @@
 """A convolution or one of its gradients, through cuDNN's graph API."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,8 +29,17 @@ def wanted_layouts(node: Node) -> Mapping[Value, Sequence[int]]:
     """The tensor cores read channels-last. From any other order, cuDNN copies to it and back."""
     arrays = *node.inputs, *node.outputs
     dtype = arrays[0].dtype
+    if node.attributes["given_row_major"] and _is_a_batched_matmul(node):
+        return {}
     uses_them = dtype.is_half or (dtype is DType.float32 and node.attributes["allow_tf32"])
     return {x: _channels_last(x.ndim) for x in arrays} if uses_them else {}
+
+
+def _is_a_batched_matmul(node: Node) -> bool:
+    """Of row-major images, whose channels then are aligned rows. It needs no copy."""
+    pixels = math.prod(node.inputs[0].shape[2:])
+    is_pointwise = set(node.attributes["slides"]) == {Slide(1)} and node.attributes["groups"] == 1
+    return is_pointwise and pixels * node.inputs[0].dtype.itemsize % FULL_ALIGNMENT == 0
 
 
 class ConvolutionKernel(Kernel):

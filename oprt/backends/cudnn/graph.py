@@ -29,18 +29,19 @@ class Operand(NamedTuple):
 class Graph:
     def __init__(self, device: str, plan: Any, index: int | None = None) -> None:
         """`index` picks one of the frontend's built plans, in place of its own choice."""
+        self._handle, self._lock = binding.handle_for(device)
+        self._last: tuple[int | None, ...] = (self._handle.value,)  # Keywords would be slower.
         if index is None:
             self._execute, self.workspace_bytes = plan._execute, plan.get_workspace_size()
         else:
-            self._execute = functools.partial(plan._execute_plan_at_index, index=index)
+            self._execute, self._last = plan._execute_plan_at_index, (index, *self._last)
             self.workspace_bytes = plan.get_workspace_size_plan_at_index(index)
-        self._handle, self._lock = binding.handle_for(device)
 
     def launch(self, addresses: Sequence[int], workspace: int, stream: Any) -> None:
         """`addresses` are the operands', in their order."""
         with self._lock:
             binding.cudnn.SetStream(self._handle, stream.handle)
-            self._execute(dict(enumerate(addresses, 1)), workspace, handle=self._handle.value)
+            self._execute(dict(enumerate(addresses, 1)), workspace, *self._last)
 
 
 def in_granules(size: int) -> int:

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from oprt.backends.contract import Kernel, Region
-from oprt.backends.loop_nest import LoopNest
 from oprt.backends.nvrtc.matmul.problem import epilogue_of
 from oprt.backends.nvrtc.source import (
     FOLLOW,
@@ -61,7 +60,7 @@ def depthwise_layouts(node: Node) -> Mapping[Value, Sequence[int]]:
     """Channels are innermost, but in the filters' gradient."""
     w = _filters(node)
     spatial = range(2, w.ndim)
-    images = {x: (0, *spatial, 1) for x in (*node.inputs, *node.outputs)}
+    images = dict.fromkeys((*node.inputs, *node.outputs), (0, *spatial, 1))
     return images | {w: range(w.ndim) if w in node.outputs else (*spatial, 1, 0)}
 
 
@@ -79,13 +78,21 @@ def depthwise_kernel(region: Region, device: DeviceInfo) -> Kernel:
 
 
 def tiling_for(node: Node) -> Tiling:
+    """The more taps, the fewer registers are left for a tile."""
     _, down, across = _slides(node)
-    is_small = down.kernel * across.kernel <= 9
-    channels = math.gcd(len(_filters(node)), 4 if is_small else 2)
-    if len(node.attributes["slides"]) == 1:
-        return Tiling(channels, 1, 8, 3)
-    columns = 4 if is_small or across.stride > 1 else 7
-    return Tiling(channels, 4, columns, 2 if node.builtin == FILTER_GRADIENT else 3)
+    taps, channels = down.kernel * across.kernel, len(_filters(node))
+    if down.kernel == down.stride == 1:
+        return Tiling(math.gcd(channels, 2), 1, 16, 3)
+    rows = 4 if taps <= 25 else 2
+    if across.stride > 1:
+        return Tiling(math.gcd(channels, 4 if taps <= 9 else 2), rows, 4, 3)
+    columns = min((7, 8), key=lambda count: -_results(node).shape[-1] % count)
+    return Tiling(math.gcd(channels, 2), rows, columns, 4 if taps <= 9 else 3)
+
+
+def _results(node: Node) -> Value:
+    """The images that are cut into tiles."""
+    return node.inputs[1] if node.builtin == FILTER_GRADIENT else node.outputs[0]
 
 
 def _slides(node: Node) -> Slides:
@@ -105,8 +112,7 @@ class _Source(Source):
             epilogue_of(region, [self.node]), "depthwise.cuh", graph.inputs + graph.outputs
         )
         self.channels = len(_filters(self.node))
-        is_gradient = self.node.builtin == FILTER_GRADIENT
-        self._results = self.node.inputs[1] if is_gradient else self.node.outputs[0]
+        self._results = _results(self.node)
         self._tile = 1, tiling.rows, tiling.columns
         self.tiles = len(self._results), *map(ceil_div, _extent(self._results), self._tile)
 
@@ -128,15 +134,15 @@ class _Source(Source):
             braced(*(self.integer(f"{name}{at}", size) for at, size in enumerate(_extent(x))))
             for name, x in (("sources", node.inputs[0]), ("results", self._results))
         )
-        fields = braced("tiles", *extents)
+        parameters = self._results.dtype, self.channels, self.tiling.channels, *axes
         return [
             self.space("tiles", [Axis(count, ()) for count in self.tiles], DType.int32),
-            f"using Conv = Depthwise<{self._results.dtype}, {self.channels}, {self.tiling.channels}, {', '.join(axes)}>;",
-            f"const Conv conv{fields};",
+            f"const Depthwise<{', '.join(map(str, parameters))}>",
+            f"    conv{braced('tiles', *extents)};",
         ]
 
     def operand(self, value: Value) -> str:
-        """One of the epilogue's, with its strides along images, planes, rows, columns and channels."""
+        """One of the epilogue's. Its strides go by images, planes, rows, columns and channels."""
         nest, width = self.nest, self.tiling.channels
         batch, across, *spatial = nest.strides(value)
         steps = batch, *[0] * (3 - len(spatial)), *spatial

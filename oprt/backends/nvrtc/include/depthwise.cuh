@@ -70,7 +70,7 @@ template <class T, int C, int Width, class Planes, class Rows, class Columns> st
       const T* own = filters + tap * TAPS * C + at.channel;
 #pragma unroll
       for (int row = 0; row < Rows::KERNEL; ++row) read_row(own + row * Columns::KERNEL * C, ~uint64(0), filter[row]);
-      for_each_term(images, at, tap, sums, filter, [](float x, float& sum, float weight) { sum = fmaf(x, weight, sum); });
+      for_each_term(images, at, tap, sums, filter, [](float x, float& sum, float w) { sum = fmaf(x, w, sum); });
     }
 #pragma unroll
     for (int row = 0; row < Rows::TILE; ++row) {
@@ -91,9 +91,10 @@ template <class T, int C, int Width, class Planes, class Rows, class Columns> st
   INLINE void filter_gradient(const T* images, const T* gradients, float* partials) const {
     const int tap = blockIdx.x % Planes::KERNEL;
     const int channel = (blockIdx.x / Planes::KERNEL * blockDim.x + threadIdx.x) * Width;
+    const int end = channel < C ? tiles.count() : 0;
     Filter sums = {};
 #pragma unroll 1
-    for (int tile = blockIdx.y * blockDim.y + threadIdx.y; tile < tiles.count() && channel < C; tile += gridDim.y * blockDim.y) {
+    for (int tile = blockIdx.y * blockDim.y + threadIdx.y; tile < end; tile += gridDim.y * blockDim.y) {
       const Place at = place(tile, channel);
       Window<Columns::TILE> window(gradients, results, at, at.plane, at.row * Rows::TILE, at.column * Columns::TILE);
       Tile dy;
@@ -114,7 +115,8 @@ template <class T, int C, int Width, class Planes, class Rows, class Columns> st
     const int at = blockIdx.x * blockDim.x + threadIdx.x, taps = Planes::KERNEL * TAPS, size = taps * C;
     float sum[1][1] = {};
 #pragma unroll 8
-    for (int part = threadIdx.y; part < count; part += blockDim.y) sum[0][0] += partials[int64(part) * size + min(at, size - 1)];
+    for (int part = threadIdx.y; part < count; part += blockDim.y)
+      sum[0][0] += partials[int64(part) * size + min(at, size - 1)];
     sum_down_block(sum, [&](int, int, float total) {
       if (at < size) filters[at % C * taps + at / C] = narrow<T>(total);
     });
@@ -127,7 +129,8 @@ template <class T, int C, int Width, class Planes, class Rows, class Columns> st
   }
 
   INLINE bool has_result(Place at, int row, int column) const {
-    return (!row || at.row * Rows::TILE + row < results.rows) && (!column || at.column * Columns::TILE + column < results.columns);
+    return (!row || at.row * Rows::TILE + row < results.rows) &&
+           (!column || at.column * Columns::TILE + column < results.columns);
   }
 
   // The pixels whose bits are set. The others are 0.
@@ -148,7 +151,8 @@ template <class T, int C, int Width, class Planes, class Rows, class Columns> st
     Extent sizes;
 
     INLINE Window(const T* images, Extent sizes, Place at, int plane, int top, int left) : row(top), sizes(sizes) {
-      start = images + (int64((at.image * sizes.planes + plane) * sizes.rows + top) * sizes.columns + left) * C + at.channel;
+      const int64 line = (at.image * sizes.planes + plane) * sizes.rows + top;
+      start = images + (line * sizes.columns + left) * C + at.channel;
       const auto below = [](int end) { return (uint64(1) << min(max(end, 0), Length)) - 1; };
       present = below(sizes.columns - left) & ~below(-left);
     }
@@ -163,7 +167,8 @@ template <class T, int C, int Width, class Planes, class Rows, class Columns> st
   INLINE void for_each_term(const T* images, Place at, int plane_tap, Tile& tile, Filter& filter, Term term) const {
     const int plane = Planes::source(at.plane, plane_tap);
     if (uint32(plane) >= sources.planes) return;
-    Window<Columns::WINDOW> window(images, sources, at, plane, Rows::window_start(at.row), Columns::window_start(at.column));
+    const int top = Rows::window_start(at.row), left = Columns::window_start(at.column);
+    Window<Columns::WINDOW> window(images, sources, at, plane, top, left);
 #pragma unroll
     for (int i = 0; i < Rows::WINDOW; ++i) {
       float line[Columns::WINDOW][Width];
