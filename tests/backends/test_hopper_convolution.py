@@ -51,6 +51,9 @@ LAYERS = {
     "3 x 3": Layer((5, 64, 14, 11), 128, (3, 3), padding=1),
     "ragged channels": Layer((3, 72, 9, 13), 200, (3, 2), padding=1),
     "few channels": Layer((2, 8, 20, 17), 24, (5, 3)),
+    "few channels, padded": Layer((2, 8, 20, 17), 24, (5, 3), padding=1),
+    "rows as channels": Layer((3, 24, 9, 23), 72, (3, 4), (1, 3), ((1, 2), (0, 0)), (2, 1)),
+    "one window in a row": Layer((3, 16, 6, 5), 64, (1, 5)),
     "one pixel": Layer((1, 136, 3, 3), 8, (3, 3)),
     "one row": Layer((7, 16, 1, 30), 64, (3, 3), padding=1),
     "strided": Layer((4, 64, 15, 22), 64, (3, 3), (2, 3), 1),
@@ -61,6 +64,8 @@ LAYERS = {
     "1 x 1, strided": Layer((3, 128, 9, 14), 256, (1, 1), 2),
     "1 x 1, padded": Layer((3, 64, 5, 4), 64, (1, 1), padding=2),
     "signal": Layer((3, 80, 700), 128, (3,), 2, 300, 400),
+    "signal, unpadded": Layer((1, 16, 700), 128, (7,)),
+    "volume, unpadded": Layer((2, 16, 5, 9, 8), 40, (3, 3, 3)),
     "volume": Layer(
         (2, 24, 5, 9, 8), 40, (2, 3, 4), (1, 2, 1), ((1, 0), (1, 1), (2, 3)), (2, 1, 1)
     ),
@@ -140,7 +145,7 @@ def test_compiles_for_hopper(layer, epilogue, compile_later):
     function, arrays, _ = case(LAYERS[layer], epilogue)
     (step,) = plan_on_gpu(function, *specs_of(arrays), prefer=("nvrtc",)).steps
     problem = matmul.read_convolution(step.region)
-    assert (problem.im2col is None) == layer.endswith("1 x 1")
+    assert (problem.im2col is None) == layer.endswith(("1 x 1", "in a row"))
     for tiling in TILINGS if epilogue == "activation" and layer[0] in "13" else [PLAIN]:
         compile_later(matmul.MatmulKernel(problem, [tiling], HOPPER).source, (9, 0))
 

@@ -16,7 +16,6 @@ from .pointwise import PSMISH, psmish
 from .timing import Result, checked_race, mean_of
 
 F = torch.nn.functional
-activation: Any = partial(ops.psmish, **PSMISH)
 
 
 class Layer(NamedTuple):
@@ -46,7 +45,7 @@ class ConvPsmish:
             return torch.randn(shape, dtype=torch.bfloat16, device=device).permute(0, 3, 1, 2)
 
         def fused(x: Any, w: Any, b: Any) -> Any:
-            return activation(ops.conv(x, w, b, **how))
+            return ops.psmish(ops.conv(x, w, b, **how), alpha=PSMISH["alpha"], beta=PSMISH["beta"])
 
         x, w = channels_last(layer.batch, layer.size), channels_last(layer.filters, layer.kernel)
         w /= math.sqrt(w[0].numel())

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from oprt.backends.contract import Region
 from oprt.backends.nvrtc.matmul.problem import (
@@ -17,7 +18,7 @@ from oprt.backends.nvrtc.matmul.problem import (
 )
 from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Value
-from oprt.layout import FULL_ALIGNMENT, Layout, collapse
+from oprt.layout import FULL_ALIGNMENT, Shape, Strides, collapse
 from oprt.sliding import Slide, Slides
 
 CONVOLUTIONS = ("Convolve", "ConvolveDataGradient")
@@ -25,29 +26,45 @@ STEP = 64  # The channels in one load.
 MAX_STRIDE, TMA_BITS = 8, 16  # The axes share those bits, for each corner and for a tap's offset.
 
 
+class _View(NamedTuple):
+    value: Value
+    shape: Shape
+    strides: Strides
+    alignment: int
+
+
 def is_implicit_matmul(node: Node) -> bool:
     return node.builtin in CONVOLUTIONS and not _obstacle(node)
 
 
 def channels_last(node: Node) -> Mapping[Value, Sequence[int]]:
-    return {x: (0, *range(2, x.ndim), 1) for x in (*node.inputs, *node.outputs)}
+    return {x: _channels_last(x.ndim) for x in (*node.inputs, *node.outputs)}
 
 
 def read_convolution(region: Region) -> Problem:
     node = region.graph.nodes[0]
     if obstacle := _obstacle(node):
         raise Unsupported(f"its convolution {obstacle}")
-    (x, w), (y,), slides = node.inputs, node.outputs, _slides(node)
-    is_gradient = node.builtin == "ConvolveDataGradient"
-    images, is_one_matrix = _images(x, region.layouts[x])
-    filters, tap_stride = _filters(w, region.layouts[w], is_gradient)
+    (y,), slides, is_gradient = node.outputs, _slides(node), node.builtin != "Convolve"
+    x, w = (_View(value, value.shape, *region.layouts[value]) for value in node.inputs)
+    if not is_gradient:
+        x, w, slides = _with_taps_as_channels(x, w, slides)
+    (images, is_one_matrix), (filters, tap_stride) = _images(x), _filters(w, is_gradient)
     im2col, k = None, x.shape[1]
     if not (is_one_matrix and all(each[:4] == Slide(1)[:4] for each in slides)):
-        im2col = Im2col(slides, tap_stride, is_gradient)
+        axes = _channels_last(len(x.shape))
+        # A stride that is never used must still be aligned.
+        strides = tuple(x.strides[axis] if x.shape[axis] > 1 else ALIGNED for axis in axes)
+        shape = tuple(x.shape[axis] for axis in axes)
+        im2col = Im2col(shape, strides, slides, tap_stride, is_gradient)
         k = math.prod(w.shape[2:]) * (k + -k % STEP)
     m, n, epilogue = y.size // y.shape[1], y.shape[1], epilogue_of(region, [node])
     operands = operands_of(epilogue, sums=1, columns=1)
     return Problem(region, m, n, k, images, [filters], epilogue, operands, im2col)
+
+
+def _channels_last(rank: int) -> Shape:
+    return 0, *range(2, rank), 1
 
 
 def _obstacle(node: Node) -> str | None:
@@ -82,26 +99,42 @@ def _slides(node: Node) -> Slides:
     )
 
 
-def _images(x: Value, layout: Layout) -> tuple[Factor, bool]:
+def _with_taps_as_channels(x: _View, w: _View, slides: Slides) -> tuple[_View, _View, Slides]:
+    """With no padding, a window's row is contiguous, and fills a load better than a pixel does."""
+    last, channels = slides[-1], x.shape[1]
+    is_contiguous = all((each.strides[1], each.strides[-1]) == (1, channels) for each in (x, w))
+    if not (channels % STEP and is_contiguous and last == Slide(last.kernel, last.stride)):
+        return x, w, slides
+
+    def joined(view: _View) -> _View:
+        count, _, *others, width = view.shape
+        return view._replace(
+            shape=(count, channels * last.kernel, *others, width - last.kernel + 1)
+        )
+
+    return joined(x), joined(w), (*slides[:-1], Slide(1, last.stride))
+
+
+def _images(x: _View) -> tuple[Factor, bool]:
     """Its pixels by its channels, and whether those pixels are evenly spaced."""
-    (strides, alignment), channels = layout, x.shape[1]
-    loops = collapse(x.shape, [strides], [0, *range(2, x.ndim)])
-    steps = [loop.strides[0] for loop in loops] or [channels]
-    if strides[1] != 1 or alignment < FULL_ALIGNMENT or not all(map(_suits_tma, steps)):
+    loops = collapse(x.shape, [x.strides], _channels_last(len(x.shape))[:-1])
+    steps = [loop.strides[0] for loop in loops] or [x.shape[1]]
+    if x.strides[1] != 1 or x.alignment < FULL_ALIGNMENT or not all(map(_suits_tma, steps)):
         raise Unsupported("its convolution needs channels-last images, aligned to 16 bytes")
-    matrix = Matrix(x, x.size // channels, channels, steps[-1], 1, alignment)
+    pixels = math.prod(loop.size for loop in loops)
+    matrix = Matrix(x.value, pixels, x.shape[1], steps[-1], 1, x.alignment)
     return Factor(matrix, along_k=True), len(loops) < 2 and matrix.suits_tma
 
 
-def _filters(w: Value, layout: Layout, is_gradient: bool) -> tuple[Factor, int]:
+def _filters(w: _View, is_gradient: bool) -> tuple[Factor, int]:
     """The first tap's matrix, and the stride to the next. A gradient sums over w's first axis."""
-    strides, alignment = layout
-    matrix = Matrix(w, w.shape[0], w.shape[1], strides[0], strides[1], alignment)
+    matrix = Matrix(w.value, w.shape[0], w.shape[1], w.strides[0], w.strides[1], w.alignment)
     factor = factor_of(matrix.transposed if is_gradient else matrix)
-    taps = [loop.strides[0] for loop in collapse(w.shape, [strides], range(2, w.ndim))] or [ALIGNED]
-    if not factor or len(taps) > 1 or not _suits_tma(taps[0]):
+    loops = collapse(w.shape, [w.strides], range(2, len(w.shape)))
+    stride = loops[0].strides[0] if loops else ALIGNED
+    if not factor or len(loops) > 1 or not _suits_tma(stride):
         raise Unsupported("its convolution needs channels-last filters, aligned to 16 bytes")
-    return factor, taps[0]
+    return factor, stride
 
 
 def _suits_tma(stride: int) -> bool:

@@ -7,14 +7,7 @@ from oprt.backends.contract import Kernel
 from oprt.backends.nvrtc.matmul.convolution import read_convolution
 from oprt.backends.nvrtc.matmul.convolution_tilings import convolution_drawback, convolution_tilings
 from oprt.backends.nvrtc.matmul.estimates import drawback_of
-from oprt.backends.nvrtc.matmul.problem import (
-    ALIGNED,
-    Access,
-    Im2col,
-    Matrix,
-    Problem,
-    read_problem,
-)
+from oprt.backends.nvrtc.matmul.problem import Access, Im2col, Matrix, Problem, read_problem
 from oprt.backends.nvrtc.matmul.tilings import Tiling, tilings_for
 from oprt.backends.nvrtc.source import HEADERS, Source, braced, call
 from oprt.dtypes import DType
@@ -54,9 +47,8 @@ class MatmulKernel(Kernel):
         judge = convolution_drawback if problem.is_convolution else drawback_of
         self.drawback = judge(problem, tiling, device)
 
-        source = Source(
-            problem.epilogue, "convolution.cuh" if problem.is_convolution else "matmul.cuh"
-        )
+        header = "convolution.cuh" if problem.is_convolution else "matmul.cuh"
+        source = Source(problem.epilogue, header)
         sizes = braced(*(f"int({source.number(name, getattr(problem, name))})" for name in "mnk"))
         formula, _ = source.formula("formula", problem.epilogue.sweeps[0], {})
         operands = [self._operand(source, *operand) for operand in problem.operands]
@@ -143,16 +135,10 @@ def _mapped_factors(problem: Problem, tiling: Tiling) -> list[tuple[Value, Boxes
     if not (im2col := problem.im2col):
         rows = problem.m if tiling.is_cut_short(problem) else SQUARE_ROWS // tiling.blocks_across
         return [_mapped(problem.a.stored, rows), *bs]
-    x, ((w, tap),) = problem.a.stored.value, bs
-    axes, strides = [0, *range(2, x.ndim)], problem.region.layouts[x].strides
-    shape = (*(x.shape[axis] for axis in axes), x.shape[1])
-    # A stride that is never used must still be aligned.
-    strides = (*(strides[axis] if x.shape[axis] > 1 else ALIGNED for axis in axes), 1)
+    ((w, tap),), rows = bs, tiling.rows // tiling.blocks_across
+    windows = Boxes(im2col.shape, im2col.strides, rows, im2col.slides)
     stack = Boxes((problem.taps, *tap.shape), (im2col.tap_stride, *tap.strides), tap.rows)
-    return [
-        (x, Boxes(shape, strides, tiling.rows // tiling.blocks_across, im2col.slides)),
-        (w, stack),
-    ]
+    return [(problem.a.stored.value, windows), (w, stack)]
 
 
 def _space(source: Source, name: str, sizes: Sequence[int]) -> str:
@@ -161,12 +147,12 @@ def _space(source: Source, name: str, sizes: Sequence[int]) -> str:
 
 def _im2col_fields(source: Source, problem: Problem, im2col: Im2col) -> list[str]:
     """Those of the struct in convolution.cuh."""
-    x = problem.a.stored.value
-    numbers = {"taps": problem.taps, "channels": x.shape[1]}
+    count, *sizes, channels = im2col.shape
+    numbers = {"taps": problem.taps, "channels": channels}
     for axis, slide in enumerate(im2col.slides):
         for name in ("stride", "before", "dilation", "extent"):
             numbers[f"{name}{axis}"] = getattr(slide, name)
-    pixels = _space(source, "pixels", (len(x), *places_in(x.shape[2:], im2col.slides)))
+    pixels = _space(source, "pixels", (count, *places_in(tuple(sizes), im2col.slides)))
     return [pixels, *(f"int({source.number(*each)})" for each in numbers.items())]
 
 

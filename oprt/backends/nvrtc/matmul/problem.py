@@ -18,6 +18,7 @@ from oprt.layout import (
     Axis,
     Layout,
     Shape,
+    Strides,
     broadcast_strides,
     collapse,
     dense_strides,
@@ -63,6 +64,8 @@ class Factor(NamedTuple):
 class Im2col(NamedTuple):
     """How a convolution's left factor is gathered from its images. Each tap has a b of its own."""
 
+    shape: Shape  # Of the images, as (N, ..., C).
+    strides: Strides
     slides: Slides
     tap_stride: int  # From one b to the next.
     is_mirrored: bool  # Whether the last b goes with the first tap.
