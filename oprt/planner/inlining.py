@@ -19,10 +19,10 @@ from oprt.graph.primitives import Concatenation, Pointwise, Reduction, View
 from oprt.planner.assembly import assemblies
 from oprt.planner.totals import is_widely_broadcast, work_on_totals
 
-MAX_COPIES = 16  # Of one value's formula, which is enough for a 4 x 4 window.
+MAX_COPIES = 17  # Of one value's formula: enough for a 4 x 4 window, and a norm's statistics.
 # So many copies are likely to be a window's taps, and to share one kernel. They must leave it some
 # operands, and some primitives both for each tap and for what follows.
-WINDOW_COPIES, SPARE_OPERANDS, TAP_PRIMITIVES, SPARE_PRIMITIVES = 4, 6, 8, 32
+WINDOW_COPIES, SPARE_OPERANDS, TAP_PRIMITIVES, SPARE_PRIMITIVES = 4, 3, 6, 32
 MAX_DEPTH = 96  # Of nodes between a kernel's result and an inlined value.
 MAX_BRANCHES = 8  # Parts of a concatenation, or updates in a row, among which a kernel selects.
 # In instructions for each element: a load, and the repeated work that a store would be worth.
@@ -59,6 +59,7 @@ class Inlining:
         self._costs: dict[Value, int] = {}  # Of each value that could be inlined.
         self._updates: dict[Value, int] = defaultdict(int)  # How many in a row gave it.
         self._uses: dict[Value, Uses] = defaultdict(dict)
+        self._read_by_table: set[Value] = set()  # Whose readers have no operands to spare.
         self._assembled = assemblies(graph)
         self._in_memory.update(part for node in self._assembled for part in node.inputs)
         self._on_totals = work_on_totals(graph.nodes, self._base)
@@ -138,6 +139,8 @@ class Inlining:
         if isinstance(node.op, Gather):
             self._use(node.inputs[0], uses, node)
             operands = operands[1:]
+            if is_fetch(node) and any(self._base(x) not in self._producers for x in operands):
+                self._read_by_table.add(node.inputs[0])
         elif isinstance(node.op, Scatter | Update):
             self._in_memory.add(node.inputs[0])
             self._next_write[self._base(node.inputs[0])] = self._places[node]
@@ -202,22 +205,22 @@ class Inlining:
 
     def _fits(self, node: Node, copies: int) -> bool:
         """In one kernel, which would otherwise be cut at some tap, and store partial results."""
+        if node.outputs[0] in self._read_by_table:
+            return False
         room = (MAX_PRIMITIVES - SPARE_PRIMITIVES) // copies - TAP_PRIMITIVES
-        formula, loads = [node], set[Value]()
+        formula, operands = [node], dict[Value, int]()
         for each in formula:
             if (room := room - each.primitives) < 0:
                 return False
             for x in each.arrays if each.pointwise else each.outputs:
-                if x.shape[-1:] in ((), (1,)) or self._is_iota(
-                    x
-                ):  # The same for each tap, or free.
-                    continue
                 producer = self._producers[x] if x in self._costs else None
-                if not (producer and producer.pointwise) or x in self._in_memory:
-                    loads.add(x)
+                if x.shape[-1:] in ((), (1,)):  # All taps share it.
+                    operands[x] = 1
+                elif not (producer and producer.pointwise) or x in self._in_memory:
+                    operands[x] = 0 if self._is_iota(x) else copies
                 elif producer not in formula:
                     formula.append(producer)
-        return copies * len(loads) <= MAX_OPERANDS - SPARE_OPERANDS
+        return sum(operands.values()) <= MAX_OPERANDS - SPARE_OPERANDS
 
     def _settle(self, node: Node) -> None:
         """What follows from the decisions about its inputs."""

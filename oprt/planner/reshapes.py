@@ -13,7 +13,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from oprt.graph.indexing import Gather, Update
+from oprt.graph.indexing import Gather, Update, is_fetch
 from oprt.graph.ir import Graph, Node, Value
 from oprt.graph.primitives import Concatenation, Reduction, Reshaping, View
 from oprt.graph.tracing import Rewrite, Values, current_trace, repeat, rewritten
@@ -37,7 +37,9 @@ def _factored(graph: Graph, factors: dict[Node, Factors], simplify: Rewrite) -> 
         if node in factors:
             with current_trace().within(node.origin):
                 return _refined(node, inputs, factors[node])
-        if (node.pointwise or isinstance(node.op, View)) and inputs != node.inputs:
+        if (
+            node.pointwise or isinstance(node.op, View) or is_fetch(node)
+        ) and inputs != node.inputs:
             return tuple(simplify(node, inputs))
         return current_trace().keep(node, inputs)
 

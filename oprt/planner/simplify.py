@@ -7,6 +7,7 @@ import itertools
 import operator
 from collections.abc import Callable
 
+from oprt.graph.indexing import is_fetch
 from oprt.graph.ir import Node, Scalar, Value
 from oprt.graph.precision import BARRIER
 from oprt.graph.primitives import (
@@ -20,7 +21,7 @@ from oprt.graph.primitives import (
     permutation_of,
 )
 from oprt.graph.tracing import Rewrite, Values, current_trace, inline, repeat
-from oprt.layout import Shape
+from oprt.layout import Shape, padded
 
 # A reduction of so few terms is unrolled: along the last axis, and across it.
 FEW_NEIGHBOURS, FEW_ROWS = 4, 8
@@ -46,6 +47,8 @@ def _simplify(node: Node, inputs: Values) -> Values:
             return _pointwise(node, inputs)
         if simpler := _by_own_rule(node, inputs):
             return simpler
+        if is_fetch(node) and (moved := _fetched_before_reshape(node, *inputs)) is not None:
+            return (moved,)
         if isinstance(node.op, View):
             return (_view(node, inputs[0]),)
         if isinstance(node.op, Reduction):
@@ -109,7 +112,7 @@ def _before_reshape(node: Node, inputs: Values) -> Values | None:
         only_unit_axes = [n for n in shape if n != 1] == [n for n in source.shape if n != 1]
         keeps_rows = shape[-1:] == source.shape[-1:]
         is_a_layer = keeps_rows and [x.ndim for x in producer.inputs[-1:]] == [2]
-        fuses = producer.pointwise or isinstance(producer.op, Reduction)
+        fuses = producer.pointwise or isinstance(producer.op, Reduction) or is_fetch(producer)
         if not (fuses or (producer.op.takes_epilogue and (only_unit_axes or is_a_layer))):
             continue
         unchanged = [(), *[shape[-1:]] * keeps_rows]
@@ -124,6 +127,20 @@ def _before_reshape(node: Node, inputs: Values) -> Values | None:
                 if all(result.shape == source.shape for result in results):
                     return tuple(reshaped(result, shape) for result in results)
     return None
+
+
+def _fetched_before_reshape(node: Node, x: Value, *indices: Value) -> Value | None:
+    """In the shape that x was computed in, as by a group norm, so that a pool can inline it."""
+    source, rank, (y,) = _source(x, Reshaping), len(indices), node.outputs
+    producer, kept = current_trace().producers.get(source), source.shape[:-rank]
+    if source is x or not (producer and producer.pointwise) or y.size * 2 > x.size:
+        return None
+    is_own_axes = node.attributes["axes"] == (*range(y.ndim - rank), *[None] * rank)
+    if not is_own_axes or source.shape[-rank:] != x.shape[-rank:] or source.ndim < x.ndim:
+        return None
+    attributes = {**node.attributes, "axes": (*range(len(kept)), *[None] * rank)}
+    indices = tuple(each.reshape(padded(each.shape, source.ndim)) for each in indices)
+    return reshaped(node.op.emit(source, *indices, **attributes), y.shape)
 
 
 def _view(node: Node, x: Value) -> Value:

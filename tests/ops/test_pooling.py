@@ -105,6 +105,15 @@ def test_a_batch_of_results_and_gradients(seed, device):
     assert_all_close(results, map(torch.stack, expected))
 
 
+@pytest.mark.parametrize("name", ["max_pool", "avg_pool"])
+def test_a_pool_of_a_group_norm(name, device):
+    ours, theirs = pair(name, 2, 3, 2, 1)
+    x = channels_last(np.random.default_rng(0).standard_normal((2, 6, 8, 7)))
+    layer = oprt.jit(lambda x: ours(ops.tanh(ops.group_norm(x, groups=2))))
+    expected = both_ways(lambda x: theirs(F.group_norm(x, 2).tanh()), torch.tensor(x.copy()))
+    assert_all_close(both_ways(layer, on(device, x)), expected)
+
+
 MAXIMA = {
     "3 x 3 by 2": (3, {"stride": 2, "padding": 1, "ceil_mode": True}),
     "by phases": ((3, 2), {"stride": (2, 1), "padding": 1}),

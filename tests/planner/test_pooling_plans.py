@@ -58,6 +58,13 @@ def test_a_pool_fuses_with_the_work_around_it(name):
     assert len(plan_on_gpu(layer, images(8, 64, 36, 36), *[spec(64, 1, 1)] * 2).steps) == 1
 
 
+def test_a_group_norm_is_applied_in_the_pools_kernel():
+    def layer(x, scale):
+        return ops.max_pool(ops.relu(ops.group_norm(x, scale, groups=8)), 2)
+
+    assert plan_on_gpu(layer, images(8, 64, 36, 36), spec(64)).arena_bytes < 8 * 64 * 36 * 36
+
+
 def test_work_after_a_convolution_joins_windows_that_do_not_overlap():
     def layer(x, w):
         return ops.avg_pool(ops.tanh(ops.conv(x, w) * 2), 4)
@@ -71,6 +78,7 @@ def test_work_after_a_convolution_joins_windows_that_do_not_overlap():
     [
         lambda x, *_: ops.max_pool(ops.max_pool(x, 3), 3),
         lambda x, a, b: ops.max_pool(ops.mish(ops.gelu(x * a + b)), 3, stride=2),
+        lambda x, a, b: ops.adaptive_avg_pool(ops.relu(x * a + b), 15),
         lambda x, a, b: ops.resize(ops.relu(x * a + b), scale=2, mode="linear"),
     ],
 )
