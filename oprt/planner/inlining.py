@@ -195,16 +195,21 @@ class Inlining:
         writes = (self._next_write.get(self._base(x), math.inf) for x in node.arrays)
         if self._next_write and min(writes, default=math.inf) < most.place:
             return False
-        if (is_window := len(uses) >= WINDOW_COPIES) and not self._fits(node, len(uses)):
-            return False
         repeats = sum(use.points for use in uses.values()) - result.size
+        if (is_window := len(uses) >= WINDOW_COPIES) and not self._fits(
+            node, len(uses), repeats > 0
+        ):
+            return False
         # Stored, it would still be loaded at each use. A window's kernel has little time to spare.
         saved = STORE_COST * (result.size // 2 if is_window else most.points)
         allowance = saved + LOAD_COST * repeats
         return self._costs[result] * repeats <= allowance and most.depth <= MAX_DEPTH
 
-    def _fits(self, node: Node, copies: int) -> bool:
-        """In one kernel, which would otherwise be cut at some tap, and store partial results."""
+    def _fits(self, node: Node, copies: int, overlap: bool) -> bool:
+        """In one kernel, which would otherwise be cut at some tap, and store partial results.
+
+        Windows that `overlap` take only one array. A second might lie in another order.
+        """
         if node.outputs[0] in self._read_by_table:
             return False
         room = (MAX_PRIMITIVES - SPARE_PRIMITIVES) // copies - TAP_PRIMITIVES
@@ -220,7 +225,10 @@ class Inlining:
                     operands[x] = 0 if self._is_iota(x) else copies
                 elif producer not in formula:
                     formula.append(producer)
-        return sum(operands.values()) <= MAX_OPERANDS - SPARE_OPERANDS
+        counts = list(operands.values())
+        return sum(counts) <= MAX_OPERANDS - SPARE_OPERANDS and not (
+            overlap and counts.count(copies) > 1
+        )
 
     def _settle(self, node: Node) -> None:
         """What follows from the decisions about its inputs."""

@@ -95,8 +95,8 @@ class Places:
 
 @functools.lru_cache(maxsize=1024)
 def _innermost(shape: Shape, strides: Strides) -> int | None:
-    step, axis = min((abs(strides[at]), at) for at, size in enumerate(shape) if size > 1)
-    return axis if step else None
+    step, back = min((abs(strides[at]), -at) for at, size in enumerate(shape) if size > 1)
+    return -back if step else None  # The last of a tie, as in sliding windows.
 
 
 def has_aligned_rows(x: Value, strides: Strides, start: int) -> bool:
