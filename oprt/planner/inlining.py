@@ -59,7 +59,7 @@ class Inlining:
         self._costs: dict[Value, int] = {}  # Of each value that could be inlined.
         self._updates: dict[Value, int] = defaultdict(int)  # How many in a row gave it.
         self._uses: dict[Value, Uses] = defaultdict(dict)
-        self._read_by_table: set[Value] = set()  # Whose readers have no operands to spare.
+        self._fetches: dict[Value, Node] = {}  # One of the taps that read each value.
         self._assembled = assemblies(graph)
         self._in_memory.update(part for node in self._assembled for part in node.inputs)
         self._on_totals = work_on_totals(graph.nodes, self._base)
@@ -139,8 +139,8 @@ class Inlining:
         if isinstance(node.op, Gather):
             self._use(node.inputs[0], uses, node)
             operands = operands[1:]
-            if is_fetch(node) and any(self._base(x) not in self._producers for x in operands):
-                self._read_by_table.add(node.inputs[0])
+            if is_fetch(node):
+                self._fetches[node.inputs[0]] = node
         elif isinstance(node.op, Scatter | Update):
             self._in_memory.add(node.inputs[0])
             self._next_write[self._base(node.inputs[0])] = self._places[node]
@@ -196,22 +196,21 @@ class Inlining:
         if self._next_write and min(writes, default=math.inf) < most.place:
             return False
         repeats = sum(use.points for use in uses.values()) - result.size
-        if (is_window := len(uses) >= WINDOW_COPIES) and not self._fits(
-            node, len(uses), repeats > 0
-        ):
+        is_window = len(uses) >= WINDOW_COPIES
+        # Taps that overlap take only one array, since a second might lie in another order.
+        most_arrays = 1 if repeats > 0 and result in self._fetches else MAX_OPERANDS
+        if is_window and not self._fits(node, len(uses), most_arrays):
             return False
         # Stored, it would still be loaded at each use. A window's kernel has little time to spare.
         saved = STORE_COST * (result.size // 2 if is_window else most.points)
         allowance = saved + LOAD_COST * repeats
         return self._costs[result] * repeats <= allowance and most.depth <= MAX_DEPTH
 
-    def _fits(self, node: Node, copies: int, overlap: bool) -> bool:
-        """In one kernel, which would otherwise be cut at some tap, and store partial results.
-
-        Windows that `overlap` take only one array. A second might lie in another order.
-        """
-        if node.outputs[0] in self._read_by_table:
-            return False
+    def _fits(self, node: Node, copies: int, most_arrays: int) -> bool:
+        """In one kernel, which would otherwise be cut at some tap, and store partial results."""
+        tap = self._fetches.get(node.outputs[0])
+        if tap and any(self._base(index) not in self._producers for index in tap.inputs[1:]):
+            return False  # Its tables leave no operands.
         room = (MAX_PRIMITIVES - SPARE_PRIMITIVES) // copies - TAP_PRIMITIVES
         formula, operands = [node], dict[Value, int]()
         for each in formula:
@@ -226,9 +225,7 @@ class Inlining:
                 elif producer not in formula:
                     formula.append(producer)
         counts = list(operands.values())
-        return sum(counts) <= MAX_OPERANDS - SPARE_OPERANDS and not (
-            overlap and counts.count(copies) > 1
-        )
+        return sum(counts) <= MAX_OPERANDS - SPARE_OPERANDS and counts.count(copies) <= most_arrays
 
     def _settle(self, node: Node) -> None:
         """What follows from the decisions about its inputs."""
