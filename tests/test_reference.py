@@ -24,6 +24,7 @@ def test_the_page_names_every_built_in_op():
 
 def test_each_built_in_op_has_one_function():
     built_in = {op for op in map(oprt.get_op, oprt.list_ops()) if op.builtin}
+    built_in -= {op for op in built_in if op.function.__module__ == "oprt.ops.caffe2"}
     functions = [getattr(oprt.ops, name) for name in oprt.ops.__all__]
     assert [op for op in built_in if functions.count(op) != 1] == []
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from oprt import ops
 from oprt.graph import registry
 from oprt.graph.op import Op
+from oprt.ops import caffe2
 from oprt.ops.activations import ACTIVATIONS
 from oprt.transforms.autodiff import DerivedGradient
 
@@ -90,7 +91,12 @@ def page() -> str:
         f"## {TITLES.get(module, module.capitalize())}\n\n{table(list(map(row, names)))}"
         for module, names in names_by_module().items()
     ]
-    return "\n".join([INTRODUCTION, *sections])
+    by_name = [
+        {"Op": f"`{op.name}`", "Parameters": f"`{op.schema}`", "Meaning": escaped(op.doc)}
+        for op in vars(caffe2).values()
+        if isinstance(op, Op) and op.function.__module__ == caffe2.__name__
+    ]
+    return "\n".join([INTRODUCTION, *sections, f"## Caffe2's, by name alone\n\n{table(by_name)}"])
 
 
 def wrapped(statement: str) -> str:
@@ -123,7 +129,7 @@ def files() -> dict[Path, str]:
     return {
         PAGE: page(),
         ROOT / "oprt/ops/__init__.pyi": ops_stub(),
-        ROOT / "oprt/nn_activations.pyi": layers_stub("oprt.nn", "_Activation", "oprt/nn.py"),
+        ROOT / "oprt/nn_activations.pyi": layers_stub("oprt.nn", "_OpLayer", "oprt/nn.py"),
         ROOT / "oprt/torch/activations.pyi": layers_stub(
             "oprt.torch", "_BuiltIn", "oprt/torch/__init__.py"
         ),

@@ -8,7 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from oprt import ops
 from oprt.api.jit import Jitted
+from oprt.api.torch_hooks import is_being_compiled
 from oprt.backends.registry import get_backend
 from oprt.errors import (
     ArgumentTypeError,
@@ -23,7 +25,9 @@ from oprt.graph.primitives import filled
 from oprt.graph.registry import builtins, get_op
 from oprt.graph.tracer import wrap
 from oprt.graph.tracing import Environment, as_value, current_trace
+from oprt.ops.random import seeded_key, split_key
 from oprt.pickling import portable
+from oprt.settings import this_thread
 from oprt.transforms.autodiff import as_cotangents, backward, or_zeros
 
 Names = tuple[str, ...]
@@ -32,7 +36,8 @@ Names = tuple[str, ...]
 class _Blobs:
     """What each name stands for, now and when it first appeared."""
 
-    def __init__(self, feeds: Mapping[str, Any], are_distinct: bool) -> None:
+    def __init__(self, feeds: Mapping[str, Any], run: Any, are_distinct: bool) -> None:
+        self.run = run  # How many runs came before, if the net draws keys of its own.
         self.now: dict[str, Value] = {}
         self.first: dict[str, Value] = {}
         self._are_distinct = are_distinct
@@ -81,6 +86,40 @@ class _OpEntry:
 
 @portable
 @dataclass(frozen=True)
+class _DropoutEntry:
+    """Caffe2's Dropout, which needs no key and may give its mask."""
+
+    x: str
+    outputs: Names
+    number: int  # Its place in the net, so that each draws its own mask.
+    ratio: float = 0.5
+    is_test: int = 0
+    key: str | None = None
+
+    @property
+    def inputs(self) -> Names:
+        return (self.x, self.key) if self.key else (self.x,)
+
+    def __str__(self) -> str:
+        arguments = [*self.inputs, f"ratio={self.ratio}", f"is_test={self.is_test}"]
+        return f"{', '.join(self.outputs)} = Dropout({', '.join(arguments)})"
+
+    def record(self, blobs: _Blobs) -> None:
+        x = wrap(blobs[self.x])
+        results = x, (ones := ops.ones_like(x)) != 0
+        if not self.is_test:
+            if self.key:
+                key = wrap(blobs[self.key])
+            else:
+                key = split_key(seeded_key(blobs.run.astype("int64")), n=self.number + 1)[-1]
+            y, kept = (ops.dropout(each, key, rate=self.ratio) for each in (x, ones))
+            results = y, kept != 0
+        for name, value in zip(self.outputs, as_outputs(results), strict=False):
+            blobs[name] = value
+
+
+@portable
+@dataclass(frozen=True)
 class _GradientEntry:
     seeds: Mapping[str, str | None]  # Each blob that is differentiated, and its cotangent's blob.
     gradients: Mapping[str, str]
@@ -110,7 +149,7 @@ class _GradientEntry:
             blobs[self.gradients[name]] = or_zeros(gradient, value)
 
 
-Entry = _OpEntry | _GradientEntry
+Entry = _OpEntry | _DropoutEntry | _GradientEntry
 
 
 def _names(names: str | Iterable[str]) -> Names:
@@ -124,14 +163,14 @@ def _names(names: str | Iterable[str]) -> Names:
 
 
 def _record(
-    entries: Sequence[Entry], feeds: Mapping[str, Any], outputs: Iterable[str] | None
+    entries: Sequence[Entry], feeds: Mapping[str, Any], outputs: Iterable[str] | None, run: Any
 ) -> Any:
-    blobs = _Blobs(feeds, any(isinstance(entry, _GradientEntry) for entry in entries))
+    blobs = _Blobs(feeds, run, any(isinstance(entry, _GradientEntry) for entry in entries))
     unread: dict[str, None] = {}
     for number, entry in enumerate(entries):
         with prefix_errors(f"op {number} of the net, {entry}"):
             entry.record(blobs)
-        if isinstance(entry, _OpEntry):
+        if not isinstance(entry, _GradientEntry):
             for name in entry.inputs:
                 unread.pop(name, None)
             unread.update(dict.fromkeys(entry.outputs))
@@ -151,6 +190,8 @@ def _jitted(entries: Sequence[Entry]) -> Jitted:
 @portable
 class Net:
     """Ops over named blobs, which run fused, as a jitted function does."""
+
+    _runs: float | None = None  # If it draws its own keys. A float, since those are not traced.
 
     def __init__(self) -> None:
         self._entries: tuple[Entry, ...] = ()
@@ -180,10 +221,25 @@ class Net:
             get_backend(backend)
         found, inputs = get_op(op), _names(inputs)
         with prefix_errors(op):
+            if found is ops.dropout and "rate" not in attributes:
+                return self._add_dropout(inputs, _names(outputs), attributes)
             found.schema.bind(inputs, attributes)
         named = tuple(x for x in found.schema.input_names if isinstance(attributes.get(x), str))
         inputs += _names(map(attributes.pop, named))
         self._append(_OpEntry(found, inputs, _names(outputs), attributes, backend, named))
+        return self
+
+    def _add_dropout(self, inputs: Names, outputs: Names, attributes: dict[str, Any]) -> Net:
+        is_known = attributes.keys() <= {"ratio", "is_test", "key"}
+        if len(inputs) != 1 or len(outputs) not in (1, 2) or not is_known:
+            raise ArgumentTypeError(
+                "takes one input, gives y and perhaps the mask, and has the attributes ratio, "
+                f"is_test and key, got {inputs}, {outputs} and {tuple(attributes)}."
+            )
+        entry = _DropoutEntry(*inputs, outputs, len(self._entries), **attributes)
+        if not (entry.is_test or entry.key):
+            self._runs = self._runs or 0.0
+        self._append(entry)
         return self
 
     def add_gradient_ops(self, losses: str | Iterable[str] | Mapping[str, str]) -> dict[str, str]:
@@ -217,6 +273,13 @@ class Net:
     ) -> dict[str, Any]:
         """The named blobs. By default: those that no later op reads, and the feeds' gradients."""
         jitted, arguments = self._bound(feeds, outputs)
+        if self._runs is not None:
+            if this_thread.trace is not None or is_being_compiled():
+                raise ArgumentValueError(
+                    "a traced Dropout would keep one mask for ever. Feed it a key from "
+                    'oprt.random, as in net.add("Dropout", "x", "y", key="key").'
+                )
+            self._runs += 1
         results: dict[str, Any] = jitted(*arguments)
         return results
 
@@ -227,7 +290,7 @@ class Net:
             raise ArgumentTypeError(f"feeds map blob names to arrays, got {type(feeds).__name__}.")
         # The names go in the structure, where a call compares them fastest.
         names = None if outputs is None else collections.OrderedDict.fromkeys(_names(outputs))
-        return self._jitted, (dict(feeds), names)
+        return self._jitted, (dict(feeds), names, self._runs)
 
     def __repr__(self) -> str:
         return "\n".join(["Net:", *(f"{at:4}  {entry}" for at, entry in enumerate(self._entries))])

@@ -79,11 +79,11 @@ def gradient_variant(op: Kind) -> Callable[[Function], Kind]:
 
 
 def functions_in(*modules: ModuleType) -> dict[str, Function]:
-    """Their listed ops, under the names that they have there, and those ops' derived gradients."""
+    """Their listed ops, under the public names that they have there, and their gradients."""
     functions: dict[str, Function] = {}
     for module in modules:
         for name, op in vars(module).items():
-            if isinstance(op, Op) and op.name in visible:
+            if isinstance(op, Op) and op.name in visible and not name.startswith("_"):
                 functions[name] = op
                 if isinstance(gradient := visible.get(f"{op.name}Gradient"), DerivedGradient):
                     functions[f"{name}_gradient"] = gradient
