@@ -6,8 +6,9 @@ same structure that holds the gradients.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -21,8 +22,9 @@ from oprt.errors import ArgumentValueError, prefix_errors
 from oprt.graph.ir import frozen
 from oprt.graph.op import Op
 from oprt.graph.registry import get_op
-from oprt.layout import checked_shape
+from oprt.layout import Shape, checked_shape
 from oprt.ops.activations import ACTIVATIONS
+from oprt.sliding import slides_for
 
 
 class Layer:
@@ -95,6 +97,12 @@ class Sequential(Layer):
         return x
 
 
+def _weight_and_bias(shape: Shape, has_bias: bool, dtype: Any, rng: Any) -> tuple[Any, Any]:
+    bound, uniform = 1 / math.sqrt(math.prod(shape[1:]) or 1), np.random.default_rng(rng).uniform
+    weight = asarray(uniform(-bound, bound, shape), dtype)
+    return weight, asarray(uniform(-bound, bound, shape[0]), dtype) if has_bias else None
+
+
 class Linear(Layer):
     """x @ weight.T + bias.
 
@@ -111,9 +119,7 @@ class Linear(Layer):
         rng: Any = None,
     ) -> None:
         shape = checked_shape((out_features, in_features))
-        bound, uniform = 1 / math.sqrt(max(in_features, 1)), np.random.default_rng(rng).uniform
-        self.weight = asarray(uniform(-bound, bound, shape), dtype)
-        self.bias = asarray(uniform(-bound, bound, out_features), dtype) if bias else None
+        self.weight, self.bias = _weight_and_bias(shape, bias, dtype, rng)
 
     def __call__(self, x: Any) -> Any:
         return ops.linear(x, self.weight, self.bias)
@@ -144,6 +150,73 @@ class FusedLinear(Linear):
             )
 
         return ops.squeeze(layer(ops.unsqueeze(x, 0)), 0) if np.ndim(x) == 1 else layer(x)
+
+
+class Conv(Layer):
+    """`ops.conv`. `kernel` has a size for each axis, or is one size for both of an image's.
+
+    Parameters start as `Linear`'s do, for the number of elements that one filter reads.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel: int | Sequence[int],
+        *,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+        bias: bool = True,
+        dtype: Any = "float32",
+        rng: Any = None,
+    ) -> None:
+        with prefix_errors("Conv"):
+            sizes = checked_shape(kernel) * (1 if np.ndim(kernel) else 2)
+            slides_for(sizes, stride, padding, dilation)
+            if groups < 1 or in_channels % groups or out_channels % groups:
+                raise ArgumentValueError(
+                    f"groups must divide {in_channels} and {out_channels} channels, got {groups}."
+                )
+            shape = checked_shape((out_channels, in_channels // groups, *sizes))
+        self.weight, self.bias = _weight_and_bias(shape, bias, dtype, rng)
+        self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
+
+    def __call__(self, x: Any) -> Any:
+        how = {name: getattr(self, name) for name in ("stride", "padding", "dilation", "groups")}
+        return ops.conv(x, self.weight, self.bias, **how)
+
+
+class BatchNorm(Layer):
+    """`ops.batch_norm`. The running statistics are no parameters, so they are kept apart.
+
+    `layer(x)` uses the batch's statistics, and `layer(x, running)` those that `init` first gives.
+    `layer(x, running, training=True)` uses the batch's, and gives y and the new running ones.
+    """
+
+    def __init__(
+        self, channels: int, *, momentum: float = 0.1, epsilon: float = 1e-5, dtype: Any = "float32"
+    ) -> None:
+        self.weight, self.bias = (
+            asarray(np.ones(checked_shape(channels)), dtype),
+            zeros(channels, dtype),
+        )
+        self.momentum, self.epsilon = momentum, epsilon
+
+    def init(self) -> tuple[Any, Any]:
+        """A running mean of 0 and variance of 1, in at least float32."""
+        mean = ops.zeros_like(self.weight, dtype=as_dtype(self.weight.dtype).computed_in)
+        return mean, mean + 1
+
+    def __call__(self, x: Any, running: Any = None, *, training: bool = False) -> Any:
+        norm = functools.partial(ops.batch_norm, x, self.weight, self.bias, epsilon=self.epsilon)
+        if running is None:
+            return norm(training=True)
+        if not training:
+            return norm(*running)
+        y, mean, variance = norm(*running, training=True, momentum=self.momentum)
+        return y, (mean, variance)
 
 
 class LayerNorm(Layer):
@@ -197,7 +270,7 @@ def _differentiable(value: Any) -> Any:
     return ops.cast(value, "float32") if is_whole else value
 
 
-class _Activation(Layer):
+class _OpLayer(Layer):
     """Takes its op's attributes. One that is given as an array is a parameter."""
 
     _op: ClassVar[Op]
@@ -211,10 +284,29 @@ class _Activation(Layer):
         return self._op(x, **vars(self))
 
 
+class MaxPool(_OpLayer):
+    """`ops.max_pool`, with its arguments."""
+
+    _op = ops.max_pool
+
+
+class AvgPool(_OpLayer):
+    """`ops.avg_pool`, with its arguments."""
+
+    _op = ops.avg_pool
+
+
+class AdaptiveAvgPool(_OpLayer):
+    """`ops.adaptive_avg_pool`, with its arguments."""
+
+    _op = ops.adaptive_avg_pool
+
+
 if TYPE_CHECKING:
     from oprt.nn_activations import *  # noqa: F403  A stub, written by tools/generate_reference.py.
 else:
     for _op in ACTIVATIONS:
-        globals()[_op.name] = type(_op.name, (_Activation,), {"_op": _op, "__doc__": _op.doc})
-    __all__ = ["Dropout", "Embedding", "FusedLinear", "Layer", "LayerNorm", "Linear", "RMSNorm"]
-    __all__ += ["Sequential", *(op.name for op in ACTIVATIONS)]
+        globals()[_op.name] = type(_op.name, (_OpLayer,), {"_op": _op, "__doc__": _op.doc})
+    __all__ = ["AdaptiveAvgPool", "AvgPool", "BatchNorm", "Conv", "Dropout", "Embedding"]
+    __all__ += ["FusedLinear", "Layer", "LayerNorm", "Linear", "MaxPool", "RMSNorm", "Sequential"]
+    __all__ += [op.name for op in ACTIVATIONS]

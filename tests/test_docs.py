@@ -29,6 +29,7 @@ def blocks_of(page):
         "docs/attention.md",
         "docs/training.md",
         "docs/decoding.md",
+        "docs/convolutions.md",
         "docs/onnx.md",
         "docs/pytorch.md",
     ],

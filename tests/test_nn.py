@@ -52,3 +52,36 @@ def test_bad_sizes_and_rates_are_refused():
     for kind, *given in *rates, (nn.Linear, -1, 2), (nn.Embedding, 3, 2.5), (nn.RMSNorm, -3):
         with pytest.raises(oprt.OprtError):
             kind(*given)
+
+
+def test_a_conv_net_gives_torchs_results_and_running_statistics(device):
+    torch = pytest.importorskip("torch")
+    conv, norm = nn.Conv(4, 6, 3, padding=1, groups=2, rng=0), nn.BatchNorm(6)
+    pools = nn.Sequential(nn.MaxPool(2), nn.AvgPool(2, 1), nn.AdaptiveAvgPool((2, 1)))
+    theirs = torch.nn.Sequential(
+        *(torch.nn.Conv2d(4, 6, 3, padding=1, groups=2), torch.nn.BatchNorm2d(6)),
+        *(torch.nn.MaxPool2d(2), torch.nn.AvgPool2d(2, 1), torch.nn.AdaptiveAvgPool2d((2, 1))),
+    )
+    theirs[0].load_state_dict({k: torch.tensor(x.numpy()) for k, x in conv.parameters().items()})
+    assert 0.9 < abs(conv.weight.numpy()).max() * 18**0.5 <= 1
+    x = np.random.default_rng(0).standard_normal((3, 4, 9, 8), np.float32)
+
+    @oprt.jit
+    def results(conv, norm, running, x):
+        y, running = norm(conv(x), running, training=True)
+        return pools(y), pools(norm(conv(x))), pools(norm(conv(x), running)), *running
+
+    ours = results(conv, norm, norm.init(), oprt.asarray(x, device=device))
+    expected = [theirs(torch.tensor(x))] * 2 + [theirs.eval()(torch.tensor(x))]
+    expected += [theirs[1].running_mean, theirs[1].running_var]
+    for result, exact in zip(ours, expected, strict=True):
+        np.testing.assert_allclose(result.numpy(), exact.detach(), 1e-5, 1e-5)
+    assert list(norm.parameters()) == ["weight", "bias"]
+
+
+def test_a_convs_kernel_gives_its_rank_and_its_arguments_are_checked():
+    assert nn.Conv(2, 3, (5,), bias=False)(np.ones((1, 2, 8), np.float32)).shape == (1, 3, 4)
+    with pytest.raises(ValueError, match="Conv: groups must divide 4 and 6 channels, got 4"):
+        nn.Conv(4, 6, 3, groups=4)
+    with pytest.raises(ValueError, match="Conv: stride is one integer or 2"):
+        nn.Conv(4, 6, 3, stride=(1, 1, 1))
