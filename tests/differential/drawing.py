@@ -315,7 +315,23 @@ def attention(d):
     _grow(d, d.pick([0, 0, 1]))
 
 
-FOR_TENSOR_CORES = [*[library_epilogue, attention] * 2, trained_mlp, gated_layer, any_epilogue]
+def conv_net(d):
+    """Convolutions with what surrounds them, mostly in 16 bits and of whole packs of channels."""
+    if d.chance(0.7):
+        _for_tensor_cores(d)
+    d.sizes = [3, 8, 8, 16, 24, 64]
+    sides = [d.pick([1, 4, 7, 8, 13]) for _ in range(d.pick([1, 2, 2, 2, 3]))]
+    d.new((d.pick([1, 2, 3]), d.size(), *sides), d.dtype)
+    groups = [["Convolution"], table.ACTIVATIONS, table.ARITHMETIC, *[table.IMAGES] * 3]
+    for at in range(d.pick([2, 3, 4, 6])):
+        d.add_any(d.pick([*groups, table.REDUCTIONS, table.MOVES] if at else groups[:1]))
+    for name, each in d.inputs.items():
+        if each.view == "dense" and d.chance(0.5):
+            d.inputs[name] = each._replace(view="channels-last")
+
+
+FOR_TENSOR_CORES = [*[library_epilogue, attention, trained_mlp, conv_net] * 2]
+FOR_TENSOR_CORES += [gated_layer, any_epilogue]
 FAMILIES = [*[general] * 5, *[index_arithmetic] * 3, *[consistency] * 2, quotients]
 FAMILIES += FOR_TENSOR_CORES
 

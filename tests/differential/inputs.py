@@ -68,6 +68,8 @@ class Input(NamedTuple):
         rows = flat[start:-1].reshape(*outer, row)
         if self.view == "transposed" and outer:
             rows = rows.reshape(*outer[:-1], last, outer[-1]).swapaxes(-1, -2)
+        if self.view == "channels-last" and len(outer) > 1:
+            rows = np.moveaxis(rows.reshape(outer[0], *outer[2:], last, outer[1]), -1, 1)
         step = {"stepped": 2, "reversed": -1}.get(self.view, 1)
         view = rows[..., ::step][..., :last].reshape(self.shape)
         view[...] = self.contents(version)

@@ -11,6 +11,7 @@ import torch
 from tests.differential import arguments as a
 from tests.differential import array_formulas as af
 from tests.differential import formulas as f
+from tests.differential import images
 from tests.differential.arguments import ANY, along_an_axis, binary, point_and_dy, unary
 from tests.differential.arithmetic import (
     FLOATS,
@@ -38,6 +39,9 @@ LEFT_OUT = {
     "FastGeLU",  # Another name of FastGelu.
     "EmptyLike",  # Its contents are open.
     "Dropout",  # torch draws other numbers.
+    # Caffe2's, which only spell other ops' attributes in its way.
+    *("Conv", "MaxPool", "AveragePool", "SpatialBN", "Flatten", "SoftmaxWithLoss"),
+    *("Sum", "WeightedSum"),
 }
 
 WHOLE = [*INTEGERS, "bool"]
@@ -195,6 +199,17 @@ MATMULS = {
     "Attention": Op("ops.attention", a.attention, f.attention),
 }
 
+IMAGES = {
+    "Convolution": Op("ops.conv", images.convolution, images.conv),
+    "ConvolutionTranspose": Op("ops.conv_transpose", images.transposed_convolution, images.conv_transpose),
+    "MaxPooling": Op("ops.max_pool", images.pool, images.max_pool),
+    "AveragePooling": Op("ops.avg_pool", lambda d: images.pool(d, count_include_pad=[False, True]), images.avg_pool),
+    "AdaptiveAveragePooling": Op("ops.adaptive_avg_pool", images.new_size, images.adaptive_avg_pool),
+    "Resize": Op("ops.resize", lambda d: images.new_size(d, mode=["nearest", "linear"]), images.resize),
+    "BatchNormalization": Op("ops.batch_norm", images.batch_statistics, images.batch_norm),
+    "GroupNormalization": Op("ops.group_norm", images.groups_of_channels, images.group_norm),
+}
+
 # These are not differentiated again: the accuracy rule ends at first derivatives.
 GRADIENTS = {
     "ClipGradient": Op("ops.clip_gradient", point_and_dy(**LIMITS), f.derived(f.clip)),
@@ -249,4 +264,4 @@ for _reference in references.ACTIVATIONS:
     _add_activation(_reference)
 
 OPS = STEP_FUNCTIONS | ARITHMETIC | FUNCTIONS | ACTIVATIONS | REDUCTIONS | SHAPES | MATMULS
-OPS |= BITS | MOVES | CREATION | SORTS_AND_SCANS | GRADIENTS | INVARIANTS
+OPS |= IMAGES | BITS | MOVES | CREATION | SORTS_AND_SCANS | GRADIENTS | INVARIANTS
