@@ -11,6 +11,8 @@ from tests.support import plan_on_gpu, spec
 def _route(step):
     if step.backend != "nvrtc":  # The source names the library's call, and then any details.
         return step.source.partition(", in ")[0]
+    if any(part.startswith("Convolve") for part in step._parts):
+        return "generated convolution"
     matmuls = step._parts.count("MatMul")
     return ["generated kernel", "generated matmul", "generated matmul, gated"][matmuls]
 

@@ -61,13 +61,18 @@ def test_values_with_several_readers(device):
 
 
 @on_each_device
-def test_the_short_run_reaches_each_route(device):
+def test_some_program_reaches_each_route(device):
     epilogues = ["DEFAULT", "BIAS", "RELU_BIAS", "GELU", "GELU_AUX_BIAS", "DGELU", "BGRADB"]
     missing = {f"cublasLtMatmul, epilogue {name}" for name in epilogues}
-    missing |= {"cuDNN graph, sdpa", "cuDNN graph, sdpa_backward"}
+    graphs = ["sdpa", "sdpa_backward", "conv_fprop, bias", "conv_dgrad", "conv_wgrad"]
+    missing |= {f"cuDNN graph, {name}" for name in graphs}
     if device == "cpu" or oprt.cuda.gpu("cuda:0").info.capability == (9, 0):
-        missing |= {"generated matmul", "generated matmul, gated"}
-    for seed in SEEDS:
+        missing |= {"generated matmul", "generated matmul, gated", "generated convolution"}
+    firsts = []
+    for seed in range(4 * SEEDS.stop):
         if missing and FAMILIES[seed % CHUNK] in FOR_TENSOR_CORES:
-            missing -= set(routes(draw(seed), device))
+            reached = missing.intersection(routes(program := draw(seed), device))
+            firsts += [(seed, program)] * bool(reached)
+            missing -= reached
     assert not missing
+    assert_all_pass(firsts, device)
