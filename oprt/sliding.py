@@ -47,9 +47,8 @@ def slides_for(kernel: Shape, stride: Any, padding: Any, dilation: Any) -> Slide
     """
     rank = len(kernel)
     strides, dilations = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
-    slides = [
-        Slide(*each, 0, 0, apart) for *each, apart in zip(kernel, strides, dilations, strict=True)
-    ]
+    sizes = zip(kernel, strides, dilations, strict=True)
+    slides = [Slide(taps, step, dilation=apart) for taps, step, apart in sizes]
     pairs = _padding(padding, slides)
     return tuple(s._replace(before=a, after=b) for s, (a, b) in zip(slides, pairs, strict=True))
 

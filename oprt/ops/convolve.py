@@ -119,7 +119,9 @@ def filter_gradient_by_convolve(x: Value, dy: Value, *, slides: Any, groups: int
     images = x.reshape(batch, groups, channels // groups, *sizes).swapaxes(0, 2)
     images = images.reshape(channels // groups, groups * batch, *sizes)
     swapped = tuple(s._replace(kernel=n, stride=s.dilation, dilation=s.stride) for s, n in pairs)
-    dw = convolve(images, dy.swapaxes(0, 1), slides=swapped, groups=groups).swapaxes(0, 1)
+    dw = convolve(
+        images, dy.transpose(1, 0, *range(2, dy.ndim)), slides=swapped, groups=groups
+    ).swapaxes(0, 1)
     return dw[:, :, *(slice(each.kernel) for each in slides)]
 
 

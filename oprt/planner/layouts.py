@@ -63,8 +63,8 @@ class Placement(Places):
                 wanted[at] = inputs[given]
         self._imposed = {graph.outputs[at]: layout for at, layout in wanted.items()}
         self._returned = set(graph.outputs)
-        given = zip(graph.inputs, inputs, strict=True) if graph.convolves else ()
-        rows = {x for x, own in given if same_strides(x.shape, own.strides, dense_strides(x.shape))}
+        laid = zip(graph.inputs, inputs, strict=True) if graph.convolves else ()
+        rows = {x for x, own in laid if same_strides(x.shape, own.strides, dense_strides(x.shape))}
         self._wishes = Wishes(graph.nodes, lambda node: orders_wanted(node, rows), self._imposed)
         self._unordered = from_positions(graph.nodes)
         self._reshapes = {n.inputs[0]: n for n in graph.nodes if isinstance(n.op, Reshaping)}
@@ -290,8 +290,9 @@ class Placement(Places):
             return False
         root, strides, _ = self.places[value]
         if out and (own := self._imposed.get(root)):
-            is_anothers = root is not value and root in self._returned
-            if is_anothers or own.alignment != out.alignment:
+            if root is value:
+                return own == out  # Which need not be dense.
+            if root in self._returned or own.alignment != out.alignment:
                 return False
         fills_root = value.size == root.size and is_dense(value.shape, strides)
         return fills_root and (not out or same_strides(value.shape, strides, out.strides))
