@@ -51,6 +51,10 @@ class Score(Formula):
     def _read_by(self, nodes: Sequence[Node]) -> set[Value]:
         return {*self.graph.outputs, *(x for node in nodes for x in node.inputs)}
 
+    @property
+    def is_recentred(self) -> bool:
+        return any(node.op is _less_peak for node in self.graph.nodes)
+
     def recentred(self, is_biased: bool) -> "Score":
         """It captures a bias too, which it adds, and then each row's peak, which it takes off."""
 

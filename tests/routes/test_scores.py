@@ -183,7 +183,9 @@ def test_a_finite_stand_in_for_minus_infinity_is_declined_by_the_gradient():
         check(unsound)
 
 
-@pytest.mark.parametrize(("name", "is_guarded"), [("soft_cap", False), ("undefined_ahead", True)])
+@pytest.mark.parametrize(
+    ("name", "is_guarded"), [("soft_cap", False), ("undefined_ahead", True), ("by_item", True)]
+)
 def test_only_a_slope_that_may_be_nan_is_guarded(name, is_guarded):
     steps = steps_for(score=SCORES[name](ops, table), causal=True)
     *_, program = (step.kernel._scoring.program for step in steps if step.backend == "cudnn")

@@ -13,7 +13,7 @@ from oprt.backends.cudnn import attention_limits as limits
 from oprt.backends.cudnn import chunks
 from oprt.backends.cudnn.dropout import committed, supported_rate
 from oprt.backends.cudnn.graph import Operand, built_graph, frontend, in_granules
-from oprt.backends.cudnn.scoring import Given, Scoring, scoring_of
+from oprt.backends.cudnn.scoring import Given, Scoring, scoring_of, stretched
 from oprt.backends.cudnn.sequences import RAGGED, Sequences
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
@@ -57,7 +57,7 @@ class AttentionKernel(Kernel):
                 self._reserve(table.name, self._sequences.pitch)
         for name in [name for name in described if name.startswith(LOOKED_UP)]:
             if self._scoring.reads(name):
-                described[name] = _stretched(described[name], queries, keys, self._is_backward)
+                described[name] = stretched(described[name], queries, keys, self._is_backward)
             else:
                 del described[name]
 
@@ -190,6 +190,8 @@ def _inputs_by_name(node: Node) -> dict[str, Value]:
         for at, (name, value) in enumerate(zip(node.names, node.inputs, strict=True))
         if name
     }
+    if (score := node.argument("score")) and score.is_recentred:
+        values["captured peak"] = values.pop([name for name in values if "captured" in name][-1])
     if "scaled_dy" in values:
         values["dy"] = values.pop("scaled_dy")
     return values
@@ -229,23 +231,6 @@ def _operand(name: str, value: Value, strides: Strides, is_backward: bool) -> Op
         for axis in range(2 if is_backward else 3):  # Backward, cuDNN needs a row for each query.
             sizes[axis] = sizes[axis] if steps[axis] else 1
     return chunks.resized(Operand(name, value.dtype, (), steps), tuple(sizes))
-
-
-def _stretched(array: Operand, queries: int, keys: int, is_backward: bool) -> Operand:
-    """A formula's array, in a shape that cuDNN reads rightly.
-
-    It takes one number for each item to be the first of a row or a column of zeros. Its gradient
-    steps along a row by the wrong stride, and reads a column's -inf as 0.
-    """
-    is_single = array.shape[2:] == (1, 1)
-    if (is_single and array.shape[0] == 1) or not (is_single or is_backward):
-        return array
-    is_column = queries > 1 and (not is_backward or array.name == "lengths")
-    steps = [step * (size > 1) for size, step in zip(array.shape, array.strides, strict=True)]
-    return array._replace(
-        shape=(*array.shape[:2], queries, 1 if is_column else keys),
-        strides=(*array.strides[:2], *steps[2:]),
-    )
 
 
 def _suits_cudnn(operand: Operand, ragged: bool) -> bool:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from oprt.backends.cudnn.graph import frontend
+from oprt.backends.cudnn.graph import Operand, frontend
 from oprt.backends.cudnn.score_mod import lowered
 from oprt.backends.cudnn.terms import (
     GRADIENT,
@@ -138,6 +138,24 @@ def scoring_of(
     return scoring._replace(program=program), numbers
 
 
+def stretched(array: Operand, queries: int, keys: int, is_backward: bool) -> Operand:
+    """A formula's array, in a shape that cuDNN reads rightly.
+
+    It takes one number for each item to be the first of a row or a column of zeros. Its gradient
+    steps along a row by the wrong stride, and reads a column's -inf as 0.
+    """
+    is_single = array.shape[2:] == (1, 1)
+    if (is_single and array.shape[0] == 1) or not (is_single or is_backward):
+        return array
+    # A column is much the quicker.
+    is_column = queries > 1 and (not is_backward or array.name in ("lengths", "captured peak"))
+    steps = [step * (size > 1) for size, step in zip(array.shape, array.strides, strict=True)]
+    return array._replace(
+        shape=(*array.shape[:2], queries, 1 if is_column else keys),
+        strides=(*array.strides[:2], *steps[2:]),
+    )
+
+
 def _terms(formula: Any, values: Mapping[str, Value], is_bottom_right: bool) -> list[Term]:
     queries, keys = values["q"].shape[2], values["k"].shape[2]
     # For one query cuDNN may fill a tile's rows with heads, and count those.
@@ -168,7 +186,8 @@ def _terms(formula: Any, values: Mapping[str, Value], is_bottom_right: bool) -> 
 def _read(name: str, value: Value) -> Term | Scalar:
     if isinstance(value, Scalar):
         return value
-    return Term("operand", (), value.dtype.kind == "i", 2**31 - 1, name)
+    is_integer = value.dtype.kind == "i"
+    return Term("operand", (), is_integer, 2**31 - 1 if is_integer else math.inf, name)
 
 
 def _is_finite(slope: Term) -> bool:
