@@ -95,7 +95,7 @@ struct PieceBuffer {
   }
 };
 
-// A 16-bit matrix. A few pieces are loaded ahead, and the rest of the tile waits in the L2 cache.
+// A 16-bit matrix. A few pieces are loaded ahead. Prefetching the rest into L2 only slows the matmul.
 template <class T> struct TiledInput : Operand {
   static constexpr int AHEAD = 2;
   const TensorMap& map;
@@ -114,10 +114,7 @@ template <class T> struct TiledInput : Operand {
   template <class Share> INLINE void request(Share share) {
     if (!is_elected()) return;
 #pragma unroll
-    for (int piece = 0; piece < Share::pieces; ++piece) {
-      if (piece < AHEAD) start_load(share[piece], received + piece);
-      else map.prefetch(share[piece].row, share[piece].column);
-    }
+    for (int piece = 0; piece < AHEAD && piece < Share::pieces; ++piece) start_load(share[piece], received + piece);
   }
   template <class Share> INLINE void receive(Share share, int piece) {
     barrier(received).wait(received / AHEAD % 2);

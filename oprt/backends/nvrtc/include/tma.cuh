@@ -15,11 +15,6 @@ struct alignas(64) TensorMap {
 
   INLINE void warm() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
 
-  INLINE void prefetch(int row, int column) const {
-    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];"
-                 ::"l"(this), "r"(column), "r"(row) : "memory");
-  }
-
   INLINE void load(int row, int column, uint32 target, Barrier arrived) const {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
