@@ -50,6 +50,19 @@ def test_it_is_one_launch_with_its_neighbours(interleaved):
     assert len(plan_on_gpu(function, *specs).steps) == 1
 
 
+def test_a_deep_models_kernels_read_whole_packs():
+    specs = [spec(8, 2048, 6, 64, dtype="bfloat16")] * 10
+    plan = plan_on_gpu(lambda *xs: [ops.rope(x[:, :, :4], axis=1) for x in xs], *specs)
+    assert not any("StridedInput" in step.kernel.source for step in plan.steps)
+
+
+def test_the_gradient_is_rounded_once(device):
+    dy = X.astype("bfloat16")
+    (dx,) = oprt.vjp(ops.rope, dy)[1](dy)
+    exact = turned(dy.astype("float64"), -np.arange(5))
+    np.testing.assert_allclose(dx.astype("float64"), exact, rtol=2**-8, atol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("x", "arguments", "message"),
     [

@@ -25,6 +25,7 @@ from oprt.specs import DeviceInfo
 
 THREADS = 128
 MOST_DEPTH = 4
+MANY_STRIDED = 4  # Operands, as RoPE has.
 PREFETCH_BYTES = 3 << 20  # About what a Hopper card's memory delivers within its latency.
 CACHED_BYTES = 24 << 20  # Half its L2 cache. A smaller input is likely to be there already.
 STRIP_ROWS, STRIP_DEPTH = 8, 4
@@ -54,6 +55,9 @@ def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
     has_whole_packs = count == loops[-1].size or loops[-1].size % width == 0
     indexer = Indexer(source, Loops("space", loops), aligned=has_whole_packs)
 
+    # Only these may depend on their rows' alignment. Others find it out as they run, at some cost.
+    is_specialised = bool(nest.leaves) or [*steps.values()].count(None) >= MANY_STRIDED
+
     def holder(value: Value) -> str:
         if (step := steps[value]) is not None:
             return _flat_holder(source, value, step, width, depth if step or is_ragged else 1)
@@ -61,7 +65,8 @@ def pointwise_kernel(nest: LoopNest, device: DeviceInfo) -> GeneratedKernel:
             return tiling.holder(value)
         if value in nest.iotas or value in nest.accesses:
             return "".join(indexer.holder(value, width, depth))
-        return _strided_holder(source, indexer, value, loops, width, depth)
+        is_one_access = is_specialised and indexer.is_one_access(value, width)
+        return _strided_holder(source, value, loops, width, depth, is_one_access)
 
     holders = list(map(holder, operands))
     lambdas = [*indexer.take_declarations(), *formula]
@@ -192,15 +197,14 @@ def _flat_holder(source: Source, value: Value, step: int, width: int, depth: int
 
 
 def _strided_holder(
-    source: Source, indexer: Indexer, value: Value, loops: list[Axis], width: int, depth: int
+    source: Source, value: Value, loops: list[Axis], width: int, depth: int, is_one_access: bool
 ) -> str:
     step, rank = loops[-1].strides[source.nest.place[value]], len(loops)
     place = braced(
         source.pointer(value), source.strides("space", loops, value, fix_inner=width > 1)
     )
     if width > 1 and step:
-        # Only a kernel with an iota or a load may depend on its rows' alignment.
-        if source.nest.leaves and indexer.is_one_access(value, width):
+        if is_one_access:
             return source.holder(value, rank, width, depth) + place
         return "Strided" + source.holder(value, rank, width, depth) + braced(place)
     return source.holder(value, rank, 1, depth) + place
