@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from oprt.ops.stencils import Stencil, tabulated
+from oprt.ops.stencil_tables import tabulated
+from oprt.ops.stencils import Stencil
 
 RADIUS = 2  # From which on every filter is 0.
 

@@ -13,7 +13,8 @@ from oprt.ops.define import builtin
 from oprt.ops.maxima import window_max
 from oprt.ops.pointwise import floating_dtype
 from oprt.ops.reductions import reduce_mean
-from oprt.ops.stencils import Stencil, Windows, tabulated
+from oprt.ops.stencil_tables import tabulated
+from oprt.ops.stencils import Stencil, Windows
 from oprt.ops.windowed import Stencils, window_sum
 from oprt.sliding import Slide, Slides, per_axis, slides_for
 

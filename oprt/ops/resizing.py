@@ -14,7 +14,8 @@ from oprt.layout import checked_shape
 from oprt.ops.define import builtin
 from oprt.ops.pointwise import floating_dtype
 from oprt.ops.pooling import for_each_axis, spatial_sizes
-from oprt.ops.stencils import Stencil, tabulated
+from oprt.ops.stencil_tables import tabulated
+from oprt.ops.stencils import Stencil
 from oprt.ops.windowed import window_sum
 
 
