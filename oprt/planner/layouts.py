@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from oprt.affine import offset_of
-from oprt.graph.indexing import LOAD, WRITE, axes_followed, from_positions, is_elementwise
+from oprt.graph.indexing import WRITE, is_elementwise
 from oprt.graph.ir import Graph, Node, Origin, Scalar, Value
 from oprt.graph.primitives import (
-    Concatenation,
-    Reduction,
-    Reshaping,
     View,
     copy_node,
     wants_aligned_rows,
@@ -20,12 +15,10 @@ from oprt.graph.primitives import (
 from oprt.layout import (
     FULL_ALIGNMENT,
     Layout,
-    Shape,
     Strides,
     dense_strides,
     is_dense,
     memory_order,
-    reshaped_strides,
     same_strides,
     sliced,
 )
@@ -66,15 +59,14 @@ class Placement(Places):
         laid = zip(graph.inputs, inputs, strict=True) if graph.convolves else ()
         rows = {x for x, own in laid if same_strides(x.shape, own.strides, dense_strides(x.shape))}
         self._wishes = Wishes(graph.nodes, lambda node: orders_wanted(node, rows), self._imposed)
-        self._unordered = from_positions(graph.nodes)
-        self._reshapes = {n.inputs[0]: n for n in graph.nodes if isinstance(n.op, Reshaping)}
         self._computed: set[Value] = set()
         self._assemblies, self.assembled = assemblies(graph), list[Node]()
         self._views = {n.outputs[0]: n for n in graph.nodes if isinstance(n.op, View)}
         factors = _operands_of_large_matmuls(graph.nodes)
         self._factors = {*map(self._whole_of, factors)} - {*map(self._whole_of, graph.outputs)}
         self._of_matmuls = {y for node in graph.nodes if node.op.is_matmul for y in node.outputs}
-        self._preferred, self.transposing = Preferences(graph.nodes), dict[Value, Node]()
+        self._preferred = Preferences(graph.nodes, self.places, self._wishes)
+        self.transposing: dict[Value, Node] = {}
         self._aligned: dict[Value, Value] = {}
         for value, layout in zip(graph.inputs, inputs, strict=True):
             self._own(value, layout)
@@ -219,50 +211,17 @@ class Placement(Places):
         self._imposed.update({y: Layout(wanted[y]) for y in node.outputs if y in wanted})
         self._run(replace(node, inputs=tuple(map(as_wanted, node.inputs))))
 
-    def _result_orders(self, node: Node) -> Sequence[Order | None]:
-        if rule := node.op.layout_rule:
-            return rule(*(memory_order(x.shape, self.places[x].strides) for x in node.arrays))
-        if not (is_elementwise(node) or isinstance(node.op, Concatenation | Reduction)):
-            return [None] * len(node.outputs)
-        firm, order = self._wishes.firm, self._order_followed(node)
-
-        def suits(y: Value) -> bool:
-            return bool(order) and self._suits_reshape(y, dense_strides(y.shape, order))
-
-        return [firm.get(y) or (order if suits(y) else None) for y in node.outputs]
-
-    def _order_followed(self, node: Node) -> Order | None:
-        """That of its full-sized inputs. Where they differ, a wish decides, or else a dense one."""
-        (result, *_), rank = node.outputs, node.outputs[0].ndim
-        if node.op is LOAD:
-            axes, own = axes_followed(node), self.places[node.inputs[0]].strides
-            strides = [offset_of(axes, own, rank).steps] if axes else []
-        else:
-            full = (x for x in node.arrays if x.shape == result.shape or not node.pointwise)
-            ordered = (x for x in full if x.ndim == rank and x not in self._unordered)
-            strides = [self.places[x].strides for x in ordered]
-        order, is_unanimous = _order_of(result.shape, *strides)
-        if not is_unanimous and result in self._wishes.loose:
-            return self._wishes.loose[result]
-        is_transposed = order and order[-1] != rank - 1
-        if isinstance(node.op, Concatenation):
-            order = order if is_unanimous and is_transposed else None
-            return self._preferred.before_reshapes.get(result, order)
-        return None if is_transposed and result in self._preferred.in_rows else order
-
-    def _suits_reshape(self, value: Value, strides: Strides) -> bool:
-        """If not, the kernel that computes it had better do the copy that would follow."""
-        if (reshape := self._reshapes.get(value)) is None:
-            return True
-        return reshaped_strides(value.shape, strides, reshape.outputs[0].shape) is not None
-
     def _run(self, node: Node, orders: Sequence[Order | None] | None = None) -> None:
-        for value, order in zip(node.outputs, orders or self._result_orders(node), strict=True):
+        for value, order in zip(
+            node.outputs, orders or self._preferred.result_orders(node), strict=True
+        ):
             layout = self._imposed.get(value) or Layout(dense_strides(value.shape, order))
             may_pad = is_elementwise(node) or node.op.contracted_axes
             if value in self._factors and value not in self._imposed and may_pad:
                 block = Place.with_aligned_rows(value, order or range(value.ndim))
-                if block.strides != layout.strides and self._suits_reshape(value, block.strides):
+                if block.strides != layout.strides and self._preferred.suits_reshape(
+                    value, block.strides
+                ):
                     self._blocks[value], layout = block, Layout(block.strides)
             self._own(value, layout)
         self._computed.update(node.outputs)
@@ -296,18 +255,6 @@ class Placement(Places):
                 return False
         fills_root = value.size == root.size and is_dense(value.shape, strides)
         return fills_root and (not out or same_strides(value.shape, strides, out.strides))
-
-
-@functools.lru_cache(maxsize=1024)
-def _order_of(shape: Shape, *operands: Strides) -> tuple[Order | None, bool]:
-    """With whether all that vary along every axis have it, and some do."""
-    best = max(operands, key=functools.partial(is_dense, shape), default=None)
-    whole = [
-        each for each in operands if all(a or n == 1 for a, n in zip(each, shape, strict=True))
-    ]
-    orders = {tuple(memory_order(shape, each)) for each in whole}
-    best = whole[0] if len(orders) == 1 else best
-    return None if best is None else memory_order(shape, best), len(orders) == 1
 
 
 def _operands_of_large_matmuls(nodes: Iterable[Node]) -> set[Value]:
