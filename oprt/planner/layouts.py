@@ -249,10 +249,10 @@ class Placement(Places):
             return False
         root, strides, _ = self.places[value]
         if out and (own := self._imposed.get(root)):
-            if root is value:
-                return own == out  # Which need not be dense.
-            if root in self._returned or own.alignment != out.alignment:
+            if own.alignment != out.alignment or (root is not value and root in self._returned):
                 return False
+            if root is value:  # Then it need not be dense.
+                return same_strides(value.shape, strides, out.strides)
         fills_root = value.size == root.size and is_dense(value.shape, strides)
         return fills_root and (not out or same_strides(value.shape, strides, out.strides))
 

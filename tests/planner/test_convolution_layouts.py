@@ -49,7 +49,7 @@ def network(x, v, w):
 
 def test_a_network_is_transposed_only_at_its_edges():
     plan = plan_on_gpu(network, X, W, W)
-    assert [step.ops for step in transposing(plan)] == [("Convolution",), ("Mish",)]
+    assert [step.ops[-1] for step in transposing(plan)] == ["Convolution", "Mish"]
     assert plan.outputs[0][1] == X.strides
 
 
@@ -167,6 +167,18 @@ def test_so_is_any_constant_that_a_backend_wants_in_another_order(monkeypatch):
     with oprt.options(device="cpu"):
         assert len(oprt.explain(function, x).steps) == 2
         np.testing.assert_array_equal(function(x), x @ w @ w * 2)
+
+
+def test_a_strided_out_gets_the_result_and_nothing_else(device, torch):
+    x, w = (torch.ones(shape, device=device).half() for shape in [(2, 8, 6, 5), (8, 8, 3, 3)])
+    whole = torch.zeros(2, 4, 6, 8, device=device).half().permute(0, 3, 1, 2)
+    ops.conv(x, w, out=whole[..., ::2])
+    assert whole.unique(dim=0).flatten().tolist() == [72, 0] * 96
+
+
+def test_a_gradient_that_lies_both_ways_is_not_copied():
+    gradient = oprt.grad(lambda w, x: (ops.conv(ops.tanh(x), w) ** 2).sum())
+    assert plan_on_gpu(gradient, array(64, 64, 1, 1), X).steps[-1].nodes[0].op.is_convolution
 
 
 def convolved_by_hand(x, w, stride=1):
