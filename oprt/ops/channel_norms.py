@@ -145,6 +145,10 @@ def _by_own_moments(
     return _normalised(x, mean, rstd, scale, bias)
 
 
+# Its formula is pointwise and its gradient is not, so both are batched as formulas.
+_by_own_moments.batching_rule = lambda *_, **__: None
+
+
 @_by_own_moments.define_gradient
 def _(
     x: Value, mean: Value, rstd: Value, scale: Any, bias: Any, dy: Value, *, axes: Any, group: Any

@@ -42,7 +42,9 @@ def batch(graph: Graph, inputs: Values, batched: Sequence[bool]) -> tuple[Values
 
 def _batch_node(node: Node, inputs: Values, batched: list[bool]) -> tuple[Values, list[bool]]:
     everything = [True] * len(node.outputs)
-    if node.pointwise:
+    # A user's gradient rule may sum along an axis, though the formula does not.
+    has_any_gradient = node.body and node.op.gradient_rule and not node.op.builtin
+    if node.pointwise and not (has_any_gradient or node.op.batching_rule):
         outputs = repeat(node, aligned(inputs, batched, node.outputs[0].ndim))
         # An output that does not use the batched inputs has no batch axis yet.
         shape = (_size(inputs, batched), *node.outputs[0].shape)

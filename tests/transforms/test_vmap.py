@@ -51,3 +51,14 @@ def test_a_formula_sees_one_examples_shape(device):
 def test_bad_axes(in_axes, out_axes, message):
     with pytest.raises(oprt.OprtError, match=message):
         vmap(lambda a, b: a, in_axes, out_axes)(random(2, 3), random(3))
+
+
+def test_a_pointwise_ops_own_gradient_sees_one_example(device):
+    @oprt.define_op("UnitGradient")
+    def unit_gradient(x):
+        return 2 * x
+
+    unit_gradient.define_gradient(lambda x, dy: dy / abs(dy).sum(0))
+    dy = oprt.asarray([[1.0, 3.0], [5.0, 5.0]], device=device)
+    dx = oprt.grad(lambda x: (oprt.vmap(unit_gradient)(x) * dy).sum())(dy)
+    assert dx.numpy().tolist() == [[0.25, 0.75], [0.5, 0.5]]
