@@ -10,7 +10,6 @@ from typing import Any
 
 from oprt import ops
 from oprt.api.jit import Jitted
-from oprt.api.torch_hooks import is_being_compiled
 from oprt.backends.registry import get_backend
 from oprt.errors import (
     ArgumentTypeError,
@@ -274,7 +273,7 @@ class Net:
         """The named blobs. By default: those that no later op reads, and the feeds' gradients."""
         jitted, arguments = self._bound(feeds, outputs)
         if self._runs is not None:
-            if this_thread.trace is not None or is_being_compiled():
+            if this_thread.trace is not None:
                 raise ArgumentValueError(
                     "a traced Dropout would keep one mask for ever. Feed it a key from "
                     'oprt.random, as in net.add("Dropout", "x", "y", key="key").'

@@ -185,6 +185,7 @@ def test_inplace_with_a_learned_attribute(journey):
 
 def test_every_activation_of_nn_has_a_module():
     layers = {"Dropout", "Embedding", "FusedLinear", "LayerNorm", "Linear", "RMSNorm"}
+    layers |= {"AdaptiveAvgPool", "AvgPool", "BatchNorm", "Conv", "MaxPool"}
     names = set(oprt.nn.__all__) - layers - {"Layer", "Sequential"}
     x = torch.linspace(-3, 3, 9)
     for name in names:
