@@ -211,6 +211,17 @@ def test_folded_norms_keep_their_values(dtype, are_constants, device):
     np.testing.assert_allclose(y, expected, atol=8 * np.finfo(dtype).eps * expected.max())
 
 
+def test_filters_that_the_user_rounds_stay_rounded(device):
+    def model(x, w, mean, variance):
+        y = ops.conv(x, w.astype("float16"))
+        return ops.batch_norm(y, None, None, mean, variance, epsilon=0.0)
+
+    x, w = np.ones((1, 1, 2, 2), "f"), np.full((1, 1, 1, 1), 2049, "f")
+    with oprt.options(device=device):
+        y = oprt.jit(model)(x, w, np.zeros(1, "f"), np.ones(1, "f"))
+    np.testing.assert_allclose(y, 2048 * x, rtol=1e-6)
+
+
 def test_half_filters_are_not_rounded_again(device):
     """Scaled and rounded, an edge detector's would no longer cancel on a bright, flat image."""
     x, w = np.full((1, 8, 3, 3), 200, "float16"), np.zeros((8, 8, 1, 3), "float16")

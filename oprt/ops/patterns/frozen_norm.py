@@ -32,7 +32,7 @@ def folded(norm: Node, facts: Facts) -> Any:
             )
 
     with current_trace().within(norm.origin):
-        w, (scale, shift) = _before_rounding(layer.inputs[1], facts), _scale_and_shift(layer, norm)
+        w, (scale, shift) = _filters(layer, facts), _scale_and_shift(layer, norm)
         if w.dtype.is_half:
             return (wide(convolved(w)) * scale + shift).astype(y.dtype)
         return convolved(w * scale[:, None]) + shift.astype(y.dtype)
@@ -55,7 +55,9 @@ def _scale_and_shift(layer: Node, norm: Node) -> tuple[Any, Any]:
     return scale, -offset * scale if bias is None else bias - offset * scale
 
 
-def _before_rounding(w: Value, facts: Facts) -> Any:
-    cast = facts.node_of(w)
+def _filters(layer: Node, facts: Facts) -> Any:
+    """From before they were rounded, if the scaled ones will be rounded to the same dtype."""
+    w = layer.inputs[1]
+    cast = facts.node_of(w) if w.dtype.is_half and w.dtype is layer.outputs[0].dtype else None
     is_rounded = cast and cast.builtin == "Cast" and cast.inputs[0].dtype is DType.float32
-    return wrap(cast.inputs[0] if cast and is_rounded and w.dtype.is_half else w)
+    return wrap(cast.inputs[0] if cast and is_rounded else w)
