@@ -68,11 +68,18 @@ class Dataflow:
 
     def transposes(self, node: Node) -> bool:
         """Such a node goes through tiles, which a reduction's kernel does not have."""
-        result = node.outputs[0]
-        full = [x for x in node.arrays if x.shape == result.shape]
-        if not (node.pointwise and self.are_crosswise([result, *full])):
-            return False
-        return self.are_crosswise([result, *(x for x in full if not self.is_an_outer_product(x))])
+        return node in self._transposing
+
+    @functools.cached_property
+    def _transposing(self) -> set[Node]:
+        found = set()
+        for node in self.placement.nodes:
+            if node.pointwise and (result := node.outputs[0]).size >= WORTH_A_LAUNCH:
+                full = (x for x in node.arrays if x.shape == result.shape)
+                stored = (x for x in full if not self.is_an_outer_product(x))
+                if self.are_crosswise([result, *stored]):
+                    found.add(node)
+        return found
 
     def formula_of(
         self, values: Iterable[Value], shape: Shape, settled: Container[Node]

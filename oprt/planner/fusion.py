@@ -121,15 +121,16 @@ class Fuser:
         points = sum(math.prod(group.shape or ()) for group in consumers)
         if points < max(TABLE_POINTS, TABLE_REUSE * result.size):
             return False
-        row = max(size_along_rows(flow, group, result) for group in consumers)
-        if row == 1:  # It is worked out once for each pack.
-            return False
         formula = [node]
         for each in itertools.islice(formula, MAX_RECOMPUTATIONS):
             producers = filter(None, map(flow.producer.get, each.arrays))
             formula += [x for x in producers if x.pointwise and x.outputs[0].shape == result.shape]
-        cost = sum(map(instructions_of, formula))
-        if row == result.size or cost < LIGHTEST_TABLE:  # A thread shares a vector among its rows.
+        if (cost := sum(map(instructions_of, formula))) < LIGHTEST_TABLE:
+            return False
+        row = max(size_along_rows(flow, group, result) for group in consumers)
+        if row == 1:  # It is worked out once for each pack.
+            return False
+        if row == result.size:  # A thread shares a vector among its rows.
             return cost >= STORE_COST
         return cost * points >= STORE_COST * TABLE_POINTS
 

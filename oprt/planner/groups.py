@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 
 from oprt.graph.indexing import LOAD, WRITE, is_elementwise
@@ -57,7 +56,7 @@ class Group:
 
 
 def terms_of(reduction: Node) -> int:
-    return math.prod(reduction.inputs[0].shape[axis] for axis in reduction.attributes["axis"])
+    return reduction.inputs[0].size // reduction.outputs[0].size
 
 
 def holds_rows(flow: Dataflow, reduction: Node, longest: int = MAX_ROW_SWEPT_TWICE) -> bool:
