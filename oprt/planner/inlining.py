@@ -196,13 +196,13 @@ class Inlining:
         if self._next_write and min(writes, default=math.inf) < most.place:
             return False
         repeats = sum(use.points for use in uses.values()) - result.size
-        is_window = len(uses) >= WINDOW_COPIES
+        is_window, is_pooled = len(uses) >= WINDOW_COPIES, result in self._fetches
         # Taps that overlap take only one array, since a second might lie in another order.
-        most_arrays = 1 if repeats > 0 and result in self._fetches else MAX_OPERANDS
+        most_arrays = 1 if repeats > 0 and is_pooled else MAX_OPERANDS
         if is_window and not self._fits(node, len(uses), most_arrays):
             return False
-        # Stored, it would still be loaded at each use. A window's kernel has little time to spare.
-        saved = STORE_COST * (result.size // 2 if is_window else most.points)
+        # Stored, it would still be loaded at each use. A pool's kernel has little time to spare.
+        saved = STORE_COST * (result.size // 2 if is_window and is_pooled else most.points)
         allowance = saved + LOAD_COST * repeats
         return self._costs[result] * repeats <= allowance and most.depth <= MAX_DEPTH
 

@@ -198,6 +198,14 @@ def test_naming_the_backend_stores_no_positions(op):
     assert len(explain_on_gpu(op, spec(9, 8), backend="nvrtc").steps) == 1
 
 
+def test_a_stencil_of_a_product_is_one_kernel():
+    def laplacian(a, b):
+        u = a * b
+        return u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * u[1:-1, 1:-1]
+
+    assert len(plan_on_gpu(laplacian, spec(512, 512), spec(512, 512)).steps) == 1
+
+
 def test_an_iterated_stencil_is_not_inlined_into_itself():
     plan = plan_on_gpu(lambda u: stencil(stencil(stencil(u))), spec(512, 512))
     assert len({step.kernel.source for step in plan.steps}) == 1
