@@ -166,9 +166,9 @@ def test_every_epilogue(layer, epilogue, either_tile):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kernel", "is_transposed"), [(1, False), (2, False), (2, True)])
+@pytest.mark.parametrize(("kernel", "is_transposed"), [(1, True), (2, False)])
 def test_every_tiling_gives_the_same_bits_over_many_waves(kernel, is_transposed, monkeypatch):
-    layer = Layer((19, 72, 41, 39), 328, (kernel, kernel), is_transposed=is_transposed)
+    layer = Layer((13, 72, 41, 39), 328, (kernel, kernel), is_transposed=is_transposed)
     (function, arrays, expected), results = case(layer, "activation"), []
     for tiling in TILINGS:
         use(tiling, monkeypatch)

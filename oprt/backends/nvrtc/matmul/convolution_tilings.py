@@ -18,6 +18,7 @@ PLAIN = Tiling(128, 128, 2, blocks=1)  # Any epilogue fits it.
 TILINGS = [
     PLAIN,
     WIDE,
+    Tiling(128, 128, 2, shares_a=True),
     Tiling(192, 128, 2),
     Tiling(192, 128, 2, shares_a=True),
     Tiling(256, 64, 2),
@@ -27,13 +28,13 @@ TILINGS = [
 ]
 FEWEST_STAGES = 3
 
-LAUNCH, BYTES_PER_MICROSECOND = 2.9, 2.9e6
-PER_STEP = 0.313  # At the tensor cores, for an area of 1.
-PER_SQUARE = 0.136  # To load 64 x 64 elements, while all multiprocessors do.
-PER_ZERO_SQUARE = 0.3  # More, where TMA fills it in past the filters' edge.
-IN_LOCKSTEP = 1.08  # The two blocks of a cluster wait for each other.
+LAUNCH, BYTES_PER_MICROSECOND = 2.7, 3.1e6
+PER_STEP = 0.29  # At the tensor cores, for an area of 1.
+# To load 64 x 64 elements, while all multiprocessors do. Most of them read the same filters.
+PER_IMAGE_SQUARE, PER_FILTER_SQUARE, PER_FILTER_SQUARE_IN_CLUSTER = 0.141, 0.043, 0.066
+PER_ZERO_SQUARE = 0.42  # More, where TMA fills it in past the filters' edge.
 PER_RESULT, PER_HIDDEN_INSTRUCTION = 1.74, 0.04  # An epilogue, beside other tiles' work.
-PER_LAST_INSTRUCTION, PER_LAST_INPUT = 0.22, 3.3  # Nothing hides the last tile's.
+PER_LAST_INSTRUCTION, PER_LAST_INPUT = 0.18, 0.9  # Nothing hides the last tile's.
 
 LIBRARY_LAUNCH, LIBRARY_PER_STEP, LIBRARY_LATENCY = 4.0, 0.345, 0.12
 LIBRARY_RESIDUAL = 1.1  # How much longer its kernels take if they add one.
@@ -101,14 +102,15 @@ def _time(problem: Problem, tiling: Tiling, device: DeviceInfo) -> float:
 
 
 def _loading(problem: Problem, tiling: Tiling) -> float:
-    """Of one step. Neighbours that read the same filters share the cost, in a cluster or not."""
-    images, filters = tiling.rows / 64, tiling.columns / 64
-    squares = images / 2 + filters if tiling.shares_a else images + filters / 2
-    channels = problem.a.stored.columns
+    """Of one step."""
+    channels, n = problem.a.stored.columns, problem.n
     columns = tiling.across(problem) * tiling.blocks_across * tiling.columns
-    empty = 2 - channels / (channels + -channels % STEP) - problem.n / columns
-    time = PER_SQUARE * squares + PER_ZERO_SQUARE * empty * filters / tiling.blocks_down
-    return time * (IN_LOCKSTEP if tiling.blocks > 1 else 1)
+    # convolution.cuh fills in no box that lies wholly past the last filter.
+    past = -n % (64 // tiling.blocks_down) if problem.im2col else columns - n
+    zeros = past / columns + 1 - channels / (channels + -channels % STEP)
+    filters = PER_FILTER_SQUARE_IN_CLUSTER if tiling.blocks > 1 else PER_FILTER_SQUARE
+    filters += PER_ZERO_SQUARE * zeros / tiling.blocks_down
+    return (PER_IMAGE_SQUARE * tiling.rows / tiling.blocks_across + filters * tiling.columns) / 64
 
 
 def _library_time(problem: Problem, device: DeviceInfo) -> float:
@@ -134,7 +136,7 @@ def _library_takes_epilogue(problem: Problem) -> bool:
 
 def _overlapped(*times: float) -> float:
     """About the longest, but more where others come close to it."""
-    return float(sum(time**4.6 for time in times) ** (1 / 4.6))
+    return float(sum(time**3 for time in times) ** (1 / 3))
 
 
 def _tiles(problem: Problem, device: DeviceInfo) -> float:
