@@ -235,6 +235,8 @@ class Net:
                 "takes one input, gives y and perhaps the mask, and has the attributes ratio, "
                 f"is_test and key, got {inputs}, {outputs} and {tuple(attributes)}."
             )
+        if not isinstance(key := attributes.get("key"), str | None):
+            raise ArgumentTypeError(f"key is the name of a blob to feed, got {type(key).__name__}.")
         entry = _DropoutEntry(*inputs, outputs, len(self._entries), **attributes)
         if not (entry.is_test or entry.key):
             self._runs = self._runs or 0.0
