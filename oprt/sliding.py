@@ -76,6 +76,11 @@ def _padding(padding: Any, slides: list[Slide]) -> list[Shape]:
     return [(each, each) for each in per_axis(padding, len(slides), "padding", least=0)]
 
 
+def channels_last_order(rank: int) -> Shape:
+    """The axes of (N, C, ...), outermost first."""
+    return 0, *range(2, rank), 1
+
+
 def places_in(sizes: Shape, slides: Slides) -> Shape:
     return tuple(slide.places(size) for size, slide in zip(sizes, slides, strict=True))
 

@@ -15,6 +15,7 @@ from oprt.ops.channel_norms import batch_norm, norm_with_moments
 from oprt.ops.convolution import conv
 from oprt.ops.cross_entropy import softmax_cross_entropy
 from oprt.ops.define import builtin
+from oprt.ops.im2col import channels_first, channels_last
 from oprt.ops.matmul import as_matrix
 from oprt.ops.norms import softmax, wide
 from oprt.ops.pointwise import floating_dtype, rsqrt, stop_gradient, where
@@ -81,11 +82,11 @@ def _padding(slide: Slide, size: int, legacy: int) -> tuple[int, int]:
 
 
 def _channels_first(x: Value, order: str) -> Any:
-    return x.transpose(0, -1, *range(1, x.ndim - 1)) if order == "NHWC" and x.ndim > 2 else x
+    return channels_first(x) if order == "NHWC" and x.ndim > 2 else x
 
 
 def _in_order(y: Value, order: str) -> Any:
-    return y.transpose(0, *range(2, y.ndim), 1) if order == "NHWC" else y
+    return channels_last(y) if order == "NHWC" else y
 
 
 @builtin(Composite, "Conv")

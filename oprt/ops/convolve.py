@@ -18,6 +18,7 @@ from oprt.ops import im2col, stems
 from oprt.ops.define import internal
 from oprt.ops.indexing import concat
 from oprt.ops.views import afresh
+from oprt.sliding import channels_last_order
 from oprt.transforms.batching import all_batched
 
 IMAGES, FILTERS = 1, 0  # The kinds of array, by the axis that the groups divide.
@@ -42,7 +43,7 @@ def _core(name: str, *kinds: int) -> Callable[[Callable[..., Any]], Composite]:
 def _as_in_torch(*orders: Sequence[int]) -> list[Sequence[int] | None]:
     """Channels-last, if either operand is."""
     is_last = any(order.index(1) > 1 for order in orders)
-    return [(0, *range(2, len(orders[0])), 1) if is_last else None]
+    return [channels_last_order(len(orders[0])) if is_last else None]
 
 
 def _in_pieces(kinds: Sequence[int], node: Node) -> Graph:

@@ -16,7 +16,7 @@ from oprt.ops.rearranging import flip
 from oprt.ops.stencils import Windows
 from oprt.ops.views import afresh
 from oprt.ops.windowed import Taps, Walk, sliding_windows, summed, transposed
-from oprt.sliding import Slides, places_in
+from oprt.sliding import Slides, channels_last_order, places_in
 
 MOST_WIDENING = 8  # Filters for each channel, up to which dy's patches are quicker than col2im.
 
@@ -90,7 +90,7 @@ def _filter_rows(w: Value, groups: int) -> Any:
 
 
 def channels_last(x: Value) -> Any:
-    return x.transpose(0, *range(2, x.ndim), 1)
+    return x.transpose(channels_last_order(x.ndim))
 
 
 def channels_first(x: Value) -> Any:

@@ -13,7 +13,7 @@ from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Value
 from oprt.layout import FULL_ALIGNMENT, Layout, Shape, dense_strides, padded, same_strides
-from oprt.sliding import Slide
+from oprt.sliding import Slide, channels_last_order
 
 MAX_ELEMENTS = 2**31 - 1  # Past this, the quick engines are missing or sum in 16 bits.
 WORKSPACE_FLOOR = 256 << 20  # Bytes. The limit is this, or twice the operands' size.
@@ -32,7 +32,7 @@ def wanted_layouts(node: Node) -> Mapping[Value, Sequence[int]]:
     if node.attributes["given_row_major"] and _is_a_batched_matmul(node):
         return {}
     uses_them = dtype.is_half or (dtype is DType.float32 and node.attributes["allow_tf32"])
-    return {x: _channels_last(x.ndim) for x in arrays} if uses_them else {}
+    return {x: channels_last_order(x.ndim) for x in arrays} if uses_them else {}
 
 
 def _is_a_batched_matmul(node: Node) -> bool:
@@ -98,7 +98,7 @@ def _described(arrays: Mapping[str, Value], layouts: Mapping[Value, Layout]) -> 
     rank = arrays["x"].ndim
 
     def lies(x: Value, *, last: bool) -> bool:
-        order = _channels_last(rank) if last and x.ndim == rank else None
+        order = channels_last_order(rank) if last and x.ndim == rank else None
         return same_strides(x.shape, layouts[x].strides, dense_strides(x.shape, order))
 
     awkward = [
@@ -113,7 +113,7 @@ def _described(arrays: Mapping[str, Value], layouts: Mapping[Value, Layout]) -> 
     def operand(name: str, x: Value) -> Operand:
         shape = _with_two_axes(padded(x.shape, rank))
         is_last = usual if lies(x, last=usual) else not usual
-        order = _channels_last(len(shape)) if is_last else None
+        order = channels_last_order(len(shape)) if is_last else None
         return Operand(name, x.dtype, shape, dense_strides(shape, order))
 
     return tuple(operand(*each) for each in arrays.items())
@@ -122,7 +122,3 @@ def _described(arrays: Mapping[str, Value], layouts: Mapping[Value, Layout]) -> 
 def _with_two_axes(shape: Shape) -> Shape:
     """A signal is an image of one row."""
     return (*shape[:2], *padded(shape[2:], 2))
-
-
-def _channels_last(rank: int) -> Shape:
-    return 0, *range(2, rank), 1

@@ -19,7 +19,7 @@ from oprt.backends.nvrtc.matmul.problem import (
 from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Value
 from oprt.layout import FULL_ALIGNMENT, Shape, Strides, collapse
-from oprt.sliding import Slide, Slides
+from oprt.sliding import Slide, Slides, channels_last_order
 
 CONVOLUTIONS = ("Convolve", "ConvolveDataGradient")
 STEP = 64  # The channels in one load.
@@ -38,7 +38,7 @@ def is_implicit_matmul(node: Node) -> bool:
 
 
 def channels_last(node: Node) -> Mapping[Value, Sequence[int]]:
-    return {x: _channels_last(x.ndim) for x in (*node.inputs, *node.outputs)}
+    return {x: channels_last_order(x.ndim) for x in (*node.inputs, *node.outputs)}
 
 
 def read_convolution(region: Region) -> Problem:
@@ -52,7 +52,7 @@ def read_convolution(region: Region) -> Problem:
     (images, is_one_matrix), (filters, tap_stride) = _images(x), _filters(w, is_gradient)
     im2col, k = None, x.shape[1]
     if not (is_one_matrix and all(each[:4] == Slide(1)[:4] for each in slides)):
-        axes = _channels_last(len(x.shape))
+        axes = channels_last_order(len(x.shape))
         # A stride that is never used must still be aligned.
         strides = tuple(x.strides[axis] if x.shape[axis] > 1 else ALIGNED for axis in axes)
         shape = tuple(x.shape[axis] for axis in axes)
@@ -61,10 +61,6 @@ def read_convolution(region: Region) -> Problem:
     m, n, epilogue = y.size // y.shape[1], y.shape[1], epilogue_of(region, [node])
     operands = operands_of(epilogue, sums=1, columns=1)
     return Problem(region, m, n, k, images, [filters], epilogue, operands, im2col)
-
-
-def _channels_last(rank: int) -> Shape:
-    return 0, *range(2, rank), 1
 
 
 def _obstacle(node: Node) -> str | None:
@@ -117,7 +113,7 @@ def _with_taps_as_channels(x: _View, w: _View, slides: Slides) -> tuple[_View, _
 
 def _images(x: _View) -> tuple[Factor, bool]:
     """Its pixels by its channels, and whether those pixels are evenly spaced."""
-    loops = collapse(x.shape, [x.strides], _channels_last(len(x.shape))[:-1])
+    loops = collapse(x.shape, [x.strides], channels_last_order(len(x.shape))[:-1])
     steps = [loop.strides[0] for loop in loops] or [x.shape[1]]
     if x.strides[1] != 1 or x.alignment < FULL_ALIGNMENT or not all(map(_suits_tma, steps)):
         raise Unsupported("its convolution needs channels-last images, aligned to 16 bytes")
