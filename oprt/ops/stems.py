@@ -1,4 +1,4 @@
-"""A large kernel over a few channels, such as a network's first layer, arranged for tensor cores.
+"""A kernel over a few channels, such as a network's first layer, arranged for tensor cores.
 
 They take a tap's channels eight or more at a time. So each row of a window becomes one pixel's
 channels, and the kernel one column wide: 7 x 7 over 3 channels is 7 x 1 over 21 and 11 zeros.
@@ -17,7 +17,7 @@ from oprt.ops.windowed import sliding_windows
 from oprt.sliding import Slide, Slides
 
 FEW_CHANNELS = 8
-FEWEST_COLUMNS, FEWEST_ELEMENTS = 5, 2**18  # Of the kernel and of x. With less, a copy costs more.
+FEWEST_IN_A_ROW, FEWEST_ELEMENTS = 5, 2**18  # Of a window and of x. With less, a copy costs more.
 
 
 def convolved(node: Node, x: Value, w: Value) -> Value | None:
@@ -42,7 +42,8 @@ def _with_rows_as_channels(
     node: Node, formula: Callable[[Value, Value, Slides], Any], x: Value, other: Value
 ) -> Value | None:
     *outer, across = node.attributes["slides"]
-    is_stem = 0 < x.shape[1] < FEW_CHANNELS and across.kernel >= FEWEST_COLUMNS
+    is_stem = x.shape[1] < FEW_CHANNELS and across.kernel > 2
+    is_stem = is_stem and across.kernel * x.shape[1] >= FEWEST_IN_A_ROW
     is_plain = outer and node.attributes["groups"] == across.dilation == 1
     if not (is_stem and is_plain and x.dtype.is_half and x.size >= FEWEST_ELEMENTS):
         return None
@@ -56,7 +57,7 @@ def _with_rows_as_channels(
 def _rows(x: Value, across: Slide) -> Any:
     """The spare channels are zeros, and not the next pixels, so that no NaN spreads."""
     kernel, stride, before, after = (count * x.shape[1] for count in across[:4])
-    channels = max(1 << (kernel - 1).bit_length(), FEW_CHANNELS)
+    channels = max(1 << (kernel - 1).bit_length(), 2 * FEW_CHANNELS)
     flat = channels_last(x).reshape(len(x), *x.shape[2:-1], -1)
     windows = sliding_windows(flat, (Slide(channels, stride, before, after + channels - kernel),))
     return channels_first(where(iota(channels) < kernel, windows, 0))

@@ -32,6 +32,7 @@ from oprt.planner.totals import is_widely_broadcast, work_on_totals
 
 MAX_COLUMN_SWEPT_TWICE = 32  # So many terms, along any axes, fit in one thread's registers.
 MAX_RECOMPUTATIONS = 8
+MAX_STAGED = 4  # Inputs that a kernel transposes. More leave each too small a tile.
 CHEAP_FORMULA = STORE_COST // 2  # Twice that, and a kernel would wait for it and not for memory.
 HIDDEN_FORMULA = 48  # Kernels that only stream two arrays hide this much, and hold no rows.
 MAX_LOADS = MAX_OPERANDS  # Each costs as many registers, and as long to compile, as an array.
@@ -74,8 +75,10 @@ class Fuser:
         """Put a pointwise node with its consumers, or else start a new group."""
         flow, shape = self._flow, node.outputs[0].shape
         transposes = bool(node.arrays) and flow.placement.transposing.get(node.arrays[0]) is node
+        is_alone = self._would_stage_too_many(node)
         stays = (
             transposes
+            or is_alone
             or self._ends_a_reduction(node, consumers)
             or self._is_a_table(node, consumers)
         )
@@ -94,11 +97,19 @@ class Fuser:
                 first.add([node])
                 first.exports += len(node.outputs)
                 return {first}
-        group = Group([node], flow.position[node], index_space(node))
+        group = Group([node], flow.position[node], None if is_alone else index_space(node))
         is_in_parts = is_written_in_one_loop(node)
         group.exports = len(node.inputs if is_in_parts else node.outputs)
         group.is_closed = is_in_parts or node.op is WRITE or transposes
         return {group}
+
+    def _would_stage_too_many(self, node: Node) -> bool:
+        """Whether it had better transpose its formula's result than the inputs, as a pool's."""
+        flow, result = self._flow, node.outputs[0]
+        if not flow.transposes(node):
+            return False
+        sources, _ = flow.formula_of(node.arrays, result.shape, self._groups_of)
+        return sum(flow.are_crosswise([x, result]) for x in sources) > MAX_STAGED
 
     def _ends_a_reduction(self, node: Node, consumers: set[Group]) -> bool:
         """Whether it is work on totals, which another kernel would repeat for each element."""

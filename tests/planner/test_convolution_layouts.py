@@ -101,6 +101,21 @@ def test_a_pixel_shuffle_between_convolutions_is_one_copy():
     assert len(plan_on_gpu(upscale, *(array(*each, order=NHWC) for each in shapes)).steps) == 3
 
 
+def test_a_wide_pool_transposes_its_result_and_not_its_windows():
+    plan = plan_on_gpu(lambda x, w: ops.relu(ops.max_pool(conv(x, w), 3)), X, W)
+    assert [step.ops for step in plan.steps[-2:]] == [("MaxPooling",), ("Relu",)]
+
+
+def test_cudnn_is_not_left_to_transpose_a_result():
+    specs = array(*SHAPE, dtype="float32", order=NHWC), array(8, 64, 3, 3, dtype="float32")
+
+    def head(x, w):
+        return ops.conv(x, w, w[:, 0, 0, 0].copy()).reshape(len(x), -1)
+
+    (convolution,) = (s for s in plan_on_gpu(head, *specs).steps if s.backend == "cudnn")
+    assert convolution.outputs[0].strides[1] == 1
+
+
 def test_no_kernel_writes_in_two_orders():
     plan = plan_on_gpu(lambda x, w: (h := ops.tanh(x), conv(h, w).sum()), X, W)
     assert all(len({place.strides for place in step.outputs}) == 1 for step in plan.steps)
@@ -271,6 +286,7 @@ def test_patches_leave_out_what_no_window_covers(device):
 
 
 STEMS = [
+    ((3, 4, 150, 151), (3, 3), {"padding": 1}),
     ((4, 3, 150, 150), (7, 7), {"stride": 2, "padding": 3}),
     ((9, 1, 171, 173), (3, 5), {"padding": (0, 4), "dilation": (2, 1)}),
     ((2, 2, 6, 105, 106), (3, 2, 9), {"stride": (1, 3, 4), "padding": 1}),
@@ -295,7 +311,7 @@ def test_a_stems_rows_become_channels(shape, kernel, how, device, monkeypatch, t
     dy = (torch.rand_like(convolve(x, w, **how)) < 0.01).double()
     specs = [array(*each.shape) for each in (x, w, dy)]
     channels = [node.inputs[0].shape[1] for node in convolutions(plan_on_gpu(both_ways, *specs))]
-    assert channels == [{3: 32, 1: 8, 2: 32}[shape[1]]] * 2
+    assert channels == [{3: 32, 1: 16, 2: 32, 4: 16}[shape[1]]] * 2
 
     monkeypatch.setattr(get_backend("numpy"), "claims", lambda node: node.op.is_convolution)
     function = oprt.jit(both_ways)

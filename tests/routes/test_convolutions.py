@@ -103,8 +103,9 @@ def steps_of(function, *shapes, dtype="bfloat16"):
     ],
 )
 def test_cudnn_takes_only_prebuilt_epilogues(epilogue, taken):
-    shapes = (2, 8, 10, 10), (8, 8, 3, 3), (8, 1, 1)
-    steps = steps_of(lambda x, w, b: epilogue(ops.conv(x, w), b), *shapes)
+    x = spec(2, 8, 10, 10, dtype="bfloat16", strides=(800, 1, 80, 8))
+    w, b = (spec(*shape, dtype="bfloat16") for shape in [(8, 8, 3, 3), (8, 1, 1)])
+    steps = plan_on_gpu(lambda x, w, b: epilogue(ops.conv(x, w), b), x, w, b, info=AMPERE).steps
     sources = [step.kernel.source for step in steps if step.backend == "cudnn"]
     assert sources == [f"cuDNN graph, conv_fprop{taken}"]
 

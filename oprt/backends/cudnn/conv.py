@@ -64,6 +64,9 @@ class ConvolutionKernel(Kernel):
             region.deterministic,
             workspace_limit=max(WORKSPACE_FLOOR, 2 * size),
         )
+        reads, writes = (region.layouts[arrays[name]].strides[1] == 1 for name in "xy")
+        if addends and reads and not writes and min(arrays[name].shape[1] for name in "xy") > 1:
+            self.drawback = "cuDNN would copy its result to channels-last and back"
         self.source = self._work = ", ".join(
             ["cuDNN graph", function, *addends, *["relu"] * has_relu]
         )
