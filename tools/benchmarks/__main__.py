@@ -14,8 +14,8 @@ from . import (
     conv_epilogues,
     conv_models,
     conv_modules,
-    convolutions,
     conv_training,
+    convolutions,
     decoding,
     exports,
     losses,
@@ -37,7 +37,7 @@ from . import (
     training,
     training_steps,
 )
-from .timing import Result, mean_of
+from .timing import MEAN, Result, mean_of
 
 # A suite is a list of parts, each of which gives results. One may fail, and the others still run.
 SUITES: dict[str, Sequence[Callable[..., Iterator[Result]]]] = {
@@ -107,6 +107,10 @@ SUITES |= {
     "decoding": decoding.DECODING,
     "conv_epilogues": conv_epilogues.CONV_PSMISH,
 }
+WHOLE_PROGRAMS = [
+    *("stock_inference", "conv_inference", "decoding"),
+    *("stock_training", "conv_training", "training_steps"),
+]
 BARS_ON_THE_MEAN = {
     "programs": 0.9,
     "stock_training": 0.95,
@@ -140,7 +144,7 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", help=f"any of: {', '.join(SUITES)} (default: all)")
     parser.add_argument("--quick", action="store_true", help="leave out torch.compile and JAX")
     parser.add_argument(
-        "--into", type=Path, default=Path("bench-results"), help="folder for the JSON and the chart"
+        "--into", type=Path, default=Path("bench-results"), help="folder for JSON and charts"
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
@@ -161,6 +165,10 @@ def main() -> None:
         report.write_json(arguments.into / "results.json", machine, results)
     everything = [result for each in results.values() for result in each]
     report.draw_chart(arguments.into / "results.png", card, everything)
+    programs = [result for name in WHOLE_PROGRAMS for result in results.get(name, ())]
+    if programs and not arguments.quick:
+        each = [result for result in programs if not result.work.endswith(MEAN)]
+        report.draw_programs(arguments.into / "programs.svg", card, each)
     barred = [result for result in everything if result.bar is not None]
     print(f"{sum(not result.missed for result in barred)} of {len(barred)} bars hold.")
     if failed:

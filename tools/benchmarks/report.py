@@ -36,3 +36,22 @@ def draw_chart(path: Path, title: str, results: Sequence[Result]) -> None:
     axes.set(title=title, xlabel="oprt's time over the peer's", ylim=(len(results), -1))
     axes.legend()
     figure.savefig(path, dpi=110)
+
+
+def draw_programs(path: Path, card: str, results: Sequence[Result]) -> None:
+    """The README's chart. A program's peer is the quickest torch, compiled or not."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    races = [result for result in results if result.unit == "µs"]
+    figure = Figure(figsize=(8, 1 + 0.26 * len(races)), layout="constrained")
+    axes, ratios = figure.subplots(), [race.ratio for race in races]
+    bars = axes.barh([race.work for race in races], ratios, color="tab:blue")
+    axes.bar_label(bars, fmt="%.2f", padding=3)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set(xlim=(0, max(1, *ratios) + 0.1), ylim=(len(races) - 0.4, -0.6), title=card)
+    axes.set_xlabel("Wall time over torch.compile's, or eager's if that is less")
+    axes.spines[["top", "right"]].set_visible(False)
+    # Text stays text, and the same results give the same file.
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "oprt"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})

@@ -14,6 +14,7 @@ import oprt
 from .checking import assert_right
 
 Contender = Callable[[], Any]
+MEAN = "geometric mean"
 
 
 @dataclass
@@ -139,7 +140,7 @@ def mean_of(work: str, results: list[Result], bar: float | None) -> Result:
         name: statistics.geometric_mean(result.times[name] for result in results)
         for name in results[0].times
     }
-    return Result(f"{work}, geometric mean", times, results[0].peer, bar)
+    return Result(f"{work}, {MEAN}", times, results[0].peer, bar)
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
