@@ -181,9 +181,9 @@ def gradients_of_causal(q, k, v, dy):
     ("q", "groups", "chunks"),
     [
         ((2, 4, 2048, 64), 4, ""),
-        ((13, 4, 2048, 64), 2, ", in 2 chunks of 28 heads"),
-        ((1, 16, 4096, 64), 4, ", in 2 chunks of 8 heads"),
-        ((2, 8, 8192, 64), 1, ", in 8 chunks of 2 heads"),
+        ((25, 4, 2048, 64), 2, ", in 2 chunks of 52 heads"),
+        ((1, 32, 4096, 64), 4, ", in 2 chunks of 16 heads"),
+        ((2, 8, 8192, 64), 1, ", in 4 chunks of 4 heads"),
         ((1, 16, 65536, 64), 16, ", in 16 chunks of 1 heads"),
     ],
 )
@@ -212,7 +212,7 @@ def test_the_memory_of_a_long_gradient(length, groups, torch):
     leaves = [each.clone().requires_grad_() for each in (q, k, v)]
     y = torch.nn.functional.scaled_dot_product_attention(*leaves, is_causal=True, enable_gqa=True)
     expected, ours = torch.autograd.grad(y, leaves, dy), oprt.jit(gradients_of_causal)
-    for deterministic, scores in [(True, max(256 << 20, 2 * length**2)), (False, 0)]:
+    for deterministic, scores in [(True, max(512 << 20, 2 * length**2)), (False, 0)]:
         with oprt.options(deterministic=deterministic):
             assert oprt.explain(ours, q, k, v, dy).scratch_bytes < scores + 8 * q.nbytes
             first, second = ours(q, k, v, dy), ours(q, k, v, dy)

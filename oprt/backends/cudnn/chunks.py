@@ -9,7 +9,8 @@ from oprt.errors import Unsupported
 from oprt.layout import Shape
 
 # The deterministic backward pass keeps a 16-bit gradient for each score, in whole tiles.
-SCORES_LIMIT_BYTES, SCORE_TILE = 256 << 20, 128
+# Each further chunk costs about 70 µs on an H100, in kernels that leave the GPU part empty.
+SCORES_LIMIT_BYTES, SCORE_TILE = 512 << 20, 128
 
 
 def chunk_within_limit(q: Shape, k: Shape) -> Shape:
