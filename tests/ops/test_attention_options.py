@@ -159,19 +159,20 @@ MASKS_IN_A_SCORE = {
 }
 
 
-@pytest.mark.parametrize("level", [-1e5, -1e9, -1e12, np.finfo("float32").min])
 @pytest.mark.parametrize("name", MASKS_IN_A_SCORE)
-def test_a_row_that_a_scores_array_masks(device, name, level):
+def test_a_row_that_a_scores_array_masks(device, name):
     """From -1e9 on, float32 absorbs its scores, so that it attends to its keys alike."""
-    q, k, v, dy = arrays(72, 72, "bfloat16")
-    hide = np.float32([[0], [level]]).repeat(72, 1)
-    both = oprt.jit(both_passes(causal=True, score=MASKS_IN_A_SCORE[name](hide)))
-    y, _, _, dv = both(q, k, v, dy)
+    score_of = MASKS_IN_A_SCORE[name]
+    both = oprt.jit(lambda hide, *given: both_passes(causal=True, score=score_of(hide))(*given))
+    for level in -1e5, -1e9, -1e12, np.finfo("float32").min:
+        q, k, v, dy = arrays(72, 72, "bfloat16")
+        hide = np.float32([[0], [level]]).repeat(72, 1)
+        y, _, _, dv = both(hide, q, k, v, dy)
+        q[1] *= level > -1e9
+        expected = attended(q, k, v, dy, causal=True, score=score_of(0 * hide))
+        assert_all_close([y, dv], [expected[0], expected[3]], "bfloat16")
     if device == "cuda":
-        assert has_both_passes_on_cudnn(oprt.explain(both, q, k, v, dy).steps)
-    q[1] *= level > -1e9
-    expected = attended(q, k, v, dy, causal=True, score=MASKS_IN_A_SCORE[name](0 * hide))
-    assert_all_close([y, dv], [expected[0], expected[3]], "bfloat16")
+        assert has_both_passes_on_cudnn(oprt.explain(both, hide, q, k, v, dy).steps)
 
 
 def test_the_second_derivative(device):

@@ -13,7 +13,7 @@ from oprt.backends.cudnn import attention_limits as limits
 from oprt.backends.cudnn import chunks
 from oprt.backends.cudnn.dropout import committed, supported_rate
 from oprt.backends.cudnn.graph import Operand, built_graph, frontend, in_granules
-from oprt.backends.cudnn.scoring import Given, Scoring, scoring_of, stretched
+from oprt.backends.cudnn.scoring import PEAK, Given, Scoring, scoring_of, stretched
 from oprt.backends.cudnn.sequences import RAGGED, Sequences
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
@@ -191,7 +191,7 @@ def _inputs_by_name(node: Node) -> dict[str, Value]:
         if name
     }
     if (score := node.argument("score")) and score.is_recentred:
-        values["captured peak"] = values.pop([name for name in values if "captured" in name][-1])
+        values[PEAK] = values.pop([name for name in values if "captured" in name][-1])
     if "scaled_dy" in values:
         values["dy"] = values.pop("scaled_dy")
     return values

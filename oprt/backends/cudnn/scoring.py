@@ -18,6 +18,7 @@ from oprt.backends.cudnn.terms import (
     index,
     node,
     number,
+    virtual,
     where,
 )
 from oprt.dtypes import DType
@@ -25,6 +26,7 @@ from oprt.graph.ir import Node, Scalar, Value
 from oprt.graph.primitives import read_as
 
 TILE = 128  # No engine's tile of scores has a longer side.
+PEAK = "captured peak"  # Each row's, which a recentred score takes off.
 Given = Callable[[str], Any]
 
 
@@ -148,7 +150,7 @@ def stretched(array: Operand, queries: int, keys: int, is_backward: bool) -> Ope
     if (is_single and array.shape[0] == 1) or not (is_single or is_backward):
         return array
     # A column is much the quicker.
-    is_column = queries > 1 and (not is_backward or array.name in ("lengths", "captured peak"))
+    is_column = queries > 1 and (not is_backward or array.name in ("lengths", PEAK))
     steps = [step * (size > 1) for size, step in zip(array.shape, array.strides, strict=True)]
     return array._replace(
         shape=(*array.shape[:2], queries, 1 if is_column else keys),
@@ -187,7 +189,9 @@ def _read(name: str, value: Value) -> Term | Scalar:
     if isinstance(value, Scalar):
         return value
     is_integer = value.dtype.kind == "i"
-    return Term("operand", (), is_integer, 2**31 - 1 if is_integer else math.inf, name)
+    array = Term("operand", (), is_integer, 2**31 - 1 if is_integer else math.inf, name)
+    # Each node that reads a column counts as one, and the gradient has room for only two.
+    return virtual(array) if name == PEAK else array
 
 
 def _is_finite(slope: Term) -> bool:

@@ -33,14 +33,12 @@ class Term:
 
     def as_float(self) -> Term:
         return (
-            Term("identity", (_virtual(self),), False, self.magnitude) if self.is_integer else self
+            Term("identity", (virtual(self),), False, self.magnitude) if self.is_integer else self
         )
 
     def as_integer(self) -> Term:
         """It must be a whole number."""
-        return (
-            self if self.is_integer else Term("identity", (_virtual(self),), True, self.magnitude)
-        )
+        return self if self.is_integer else Term("identity", (virtual(self),), True, self.magnitude)
 
     def __add__(self, other: Term | float) -> Term:
         return node("add", self, other)
@@ -74,7 +72,7 @@ def node(mode: str, *given: Term | float) -> Term:
         first, rest = rest[0], [first]
     magnitudes = [x.magnitude for x in (first, *rest)]
     bound = _MAGNITUDES[mode](*magnitudes) if mode in _MAGNITUDES else math.inf
-    return Term(mode, (_virtual(first), *rest), is_integer, bound)
+    return Term(mode, (virtual(first), *rest), is_integer, bound)
 
 
 def compared(how: str, x: Term, y: Term | float) -> Term:
@@ -83,10 +81,10 @@ def compared(how: str, x: Term, y: Term | float) -> Term:
 
 
 def where(condition: Term, x: Term | float, y: Term | float) -> Term:
-    return node("binary_select", x, y, _virtual(condition))
+    return node("binary_select", x, y, virtual(condition))
 
 
-def _virtual(term: Term) -> Term:
+def virtual(term: Term) -> Term:
     """A node's first operand must come from another node. The compiler drops this sum again."""
     if term.mode != "operand":
         return term
@@ -121,5 +119,5 @@ class Program(NamedTuple):
             step = Step(term.mode, tuple(map(place, term.operands)), term.is_integer, source)
             return steps.setdefault(step, len(steps))
 
-        places = tuple(place(_virtual(each)) for each in results)
+        places = tuple(place(virtual(each)) for each in results)
         return cls(tuple(steps), places), dict(numbers.values())
