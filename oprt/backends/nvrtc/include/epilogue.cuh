@@ -96,39 +96,38 @@ struct PieceBuffer {
 };
 
 // A 16-bit matrix. A few pieces are loaded ahead. Prefetching the rest into L2 only slows the matmul.
-template <class T> struct TiledInput : Operand {
-  static constexpr int AHEAD = 2;
+template <class T, int Ahead = 2> struct TiledInput : Operand {
   const TensorMap& map;
   uint32 buffers, barriers, received;
   Pack<T, 2 * PAIRS> elements;
 
   template <class Share> static constexpr int scratch_bytes(int warps) {
-    return warps * AHEAD * (PIECE_BYTES + sizeof(uint64));
+    return warps * Ahead * (PIECE_BYTES + sizeof(uint64));
   }
   template <class Share> INLINE void attach(char* scratch, int warp, int warps) {
-    buffers = shared_address(scratch) + warp * AHEAD * PIECE_BYTES;
-    barriers = shared_address(scratch) + warps * AHEAD * PIECE_BYTES + warp * AHEAD * sizeof(uint64);
-    if (lane_of_warp() < AHEAD) barrier(lane_of_warp()).reset(1);
+    buffers = shared_address(scratch) + warp * Ahead * PIECE_BYTES;
+    barriers = shared_address(scratch) + warps * Ahead * PIECE_BYTES + warp * Ahead * sizeof(uint64);
+    if (lane_of_warp() < Ahead) barrier(lane_of_warp()).reset(1);
     hand_to_tma();
   }
   template <class Share> INLINE void request(Share share) {
     if (!is_elected()) return;
 #pragma unroll
-    for (int piece = 0; piece < AHEAD && piece < Share::pieces; ++piece) start_load(share[piece], received + piece);
+    for (int piece = 0; piece < Ahead && piece < Share::pieces; ++piece) start_load(share[piece], received + piece);
   }
   template <class Share> INLINE void receive(Share share, int piece) {
-    barrier(received).wait(received / AHEAD % 2);
+    barrier(received).wait(received / Ahead % 2);
     buffer(received).read(elements.pairs);
     hand_to_tma();
-    if (piece + AHEAD < Share::pieces && is_elected()) start_load(share[piece + AHEAD], received);
+    if (piece + Ahead < Share::pieces && is_elected()) start_load(share[piece + Ahead], received);
     ++received;
   }
   template <class Share> INLINE float at(Share, int, int pair, int side) const {
     return elements[2 * pair + side];
   }
 
-  INLINE PieceBuffer buffer(uint32 turn) const { return {buffers + turn % AHEAD * PIECE_BYTES}; }
-  INLINE Barrier barrier(uint32 turn) const { return {barriers + turn % AHEAD * 8}; }
+  INLINE PieceBuffer buffer(uint32 turn) const { return {buffers + turn % Ahead * PIECE_BYTES}; }
+  INLINE Barrier barrier(uint32 turn) const { return {barriers + turn % Ahead * 8}; }
   INLINE void start_load(Corner corner, uint32 turn) const {
     barrier(turn).arrive_expecting(PIECE_BYTES);
     map.load(corner.row, corner.column, buffer(turn).address, barrier(turn));

@@ -14,6 +14,7 @@ namespace oprt {
 
 constexpr int PRODUCER_REGISTERS = 24;
 constexpr int GROUP = 8;  // The rows of clusters' tiles that are finished together.
+constexpr int64 CACHED_ELEMENTS = 6 << 20;  // So many of b stay in the L2 cache whatever the order.
 
 // A block starts with 512 registers for a thread of each warpgroup, dealt out in eights.
 constexpr int registers_of_each(int consumers) {
@@ -56,10 +57,11 @@ struct Tiling {
   INLINE bool has(int turn) const { return index(turn) < down() * across(); }
 
   // The block's tile on this turn. Clusters go down a few rows of tiles before they move across, so
-  // that those running together share their operands in the L2 cache.
+  // that those running together share their operands in the L2 cache. Whole rows suit memory better.
   INLINE Corner operator[](int turn) const {
-    const uint32 top = index(turn) / (GROUP * across()) * GROUP;
-    const uint32 within = index(turn) - top * across(), height = min(down() - top, GROUP);
+    const uint32 group = int64(sizes.n) * sizes.k <= CACHED_ELEMENTS / Matmuls ? 1 : GROUP;
+    const uint32 top = index(turn) / (group * across()) * group;
+    const uint32 within = index(turn) - top * across(), height = min(down() - top, group);
     const uint32 row = blocks_down * (top + within % height) + blockIdx.x % blocks_down;
     const uint32 column = blocks_across * (within / height) + blockIdx.x % blocks_across;
     return {int(row) * Rows, int(column) * Share::columns};

@@ -51,6 +51,7 @@ class MatmulKernel(Kernel):
         source = Source(problem.epilogue, header)
         sizes = braced(*(f"int({source.number(name, getattr(problem, name))})" for name in "mnk"))
         formula, _ = source.formula("formula", problem.epilogue.sweeps[0], {})
+        self._tiled_inputs = sum(access is Access.TiledInput for _, access in problem.operands)
         operands = [self._operand(source, *operand) for operand in problem.operands]
         body = [*formula, *call("multiply(tiles, maps, formula", operands)]
         entries = {each: _add_entry(source, problem, each, sizes, body) for each in sorted(tilings)}
@@ -71,6 +72,8 @@ class MatmulKernel(Kernel):
         if access in (Access.TiledInput, Access.TiledOutput):
             fields = [f"maps.of[{len(self._mapped)}]"]
             self._mapped.append(_mapped(matrix, PIECE_ROWS))
+            if access is Access.TiledInput and self._tiled_inputs > 1:
+                types += ", 1"  # A second piece ahead would cost the ring a stage.
         elif access is Access.Iota:
             fields = [source.start(value), stride("down"), stride("across")]
         else:
