@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from oprt.graph.indexing import WRITE, is_elementwise
+from oprt.graph.indexing import LOAD, WRITE, is_elementwise
 from oprt.graph.ir import Graph, Node, Origin, Scalar, Value
 from oprt.graph.primitives import (
     View,
@@ -24,7 +24,7 @@ from oprt.layout import (
 )
 from oprt.planner.assembly import assemblies, strides_beneath
 from oprt.planner.places import Place, Places, has_aligned_rows
-from oprt.planner.preferences import Preferences
+from oprt.planner.preferences import WORTH_A_LAUNCH, Preferences
 from oprt.planner.wishes import Order, Orders, Wishes
 
 
@@ -95,6 +95,8 @@ class Placement(Places):
             self._place_write(node)
         elif orders := self._wishes.asked.get(node):
             self._place_as_wanted(node, orders)
+        elif node.op is LOAD and (order := self._wishes.for_image(node)):
+            self._run(self._loading_in_order(node, order))
         elif wants_aligned_rows(node):
             factors = (self._with_aligned_rows(x, node.origin) for x in node.inputs)
             self._run(replace(node, inputs=tuple(factors)))
@@ -104,6 +106,19 @@ class Placement(Places):
                 self._assemble(node)
             elif self._reordered and node.pointwise:
                 self.nodes[-1] = self._reading_copies(self.nodes[-1])
+
+    def _loading_in_order(self, load: Node, order: Order) -> Node:
+        """From a copy if need be, since a load cannot transpose through tiles."""
+        x, *indices = load.inputs
+        moving = [axis for axis in order if x.shape[axis] > 1]
+        if load.outputs[0].size < WORTH_A_LAUNCH or not moving:
+            return load
+        if self.innermost(x) in (moving[-1], None):
+            return load
+        if x not in self.transposing:
+            self._copy(x, load.origin, Layout(dense_strides(x.shape, order)))
+            self.transposing[x] = self.nodes[-1]
+        return replace(load, inputs=(*self.transposing[x].outputs, *indices))
 
     def _reading_copies(self, node: Node) -> Node:
         """Where a backend has had an operand copied to the result's order, as a residual may be."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
-from oprt.graph.indexing import LOAD
+from oprt.graph.indexing import LOAD, axes_followed
 from oprt.graph.ir import Graph, Node, Value
 from oprt.graph.primitives import Concatenation, Reshaping, View, permutation_of
 from oprt.layout import Layout, dense_strides, memory_order, reshaped_strides
@@ -46,6 +46,22 @@ class Wishes:
         """For a copy of its input, where that cannot be viewed as it lies."""
         order = self.firm.get(result := view.outputs[0]) or self.loose.get(result)
         return order and order_beneath(view, order)
+
+    def for_image(self, load: Node) -> Order | None:
+        """For a smaller image that it spreads out, which is better transposed before than after."""
+        x, y = load.inputs[0], load.outputs[0]
+        is_spread = x.ndim == y.ndim and x.size < y.size and None in load.attributes["axes"]
+        if not (self.firm and is_spread and axes_followed(load)):
+            return None
+        return self.loose.get(y) or self._point_by_point.get(y)
+
+    @functools.cached_property
+    def _point_by_point(self) -> Orders:
+        found = dict(self.firm)
+        for node in reversed(self._nodes):
+            if node.pointwise and (order := found.get(y := node.outputs[0])):
+                found.update({x: order for x in node.arrays if x.shape == y.shape})
+        return found
 
     @functools.cached_property
     def loose(self) -> Orders:

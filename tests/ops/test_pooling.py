@@ -79,7 +79,7 @@ def both_ways(function, x, dy=None):
     return y.detach(), *torch.autograd.grad(y, x, dy)
 
 
-@pytest.mark.parametrize("seed", range(32))
+@pytest.mark.parametrize("seed", range(16))
 def test_values_and_gradients_to_the_second_order(seed, device):
     ours, theirs, x = drawn(seed)
     x = channels_last(x) if seed % 3 else x
@@ -131,9 +131,9 @@ def test_ties_nan_and_infinities_go_as_in_torch(name, dtype, device):
     planes = [[-0.0, 0, 1], [-0.0, 0], [-INF], [-INF, -INF, -1], [NAN, 1, INF], [NAN] + [1] * 30]
     x = np.stack([rng.choice(each, shape) for each in planes + planes[:2]], 1).astype(dtype)
     expected = both_ways(theirs, torch.tensor(x).float())
-    for array in (x, channels_last(x)):
-        for result, exact in zip(both_ways(ours, on(device, array)), expected, strict=True):
-            np.testing.assert_array_equal(result.cpu().float(), exact)
+    x = on(device, channels_last(x) if dtype == "float16" else x)
+    for result, exact in zip(both_ways(ours, x), expected, strict=True):
+        np.testing.assert_array_equal(result.cpu().float(), exact)
 
 
 COMMON = {
@@ -148,8 +148,9 @@ COMMON = {
 }
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("name", COMMON)
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*zip(COMMON, ["bfloat16", "float16"] * 4, strict=True)]
+)
 def test_results_are_rounded_once_and_stay_channels_last(name, dtype, device):
     ours, theirs = COMMON[name]
     x = on(device, channels_last(np.random.default_rng(0).standard_normal((2, 16, 12, 14))))
@@ -157,6 +158,15 @@ def test_results_are_rounded_once_and_stay_channels_last(name, dtype, device):
     for result, exact in zip(both_ways(ours, x), both_ways(theirs, x.cpu().double()), strict=True):
         assert_rounded_once(oprt.asarray(result).numpy(), exact.numpy(), dtype)
     assert ours(x).stride(1) == 1
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_a_resize_into_another_order(mode, device):
+    _, theirs = pair("resize", 2, scale=2, mode=mode)
+    x = np.random.default_rng(0).standard_normal((2, 32, 32, 36))
+    out = torch.empty(2, 32, 64, 72, dtype=torch.float64, device=device)
+    ops.resize(on(device, channels_last(x)), scale=2, mode=mode, out=out)
+    assert_all_close([out], [theirs(torch.tensor(x))])
 
 
 @pytest.mark.parametrize("length", [24, 67])

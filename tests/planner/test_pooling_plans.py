@@ -46,6 +46,14 @@ def test_upsampling_along_rows_loads_each_element_once():
     assert "Gathered<bfloat16, 4, 2, Lanes::adjacent" in step.kernel.source
 
 
+@pytest.mark.parametrize("name", ["nearest", "linear"])
+def test_an_image_is_transposed_before_it_is_enlarged(name):
+    x, w = spec(8, 64, 32, 32, dtype="bfloat16"), images(64, 64, 3, 3)
+    copy, resize, *_ = plan_on_gpu(lambda x, w: ops.conv(SMALL[name](x), w), x, w).steps
+    assert [node.op.name for node in copy.nodes] == ["Identity"]
+    assert {at.strides[1] for shape, at in resize.operands if shape[:2] == (8, 64)} == {1}
+
+
 def test_a_maximum_keeps_a_byte_for_its_gradient():
     assert both_ways(SMALL["max"], (8, 64, 32, 32)).arena_bytes == 8 * 64 * 16 * 16
 
