@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 
 from oprt.graph.ir import Node, Origin, frozen
 from oprt.planner.steps import Step, Target
@@ -27,6 +28,9 @@ class Claims:
         if self._withdrawn and (reasons := self._withdrawn.get(_kind(node))) is not None:
             self._reasons[node.origin] = reasons
             return False
+        if node.op.is_convolution:  # Its formula's matmuls go by their own option.
+            allow_tf32 = self._target.allow_tf32 or self._target.leeway_of(node).allow_tf32
+            node = replace(node, attributes={**node.attributes, "allow_tf32": allow_tf32})
         return any(backend.claims(node) for backend in self._target.consulted_on(node))
 
     def withdraw(self, declined: DeclinedError) -> None:

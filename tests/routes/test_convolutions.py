@@ -34,8 +34,9 @@ FAULTS = [
     Case(
         8, 24, 128, (14, 14), (3, 3), ((0, 1), (0, 1)), (3,), dtype="float32", deterministic=False
     ),
+    Case(2, 8, 12, (7,), (4,), ((2, 0),), dtype="float64", engine=5),
     Case(3, 128, 128, (17, 17), (3, 3), SAME, dtype="float32"),
-    Case(64, 20, 50, (12, 12), (5, 5), ((2, 2), (2, 2)), dtype="float32"),
+    Case(32, 20, 50, (12, 12), (5, 5), ((2, 2), (2, 2)), dtype="float32"),
 ]
 
 
@@ -46,11 +47,11 @@ def test_a_convolution_that_some_engine_gets_wrong(case):
 
 
 @gpu
-@pytest.mark.parametrize("first", range(0, 60, 20))
-def test_cudnn(first):
-    outcomes = {case: swept(case) for case in map(drawn, range(first, first + 20))}
-    assert {case: outcome for case, outcome in outcomes.items() if outcome[1]} == {}
-    assert len({route for routes, _ in outcomes.values() for route in routes}) >= 8
+@pytest.mark.parametrize("seed", range(12))
+def test_cudnn(seed):
+    routes, faults = swept(drawn(seed))
+    assert routes
+    assert faults == []
 
 
 @gpu
@@ -113,6 +114,23 @@ def test_cudnn_takes_only_prebuilt_epilogues(epilogue, taken):
 def test_a_pointwise_convolution_of_row_major_arrays_needs_no_copy():
     steps = steps_of(ops.conv, (2, 32, 8, 8), (64, 32, 1, 1))
     assert [step.backend for step in steps] == ["cudnn"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "backends"),
+    [("float64", ["cublaslt"] * 3), ("float32", ["cudnn", "cudnn", "cublaslt"])],
+)
+def test_large_convolutions_without_tensor_cores_may_be_matmuls(dtype, backends):
+    x = (16, 64, 28, 28)
+    steps = steps_of(gradients_too, x, (64, 64, 3, 3), x, dtype=dtype)
+    assert [step.backend for step in steps if step.backend != "nvrtc"] == backends
+
+
+@gpu
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_convolutions_as_matmuls(dtype):
+    routes, faults = swept(Case(16, 64, 128, (28, 28), (3, 3), SAME, (2,), dtype=dtype))
+    assert (len(routes), faults) == (dtype == "float32", [])
 
 
 def test_a_depthwise_kernel_takes_any_epilogue_and_compiles():

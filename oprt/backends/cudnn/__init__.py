@@ -7,7 +7,12 @@ import numpy as np
 from oprt.backends.contract import Backend, Kernel, Region, Slack
 from oprt.backends.cudnn.activation import MODES, ActivationKernel
 from oprt.backends.cudnn.attention import OPS, AttentionKernel, is_ragged
-from oprt.backends.cudnn.conv import ConvolutionKernel, is_convolution, wanted_layouts
+from oprt.backends.cudnn.conv import (
+    ConvolutionKernel,
+    is_convolution,
+    loses_to_a_matmul,
+    wanted_layouts,
+)
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Value
@@ -21,7 +26,7 @@ class CudnnBackend(Backend):
     device_type = "cuda"
 
     def claims(self, node: Node) -> bool:
-        return node.builtin in OPS or is_convolution(node)
+        return node.builtin in OPS or (is_convolution(node) and not loses_to_a_matmul(node))
 
     def layouts(self, node: Node) -> Mapping[Value, Sequence[int]]:
         if is_convolution(node):

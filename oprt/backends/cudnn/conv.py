@@ -6,7 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oprt.backends.contract import Kernel, Region
-from oprt.backends.cudnn.conv_engines import OPS, Problem, best_graphs
+from oprt.backends.cudnn.conv_engines import (
+    DATA_GRADIENT,
+    FILTER_GRADIENT,
+    OPS,
+    Problem,
+    best_graphs,
+)
 from oprt.backends.cudnn.conv_epilogue import read_epilogue
 from oprt.backends.cudnn.graph import Graph, Operand
 from oprt.dtypes import DType
@@ -18,11 +24,29 @@ from oprt.sliding import Slide, channels_last_order
 MAX_ELEMENTS = 2**31 - 1  # Past this, the quick engines are missing or sum in 16 bits.
 WORKSPACE_FLOOR = 256 << 20  # Bytes. The limit is this, or twice the operands' size.
 TUNED_ENGINES = 10
+MANY_PRODUCTS, MANY_CHANNELS = 2**27, 128  # From which a matmul is worth the copies around it.
 
 
 def is_convolution(node: Node) -> bool:
     """With an empty array, the formula only fills in zeros."""
     return node.builtin in OPS and all(x.size for x in (*node.inputs, *node.outputs))
+
+
+def loses_to_a_matmul(node: Node) -> bool:
+    """Whether its formula is quicker. Without tensor cores, cuDNN has few exact engines."""
+    arrays = dict(zip(OPS[node.op.name][1:], (*node.inputs, *node.outputs), strict=True))
+    w, how = arrays["w"], node.attributes
+    if (
+        node.origin.backend
+        or how["groups"] > 1
+        or arrays["y"].size * w.size < MANY_PRODUCTS * len(w)
+    ):
+        return False
+    if w.dtype is not DType.float32 or how.get("allow_tf32", True):
+        return w.dtype is DType.float64
+    if node.builtin == DATA_GRADIENT:
+        return w.shape[1] >= MANY_CHANNELS or any(slide.stride > 1 for slide in how["slides"])
+    return node.builtin == FILTER_GRADIENT
 
 
 def wanted_layouts(node: Node) -> Mapping[Value, Sequence[int]]:
@@ -50,6 +74,8 @@ class ConvolutionKernel(Kernel):
         arrays = dict(zip(names, (*node.inputs, *region.graph.outputs), strict=True)) | addends
         if addends and arrays["w"].shape[1] == 1 < node.attributes["groups"]:
             raise Unsupported("cuDNN's depthwise engines have no epilogue")
+        if addends and len(arrays["w"]) * arrays["w"].dtype.itemsize % FULL_ALIGNMENT:
+            raise Unsupported("with so odd a number of filters, cuDNN's epilogue is slow")
         if len(arrays["x"]) > 1 and max(x.size for x in arrays.values()) > MAX_ELEMENTS:
             raise Unsupported("cuDNN takes so large a batch in pieces")
         self._places = [operands.index(x) for x in arrays.values()]

@@ -1,7 +1,8 @@
 """Which of cuDNN's engines may run a convolution, and their plans, likeliest first."""
 
 import functools
-from collections.abc import Container, Iterator
+import math
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -10,12 +11,18 @@ from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.sliding import Slides
 
+FORWARD, DATA_GRADIENT, FILTER_GRADIENT = (
+    "Convolve",
+    "ConvolveDataGradient",
+    "ConvolveFilterGradient",
+)
 # Each op's function in the frontend, its operands and its result. A gradient has its array's name.
 OPS = {
-    "Convolve": ("conv_fprop", "x", "w", "y"),
-    "ConvolveDataGradient": ("conv_dgrad", "y", "w", "x"),
-    "ConvolveFilterGradient": ("conv_wgrad", "x", "y", "w"),
+    FORWARD: ("conv_fprop", "x", "w", "y"),
+    DATA_GRADIENT: ("conv_dgrad", "y", "w", "x"),
+    FILTER_GRADIENT: ("conv_wgrad", "x", "y", "w"),
 }
+NAIVE_ENGINE, SHORT_SUM = 0, 128  # It is the quickest filter gradient only up to so many terms.
 
 
 class Problem(NamedTuple):
@@ -40,11 +47,12 @@ def best_graphs(device: str, problem: Problem, count: int) -> list[tuple[str, Gr
         plans = defined(problem.operands, _define, [problem], handle)
         plans.validate()
         plans.build_operation_graph()
-        # Mode A passes over the quick filter gradients of dilated and of small convolutions.
-        mode = cudnn.heur_mode.B if problem.op == "ConvolveFilterGradient" else cudnn.heur_mode.A
-        plans.create_execution_plans([mode, cudnn.heur_mode.FALLBACK])
+        # Mode A passes over the quick filter gradients of dilated convolutions.
+        is_dilated = any(slide.dilation > 1 for slide in problem.slides)
+        mode = "B" if is_dilated and problem.op == FILTER_GRADIENT else "A"
+        plans.create_execution_plans([getattr(cudnn.heur_mode, mode), cudnn.heur_mode.FALLBACK])
         _deselect(plans, problem)
-        built = list(islice(_built(plans, _faulty(problem)), count))
+        built = list(islice(_built(plans, problem), count))
     if not built:
         raise Unsupported("none of cuDNN's engines is exact enough within the workspace limit")
     return [(name, Graph(device, plans, index)) for name, index in built]
@@ -71,8 +79,7 @@ def _deselect(plans: Any, problem: Problem) -> None:
     ]
     if problem.operands[0].dtype is DType.float32 and not problem.allow_tf32:
         barred.append(note.TENSOR_CORE)
-    # With uneven padding, the filter gradient that adds atomically leaves terms out.
-    if problem.deterministic or any(slide.before != slide.after for slide in problem.slides):
+    if problem.deterministic:
         barred.append(note.NONDETERMINISTIC)
     plans.deselect_numeric_notes(barred)
     plans.deselect_workspace_greater_than(problem.workspace_limit)
@@ -80,22 +87,35 @@ def _deselect(plans: Any, problem: Problem) -> None:
         plans.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])
 
 
-def _faulty(problem: Problem) -> Container[str]:
-    """These turn -inf into a number, and have no note that says so."""
-    if problem.op == "Convolve" and problem.operands[0].dtype is DType.float16:
-        return ["eng32" if problem.has_epilogue else "eng47"]
-    return []
+def _faulty(problem: Problem) -> list[int]:
+    """The engines that give wrong numbers, and have no note that says so."""
+    if problem.has_epilogue:
+        return [32] * (problem.operands[0].dtype is DType.float16)  # It turns -inf into a number.
+    engines = [{FORWARD: 6, DATA_GRADIENT: 7, FILTER_GRADIENT: 17}[problem.op]]  # Winograd's.
+    if problem.op == FORWARD and problem.operands[0].dtype is DType.float16:
+        engines.append(47)  # As 32.
+    if problem.op == FILTER_GRADIENT and any(s.before != s.after for s in problem.slides):
+        engines += [1, 20]  # They take the padding to be even.
+    return engines
 
 
-def _built(plans: Any, barred: Container[str]) -> Iterator[tuple[str, int]]:
+def _built(plans: Any, problem: Problem) -> Iterator[tuple[str, int]]:
     """The name and the index of each distinct plan that builds."""
-    seen = set[str]()
+    indices: dict[str, int] = {}
     for index in range(plans.get_execution_plan_count()):
-        name = plans.get_plan_name_at_index(index)  # The engine's, and then its settings.
-        if name not in seen and name.partition("_")[0] not in barred:
-            seen.add(name)
-            try:
-                plans.build_plan_at_index(index)
-            except (frontend().cudnnGraphNotSupportedError, RuntimeError):
-                continue
-            yield name, index
+        indices.setdefault(plans.get_plan_name_at_index(index), index)
+    faulty, (batch, _, *places) = _faulty(problem), problem.operands[1].shape
+    names = [name for name in indices if _engine(name) not in faulty]
+    if problem.op == FILTER_GRADIENT and batch * math.prod(places) > SHORT_SUM:
+        names.sort(key=lambda name: _engine(name) == NAIVE_ENGINE)
+    for name in names:
+        try:
+            plans.build_plan_at_index(indices[name])
+        except (frontend().cudnnGraphNotSupportedError, RuntimeError):
+            continue
+        yield name, indices[name]
+
+
+def _engine(plan: str) -> int:
+    """From a name such as "eng62_k2=5", which goes on with the engine's settings."""
+    return int(plan.partition("_")[0].removeprefix("eng"))
