@@ -86,6 +86,9 @@ def _multilinear(function, *operands, terms):
     inputs = operand_data([doubted(each) for each in operands], dtype)
     stored = [noise.stored(x.detach(), dtype) for x in inputs]
 
+    # A filter's tap that meets only padding may or may not be multiplied by its zeros.
+    spill = 0 * stored[1].sum() if noise.chance() else 0
+
     def rule(at, dy):
         def back(dy, *others):
             def linear(x):
@@ -96,9 +99,9 @@ def _multilinear(function, *operands, terms):
         dy = doubted(operands[0].holding(noise.correctly_rounded(dy, dtype), dtype)).data
         count = terms * dy.numel() / max(stored[at].numel(), 1) + 2
         dx = noise.summed(back, [dy, *stored[:at], *stored[at + 1 :]], count, dtype)
-        return noise.cotangent(dx, dtype)
+        return noise.cotangent(dx if at else dx + spill, dtype)
 
-    value = noise.correctly_rounded(noise.summed(function, stored, terms + 1, dtype), dtype)
+    value = noise.correctly_rounded(noise.summed(function, stored, terms + 1, dtype) + spill, dtype)
     return operands[0].holding(with_gradient(value, rule, *inputs), dtype)
 
 
