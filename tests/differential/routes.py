@@ -1,6 +1,7 @@
 """Which libraries and generated matmuls a program's plan reaches."""
 
 import collections
+import re
 
 import oprt
 from oprt.planner.explanation import Explanation
@@ -10,7 +11,7 @@ from tests.support import plan_on_gpu, spec
 
 def _route(step):
     if step.backend != "nvrtc":  # The source names the library's call, and then any details.
-        return step.source.partition(", in ")[0]
+        return re.split(", [io]n ", step.source)[0]
     if any(part.startswith("Convolve") for part in step._parts):
         return "generated convolution"
     matmuls = step._parts.count("MatMul")

@@ -24,13 +24,16 @@ IS_PINNED_ONNX = onnx.__version__.startswith("1.24.")  # Another lacks some case
 # These graphs spell out log(1 + tiny), but keep the expected output of the op that they expand.
 # onnx's own evaluator misses it too.
 ROUNDS_IN_ITS_GRAPH = re.compile(r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?$")
+# Before 1.24, these align the corners of a fractional length, unlike onnxruntime.
+CORRECTED = re.compile(r"test_resize_downsample_scales_(linear|cubic)_align_corners$")
 
 
 @functools.cache
 def cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Their references overflow on purpose.
-        return sorted(collect_testcases(None), key=lambda case: case.name)
+        found = sorted(collect_testcases(None), key=lambda case: case.name)
+    return [case for case in found if IS_PINNED_ONNX or not CORRECTED.match(case.name)]
 
 
 @functools.cache
