@@ -30,6 +30,11 @@ def convolved(node: Node, x: Value, w: Value) -> Value | None:
 
 
 def filter_gradient(node: Node, x: Value, dy: Value) -> Value | None:
+    """Only for wide rows. On 16 channels cuDNN's is up to three times as slow as on the image."""
+    columns = node.outputs[0].shape[-1]
+    if columns < FEWEST_IN_A_ROW or columns * x.shape[1] <= 2 * FEW_CHANNELS:
+        return None
+
     def formula(x: Value, dy: Value, slides: Slides) -> Any:
         filters, channels, *kernel = node.outputs[0].shape
         rows = channels_last(node.op(x, dy, slides=slides, groups=1))[..., : kernel[-1] * channels]
@@ -49,9 +54,8 @@ def _with_rows_as_channels(
         return None
     slides, operands = (*outer, Slide(1)), (x, other)
     graph = trace_formula(lambda x, y: [formula(_rows(x, across), y, slides)], operands)
-    return inline(graph, operands, decomposing(lambda each: each.pointwise or each.op is node.op))[
-        0
-    ]
+    in_primitives = decomposing(lambda each: each.pointwise or each.op is node.op)
+    return inline(graph, operands, in_primitives)[0]
 
 
 def _rows(x: Value, across: Slide) -> Any:

@@ -311,7 +311,7 @@ def test_a_stems_rows_become_channels(shape, kernel, how, device, monkeypatch, t
     dy = (torch.rand_like(convolve(x, w, **how)) < 0.01).double()
     specs = [array(*each.shape) for each in (x, w, dy)]
     channels = [node.inputs[0].shape[1] for node in convolutions(plan_on_gpu(both_ways, *specs))]
-    assert channels == [{3: 32, 1: 16, 2: 32, 4: 16}[shape[1]]] * 2
+    assert channels == {3: [32, 32], 1: [16, 1], 2: [32, 32], 4: [16, 4]}[shape[1]]
 
     monkeypatch.setattr(get_backend("numpy"), "claims", lambda node: node.op.is_convolution)
     function = oprt.jit(both_ways)
