@@ -1,6 +1,7 @@
 """A convolution alone and each of its gradients, against torch with `cudnn.benchmark`.
 
 TF32 is off on both sides. torch may pick engines whose bits vary, so oprt is also shown with those.
+Where it misses the bar, it is raced again with tuning. In float32 torch may pick FFT or Winograd.
 """
 
 from collections.abc import Iterator
@@ -17,12 +18,6 @@ from .checking import widened
 from .timing import Result, checked_race
 
 PASSES = ("forward", "data gradient", "filter gradient")
-OPTIONS: dict[str, dict[str, Any]] = {
-    "oprt": {},
-    "oprt, any bits": {"deterministic": False},
-    "oprt, tuned": {"tune": True},
-    "oprt, both": {"deterministic": False, "tune": True},
-}
 
 
 @dataclass(frozen=True)
@@ -49,16 +44,27 @@ class Convolution:
 
     def __call__(self, compilers: bool, device: str = "cuda") -> Iterator[Result]:
         arrays = self.arrays(device)
-        for number, name in enumerate(PASSES):
-            ours, theirs = oprt.jit(partial(self.ours, number)), partial(self.theirs, number)
-            contenders = {
-                label: partial(_with_options, options, ours, *arrays)
-                for label, options in OPTIONS.items()
-            }
-            contenders["torch"] = partial(theirs, *arrays)
-            expected, eager = theirs(*widened(arrays), benchmark=False), theirs(*arrays)
-            times = checked_race(contenders, expected, eager=eager, calls=5, rounds=5)
-            yield Result(f"{self.work}, {name}", times, "torch", 1.1)
+        functions = [oprt.jit(partial(self.ours, number)) for number in range(len(PASSES))]
+        for ours in functions:  # So that all compile before the first race.
+            ours(*arrays)
+        for number, (name, ours) in enumerate(zip(PASSES, functions, strict=True)):
+            times = self.race(number, ours, arrays, tune=False)
+            yield (result := Result(f"{self.work}, {name}", times, "torch", 1.1))
+            if result.missed:
+                times = self.race(number, ours, arrays, tune=True)
+                yield Result(f"{result.work}, tuned", times, "torch")
+
+    def race(self, number: int, ours: Any, arrays: list[Any], tune: bool) -> dict[str, float]:
+        def run(deterministic: bool) -> Any:
+            with oprt.options(tune=tune, deterministic=deterministic):
+                return ours(*arrays)
+
+        theirs = partial(self.theirs, number, *arrays)
+        contenders = {"oprt": partial(run, True), "oprt, any bits": partial(run, False)}
+        expected = self.theirs(number, *widened(arrays), benchmark=False)
+        return checked_race(
+            contenders | {"torch": theirs}, expected, eager=theirs(), calls=3, rounds=5
+        )
 
     def arrays(self, device: str) -> list[torch.Tensor]:
         def normal(*shape: int) -> torch.Tensor:
@@ -79,7 +85,7 @@ class Convolution:
         )
         return (y, *pullback(dy))[number]
 
-    def theirs(self, number: int, x: Any, w: Any, dy: Any, benchmark: bool = True) -> Any:
+    def theirs(self, number: int, x: Any, w: Any, dy: Any, *, benchmark: bool = True) -> Any:
         *how, extra = ([n] * (x.ndim - 2) for n in (self.stride, self.padding, self.dilation, 0))
         arguments = x, w, None, *how, self.is_transposed, extra, self.groups
         with torch.backends.cudnn.flags(enabled=True, benchmark=benchmark, allow_tf32=False):
@@ -87,11 +93,6 @@ class Convolution:
                 return torch.ops.aten.convolution(*arguments)
             wanted = [number == 1, number == 2, False]
             return torch.ops.aten.convolution_backward(dy, *arguments, wanted)[number - 1]
-
-
-def _with_options(options: dict[str, Any], function: Any, *arrays: Any) -> Any:
-    with oprt.options(**options):
-        return function(*arrays)
 
 
 _nchw = partial(Convolution, is_channels_last=False)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from oprt.backends.cudnn.graph import Graph, Operand, defined, frontend, planning
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
-from oprt.sliding import Slides
+from oprt.sliding import Slide, Slides
 
 FORWARD, DATA_GRADIENT, FILTER_GRADIENT = (
     "Convolve",
@@ -22,7 +22,7 @@ OPS = {
     DATA_GRADIENT: ("conv_dgrad", "y", "w", "x"),
     FILTER_GRADIENT: ("conv_wgrad", "x", "y", "w"),
 }
-NAIVE_ENGINE, SHORT_SUM = 0, 128  # It is the quickest filter gradient only up to so many terms.
+SHORT_SUM = 128  # Terms, up to which cuDNN's naive filter gradient is its quickest.
 
 
 class Problem(NamedTuple):
@@ -96,7 +96,21 @@ def _faulty(problem: Problem) -> list[int]:
         engines.append(47)  # As 32.
     if problem.op == FILTER_GRADIENT and any(s.before != s.after for s in problem.slides):
         engines += [1, 20]  # They take the padding to be even.
+    if problem.op == DATA_GRADIENT and any(map(_skips_elements, problem.slides)):
+        engines += [40, 57]  # They multiply by zeros for those, which a NaN then reaches.
     return engines
+
+
+def _skips_elements(slide: Slide) -> bool:
+    return slide.stride > slide.kernel or math.gcd(slide.stride, slide.dilation) > 1
+
+
+def _overrated(problem: Problem) -> list[int]:
+    """The engines that the heuristics put first where they are several times slower than others."""
+    if problem.op != FILTER_GRADIENT:
+        return []
+    batch, _, *places = problem.operands[1].shape
+    return [39, *[0] * (batch * math.prod(places) > SHORT_SUM)]
 
 
 def _built(plans: Any, problem: Problem) -> Iterator[tuple[str, int]]:
@@ -104,11 +118,9 @@ def _built(plans: Any, problem: Problem) -> Iterator[tuple[str, int]]:
     indices: dict[str, int] = {}
     for index in range(plans.get_execution_plan_count()):
         indices.setdefault(plans.get_plan_name_at_index(index), index)
-    faulty, (batch, _, *places) = _faulty(problem), problem.operands[1].shape
-    names = [name for name in indices if _engine(name) not in faulty]
-    if problem.op == FILTER_GRADIENT and batch * math.prod(places) > SHORT_SUM:
-        names.sort(key=lambda name: _engine(name) == NAIVE_ENGINE)
-    for name in names:
+    faulty, overrated = _faulty(problem), _overrated(problem)
+    names = (name for name in indices if _engine(name) not in faulty)
+    for name in sorted(names, key=lambda name: _engine(name) in overrated):
         try:
             plans.build_plan_at_index(indices[name])
         except (frontend().cudnnGraphNotSupportedError, RuntimeError):
