@@ -38,6 +38,14 @@ def _in_dtype(dtype, device, module, inputs):
     return copy.deepcopy(module).to(device, dtype), tree_map_only(torch.Tensor, moved, inputs)
 
 
+def _averaging_in_nchw(module):
+    """On a GPU, torch 2.11's gradient of a padded average is wrong for channels-last images."""
+    for each in module.modules():
+        if isinstance(each, torch.nn.AvgPool2d):
+            each.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
+    return module
+
+
 def _tensors(tree):
     return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
 
@@ -81,8 +89,8 @@ def _assert_as_good(what, ours, eager, exact, floor):
 def assert_like_eager(module, args, kwargs, dtype, device):
     """Gives the report of what ran."""
     rounded = _in_dtype(dtype, device, module, (args, kwargs))
-    exact = outcome(*_in_dtype(torch.float64, device, *rounded))
-    eager = outcome(*_in_dtype(dtype, device, *rounded))
+    exact = outcome(*_in_dtype(torch.float64, device, *rounded), _averaging_in_nchw)
+    eager = outcome(*_in_dtype(dtype, device, *rounded), _averaging_in_nchw)
     ours = outcome(*rounded, compiled)
     for kind, tensors in exact.items():
         assert ours[kind].keys() == eager[kind].keys(), kind
