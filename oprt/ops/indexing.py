@@ -190,7 +190,8 @@ def fetched_by_take(x: Value, *indices: Value, axes: Axes, outside: Outside) -> 
 @fetch.define_gradient
 def _(x: Value, *indices_and_dy: Value, **how: Any) -> Any:
     *indices, dy = indices_and_dy
-    return *pull_back(lambda x: fetched_by_take(x, *indices, **how), (x,), dy), *[None] * len(indices)
+    (dx,) = pull_back(lambda x: fetched_by_take(x, *indices, **how), (x,), dy)
+    return dx, *[None] * len(indices)
 
 
 def _before_widening(node: Node, x: Value, *indices: Value) -> Value | None:

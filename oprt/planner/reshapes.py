@@ -18,7 +18,8 @@ from oprt.graph.ir import Graph, Node, Value
 from oprt.graph.primitives import Concatenation, Reduction, Reshaping, View
 from oprt.graph.tracing import Rewrite, Values, current_trace, repeat, rewritten
 from oprt.layout import MAX_RANK, Shape, padded
-from oprt.planner.inlining import epilogue_values, is_loop
+from oprt.planner.byproducts import epilogue_values
+from oprt.planner.inlining import is_loop
 from oprt.planner.simplify import remapped, reshaped
 
 Cuts = frozenset[int]  # The size of each of a shape's suffixes.

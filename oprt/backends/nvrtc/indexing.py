@@ -108,7 +108,8 @@ class Indexer:
             for index, jump in zip(Access.indices(node), jumps, strict=True)
             if any(nest.varies_along(x, inner) for x in nest.inputs_for([index]))
         ]
-        if any(inner.strides[nest.place[site]] for site in (load, *nest.guards(load))):
+        sites = nest.place[load], *(nest.place[guard] for guard in nest.guards(load))
+        if any(inner.strides[site] for site in sites):
             return 1
         match [(nest.nodes_for([index]), jump) for index, jump in moving]:
             case [([Node(builtin="RightShift", inputs=(at, Scalar(literal=True) as bits))], 1)]:
