@@ -94,10 +94,12 @@ def _faulty(problem: Problem) -> list[int]:
     engines = [{FORWARD: 6, DATA_GRADIENT: 7, FILTER_GRADIENT: 17}[problem.op]]  # Winograd's.
     if problem.op == FORWARD and problem.operands[0].dtype is DType.float16:
         engines.append(47)  # As 32.
+    if problem.op == FILTER_GRADIENT and problem.operands[0].dtype is DType.bfloat16:
+        engines.append(47)  # It loses accuracy, as its note says only in float16.
     if problem.op == FILTER_GRADIENT and any(s.before != s.after for s in problem.slides):
         engines += [1, 20]  # They take the padding to be even.
     if problem.op == DATA_GRADIENT and any(map(_skips_elements, problem.slides)):
-        engines += [40, 57]  # They multiply by zeros for those, which a NaN then reaches.
+        engines += [40, 56, 57, 58]  # They multiply by zeros for those, which a NaN then reaches.
     return engines
 
 
