@@ -100,11 +100,16 @@ def _faulty(problem: Problem) -> list[int]:
         engines += [1, 20]  # They take the padding to be even.
     if problem.op == DATA_GRADIENT and any(map(_skips_elements, problem.slides)):
         engines += [40, 56, 57, 58]  # They multiply by zeros for those, which a NaN then reaches.
+        engines += [73] * any(map(_skips_between_taps, problem.slides))
     return engines
 
 
 def _skips_elements(slide: Slide) -> bool:
-    return slide.stride > slide.kernel or math.gcd(slide.stride, slide.dilation) > 1
+    return slide.stride > slide.kernel or _skips_between_taps(slide)
+
+
+def _skips_between_taps(slide: Slide) -> bool:
+    return math.gcd(slide.stride, slide.dilation) > 1
 
 
 def _overrated(problem: Problem) -> list[int]:
