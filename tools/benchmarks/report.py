@@ -47,9 +47,9 @@ def draw_programs(path: Path, card: str, results: Sequence[Result]) -> None:
     figure = Figure(figsize=(8, 1 + 0.26 * len(races)), layout="constrained")
     axes, ratios = figure.subplots(), [race.ratio for race in races]
     bars = axes.barh([race.work for race in races], ratios, color="tab:blue")
-    axes.bar_label(bars, fmt="%.2f", padding=3)
+    axes.bar_label(bars, fmt="%.2f", padding=-26, color="white")
     axes.axvline(1, color="black", linewidth=1)
-    axes.set(xlim=(0, max(1, *ratios) + 0.1), ylim=(len(races) - 0.4, -0.6), title=card)
+    axes.set(xlim=(0, max(1, *ratios) + 0.05), ylim=(len(races) - 0.4, -0.6), title=card)
     axes.set_xlabel("Wall time over torch.compile's, or eager's if that is less")
     axes.spines[["top", "right"]].set_visible(False)
     # Text stays text, and the same results give the same file.
