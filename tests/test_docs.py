@@ -30,6 +30,7 @@ def blocks_of(page):
         "docs/training.md",
         "docs/decoding.md",
         "docs/convolutions.md",
+        "docs/porting.md",
         "docs/onnx.md",
         "docs/pytorch.md",
     ],
