@@ -174,14 +174,17 @@ class Conv(Layer):
     ) -> None:
         with prefix_errors("Conv"):
             sizes = checked_shape(kernel) * (1 if np.ndim(kernel) else 2)
-            slides_for(sizes, stride, padding, dilation)
+            if not (1 <= len(sizes) <= 3 and all(sizes)):
+                raise ArgumentValueError(f"kernel is one to three positive sizes, got {kernel!r}.")
+            slides = slides_for(sizes, stride, padding, dilation)
             if groups < 1 or in_channels % groups or out_channels % groups:
                 raise ArgumentValueError(
                     f"groups must divide {in_channels} and {out_channels} channels, got {groups}."
                 )
             shape = checked_shape((out_channels, in_channels // groups, *sizes))
         self.weight, self.bias = _weight_and_bias(shape, bias, dtype, rng)
-        self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
+        _, self.stride, before, after, self.dilation = zip(*slides, strict=True)
+        self.padding, self.groups = tuple(zip(before, after, strict=True)), groups
 
     def __call__(self, x: Any) -> Any:
         how = {name: getattr(self, name) for name in ("stride", "padding", "dilation", "groups")}

@@ -85,3 +85,7 @@ def test_a_convs_kernel_gives_its_rank_and_its_arguments_are_checked():
         nn.Conv(4, 6, 3, groups=4)
     with pytest.raises(ValueError, match="Conv: stride is one integer or 2"):
         nn.Conv(4, 6, 3, stride=(1, 1, 1))
+    with pytest.raises(ValueError, match="Conv: kernel is one to three positive sizes, got 0"):
+        nn.Conv(4, 6, 0)
+    layer = nn.Conv(2, 3, 2, stride=np.array([1, 2]), padding=[(0, 1), 2])
+    assert oprt.jit(nn.Conv.__call__)(layer, np.ones((1, 2, 4, 4), "f")).shape == (1, 3, 4, 4)

@@ -91,6 +91,7 @@ class _DropoutEntry:
     x: str
     outputs: Names
     number: int  # Its place in the net, so that each draws its own mask.
+    backend: str | None
     ratio: float = 0.5
     is_test: int = 0
     key: str | None = None
@@ -111,8 +112,8 @@ class _DropoutEntry:
                 key = wrap(blobs[self.key])
             else:
                 key = split_key(seeded_key(blobs.run.astype("int64")), n=self.number + 1)[-1]
-            y, kept = (ops.dropout(each, key, rate=self.ratio) for each in (x, ones))
-            results = y, kept != 0
+            drop = functools.partial(ops.dropout, rate=self.ratio, backend=self.backend)
+            results = drop(x, key), drop(ones, key) != 0
         for name, value in zip(self.outputs, as_outputs(results), strict=False):
             blobs[name] = value
 
@@ -221,14 +222,16 @@ class Net:
         found, inputs = get_op(op), _names(inputs)
         with prefix_errors(op):
             if found is ops.dropout and "rate" not in attributes:
-                return self._add_dropout(inputs, _names(outputs), attributes)
+                return self._add_dropout(inputs, _names(outputs), backend, attributes)
             found.schema.bind(inputs, attributes)
         named = tuple(x for x in found.schema.input_names if isinstance(attributes.get(x), str))
         inputs += _names(map(attributes.pop, named))
         self._append(_OpEntry(found, inputs, _names(outputs), attributes, backend, named))
         return self
 
-    def _add_dropout(self, inputs: Names, outputs: Names, attributes: dict[str, Any]) -> Net:
+    def _add_dropout(
+        self, inputs: Names, outputs: Names, backend: str | None, attributes: dict[str, Any]
+    ) -> Net:
         is_known = attributes.keys() <= {"ratio", "is_test", "key"}
         if len(inputs) != 1 or len(outputs) not in (1, 2) or not is_known:
             raise ArgumentTypeError(
@@ -237,7 +240,7 @@ class Net:
             )
         if not isinstance(key := attributes.get("key"), str | None):
             raise ArgumentTypeError(f"key is the name of a blob to feed, got {type(key).__name__}.")
-        entry = _DropoutEntry(*inputs, outputs, len(self._entries), **attributes)
+        entry = _DropoutEntry(*inputs, outputs, len(self._entries), backend, **attributes)
         if not (entry.is_test or entry.key):
             self._runs = self._runs or 0.0
         self._append(entry)

@@ -126,6 +126,8 @@ def test_dropout_in_a_test_and_with_a_key():
         oprt.jit(oprt.Net().add("Dropout", "x", "y").run)({"x": x})
     with pytest.raises(TypeError, match="ratio, is_test and key"):
         oprt.Net().add("Dropout", "x", "y", p=0.5)
+    with pytest.raises(oprt.OprtError, match="cublaslt"):
+        oprt.Net().add("Dropout", "x", "y", backend="cublaslt").run({"x": x})
     with pytest.raises(TypeError, match="name of a blob"):
         oprt.Net().add("Dropout", "x", "y", key=key)
 
