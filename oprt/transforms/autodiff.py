@@ -248,13 +248,23 @@ def pull_back(function: Callable[..., Any], inputs: Values, *dy: Value) -> Value
 
 
 def record_with_gradient(
-    name: str, formula: Callable[..., Values], pullback: Pullback, inputs: Values
+    name: str,
+    formula: Callable[..., Values],
+    pullback: Pullback,
+    inputs: Values,
+    *,
+    may_stay_whole: bool = True,
 ) -> Values:
-    """One node of a new op, whose formula takes the IR's values."""
+    """One node of a new op, whose formula takes the IR's values.
+
+    Unless it `may_stay_whole`, backends are offered the formula's nodes even if it is pointwise.
+    """
     names = tuple(f"x{at}" for at in range(len(inputs)))
     op = Composite(name, formula, builtin=False, schema=Schema(tuple(map(Input, names)), {}))
     op.gradient_rule = pullback
-    return op.record_body(Body.of(formula, inputs), Binding(inputs, names, {}))
+    body = Body.of(formula, inputs)
+    body = body._replace(is_pointwise=body.is_pointwise and may_stay_whole)
+    return op.record_body(body, Binding(inputs, names, {}))
 
 
 @portable

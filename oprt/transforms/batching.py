@@ -43,12 +43,9 @@ def batch(graph: Graph, inputs: Values, batched: Sequence[bool]) -> tuple[Values
 def _batch_node(node: Node, inputs: Values, batched: list[bool]) -> tuple[Values, list[bool]]:
     everything = [True] * len(node.outputs)
     # A user's gradient rule may sum along an axis, though the formula does not.
-    has_any_gradient = node.body and node.op.gradient_rule and not node.op.builtin
-    if node.pointwise and not (has_any_gradient or node.op.batching_rule):
-        outputs = repeat(node, aligned(inputs, batched, node.outputs[0].ndim))
-        # An output that does not use the batched inputs has no batch axis yet.
-        shape = (_size(inputs, batched), *node.outputs[0].shape)
-        return tuple(expanded(y, shape) for y in outputs), everything
+    has_users_rule = node.body and node.op.gradient_rule and not node.op.builtin
+    if node.pointwise and not (has_users_rule or node.op.batching_rule):
+        return _broadcast(node, inputs, batched), everything
     if rule := node.op.batching_rule:
         binding = Binding(wrap_all(inputs), node.names, node.attributes)
         positional, keywords = node.op.schema.arguments(binding)
@@ -62,6 +59,13 @@ def _batch_node(node: Node, inputs: Values, batched: list[bool]) -> tuple[Values
         pairs = zip(inputs, all_batched(inputs, batched), strict=True)
         return repeat(node, tuple(x if isinstance(x, Scalar) else y for x, y in pairs)), everything
     raise ArgumentTypeError(f"{node.op.name} has no batching rule.")
+
+
+def _broadcast(node: Node, inputs: Values, batched: Sequence[bool]) -> Values:
+    outputs = repeat(node, aligned(inputs, batched, node.outputs[0].ndim))
+    # An output that does not use the batched inputs has no batch axis yet.
+    shape = (_size(inputs, batched), *node.outputs[0].shape)
+    return tuple(expanded(y, shape) for y in outputs)
 
 
 def _size(inputs: Sequence[Value], batched: Sequence[bool]) -> int:
@@ -95,6 +99,8 @@ def _with_batched_gradient(node: Node, inputs: Values, batched: list[bool]) -> V
     assert body
 
     def formula(*values: Value) -> Values:
+        if node.pointwise:  # It stays the same op, for which a plugin may have a kernel.
+            return _broadcast(node, values, batched)
         return _on_batch(lambda *example: tracing.inline(body, example), values, batched)
 
     def pullback(_: Node, inputs: Values, cotangents: Cotangents, needed: list[bool]) -> Cotangents:
@@ -109,4 +115,6 @@ def _with_batched_gradient(node: Node, inputs: Values, batched: list[bool]) -> V
             _on_batch(gradients, (*inputs, *given), batched + [True] * len(given)), needed
         )
 
-    return record_with_gradient(node.op.name, formula, Pullback(pullback), inputs)
+    return record_with_gradient(
+        node.op.name, formula, Pullback(pullback), inputs, may_stay_whole=False
+    )

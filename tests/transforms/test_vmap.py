@@ -62,3 +62,21 @@ def test_a_pointwise_ops_own_gradient_sees_one_example(device):
     dy = oprt.asarray([[1.0, 3.0], [5.0, 5.0]], device=device)
     dx = oprt.grad(lambda x: (oprt.vmap(unit_gradient)(x) * dy).sum())(dy)
     assert dx.numpy().tolist() == [[0.25, 0.75], [0.5, 0.5]]
+
+
+def test_an_op_with_its_own_gradient_keeps_its_plugins_kernel():
+    doubled, shapes = oprt.define_op("Doubled")(lambda x: 2 * x), []
+    doubled.define_gradient(lambda x, dy: 3 * dy)
+
+    @oprt.register_kernel("Doubled", backend="doubler", device="cpu")
+    def kernel(x, y):
+        shapes.append(x.shape)
+        y[...] = 2 * x
+
+    x = oprt.asarray(np.ones((2, 3, 4)), device="cpu")
+    named = oprt.vmap(oprt.vmap(lambda row: doubled(row, backend="doubler")))
+    assert (named(x).numpy() == 2).all()
+    with oprt.prefer("doubler"):
+        assert (oprt.jit(oprt.vmap(doubled))(x).numpy() == 2).all()
+    assert shapes == [x.shape] * 2
+    assert (oprt.grad(lambda x: named(x).sum())(x).numpy() == 3).all()
