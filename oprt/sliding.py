@@ -29,6 +29,11 @@ class Slide(NamedTuple):
         """How many windows fit along an axis of this size."""
         return (self.before + size + self.after - self.extent) // self.stride + 1
 
+    def same(self, size: int) -> "Slide":
+        """Padded so that a window starts at every `stride`. An odd element goes after."""
+        total = max(self.extent - 1 - (size - 1) % self.stride, 0)
+        return self._replace(before=total // 2, after=total - total // 2)
+
     def fitted(self, size: int, places: int) -> "Slide":
         """With an `after` that gives so many windows. Libraries like it to equal `before`."""
         if (even := self._replace(after=self.before)).places(size) == places:
@@ -67,7 +72,7 @@ def _padding(padding: Any, slides: list[Slide]) -> list[Shape]:
         if padding == "valid":
             return [(0, 0)] * len(slides)
         if padding == "same" and all(each.stride == 1 for each in slides):
-            return [((each.extent - 1) // 2, each.extent // 2) for each in slides]
+            return [(each.before, each.after) for each in (slide.same(1) for slide in slides)]
         raise ArgumentValueError(
             f'padding is integers, "valid", or with a stride of 1 "same", got {padding!r}.'
         )

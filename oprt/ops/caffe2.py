@@ -76,8 +76,7 @@ def _geometry(window: Window, sizes: Shape, kernel: Shape) -> dict[str, Any]:
 
 def _padding(slide: Slide, size: int, legacy: int) -> tuple[int, int]:
     if legacy == SAME:
-        total = max((size - 1) // slide.stride * slide.stride + slide.extent - size, 0)
-        return total // 2, total - total // 2
+        slide = slide.same(size)
     return slide.before, slide.before if legacy == AS_CAFFE else slide.after
 
 

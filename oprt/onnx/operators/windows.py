@@ -48,10 +48,8 @@ def _slides(
     slides = slides_for(per_axis(kernel, rank, "the kernel"), strides, pairs, dilations)
     if auto_pad not in SAME:
         return slides
-    return tuple(
-        _padded_by(max(each.extent - 1 - (size - 1) % each.stride, 0), each, auto_pad)
-        for each, size in zip(slides, x.shape[2:], strict=True)
-    )
+    padded = map(Slide.same, slides, x.shape[2:])
+    return tuple(_padded_by(each.before + each.after, each, auto_pad) for each in padded)
 
 
 def _padded_by(total: int, slide: Slide, auto_pad: str) -> Slide:
