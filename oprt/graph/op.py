@@ -40,6 +40,7 @@ class Op:  # No ABC, which would slow the planner's many `isinstance` tests.
     takes_epilogue = False  # Each backend is offered it with the pointwise ops that follow.
     contracted_axes: tuple[int, ...] = ()  # For a matmul, each operand's.
     only_converts = False  # Between dtypes or layouts, so a named backend need not run it.
+    keeps_order = False  # Its result lies as its input does, though its formula gathers or reduces.
     # `rule(*orders)` gives each result's axes, outermost first, from each array's. None: row-major.
     layout_rule: Callable[..., Sequence[Sequence[int] | None]] | None = None
     # `rule(node, *inputs)` emits something cheaper than the node, or gives None.

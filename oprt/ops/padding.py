@@ -6,7 +6,7 @@ import numpy as np
 
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph.ir import Value
-from oprt.graph.op import Composite
+from oprt.graph.op import Composite, marked
 from oprt.layout import broadcasts_to, checked_shape
 from oprt.ops.define import internal
 from oprt.ops.indexing import concat, concat_pad, gather, take
@@ -25,6 +25,7 @@ def pad(
     return _pad(x, constant_values, pad_width=pad_width, mode=mode, **options)
 
 
+@marked("keeps_order")
 @internal(Composite, "Pad")
 def _pad(x: Value, constant_values: Value | None = None, *, pad_width: Any, mode: Any) -> Any:
     if mode not in PAD_MODES:

@@ -169,7 +169,7 @@ def _on_leading_axes(op: Op, batched: Any, *inputs: Value, **attributes: Any) ->
 def windowed(name: str) -> Callable[[Callable[..., Any]], Composite]:
     def declare(function: Callable[..., Any]) -> Composite:
         op = internal(Composite, name)(function)
-        op.batching_rule = functools.partial(_on_leading_axes, op)
+        op.batching_rule, op.keeps_order = functools.partial(_on_leading_axes, op), True
         return op
 
     return declare

@@ -23,10 +23,10 @@ from oprt.planner.kernels import Kernels
 from oprt.planner.layouts import Placement
 from oprt.planner.rematerialization import rematerialize
 from oprt.planner.reshapes import refine_reshapes
+from oprt.planner.result_layouts import with_implied_layouts
 from oprt.planner.selection import Selector
 from oprt.planner.simplify import simplifying
 from oprt.planner.steps import Step, Target
-from oprt.planner.wishes import with_implied_layouts
 from oprt.transforms.recognition import recognised
 
 # Gives a graph with less to do, and its inputs' layouts.

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from oprt.graph.indexing import LOAD, axes_followed
-from oprt.graph.ir import Graph, Node, Value
+from oprt.graph.ir import Node, Value
 from oprt.graph.primitives import Concatenation, Reshaping, View, permutation_of
 from oprt.layout import Layout, dense_strides, memory_order, reshaped_strides
 
@@ -90,26 +90,3 @@ def order_beneath(view: Node, order: Order) -> Order | None:
         return strides and memory_order(x.shape, strides)
     axes = permutation_of(view)
     return axes and [axes[at] for at in order]
-
-
-def with_implied_layouts(
-    graph: Graph, inputs: Sequence[Layout], outs: Sequence[Layout | None] | None
-) -> Sequence[Layout | None] | None:
-    """As in torch, what convolutions make of row-major arrays is row-major, however they ran.
-
-    Outputs past the end of `outs` are residuals, which stay as they are.
-    """
-    if not graph.convolves:
-        return outs
-    given = zip(graph.inputs, inputs, strict=True)
-    orders = {x: memory_order(x.shape, layout.strides) for x, layout in given if x.ndim > 2}
-    permuted, convolved = {x for x, order in orders.items() if order != sorted(order)}, set[Value]()
-    for node in graph.nodes:
-        if not permuted.isdisjoint(node.arrays):
-            permuted.update(node.outputs)
-        elif node.convolves or not convolved.isdisjoint(node.arrays):
-            convolved.update(node.outputs)
-    return [
-        out or (Layout(dense_strides(y.shape)) if y in convolved else None)
-        for y, out in zip(graph.outputs, outs or [None] * len(graph.outputs), strict=False)
-    ]
