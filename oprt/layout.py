@@ -94,6 +94,11 @@ def padded(shape: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + shape
 
 
+def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
+    """`shape`, with these sizes in place of one axis."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
 def broadcast_shapes(*shapes: Shape) -> Shape:
     if len(set(shapes)) == 1:
         return shapes[0]

@@ -24,7 +24,7 @@ from oprt.graph.op import Op
 from oprt.graph.registry import get_op
 from oprt.layout import Shape, checked_shape
 from oprt.ops.activations import ACTIVATIONS
-from oprt.sliding import slides_for
+from oprt.sliding import arguments_of, slides_for
 
 
 class Layer:
@@ -183,12 +183,15 @@ class Conv(Layer):
                 )
             shape = checked_shape((out_channels, in_channels // groups, *sizes))
         self.weight, self.bias = _weight_and_bias(shape, bias, dtype, rng)
-        _, self.stride, before, after, self.dilation = zip(*slides, strict=True)
-        self.padding, self.groups = tuple(zip(before, after, strict=True)), groups
+        vars(self).update(arguments_of(slides), groups=groups)
 
     def __call__(self, x: Any) -> Any:
         how = {name: getattr(self, name) for name in ("stride", "padding", "dilation", "groups")}
         return ops.conv(x, self.weight, self.bias, **how)
+
+
+def _ones(shape: Any, dtype: Any) -> Any:
+    return asarray(np.ones(checked_shape(shape)), dtype)
 
 
 class BatchNorm(Layer):
@@ -201,10 +204,7 @@ class BatchNorm(Layer):
     def __init__(
         self, channels: int, *, momentum: float = 0.1, epsilon: float = 1e-5, dtype: Any = "float32"
     ) -> None:
-        self.weight, self.bias = (
-            asarray(np.ones(checked_shape(channels)), dtype),
-            zeros(channels, dtype),
-        )
+        self.weight, self.bias = _ones(channels, dtype), zeros(channels, dtype)
         self.momentum, self.epsilon = momentum, epsilon
 
     def init(self) -> tuple[Any, Any]:
@@ -226,7 +226,7 @@ class LayerNorm(Layer):
     """Normalises the last axis, then scales and shifts it."""
 
     def __init__(self, features: int, *, epsilon: float = 1e-5, dtype: Any = "float32") -> None:
-        self.weight, self.bias = asarray(np.ones(features), dtype), zeros(features, dtype)
+        self.weight, self.bias = _ones(features, dtype), zeros(features, dtype)
         self.epsilon = epsilon
 
     def __call__(self, x: Any) -> Any:
@@ -237,7 +237,7 @@ class RMSNorm(Layer):
     """Divides the last axis by its root mean square, then scales it."""
 
     def __init__(self, features: int, *, epsilon: float = 1e-5, dtype: Any = "float32") -> None:
-        self.weight, self.epsilon = asarray(np.ones(checked_shape(features)), dtype), epsilon
+        self.weight, self.epsilon = _ones(features, dtype), epsilon
 
     def __call__(self, x: Any) -> Any:
         return ops.rms_norm(x, self.weight, epsilon=self.epsilon)

@@ -25,9 +25,18 @@ class Slide(NamedTuple):
         """The range in which windows start, from the axis's first element and from its last."""
         return -self.before, self.after - (self.extent - 1)
 
+    @property
+    def mirrored(self) -> "Slide":
+        """At a stride of 1, the slide of the convolution that is its gradient for the data."""
+        reach = self.extent - 1
+        return self._replace(before=reach - self.before, after=reach - self.after)
+
+    def padded(self, size: int) -> int:
+        return self.before + size + self.after
+
     def places(self, size: int) -> int:
         """How many windows fit along an axis of this size."""
-        return (self.before + size + self.after - self.extent) // self.stride + 1
+        return (self.padded(size) - self.extent) // self.stride + 1
 
     def same(self, size: int) -> "Slide":
         """Padded so that a window starts at every `stride`. An odd element goes after."""
@@ -56,6 +65,12 @@ def slides_for(kernel: Shape, stride: Any, padding: Any, dilation: Any) -> Slide
     slides = [Slide(taps, step, dilation=apart) for taps, step, apart in sizes]
     pairs = _padding(padding, slides)
     return tuple(s._replace(before=a, after=b) for s, (a, b) in zip(slides, pairs, strict=True))
+
+
+def arguments_of(slides: Slides) -> dict[str, Any]:
+    """The reverse of `slides_for`."""
+    _, stride, before, after, dilation = zip(*slides, strict=True)
+    return {"stride": stride, "padding": (*zip(before, after, strict=True),), "dilation": dilation}
 
 
 def per_axis(values: Any, rank: int, name: str, *, least: int = 1) -> Shape:

@@ -49,7 +49,8 @@ def test_dropout_drops_only_with_a_key(device):
 
 def test_bad_sizes_and_rates_are_refused():
     rates = [(nn.Dropout, 1.5), (nn.Dropout, None)]
-    for kind, *given in *rates, (nn.Linear, -1, 2), (nn.Embedding, 3, 2.5), (nn.RMSNorm, -3):
+    norms = [(nn.RMSNorm, -3), (nn.LayerNorm, -3), (nn.BatchNorm, 2.5)]
+    for kind, *given in *rates, *norms, (nn.Linear, -1, 2), (nn.Embedding, 3, 2.5):
         with pytest.raises(oprt.OprtError):
             kind(*given)
 

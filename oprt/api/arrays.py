@@ -6,10 +6,8 @@ from typing import Any
 
 from oprt.arrays.devices import current_stream, default_device, device_name
 from oprt.arrays.lookup import HOST, library_of
-from oprt.arrays.tensor import Tensor, allocate, copied, moved
+from oprt.arrays.tensor import Tensor, allocate, copied, moved, run_at_once
 from oprt.dtypes import as_result_dtype
-from oprt.graph import seam
-from oprt.graph.registry import builtins
 from oprt.layout import checked_shape, dense_strides, may_overlap_itself
 from oprt.specs import ArraySpec
 
@@ -21,25 +19,17 @@ def asarray(x: Any, dtype: Any = None, device: Any = None) -> Tensor:
     """
     library = library_of(x)
     tensor = library.view(x)
-    place = (
-        device_name(device)
-        if device is not None
-        else default_device()
-        if library is HOST
-        else tensor.device
-    )
+    if device is None:
+        place = default_device() if library is HOST else tensor.device
+    else:
+        place = device_name(device)
     if place != tensor.device:
         tensor = moved(tensor, place, current_stream(place))
         # The upload of a broadcast is a view, whose elements could not be written one by one.
-        tensor = (
-            copied(tensor) if may_overlap_itself(tensor.shape, tensor._spec.strides) else tensor
-        )
+        if may_overlap_itself(tensor.shape, tensor.strides):
+            tensor = copied(tensor)
     wanted = tensor._spec.dtype.widened if dtype is None else as_result_dtype(dtype)
-    if wanted is not tensor._spec.dtype:
-        tensor = seam.evaluator.run(
-            builtins["Cast"], (tensor,), {"dtype": wanted}, None, None, None
-        )
-    return tensor
+    return tensor if wanted is tensor._spec.dtype else run_at_once("Cast", tensor, dtype=wanted)
 
 
 def empty(shape: Any, dtype: Any = "float32", device: Any = None) -> Tensor:

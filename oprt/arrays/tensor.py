@@ -148,7 +148,11 @@ class Tensor(Operators):
     def _reshaped(self, shape: Any) -> Tensor:
         shape = layout.resolved_shape(self.shape, shape)
         strides = layout.reshaped_strides(self.shape, self._spec.strides, shape)
-        return _run("Reshape", self, shape=shape) if strides is None else self._view(shape, strides)
+        return (
+            run_at_once("Reshape", self, shape=shape)
+            if strides is None
+            else self._view(shape, strides)
+        )
 
     def _view(self, shape: Shape, strides: Strides, offset: int = 0) -> Tensor:
         address = self._address + offset * self._spec.dtype.itemsize
@@ -186,14 +190,14 @@ class Tensor(Operators):
         }
 
 
-def _run(name: str, tensor: Tensor, **attributes: Any) -> Tensor:
-    """Run an op at once, even under a trace."""
+def run_at_once(name: str, tensor: Tensor, **attributes: Any) -> Tensor:
+    """Even under a trace."""
     result: Tensor = seam.evaluator.run(builtins[name], (tensor,), attributes, None, None, None)
     return result
 
 
 def copied(tensor: Tensor) -> Tensor:
-    return _run("Identity", tensor)
+    return run_at_once("Identity", tensor)
 
 
 def allocator(spec: ArraySpec, stream: Stream | None) -> Callable[[], tuple[Tensor, int]]:

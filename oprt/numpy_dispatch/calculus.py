@@ -11,7 +11,7 @@ from oprt import ops
 from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph.ir import common_dtype
-from oprt.layout import checked_axes
+from oprt.layout import checked_axes, resized
 from oprt.numpy_dispatch.table import (
     Array,
     as_array,
@@ -21,7 +21,7 @@ from oprt.numpy_dispatch.table import (
     require_one_of,
     require_vectors,
 )
-from oprt.ops.rearranging import along, resized
+from oprt.ops.rearranging import along
 from oprt.ops.views import size_at_launch
 
 MOST_UNROLLED_TAPS = 16  # Each is an operand of one pointwise kernel. More make a reduction.

@@ -14,7 +14,7 @@ from oprt import ops
 from oprt.dtypes import DType, as_dtype
 from oprt.errors import ArgumentValueError
 from oprt.graph.ir import Value
-from oprt.layout import checked_axes
+from oprt.layout import checked_axes, padded
 from oprt.numpy_dispatch.table import (
     Array,
     as_array,
@@ -56,7 +56,7 @@ def _result_type(*operands: Any) -> np.dtype[Any]:
 @converts("array")
 def _array(object: Array, dtype: Any = None, *, copy: bool | None = True, ndmin: int = 0) -> Array:
     x = _astype(object, object.dtype if dtype is None else dtype, copy=bool(copy))
-    return x.reshape((1,) * (ndmin - x.ndim) + x.shape) if x.ndim < ndmin else x
+    return x.reshape(padded(x.shape, ndmin)) if x.ndim < ndmin else x
 
 
 @converts("asarray", "asanyarray")

@@ -12,16 +12,8 @@ import numpy as np
 from oprt import ops
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.layout import checked_axes, padded
-from oprt.numpy_dispatch.table import (
-    Array,
-    as_array,
-    convert_all,
-    converts,
-    fresh,
-    require_one_of,
-    widened,
-)
-from oprt.ops.pointwise import floating_dtype
+from oprt.numpy_dispatch.table import Array, as_array, convert_all, converts, fresh, require_one_of
+from oprt.ops.widening import floating_dtype, wide
 
 
 @converts("tensordot", "linalg.tensordot")
@@ -99,13 +91,13 @@ def _norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) -
 def _vector_norm(x: Array, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Array:
     if not isinstance(ord, int | float | np.number):
         raise ArgumentTypeError(f"a vector's ord must be a number that is not traced, got {ord!r}.")
-    wide = widened(x)
+    terms = wide(x)
     if math.isinf(ord):
-        norm = (np.max if ord > 0 else np.min)(abs(wide), axis, keepdims=keepdims)
+        norm = (np.max if ord > 0 else np.min)(abs(terms), axis, keepdims=keepdims)
     elif ord == 2:
-        norm = np.sqrt(np.sum(wide * wide, axis, keepdims=keepdims))
+        norm = np.sqrt(np.sum(terms * terms, axis, keepdims=keepdims))
     else:
-        norm = np.sum(abs(wide) ** ord if ord else wide != 0, axis, keepdims=keepdims)
+        norm = np.sum(abs(terms) ** ord if ord else terms != 0, axis, keepdims=keepdims)
         norm = norm ** (1 / ord) if ord else norm
     return norm.astype(floating_dtype(x))
 

@@ -13,15 +13,8 @@ from oprt import ops
 from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.numpy_dispatch.refusals import sized_by_data
-from oprt.numpy_dispatch.table import (
-    Array,
-    as_array,
-    as_bool,
-    convert_all,
-    converts,
-    fresh,
-    widened,
-)
+from oprt.numpy_dispatch.table import Array, as_array, as_bool, convert_all, converts, fresh
+from oprt.ops.widening import wide
 
 convert_all(
     real=lambda val: val,
@@ -100,10 +93,8 @@ def _nan_to_num(
     result = fresh(x)
     if x.dtype.is_floating:
         largest = _largest(x.dtype)
-        high, low = (
-            (largest if posinf is None else posinf),
-            (-largest if neginf is None else neginf),
-        )
+        high = largest if posinf is None else posinf
+        low = -largest if neginf is None else neginf
         result = _select([np.isnan(x), x == math.inf, x == -math.inf], [nan, high, low], x)
     if not copy:
         x[...] = result
@@ -136,7 +127,7 @@ def _array_equal(a1: Array, a2: Array, equal_nan: bool = False) -> Any:
 
 @converts("sinc")
 def _sinc(x: Array) -> Array:
-    angle = math.pi * widened(x)
+    angle = math.pi * wide(x)
     divisor, series = np.where(x == 0, 1, angle), 1 - angle * angle / 6  # It has the curvature.
     return np.where(x == 0, series, np.sin(divisor) / divisor).astype((x * 1.0).dtype)
 

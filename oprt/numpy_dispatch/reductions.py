@@ -19,12 +19,11 @@ from oprt.numpy_dispatch.table import (
     cast,
     convert_all,
     converts,
-    widened,
 )
-from oprt.ops.pointwise import floating_dtype
-from oprt.ops.reductions import reduced_axes
+from oprt.ops.reductions import count_of_terms
 from oprt.ops.scans import accumulate
 from oprt.ops.views import size_at_launch
+from oprt.ops.widening import floating_dtype, wide
 
 
 def _masked(a: Array, where: Any, fill: Any) -> Array:
@@ -60,7 +59,7 @@ def _extreme(reduce: Callable[..., Array], join: np.ufunc) -> Callable[..., Arra
         if initial is not None:
             initial = initial.astype(a.dtype)
             return join(reduce(_masked(a, where, initial), axis, bool(keepdims)), initial)
-        if where is not True or not all(a.shape[at] for at in reduced_axes(a, axis)):
+        if where is not True or not count_of_terms(a, axis):
             raise ArgumentValueError("there may be no elements to choose from. Pass initial.")
         return reduce(a, axis, bool(keepdims))
 
@@ -85,7 +84,7 @@ def _all(a: Array, axis: Any = None, *, keepdims: bool = False, where: Any = Tru
 
 def _count(a: Array, axis: Any, keepdims: bool, where: Any) -> Array:
     if where is True:
-        return size_at_launch(math.prod(a.shape[at] for at in reduced_axes(a, axis)))
+        return size_at_launch(count_of_terms(a, axis))
     return _sum(np.broadcast_to(as_array(where), a.shape), axis, keepdims=keepdims)
 
 
@@ -96,7 +95,7 @@ def _mean(
     a = cast(a, dtype)
     if where is True and (dtype is None or a.dtype.is_floating):
         return ops.reduce_mean(a, axis, bool(keepdims))
-    total = _sum(widened(a), axis, keepdims=keepdims, where=where)
+    total = _sum(wide(a), axis, keepdims=keepdims, where=where)
     return (total / _count(a, axis, keepdims, where)).astype(dtype or floating_dtype(a))
 
 
@@ -114,8 +113,8 @@ def _spread(*, root: bool) -> Callable[..., Array]:
         a, ddof = cast(a, dtype), ddof if correction is None else correction
         if where is True:
             return (ops.std if root else ops.var)(a, axis, ddof=ddof, keepdims=bool(keepdims))
-        mean = _mean(widened(a), axis, keepdims=True, where=where)
-        squares = _sum(_masked(widened(a) - mean, where, 0) ** 2, axis, keepdims=keepdims)
+        mean = _mean(wide(a), axis, keepdims=True, where=where)
+        squares = _sum(_masked(wide(a) - mean, where, 0) ** 2, axis, keepdims=keepdims)
         variance = squares / np.maximum(_count(a, axis, keepdims, where) - ddof, 0)
         return (np.sqrt(variance) if root else variance).astype(floating_dtype(a))
 

@@ -90,7 +90,7 @@ def _rot90(m: Array, k: int = 1, axes: Any = (0, 1)) -> Array:
 def _at_least(rank: int, x: Any) -> Array:
     """A vector becomes a row, and a matrix gains a last axis."""
     x = as_array(x)
-    rows = (1,) * (min(rank, 2) - x.ndim) + x.shape
+    rows = padded(x.shape, min(rank, 2))
     return x if x.ndim >= rank else x.reshape(rows + (1,) * (rank - len(rows)))
 
 
@@ -227,7 +227,7 @@ def _insert(arr: Array, obj: Any, values: Array, axis: int | None = None) -> Arr
     rows = _moveaxis(arr, axis, 0)
     if not -len(rows) <= obj <= len(rows):
         raise ArgumentValueError(f"index {obj} is out of range for size {len(rows)}.")
-    new = values.reshape((1,) * (arr.ndim - values.ndim) + values.shape).astype(arr.dtype)
+    new = values.reshape(padded(values.shape, arr.ndim)).astype(arr.dtype)
     new = _moveaxis(np.broadcast_to(new, (len(new), *rows.shape[1:])), 0, axis)
     before, after = _array_split(arr, [obj], axis)
     return ops.concat([before, new, after], axis)

@@ -26,12 +26,11 @@ from oprt.numpy_dispatch.table import (
     one_axis,
     require_one_of,
     require_vectors,
-    widened,
 )
-from oprt.ops.pointwise import floating_dtype
-from oprt.ops.reductions import reduced_axes
+from oprt.ops.reductions import count_of_terms, reduced_axes
 from oprt.ops.scatter import add_at
 from oprt.ops.views import size_at_launch
+from oprt.ops.widening import floating_dtype, wide
 
 MOST_COMPARED = 32  # With more on both sides, a sort and a search beat comparing each pair.
 
@@ -83,7 +82,7 @@ def _quantile(
         raise ArgumentValueError(f"q must be from 0 to {whole}, got {q}.")
     q, axes = as_array(q).astype(DType.float64) / whole, reduced_axes(a, axis)
     kept = [at for at in range(a.ndim) if at not in axes]
-    rest, length = [a.shape[at] for at in kept], math.prod(a.shape[at] for at in axes)
+    rest, length = [a.shape[at] for at in kept], count_of_terms(a, axes)
     if not length:
         raise ArgumentValueError(f"axis {axis} of shape {a.shape} has no elements.")
     rows = ops.sort(a.transpose(*kept, *axes).reshape(math.prod(rest), length))
@@ -94,7 +93,7 @@ def _quantile(
         for rounded in (np.floor, np.ceil)
     )
     if method in ("linear", "midpoint"):
-        below, above = widened(below), widened(above)
+        below, above = wide(below), wide(above)
     result = _ESTIMATES[method](below, above, (position % 1).astype(floating_dtype(below)))
     if result.dtype.is_floating:  # NaN sorts last. A slice would be selected by a second sort.
         has_nan = np.isnan(ops.gather(rows, size_at_launch(length - 1), 1))[:, None]

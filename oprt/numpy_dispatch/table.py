@@ -21,7 +21,7 @@ from oprt.graph.op import Op
 from oprt.graph.tracer import wrap
 from oprt.graph.tracing import as_value
 from oprt.layout import checked_axes
-from oprt.ops.pointwise import floating_dtype
+from oprt.ops.widening import floating
 
 Array: TypeAlias = Any
 Converter = TypeVar("Converter", bound=Callable[..., Any])
@@ -107,12 +107,7 @@ def as_bool(x: Array) -> Array:
 
 
 def as_floating(x: Array) -> Array:
-    return x if x.dtype.is_floating else x.astype(floating_dtype(x))
-
-
-def widened(x: Array) -> Array:
-    """x in the floating type that it is computed in, for a formula that passes between kernels."""
-    return x.astype(floating_dtype(x).computed_in)
+    return x if x.dtype.is_floating else floating(x)
 
 
 def cast(x: Array, dtype: Any) -> Array:

@@ -18,10 +18,9 @@ from oprt.graph.primitives import Pointwise
 from oprt.graph.registry import builtins
 from oprt.graph.tracing import Values
 from oprt.layout import Shape
-from oprt.onnx.operators.windows import arguments_of
 from oprt.ops.convolution import conv
 from oprt.ops.stencils import Stencil
-from oprt.sliding import Slide
+from oprt.sliding import Slide, arguments_of
 
 DOMAIN = "oprt"
 VERSION = 1

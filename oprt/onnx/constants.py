@@ -38,7 +38,7 @@ class UnknownContents(Unsupported):
         self.sources = sources
 
 
-def filled(shape: Any, number: Any, dtype: DType) -> Any:
+def splat(shape: Any, number: Any, dtype: DType) -> Any:
     """One number, which goes into the kernels' source and takes no memory."""
     number = float(number) if dtype.is_floating else int(number)
     return ops.expand(Scalar.of(number).astype(dtype), shape)
@@ -48,7 +48,7 @@ def constant(contents: Any, dtype: Any = None) -> Any:
     array = np.array(contents, dtype, order="C")
     data, dtype = array.tobytes(), as_dtype(array.dtype)
     if array.size and data == data[: array.itemsize] * array.size:
-        return filled(array.shape, array.flat[0], dtype)
+        return splat(array.shape, array.flat[0], dtype)
     key = (dtype, array.shape, hashlib.sha256(data).digest())
     return wrap(current_trace().capture(from_numpy(array, dtype), key))
 

@@ -159,11 +159,8 @@ def _number(scalar: Scalar) -> Array:
 
 def _formula(node: Node) -> Graph | None:
     """The node in ops that ONNX has, if a formula says how."""
-    op, formula, dtypes = (
-        node.op,
-        FORMULAS.get(node.builtin or ""),
-        [x.dtype.widened for x in node.inputs],
-    )
+    op, formula = node.op, FORMULAS.get(node.builtin or "")
+    dtypes = [x.dtype.widened for x in node.inputs]
     if isinstance(op, Pointwise):
         formula, dtypes = op.onnx if callable(op.onnx) else formula, op.operand_dtypes(node)
     if formula is None:

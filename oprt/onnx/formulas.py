@@ -15,10 +15,10 @@ from oprt.graph.indexing import indexed_shape
 from oprt.graph.ir import Value
 from oprt.graph.op import Inferred, Primitive
 from oprt.graph.primitives import filled
-from oprt.layout import Shape, broadcast_shapes, padded
+from oprt.layout import Shape, broadcast_shapes, padded, resized
 from oprt.ops.convolve import filter_gradient_by_convolve
 from oprt.ops.indexing import Axes, Ranges, concat_pad, fetched_by_take
-from oprt.ops.rearranging import along, resized
+from oprt.ops.rearranging import along
 from oprt.ops.scans import along_one_axis, scan
 from oprt.ops.statistics import in_two_passes
 from oprt.ops.views import iota

@@ -55,7 +55,7 @@ def _conv_transpose(node: Node, *, groups: int, output_padding: Any, **how: Any)
 
 def _data_gradient(node: Node, *, slides: Slides, groups: int, sizes: Any) -> Standard | None:
     pairs = zip(slides, sizes, strict=True)
-    extras = [(s.before + size + s.after - s.extent) % s.stride for s, size in pairs]
+    extras = [(s.padded(size) - s.extent) % s.stride for s, size in pairs]
     return _conv_transpose(node, groups=groups, output_padding=extras, slides=slides)
 
 

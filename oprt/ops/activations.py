@@ -17,7 +17,6 @@ from oprt.ops.pointwise import (
     erfc,
     exp,
     expm1,
-    floating_dtype,
     log1p,
     maximum,
     minimum,
@@ -27,6 +26,7 @@ from oprt.ops.pointwise import (
     tanh,
     where,
 )
+from oprt.ops.widening import computed, floating_dtype
 
 FAST_GELU_SCALE = 1.702
 SATURATED = 800.0  # exp(-800) is zero in every dtype.
@@ -89,7 +89,7 @@ def clip(x: Value, *, min: float | None = None, max: float | None = None) -> Any
 
 @clip.define_gradient
 def _(x: Value, dy: Value, *, min: float | None, max: float | None) -> Any:
-    dx, x = pass_nan(x, dy), x.astype(x.dtype.computed_in)  # The limits are not rounded to 16 bits.
+    dx, x = pass_nan(x, dy), computed(x)  # The limits are not rounded to 16 bits.
     dx = dx if min is None else where(pick_slope(x, min, by="LessOrEqual"), 0, dx)
     return dx if max is None else where(pick_slope(max, x, by="LessOrEqual"), 0, dx)
 

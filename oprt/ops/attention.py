@@ -13,13 +13,14 @@ from oprt.graph.tracing import as_value, require
 from oprt.layout import Shape, broadcast_shapes, broadcasts_to, padded
 from oprt.ops.define import builtin, internal
 from oprt.ops.indexing import concat
-from oprt.ops.pointwise import floating_dtype, maximum, minimum, where
+from oprt.ops.pointwise import maximum, minimum, where
 from oprt.ops.random import words_and_positions
 from oprt.ops.score import Score, for_kernels
 from oprt.ops.sdpa import sdpa
 from oprt.ops.sorting import sort
 from oprt.ops.views import expand, iota, size_at_launch
 from oprt.ops.visibility import Visibility
+from oprt.ops.widening import floating_dtype
 
 
 @marked("is_matmul")
@@ -54,10 +55,8 @@ def attention(
     dtype, rank = floating_dtype(q, k, v), max(q.ndim, k.ndim)
     batch = broadcast_shapes(q.shape[:-3], k.shape[:-3])
     (heads, length, width), keys = padded(q.shape[-3:], 3), k.shape[-2]
-    causal, window = (
-        causal or bool(window),
-        window if window and window < max(length, keys) else None,
-    )
+    causal = causal or bool(window)
+    window = window if window and window < max(length, keys) else None
     lengths = None if lengths is None else _checked_lengths(lengths, batch, keys)
     starts = None if starts is None else _boundaries(starts, batch, length, keys)
     visibility = Visibility(length, keys, causal, window, lengths, starts)

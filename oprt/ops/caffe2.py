@@ -11,15 +11,16 @@ from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph.ir import Value
 from oprt.graph.op import Composite
 from oprt.layout import Shape, checked_axes
-from oprt.ops.channel_norms import batch_norm, norm_with_moments
+from oprt.ops.channel_norms import all_but_channels, batch_norm, norm_with_moments
 from oprt.ops.convolution import conv
 from oprt.ops.cross_entropy import softmax_cross_entropy
 from oprt.ops.define import builtin
-from oprt.ops.im2col import channels_first, channels_last
 from oprt.ops.matmul import as_matrix
-from oprt.ops.norms import softmax, wide
-from oprt.ops.pointwise import floating_dtype, rsqrt, stop_gradient, where
+from oprt.ops.norms import softmax
+from oprt.ops.pointwise import rsqrt, stop_gradient, where
 from oprt.ops.pooling import avg_pool, max_pool, spatial_sizes
+from oprt.ops.views import channels_first, channels_last
+from oprt.ops.widening import floating, floating_dtype, wide
 from oprt.sliding import Slide, per_axis
 
 Order = Literal["NCHW", "NHWC"]
@@ -169,7 +170,7 @@ def _spatial_bn(
     if is_test:
         return _in_order(norm(), order)
     y, *running = norm(training=True, momentum=1 - momentum)
-    _, centre, variance = norm_with_moments(x, None, None, epsilon, (0, *range(2, x.ndim)))
+    _, centre, variance = norm_with_moments(x, None, None, epsilon, all_but_channels(x))
     saved = (
         stop_gradient(each).reshape(mean.shape) for each in (centre, rsqrt(variance + epsilon))
     )
@@ -203,7 +204,7 @@ def _softmax_with_loss(
             raise ArgumentValueError(
                 f"logits {logits.shape} need {name} {shape}, got {given.shape}."
             )
-    labels = labels.astype(floating_dtype(labels)) if label_prob else labels
+    labels = floating(labels) if label_prob else labels
     losses = softmax_cross_entropy(wide(rows), labels.reshape(wanted))
     if weights is None:
         loss = losses.mean() if len(rows) else losses.sum()

@@ -1,17 +1,16 @@
 """Batch, instance and group norm, of arrays (N, C, ...) in any memory order."""
 
-import math
 from typing import Any
 
 from oprt.errors import ArgumentValueError
 from oprt.graph.ir import Value
 from oprt.graph.op import Composite
 from oprt.ops.define import builtin, internal
-from oprt.ops.norms import wide
-from oprt.ops.pointwise import floating_dtype, rsqrt, stop_gradient
-from oprt.ops.reductions import reduce_sum
+from oprt.ops.pointwise import rsqrt, stop_gradient
+from oprt.ops.reductions import count_of_terms, reduce_sum
 from oprt.ops.statistics import in_one_pass, mean_and_squared_deviations
 from oprt.ops.views import size_at_launch
+from oprt.ops.widening import floating_dtype, wide
 
 
 @builtin(Composite, "BatchNormalization")
@@ -45,7 +44,7 @@ def batch_norm(
         raise ArgumentValueError(
             f"training needs more than one value for each channel, got x {x.shape}."
         )
-    y, *moments = norm_with_moments(x, scale, bias, epsilon, (0, *range(2, x.ndim)))
+    y, *moments = norm_with_moments(x, scale, bias, epsilon, all_but_channels(x))
     if running_mean is None or running_var is None:
         return y
     return y, *tracked(x, (running_mean, running_var), moments, momentum)
@@ -76,6 +75,10 @@ def group_norm(
     scale, bias = (v if v is None else v.reshape(1, *split, *v.shape[2:]) for v in (scale, bias))
     parts, axes = x.reshape(batch, *split, *sizes), tuple(range(3, x.ndim + 1))
     return norm_with_moments(parts, scale, bias, epsilon, axes, group=(2,))[0].reshape(x.shape)
+
+
+def all_but_channels(x: Value) -> tuple[int, ...]:
+    return 0, *range(2, x.ndim)
 
 
 def per_channel(x: Value, **vectors: Value | None) -> tuple[Any, ...]:
@@ -109,7 +112,7 @@ def tracked(x: Value, running: Any, moments: Any, momentum: float) -> list[Any]:
 
 
 def _count(x: Value, axes: Any) -> Any:
-    return size_at_launch(math.prod(x.shape[axis] for axis in axes) or 1)
+    return size_at_launch(count_of_terms(x, axes) or 1)
 
 
 @internal(Composite, "Moments")

@@ -11,8 +11,9 @@ from oprt.layout import Shape, checked_shape
 from oprt.ops.convolve import convolve, data_gradient
 from oprt.ops.define import builtin
 from oprt.ops.padding import pad
-from oprt.ops.pointwise import floating_dtype
 from oprt.ops.stems import FEW_CHANNELS
+from oprt.ops.views import channels_first
+from oprt.ops.widening import floating_dtype
 from oprt.sliding import Slide, fitted, per_axis, places_in, slides_for
 
 
@@ -37,18 +38,15 @@ def conv(
     _check_channels(x, w, groups, w.shape[1] * groups)
     slides = slides_for(w.shape[2:], stride, padding, dilation)
     if min(places := places_in(x.shape[2:], slides)) < 1:
-        padded = tuple(s.before + n + s.after for s, n in zip(slides, x.shape[2:], strict=True))
+        padded = tuple(map(Slide.padded, slides, x.shape[2:]))
         raise ArgumentValueError(
             f"the kernel of w {w.shape} spans {tuple(s.extent for s in slides)}, which is larger "
             f"than x {x.shape} with its padding, {padded}."
         )
     x, w = _in_one_dtype(x, w, b)
     slides = fitted(slides, x.shape[2:], places)
-    if (
-        groups == 1
-        and 0 < x.shape[1] < FEW_CHANNELS <= math.prod(w.shape[1:])
-        and all(map(_tiles, slides))
-    ):
+    has_few_channels = 0 < x.shape[1] < FEW_CHANNELS <= math.prod(w.shape[1:])
+    if groups == 1 and has_few_channels and all(map(_tiles, slides)):
         x, slides = _patches(x, w.shape[2:], places), (Slide(1),) * len(slides)
         w = w.reshape(len(w), x.shape[1], *[1] * len(slides))
     return _plus(convolve(x, w, slides=slides, groups=groups), b)
@@ -83,9 +81,8 @@ def conv_transpose(
             )
         end = (count - 1) * slide.stride + slide.extent - slide.before
         sizes.append(end - slide.after + extra)
-        reached.append(
-            min(sizes[-1], end + slide.stride - 1)
-        )  # Any more would hold a further window.
+        most = end + slide.stride - 1  # Any more would hold a further window.
+        reached.append(min(sizes[-1], most))
     if min(*places, *reached) < 1:
         raise ArgumentValueError(
             f"x {x.shape} and w {w.shape} leave no result once padding {padding} is cut from it."
@@ -130,12 +127,11 @@ def _tiles(slide: Slide) -> bool:
 
 def _patches(x: Value, kernel: Shape, places: Shape) -> Any:
     """Each window becomes one pixel's channels, as in a vision transformer's first layer."""
-    pairs, rank = list(zip(places, kernel, strict=True)), len(kernel)
+    pairs = list(zip(places, kernel, strict=True))
     covered = x[..., *(slice(count * size) for count, size in pairs)]
     split = covered.reshape(*x.shape[:2], *itertools.chain(*pairs))
     windows = split.transpose(0, *range(2, split.ndim, 2), *range(1, split.ndim, 2))
-    pixels = windows.reshape(len(x), *places, x.shape[1] * math.prod(kernel))
-    return pixels.transpose(0, rank + 1, *range(1, rank + 1))
+    return channels_first(windows.reshape(len(x), *places, x.shape[1] * math.prod(kernel)))
 
 
 def _widened(y: Value, shape: Shape) -> Any:

@@ -14,6 +14,7 @@ from typing import Any
 from oprt.graph.ir import Graph, Node, Value
 from oprt.graph.op import Composite
 from oprt.graph.tracing import trace_formula
+from oprt.layout import resized
 from oprt.ops import im2col, stems
 from oprt.ops.define import internal
 from oprt.ops.indexing import concat
@@ -90,7 +91,7 @@ def _on_batch(
     if not size:
         return None
     y = op(*map(joined, operands, kinds), **attributes | {"groups": attributes["groups"] * size})
-    parts = y.reshape(*y.shape[:axis], size, y.shape[axis] // size, *y.shape[axis + 1 :])
+    parts = y.reshape(resized(y.shape, axis, size, y.shape[axis] // size))
     return parts.swapaxes(0, axis)
 
 

@@ -9,10 +9,11 @@ from oprt.graph.op import Composite, marked
 from oprt.graph.tracing import require
 from oprt.ops.define import builtin, internal
 from oprt.ops.indexing import take
-from oprt.ops.norms import peak, shifted, wide, wide_log_softmax
-from oprt.ops.pointwise import exp, floating_dtype, log, where
+from oprt.ops.norms import peak, shifted, wide_log_softmax
+from oprt.ops.pointwise import exp, log, where
 from oprt.ops.reductions import reduce_mean, reduce_sum
 from oprt.ops.views import positions, size_at_launch
+from oprt.ops.widening import floating_dtype, wide
 
 
 @marked("is_loss")

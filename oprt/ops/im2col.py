@@ -14,9 +14,9 @@ from oprt.ops.matmul import swapped
 from oprt.ops.padding import pad
 from oprt.ops.rearranging import flip
 from oprt.ops.stencils import Windows
-from oprt.ops.views import afresh
+from oprt.ops.views import afresh, channels_first, channels_last
 from oprt.ops.windowed import Taps, Walk, sliding_windows, summed, transposed
-from oprt.sliding import Slides, channels_last_order, places_in
+from oprt.sliding import Slides, places_in
 
 MOST_WIDENING = 8  # Filters for each channel, up to which dy's patches are quicker than col2im.
 
@@ -42,10 +42,7 @@ def data_gradient(dy: Value, w: Value, slides: Slides, groups: int, sizes: Shape
         return filled((len(dy), w.shape[1] * groups, *sizes), dy.dtype, 0)
     is_a_convolution = all(s.stride == 1 and max(s.before, s.after) < s.extent for s in slides)
     if is_a_convolution and len(w) // groups <= MOST_WIDENING * w.shape[1]:
-        margins = (
-            s._replace(before=s.extent - 1 - s.before, after=s.extent - 1 - s.after) for s in slides
-        )
-        return convolved(dy, _mirrored(w, groups), tuple(margins), groups)
+        return convolved(dy, _mirrored(w, groups), tuple(s.mirrored for s in slides), groups)
     return _col2im(dy, w, slides, groups, sizes)
 
 
@@ -87,11 +84,3 @@ def _padded(x: Value, slides: Slides) -> Any:
 
 def _filter_rows(w: Value, groups: int) -> Any:
     return channels_last(w).reshape(groups, len(w) // groups, -1)
-
-
-def channels_last(x: Value) -> Any:
-    return x.transpose(channels_last_order(x.ndim))
-
-
-def channels_first(x: Value) -> Any:
-    return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oprt import layout
@@ -14,7 +14,7 @@ from oprt.graph.op import Composite, Inferred, Op
 from oprt.graph.primitives import Concatenation, View, filled
 from oprt.graph.registry import builtins
 from oprt.graph.tracing import current_trace, repeat
-from oprt.layout import Shape, as_integers, checked_axes, padded
+from oprt.layout import Shape, as_integers, checked_axes, padded, resized
 from oprt.ops.define import builtin, internal
 from oprt.ops.pointwise import identity, where
 from oprt.ops.views import expand, size_at_launch, unsqueeze
@@ -25,10 +25,15 @@ Ranges = tuple[range, ...]
 Axes = tuple[int | None, ...]
 
 
+def ranges_over(shape: Shape, taken: Mapping[int, range] = {}) -> Ranges:
+    """All of each axis, but for those of which only a range is `taken`."""
+    return tuple(taken.get(axis, range(size)) for axis, size in enumerate(shape))
+
+
 @internal(View, "Window")
 def window(x: Value, *, ranges: Any) -> Inferred | Value:
     """The elements at one range of each axis."""
-    is_whole = ranges == tuple(map(range, x.shape))
+    is_whole = ranges == ranges_over(x.shape)
     return x if is_whole else Inferred(tuple(map(len, ranges)), x.dtype)
 
 
@@ -48,7 +53,7 @@ def concat_pad(*parts: Value, shape: Any, windows: Any) -> Inferred:
 
 def _only_part(node: Node, *parts: Value) -> Value | None:
     """Where the others are empty, as a cache is at first."""
-    whole = tuple(map(range, node.outputs[0].shape))
+    whole = ranges_over(node.outputs[0].shape)
     pairs = zip(parts, node.attributes["windows"], strict=True)
     return next((part for part, ranges in pairs if ranges == whole and part.size), None)
 
@@ -74,7 +79,7 @@ def update(x: Value, y: Value, *, ranges: Any) -> Inferred | Any:
     """x after `x[ranges] = y`. Both have one dtype."""
     if not all(ranges):
         return x
-    is_whole = ranges == tuple(map(range, x.shape))
+    is_whole = ranges == ranges_over(x.shape)
     return expand(y.astype(x.dtype), x.shape) if is_whole else Inferred(x.shape, x.dtype)
 
 
@@ -90,10 +95,6 @@ def _(batched: Any, x: Value, y: Value, *, ranges: Ranges) -> Any:
     return update(x, *aligned([y], batched[1:], len(ranges)), ranges=(range(len(x)), *ranges))
 
 
-def _along(shape: Shape, taken: dict[int, range]) -> Ranges:
-    return tuple(taken.get(axis, range(size)) for axis, size in enumerate(shape))
-
-
 @builtin(Composite, "Slice", by_position=True)
 def slice(x: Value, *, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
     """x[start:end:step] along each of `axes`, which default to the first ones."""
@@ -104,7 +105,7 @@ def slice(x: Value, *, starts: Any, ends: Any, axes: Any = None, steps: Any = No
         raise ArgumentValueError("needs as many starts, ends, axes and steps, and no step of 0.")
     cuts = zip(axes, starts, ends, steps, strict=True)
     taken = {axis: range(x.shape[axis])[start:end:step] for axis, start, end, step in cuts}
-    return window(x, ranges=_along(x.shape, taken))
+    return window(x, ranges=ranges_over(x.shape, taken))
 
 
 @builtin(Composite, "Split", by_position=True)
@@ -117,7 +118,7 @@ def split(x: Value, *, sections: Any, axis: int = 0) -> Any:
             raise ArgumentValueError(f"cannot split size {size} into {sections} equal parts.")
         cuts = tuple(size // sections * part for part in range(1, sections))
     parts = (range(size)[start:end] for start, end in itertools.pairwise((0, *cuts, size)))
-    return [window(x, ranges=_along(x.shape, {axis: part})) for part in parts]
+    return [window(x, ranges=ranges_over(x.shape, {axis: part})) for part in parts]
 
 
 @builtin(Composite, "Concat", by_position=True)
@@ -129,8 +130,8 @@ def concat(*arrays: Value, axis: int = 0) -> Any:
         if x.ndim != len(first) or any(x.shape[a] != n for a, n in enumerate(first) if a != axis):
             raise ArgumentValueError(f"cannot join {first} and {x.shape} along axis {axis}.")
     edges = [0, *itertools.accumulate(x.shape[axis] for x in arrays)]
-    shape = (*first[:axis], edges[-1], *first[axis + 1 :])
-    windows = tuple(_along(shape, {axis: range(*span)}) for span in itertools.pairwise(edges))
+    shape = resized(first, axis, edges[-1])
+    windows = tuple(ranges_over(shape, {axis: range(*span)}) for span in itertools.pairwise(edges))
     return concat_pad(*(x.astype(dtype) for x in arrays), shape=shape, windows=windows)
 
 
@@ -146,13 +147,22 @@ def stack(*arrays: Value, axis: int = 0) -> Any:
 @builtin(Composite, "Gather", by_position=True)
 def gather(x: Value, indices: Value, *, axis: int = 0) -> Any:
     """`numpy.take`. A negative index counts from the end, and one out of range gives NaN, or 0."""
-    if indices.dtype not in (DType.int32, DType.int64):
-        raise ArgumentTypeError(f"indices must be integers, got {indices.dtype}.")
+    require_integers(indices)
     (axis,) = checked_axes(axis, x.ndim)
     if not x.shape[axis] and indices.size:
         raise ArgumentValueError(f"axis {axis} of shape {x.shape} has no elements to take.")
     index, axes = slices_at(x, indices, axis)
     return take(x, index, axes=axes)
+
+
+def require_integers(indices: Value) -> None:
+    if indices.dtype not in (DType.int32, DType.int64):
+        raise ArgumentTypeError(f"indices must be integers, got {indices.dtype}.")
+
+
+def elements_along(axis: int, rank: int) -> Axes:
+    """The axes with which `take` reads single elements, as `take_along_axis` does."""
+    return tuple(None if at == axis else at for at in range(rank))
 
 
 def slices_at(x: Value, indices: Value, axis: int) -> tuple[Any, Axes]:

@@ -23,9 +23,9 @@ from oprt.ops.define import builtin, internal
 from oprt.ops.indexing import concat
 from oprt.ops.layers import linear
 from oprt.ops.matmul import as_matrix, matmul
-from oprt.ops.norms import wide
-from oprt.ops.pointwise import floating_dtype, is_one, maximum, where
+from oprt.ops.pointwise import is_one, maximum, where
 from oprt.ops.views import afresh, expand
+from oprt.ops.widening import floating_dtype, wide
 from oprt.transforms.autodiff import Cotangents, Pullback, pull_back
 
 CHUNK_BYTES = 2**30  # The most.
@@ -113,10 +113,8 @@ def summed_loss(
         dw = matmul(*(x[rows].T, dz) if head.is_transposed else (dz.T, x[rows]), dtype=dw_dtype)
         terms = [dw, *others, *(wide(afresh(dz)).sum(0) for _ in biases)]
         sums = list(map(operator.add, sums, terms)) or terms
-    arrays, gradients = (
-        [head.x, head.w, *learned, *biases],
-        [concat(dx).reshape(head.x.shape), *sums],
-    )
+    arrays = [head.x, head.w, *learned, *biases]
+    gradients = [concat(dx).reshape(head.x.shape), *sums]
     return _with_gradients(concat(losses).sum() * weight, factor, *arrays, *gradients)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
@@ -27,6 +26,7 @@ from oprt.ops.windowed import (
     overlap_little,
     stages,
     summed,
+    taps_in,
     transposed,
     windowed,
 )
@@ -46,7 +46,7 @@ def _maxima(x: Value, *, stages: Any) -> Any:
     """Then each stage's choices. They are stored, or a gradient would read whole windows again."""
     choices = []
     for at, stage in enumerate(stages):
-        walk, count = Walk(x.shape, stage), math.prod(kernel_of(stage))
+        walk, count = Walk(x.shape, stage), taps_in(stage)
         best, chosen = (_unrolled if walk.is_unrolled else _reduced)(afresh(x) if at else x, walk)
         x = best.astype(x.dtype)
         # Padding is never chosen. Since this reads the maximum, one kernel also gives both.
@@ -73,10 +73,8 @@ def _unrolled(x: Value, walk: Walk) -> tuple[Any, Any]:
 
 def _reduced(x: Value, walk: Walk) -> tuple[Any, Any]:
     (taps,), axes = walk, walk.tap_axes
-    elements, numbers = (
-        walk.fetched(x, taps, Outside.lowest),
-        walk.number(taps, kernel_of(walk.stencils)),
-    )
+    elements = walk.fetched(x, taps, Outside.lowest)
+    numbers = walk.number(taps, kernel_of(walk.stencils))
     last_nan = reduce_max(where(isnan(elements), numbers, -1), axes, True)
     first_best = position_of_best(elements, axes, True, largest=True)
     return reduce_max(elements, axes), where(last_nan < 0, first_best, last_nan).reshape(walk.shape)
@@ -115,13 +113,10 @@ def _to_chosen(*y_and_choices: Value, stages: Any) -> Any:
     (y, *choices), dtype = y_and_choices, y_and_choices[0].dtype
     for at in reversed(range(len(stages))):
         holders = transposed(stages[at])
-        wide = y.dtype if math.prod(kernel_of(holders)) == 1 else dtype.computed_in
+        wide = y.dtype if taps_in(holders) == 1 else dtype.computed_in
         terms = functools.partial(term, y, choices[at], stages[at])
-        y = (
-            afresh(summed(y.shape, holders, terms, wide))
-            if at
-            else summed(y.shape, holders, terms, dtype)
-        )
+        y = summed(y.shape, holders, terms, wide if at else dtype)
+        y = afresh(y) if at else y
     return y
 
 

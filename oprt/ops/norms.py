@@ -7,22 +7,18 @@ from oprt.graph.ir import Value
 from oprt.graph.op import Composite
 from oprt.layout import broadcasts_to, checked_axes
 from oprt.ops.define import builtin, internal
-from oprt.ops.pointwise import exp, floating_dtype, log, rsqrt, stop_gradient
+from oprt.ops.pointwise import exp, log, rsqrt, stop_gradient
 from oprt.ops.reductions import reduce_max, reduce_mean, reduce_sum
-
-
-def wide(x: Value) -> Any:
-    """A statistic keeps float32's precision even where it passes between kernels."""
-    return x.astype(floating_dtype(x).computed_in)
+from oprt.ops.widening import floating, floating_dtype, wide
 
 
 def peak(x: Value, axis: int) -> Any:
-    return stop_gradient(reduce_max(x.astype(floating_dtype(x)), axis, True))
+    return stop_gradient(reduce_max(floating(x), axis, True))
 
 
 def shifted(x: Value, axis: int) -> Any:
     """x less its maximum, so that exp cannot overflow. Softmax does not depend on the shift."""
-    return x.astype(floating_dtype(x)) - peak(x, axis)
+    return floating(x) - peak(x, axis)
 
 
 @builtin(Composite, "Softmax", by_position=True)

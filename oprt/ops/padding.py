@@ -7,11 +7,11 @@ import numpy as np
 from oprt.errors import ArgumentTypeError, ArgumentValueError
 from oprt.graph.ir import Value
 from oprt.graph.op import Composite, marked
-from oprt.layout import broadcasts_to, checked_shape
+from oprt.layout import broadcasts_to, checked_shape, resized
 from oprt.ops.define import internal
 from oprt.ops.indexing import concat, concat_pad, gather, take
 from oprt.ops.pointwise import maximum, minimum, mod, where
-from oprt.ops.rearranging import along, flip, resized
+from oprt.ops.rearranging import along, flip
 from oprt.ops.views import expand, iota, size_at_launch
 from oprt.transforms.autodiff import pull_back
 

@@ -18,6 +18,7 @@ from oprt.graph.registry import builtins, register
 from oprt.graph.schema import Input, Schema
 from oprt.ops import on_host
 from oprt.ops.define import internal
+from oprt.ops.widening import floating_dtype
 
 Function = Callable[..., Any]
 
@@ -31,13 +32,6 @@ def _signed(*inputs: Value) -> Typing:
     if common_dtype(*inputs) is DType.bool_:
         raise ArgumentTypeError("takes numbers, got bool. Use ~ or ^, or cast it.")
     return _alike(*inputs)
-
-
-def floating_dtype(*inputs: Value) -> DType:
-    dtype = common_dtype(*inputs)
-    if dtype.is_floating:
-        return dtype
-    return DType.float64 if all(isinstance(x, Scalar) and x.weak for x in inputs) else DType.float32
 
 
 def _floating(*inputs: Value) -> Typing:

@@ -11,10 +11,10 @@ from oprt.graph.op import Composite
 from oprt.layout import Shape, as_integers, checked_shape
 from oprt.ops.define import builtin
 from oprt.ops.maxima import window_max
-from oprt.ops.pointwise import floating_dtype
 from oprt.ops.reductions import reduce_mean
 from oprt.ops.stencil_tables import tabulated
 from oprt.ops.stencils import Stencil, Windows
+from oprt.ops.widening import floating
 from oprt.ops.windowed import Stencils, window_sum
 from oprt.sliding import Slide, Slides, per_axis, slides_for
 
@@ -103,7 +103,7 @@ def windows_of(x: Value, slides: Slides, ceil_mode: bool) -> tuple[Windows, ...]
         places = slide.places(size + (slide.stride - 1) * ceil_mode)
         places -= ceil_mode and (places - 1) * slide.stride >= slide.before + size
         if places < 1:
-            padded = tuple(s.before + n + s.after for s, n in zip(slides, sizes, strict=True))
+            padded = tuple(map(Slide.padded, slides, sizes))
             raise ArgumentValueError(
                 f"a window spans {tuple(each.extent for each in slides)}, which is larger than "
                 f"x {x.shape} with its padding, {padded}."
@@ -140,7 +140,7 @@ def adaptive_windows(x: Value, counts: Shape, *, are_means: bool = False) -> Ste
 
 
 def _mean(x: Value, stencils: Stencils, divisor: int) -> Any:
-    x, rank = x.astype(floating_dtype(x)), len(stencils)
+    x, rank = floating(x), len(stencils)
     wholes = [(1, Slide(size)) for size in x.shape[-rank:]]
     if wholes == [(s.places, s.slide._replace(stride=1)) for s in stencils if type(s) is Windows]:
         return reduce_mean(x, range(-rank, 0), keepdims=True)

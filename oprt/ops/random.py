@@ -13,11 +13,12 @@ from oprt.graph.ir import Value
 from oprt.graph.op import Composite
 from oprt.graph.primitives import Pointwise, Typing
 from oprt.graph.tracing import as_value, require
-from oprt.layout import Shape, broadcasts_to, checked_axes, checked_shape
+from oprt.layout import Shape, broadcasts_to, checked_axes, checked_shape, resized
 from oprt.ops.define import builtin, internal
-from oprt.ops.pointwise import floating_dtype, identity, log, log1p, round, where
+from oprt.ops.pointwise import identity, log, log1p, round, where
 from oprt.ops.searching import argmax
 from oprt.ops.views import iota
+from oprt.ops.widening import floating
 
 SIGNIFICAND_BITS = {DType.bfloat16: 8, DType.float16: 11, DType.float32: 24, DType.float64: 53}
 DROPOUT_BITS = 16  # So that one call of Philox serves all eight elements of a thread's pack.
@@ -180,7 +181,7 @@ def sample_bernoulli(key: Value, *, p: float, shape: Any) -> Any:
 def sample_categorical(key: Value, logits: Value, *, axis: int, shape: Any) -> Any:
     """The largest of the logits, after each has had Gumbel noise added."""
     (axis,) = checked_axes(axis, logits.ndim)
-    batch, classes = logits.shape[:axis] + logits.shape[axis + 1 :], logits.shape[axis]
+    batch, classes = resized(logits.shape, axis), logits.shape[axis]
     if not classes:
         raise ArgumentValueError(f"logits of shape {logits.shape} have no classes on axis {axis}.")
     shape = _shape_for(batch if shape is None else shape, **{"the logits' batch": batch})
@@ -219,7 +220,7 @@ def dropout(x: Value, key: Value, *, rate: float) -> Any:
     """0 with probability `rate`, rounded to a multiple of 2**-16, and otherwise x / (1 - rate)."""
     require((rate >= 0) & (rate <= 1), "rate must be in [0, 1], got {}.", rate)
     _shape_for(x.shape, rate=as_value(rate).shape)
-    return dropout_at(x.astype(floating_dtype(x)), *words_and_positions(key, x.shape), rate=rate)
+    return dropout_at(floating(x), *words_and_positions(key, x.shape), rate=rate)
 
 
 dropout.define_gradient(lambda x, key, dy, *, rate: (dropout(dy, key, rate=rate), None))

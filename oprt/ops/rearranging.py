@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from oprt.errors import ArgumentTypeError, ArgumentValueError
+from oprt.errors import ArgumentValueError
 from oprt.graph.ir import Value
 from oprt.graph.op import Composite
 from oprt.graph.primitives import filled
-from oprt.layout import Shape, as_integers, checked_axes, checked_shape, padded
+from oprt.layout import as_integers, checked_axes, checked_shape, padded, resized
 from oprt.ops.define import builtin
-from oprt.ops.indexing import concat, gather, take
+from oprt.ops.indexing import concat, elements_along, gather, require_integers, take
 from oprt.ops.pointwise import where
 from oprt.ops.scans import along_one_axis
 from oprt.ops.views import expand, positions, size_at_launch, unsqueeze
@@ -21,11 +21,6 @@ from oprt.ops.views import expand, positions, size_at_launch, unsqueeze
 
 def along(x: Value, axis: int, index: int | slice) -> Any:
     return x[(*[slice(None)] * checked_axes(axis, x.ndim)[0], index)]
-
-
-def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
-    """`shape`, with these sizes in place of one axis."""
-    return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 @builtin(Composite, "Flip", by_position=True)
@@ -127,6 +122,5 @@ def take_along_axis(x: Value, indices: Value, *, axis: Any = -1) -> Any:
             f"indices {indices.shape} must have the rank of x {x.shape}, and broadcast with it on "
             f"every axis but {axis}."
         )
-    if not indices.dtype.startswith("int"):
-        raise ArgumentTypeError(f"indices must be integers, got {indices.dtype}.")
-    return take(x, indices, axes=tuple(None if at == axis else at for at in range(x.ndim)))
+    require_integers(indices)
+    return take(x, indices, axes=elements_along(axis, x.ndim))

@@ -9,20 +9,29 @@ from oprt.dtypes import DType
 from oprt.graph.ir import Scalar, Value
 from oprt.graph.op import Composite, Inferred
 from oprt.graph.primitives import Reduction
-from oprt.layout import checked_axes
+from oprt.layout import Shape, checked_axes
 from oprt.ops.define import builtin
-from oprt.ops.pointwise import add, floating_dtype, is_tie, maximum, minimum
+from oprt.ops.pointwise import add, is_tie, maximum, minimum
 from oprt.ops.views import expand
+from oprt.ops.widening import floating_dtype
 
 
 def reduced_axes(x: Value, axis: Any) -> tuple[int, ...]:
     return tuple(sorted(range(x.ndim) if axis is None else checked_axes(axis, x.ndim)))
 
 
+def count_of_terms(x: Value, axis: Any) -> int:
+    return math.prod(x.shape[at] for at in reduced_axes(x, axis))
+
+
 def reduced(x: Value, axis: Any, keepdims: bool, dtype: DType) -> Inferred:
     axes = reduced_axes(x, axis)
     sizes = [1 if at in axes else n for at, n in enumerate(x.shape) if keepdims or at not in axes]
     return Inferred(tuple(sizes), dtype, {"axis": axes})
+
+
+def reduced_shape(x: Value, axis: Any, keepdims: bool) -> Shape:
+    return reduced(x, axis, keepdims, x.dtype).shape
 
 
 @builtin(Reduction, "ReduceSum", by_position=True)
@@ -61,7 +70,7 @@ def complete(op: Reduction, join: Any, start: Any, gradient: Any = None) -> None
 
     @op.define_gradient
     def _(x: Value, dy: Value, *, axis: Any, keepdims: bool) -> Any:
-        dy = dy.reshape(reduced(x, axis, keepdims=True, dtype=x.dtype).shape)
+        dy = dy.reshape(reduced_shape(x, axis, keepdims=True))
         if gradient:
             return gradient(x, axis, dy)
         chosen = is_tie(x, op(x, axis, True))
@@ -76,6 +85,6 @@ complete(reduce_min, minimum, lambda dtype: _range_of(dtype)[1])
 @builtin(Composite, "ReduceMean", by_position=True)
 def reduce_mean(x: Value, *, axis: Any = None, keepdims: bool = False) -> Any:
     """The mean over the given axes, or all. Integers and bool give float32."""
-    dtype, count = floating_dtype(x), math.prod(x.shape[at] for at in reduced_axes(x, axis))
+    dtype, count = floating_dtype(x), count_of_terms(x, axis)
     divisor = Scalar.of(count, key="count")  # No literal, or each size would compile its gradient.
     return (reduce_sum(x.astype(dtype.computed_in), axis, keepdims) / divisor).astype(dtype)

@@ -12,10 +12,10 @@ from oprt.graph.ir import Value
 from oprt.graph.op import Composite
 from oprt.layout import checked_shape
 from oprt.ops.define import builtin
-from oprt.ops.pointwise import floating_dtype
 from oprt.ops.pooling import for_each_axis, spatial_sizes
 from oprt.ops.stencil_tables import tabulated
 from oprt.ops.stencils import Stencil
+from oprt.ops.widening import floating
 from oprt.ops.windowed import window_sum
 
 
@@ -71,7 +71,7 @@ def interpolated(
 
     checked_shape((*x.shape[: -len(counts)], *counts))
     stencils = tuple(map(along, x.shape[-len(counts) :], counts, scales))
-    return window_sum(x.astype(floating_dtype(x)) if mode == "linear" else x, stencils=stencils)
+    return window_sum(floating(x) if mode == "linear" else x, stencils=stencils)
 
 
 def nearest(size: int, sources: Any) -> Stencil:

@@ -9,9 +9,9 @@ from oprt.graph.op import Composite
 from oprt.graph.tracing import as_value, require
 from oprt.layout import broadcasts_to, checked_axes
 from oprt.ops.define import builtin
-from oprt.ops.norms import wide
-from oprt.ops.pointwise import cos, exp, floating_dtype, log, sin
+from oprt.ops.pointwise import cos, exp, log, sin
 from oprt.ops.views import iota
+from oprt.ops.widening import floating_dtype, wide
 
 
 @builtin(Composite, "RoPE")

@@ -7,10 +7,11 @@ from oprt.errors import ArgumentTypeError
 from oprt.graph.ir import Value
 from oprt.graph.op import Composite, Inferred, Primitive
 from oprt.graph.primitives import filled
-from oprt.layout import checked_axes
+from oprt.layout import checked_axes, resized
 from oprt.ops import indexing
 from oprt.ops.define import builtin, internal
 from oprt.ops.pointwise import is_tie, isnan, where
+from oprt.ops.widening import computed
 
 
 def along_one_axis(x: Value, axis: Any) -> tuple[Value, int]:
@@ -45,7 +46,7 @@ def _(batched: Any, x: Value, *, axis: int, by: str, reverse: bool) -> Any:
 def _(x: Value, dy: Value, *, axis: int, by: str, reverse: bool) -> Any:
     if by == "add" or not x.size:
         return scan(dy, axis=axis, reverse=not reverse)
-    x, dy = x.astype(x.dtype.computed_in), dy.astype(x.dtype.computed_in)
+    x, dy = computed(x), dy.astype(x.dtype.computed_in)
     y = scan(x, axis=axis, by=by)
     if by == "multiply":  # With no division by x, which may hold zeros.
         return _shifted(y, axis, 1, fill=1) * _carried_back(dy, x, axis)
@@ -55,7 +56,7 @@ def _(x: Value, dy: Value, *, axis: int, by: str, reverse: bool) -> Any:
 
 def _shifted(x: Value, axis: int, by: int, fill: int = 0) -> Any:
     """result[i] = x[i - by], or `fill` where there is none."""
-    padding = filled((*x.shape[:axis], abs(by), *x.shape[axis + 1 :]), x.dtype, fill)
+    padding = filled(resized(x.shape, axis, abs(by)), x.dtype, fill)
     before = (slice(None),) * axis
     parts = [padding, x[*before, :-by]] if by > 0 else [x[*before, -by:], padding]
     return indexing.concat(parts, axis)

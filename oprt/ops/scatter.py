@@ -9,20 +9,27 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from oprt.dtypes import DType
-from oprt.errors import ArgumentTypeError, ArgumentValueError
+from oprt.errors import ArgumentValueError
 from oprt.graph.indexing import indexed_shape
 from oprt.graph.ir import Node, Scalar, Value
 from oprt.graph.op import Composite, Inferred, Primitive, marked
 from oprt.graph.primitives import filled, read_as
 from oprt.graph.registry import builtins
 from oprt.graph.tracer import unwrap, wrap_all
-from oprt.layout import broadcasts_to, checked_axes
+from oprt.layout import broadcasts_to, checked_axes, resized
 from oprt.ops import pointwise
 from oprt.ops.define import builtin, internal
-from oprt.ops.indexing import Axes, slices_at, take, take_or_zero, write_batch
+from oprt.ops.indexing import (
+    Axes,
+    elements_along,
+    require_integers,
+    slices_at,
+    take,
+    take_or_zero,
+    write_batch,
+)
 from oprt.ops.keyed import Keyed
 from oprt.ops.pointwise import is_tie, where
-from oprt.ops.rearranging import resized
 from oprt.ops.reductions import reduce_max, reduce_min, reduce_sum
 from oprt.ops.scatter_lowering import is_at_end, lowered_put, lowered_reduction
 from oprt.ops.statistics import reduce_prod
@@ -127,8 +134,7 @@ minimum_at = _reducing("MinimumAt", reduce_min, pointwise.minimum)
 
 
 def _along_axis(op: Primitive, x: Value, indices: Value, values: Value, axis: int) -> Any:
-    if indices.dtype not in (DType.int32, DType.int64):
-        raise ArgumentTypeError(f"indices must be integers, got {indices.dtype}.")
+    require_integers(indices)
     (axis,) = checked_axes(axis, x.ndim)
     if indices.ndim == x.ndim:
         pairs = zip(resized(x.shape, axis), resized(indices.shape, axis), strict=True)
@@ -138,7 +144,7 @@ def _along_axis(op: Primitive, x: Value, indices: Value, values: Value, axis: in
                 f"elements, and they and the values must broadcast to x on every axis but {axis}. "
                 "To index whole slices, flatten the indices."
             )
-        return op(x, values, indices, axes=[None if at == axis else at for at in range(x.ndim)])
+        return op(x, values, indices, axes=elements_along(axis, x.ndim))
     index, axes = slices_at(x, indices, axis)
     return op(x, values, index, axes=axes)
 

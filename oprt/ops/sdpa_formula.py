@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from oprt.graph.ir import Scalar, Value
 from oprt.graph.primitives import filled
-from oprt.ops.indexing import concat, update, window
+from oprt.ops.indexing import Ranges, concat, ranges_over, update, window
 from oprt.ops.matmul import matmul, swapped
 from oprt.ops.pointwise import exp, log, stop_gradient, where
 from oprt.ops.reductions import reduce_max, reduce_sum
@@ -29,22 +29,22 @@ class Block(NamedTuple):
     rows: range
     columns: range
 
-    def of_queries(self, x: Value) -> list[range]:
-        return [self.rows if at == 2 else range(size) for at, size in enumerate(x.shape)]
+    def of_queries(self, x: Value) -> Ranges:
+        return ranges_over(x.shape, {2: self.rows})
 
-    def of_keys(self, x: Value) -> list[range]:
-        return [self.columns if at == 2 else range(size) for at, size in enumerate(x.shape)]
+    def of_keys(self, x: Value) -> Ranges:
+        return ranges_over(x.shape, {2: self.columns})
 
-    def of_scores(self, x: Value) -> list[range]:
+    def of_scores(self, x: Value) -> Ranges:
         own = {x.ndim - 2: self.rows, x.ndim - 1: self.columns}
-        return [own[at] if at in own and n != 1 else range(n) for at, n in enumerate(x.shape)]
+        return tuple(own[at] if at in own and n != 1 else range(n) for at, n in enumerate(x.shape))
 
     def cut(self, x: Value) -> Any:
         return _part(x, self.of_scores(x))
 
 
-def _part(x: Value, ranges: Sequence[range]) -> Any:
-    return x if tuple(map(len, ranges)) == x.shape else window(x, ranges=tuple(ranges))
+def _part(x: Value, ranges: Ranges) -> Any:
+    return x if tuple(map(len, ranges)) == x.shape else window(x, ranges=ranges)
 
 
 def blocks_of(q: Value, visibility: Visibility) -> list[Block]:
@@ -105,7 +105,7 @@ class Scoring(NamedTuple):
         for block in blocks:
             ranges = _ranges(block, arrays)
             for at, gradient in zip(wanted, of_block(block), strict=True):
-                totals[at] = _added(totals[at], gradient, tuple(ranges[at]))
+                totals[at] = _added(totals[at], gradient, ranges[at])
         return [total.astype(arrays[at].dtype) for at, total in totals.items()]
 
     def _attend(self, block: Block, q: Any, k: Any, v: Any, bias: Any, *captured: Any) -> Any:
@@ -162,6 +162,6 @@ def _joined(parts: Sequence[Value]) -> Any:
     return parts[0] if len(parts) == 1 else concat(*parts, axis=2)
 
 
-def _added(total: Value, part: Value, ranges: tuple[range, ...]) -> Any:
+def _added(total: Value, part: Value, ranges: Ranges) -> Any:
     """At once. If the sums of all the blocks were fused, each part would be kept until the last."""
     return afresh(update(total, _part(total, ranges) + part, ranges=ranges))

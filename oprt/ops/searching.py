@@ -12,7 +12,7 @@ from oprt.graph.primitives import Pointwise, Typing, filled
 from oprt.ops import on_host
 from oprt.ops.define import builtin
 from oprt.ops.pointwise import isnan, where
-from oprt.ops.reductions import reduce_max, reduce_min, reduced, reduced_axes
+from oprt.ops.reductions import count_of_terms, reduce_max, reduce_min, reduced_axes, reduced_shape
 from oprt.ops.views import iota, size_at_launch
 
 
@@ -34,18 +34,17 @@ _ranking = Pointwise(
 def position_of_best(x: Value, axis: Any, keepdims: bool, *, largest: bool) -> Any:
     """One maximum, over keys that hold both an element and its position."""
     axes = reduced_axes(x, axis)
-    if not (count := math.prod(x.shape[at] for at in axes)):
+    if not (count := count_of_terms(x, axes)):
         subject = "shape" if axis is None else f"axis {axes[0]} of shape"
         raise ArgumentValueError(f"{subject} {x.shape} has no elements.")
     if count == 1:
-        return filled(reduced(x, axes, keepdims, x.dtype).shape, DType.int64, 0)
+        return filled(reduced_shape(x, axes, keepdims), DType.int64, 0)
     # x is not flattened, so that it is read in the order of its memory.
     position = iota(count).reshape([n if at in axes else 1 for at, n in enumerate(x.shape)])
     if position.dtype is DType.int64 or x.dtype.itemsize == 8:  # No key has room for both.
         is_best = (x == (reduce_max if largest else reduce_min)(x, axes, True)) | isnan(x)
-        return reduce_min(where(is_best, position, size_at_launch(count)), axes, keepdims).astype(
-            DType.int64
-        )
+        candidates = where(is_best, position, size_at_launch(count))
+        return reduce_min(candidates, axes, keepdims).astype(DType.int64)
     if not x.dtype.is_floating:
         x = x.astype(DType.int32)
     if not largest:

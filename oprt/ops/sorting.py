@@ -8,7 +8,7 @@ from oprt.graph.ir import Node, Value
 from oprt.graph.op import Composite, Inferred, Primitive, marked
 from oprt.graph.primitives import filled
 from oprt.graph.tracing import current_trace
-from oprt.layout import within
+from oprt.layout import resized, within
 from oprt.ops import indexing
 from oprt.ops.define import builtin, internal
 from oprt.ops.scans import along_one_axis
@@ -39,14 +39,14 @@ def sort_with_positions(
     if (length := x.shape[axis]) > MAX_LENGTH:
         raise ArgumentValueError(f"cannot sort {length:,} elements. The limit is {MAX_LENGTH:,}.")
     axis, kept = axis % x.ndim, range(length) if kept is None else kept
-    shape = (*x.shape[:axis], len(kept), *x.shape[axis + 1 :])
+    shape = resized(x.shape, axis, len(kept))
     return [Inferred(shape, x.dtype, {"axis": axis, "kept": kept}), Inferred(shape, index_dtype)]
 
 
 @sort_with_positions.define_gradient
 def _(x: Value, dy: Value, _: Value, *, axis: int, **attributes: Any) -> Any:
     positions = sort_with_positions(x, axis=axis, **attributes)[1]
-    axes = tuple(None if each == axis else each for each in range(x.ndim))
+    axes = indexing.elements_along(axis, x.ndim)
     return indexing.store(filled(x.shape, x.dtype, 0), dy, positions, axes=axes)
 
 

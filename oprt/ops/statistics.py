@@ -1,6 +1,5 @@
 """NumPy's other reductions."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -11,28 +10,22 @@ from oprt.graph.op import Composite, Inferred
 from oprt.graph.primitives import Moment, Reduction
 from oprt.ops.define import builtin, internal
 from oprt.ops.padding import pad
-from oprt.ops.pointwise import (
-    exp,
-    floating_dtype,
-    log,
-    maximum,
-    minimum,
-    mul,
-    sqrt,
-    stop_gradient,
-)
+from oprt.ops.pointwise import exp, log, maximum, minimum, mul, sqrt, stop_gradient
 from oprt.ops.rearranging import along, flip
 from oprt.ops.reductions import (
     complete,
+    count_of_terms,
     reduce_max,
     reduce_mean,
     reduce_min,
     reduce_sum,
     reduced,
     reduced_axes,
+    reduced_shape,
 )
 from oprt.ops.scans import scan
 from oprt.ops.views import expand, size_at_launch
+from oprt.ops.widening import computed, floating_dtype, real, wide
 
 LONGEST_HELD_ROW = 2**15  # A kernel keeps such a row in registers, for a second pass over it.
 FEW_TERMS = 8  # So few can be summed as pointwise work.
@@ -65,7 +58,7 @@ def _times_the_others(x: Value, axes: tuple[int, ...], dy: Value) -> Any:
     if not x.size:
         return x
     order = [*(at for at in range(x.ndim) if at not in axes), *axes]
-    moved = x.astype(x.dtype.computed_in).transpose(order)
+    moved = computed(x).transpose(order)
     rows = moved.reshape(dy.size, -1)
     others = of_earlier(rows) * flip(of_earlier(flip(rows, 1)), 1)
     return dy * others.reshape(moved.shape).transpose(np.argsort(order))
@@ -93,7 +86,7 @@ def _moment(name: str, gradient: Any, *, is_mean: bool) -> Moment:
 
 _centre = _moment(
     "ReduceCentre",
-    lambda x, axes, dy: expand(dy / size_at_launch(_count(x, axes)), x.shape),
+    lambda x, axes, dy: expand(dy / size_at_launch(count_of_terms(x, axes)), x.shape),
     is_mean=True,
 )
 
@@ -108,14 +101,14 @@ _squared_deviations = _moment("ReduceSquaredDeviations", _twice_the_deviations, 
 
 def mean_and_squared_deviations(x: Value, axes: tuple[int, ...]) -> tuple[Any, Any]:
     """The latter's sum. Neither cancels, and x is read from memory once."""
-    x = x.astype(x.dtype.computed_in if x.dtype.is_floating else DType.float64)
+    x = real(x)
     is_held = axes == (x.ndim - 1,) and x.shape[-1] <= LONGEST_HELD_ROW
     return (in_two_passes if is_held else in_one_pass)(x, axes)
 
 
 def in_one_pass(x: Value, axes: tuple[int, ...]) -> tuple[Any, Any]:
     """The same, however x lies in memory. It must have 32 or 64 bits."""
-    if _count(x, axes) <= FEW_TERMS:
+    if count_of_terms(x, axes) <= FEW_TERMS:
         return in_two_passes(x, axes)
     return _centre(x, axis=axes, keepdims=True), _squared_deviations(x, axis=axes, keepdims=True)
 
@@ -125,20 +118,16 @@ def in_two_passes(x: Value, axes: tuple[int, ...]) -> tuple[Any, Any]:
     origin = stop_gradient(reduce_mean(x, axes, True))
     offsets = x - origin
     mean = reduce_mean(offsets, axes, True)
-    squares = reduce_sum(offsets**2, axes, True) - mean**2 * size_at_launch(_count(x, axes))
+    squares = reduce_sum(offsets**2, axes, True) - mean**2 * size_at_launch(count_of_terms(x, axes))
     return origin + mean, maximum(squares, 0)
-
-
-def _count(x: Value, axes: tuple[int, ...]) -> int:
-    return math.prod(x.shape[at] for at in axes)
 
 
 def _spread(x: Value, axis: Any, dtype: Any, ddof: float, keepdims: bool, *, root: bool) -> Any:
     x, axes = x if dtype is None else x.astype(dtype), reduced_axes(x, axis)
     _, squares = mean_and_squared_deviations(x, axes)
-    variance = squares / maximum(size_at_launch(_count(x, axes)) - ddof, 0)
+    variance = squares / maximum(size_at_launch(count_of_terms(x, axes)) - ddof, 0)
     result = (sqrt(variance) if root else variance).astype(floating_dtype(x))
-    return result.reshape(reduced(x, axes, keepdims, x.dtype).shape)
+    return result.reshape(reduced_shape(x, axes, keepdims))
 
 
 @builtin(Composite, "Var", by_position=True)
@@ -160,10 +149,9 @@ def std(
 @builtin(Composite, "LogSumExp", by_position=True)
 def logsumexp(x: Value, *, axis: Any = None, keepdims: bool = False) -> Any:
     """log(sum(exp(x))) over the given axes, or all, with no overflow."""
-    dtype = floating_dtype(x)
-    wide = x.astype(dtype.computed_in)
-    peak = stop_gradient(reduce_max(wide, axis, True))
-    limit = float(np.finfo(wide.dtype.numpy).max)  # An infinite shift would give NaN.
+    dtype, terms = floating_dtype(x), wide(x)
+    peak = stop_gradient(reduce_max(terms, axis, True))
+    limit = float(np.finfo(terms.dtype.numpy).max)  # An infinite shift would give NaN.
     shift = minimum(maximum(peak, -limit), limit)
-    result = (log(reduce_sum(exp(wide - shift), axis, True)) + shift).astype(dtype)
-    return result.reshape(reduced(x, axis, keepdims, dtype).shape)
+    result = (log(reduce_sum(exp(terms - shift), axis, True)) + shift).astype(dtype)
+    return result.reshape(reduced_shape(x, axis, keepdims))

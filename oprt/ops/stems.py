@@ -9,10 +9,9 @@ from typing import Any
 
 from oprt.graph.ir import Node, Value
 from oprt.graph.tracing import decomposing, inline, trace_formula
-from oprt.ops.im2col import channels_first, channels_last
 from oprt.ops.padding import pad
 from oprt.ops.pointwise import where
-from oprt.ops.views import iota
+from oprt.ops.views import channels_first, channels_last, iota
 from oprt.ops.windowed import sliding_windows
 from oprt.sliding import Slide, Slides
 

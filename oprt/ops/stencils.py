@@ -169,10 +169,8 @@ class Holders(_Sliding):
             last = _divided(units - first * apart, period)[0]
         window, number = last, first
         if tap.number or (tap.own_axis is not None and self.taps > 1):
-            window, number = (
-                last - tap.numbers * apart,
-                first + tap.numbers * literal_if_small(period),
-            )
+            window = last - tap.numbers * apart
+            number = first + tap.numbers * literal_if_small(period)
         if kernel % period and (tap.own_axis is not None or tap.number == self.taps - 1):
             window = where(number < literal_if_small(kernel), window, -1)
         return where(rest == 0, window, -1) if common > 1 else window, number

@@ -13,6 +13,7 @@ from oprt.graph.primitives import Broadcast, Reshaping, View
 from oprt.graph.tracer import wrap
 from oprt.layout import Shape, Strides
 from oprt.ops.define import builtin, internal
+from oprt.sliding import channels_last_order
 from oprt.transforms.batching import aligned
 
 
@@ -144,3 +145,11 @@ def positions(x: Value, axis: int) -> Any:
     """`iota` along one axis of x."""
     size, trailing = x.shape[axis], x.ndim - 1 - axis % x.ndim
     return iota(size).reshape(size, *[1] * trailing)
+
+
+def channels_last(x: Value) -> Any:
+    return x.transpose(channels_last_order(x.ndim))
+
+
+def channels_first(x: Value) -> Any:
+    return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))

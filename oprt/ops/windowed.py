@@ -47,7 +47,7 @@ class Walk:
     """Over the taps of each window. Unless they are unrolled, they lie along leading axes."""
 
     def __init__(self, shape: Shape, stencils: Stencils) -> None:
-        self.stencils, counts = stencils, tuple(each.taps for each in stencils)
+        self.stencils, counts = stencils, kernel_of(stencils)
         self.shape = (*shape[: -len(stencils)], *(each.places for each in stencils))
         self.is_unrolled = math.prod(counts) <= MOST_UNROLLED
         space = self.shape if self.is_unrolled else counts + self.shape
@@ -109,6 +109,10 @@ def kernel_of(stencils: Stencils) -> Shape:
     return tuple(each.taps for each in stencils)
 
 
+def taps_in(stencils: Stencils) -> int:
+    return math.prod(kernel_of(stencils))
+
+
 def transposed(stencils: Stencils) -> Stencils:
     return tuple(each.transposed() for each in stencils)
 
@@ -119,12 +123,10 @@ def overlap_little(stencils: Stencils) -> bool:
 
 def stages(stencils: Stencils) -> list[Stencils]:
     """The last axes come first, so that ties go as in row-major order."""
-    cut = len(stencils) - 1
-    while cut and math.prod(kernel_of(stencils[cut - 1 :])) <= max(
-        MOST_UNROLLED, stencils[-1].taps
-    ):
+    cut, most = len(stencils) - 1, max(MOST_UNROLLED, stencils[-1].taps)
+    while cut and taps_in(stencils[cut - 1 :]) <= most:
         cut -= 1
-    if math.prod(kernel_of(stencils[cut:])) == math.prod(kernel_of(stencils)):
+    if taps_in(stencils[cut:]) == taps_in(stencils):
         return [stencils]
     done = tuple(Windows(each.places, each.places, Slide(1)) for each in stencils[cut:])
     return [stencils[cut:], *(stage + done for stage in stages(stencils[:cut]))]
@@ -151,7 +153,7 @@ def summed(
         is_full = walk.is_unrolled and sum(each.arrays for each in stencils) > MAX_OPERANDS // 2
         return afresh(found) if is_full else found  # Its kernel has no room for later work.
 
-    is_small = 1 < math.prod(kernel_of(stencils)) <= MOST_UNROLLED
+    is_small = 1 < taps_in(stencils) <= MOST_UNROLLED
     phases = [each.phases() for each in stencils] if is_small else []
     if not 1 < math.prod(map(len, phases)) <= MAX_OPERANDS // 2:
         return total(stencils)

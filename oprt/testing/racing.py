@@ -82,11 +82,8 @@ def bench(
     **attributes: Any,
 ) -> Race:
     """Time each backend's kernels and, apart, a small call and the first, which compiles."""
-    subject, dtype = (
-        Subject(op if isinstance(op, Op) else get_op(op), attributes, shapes),
-        as_result_dtype(dtype),
-    )
-    gpu = cuda.gpu(DEVICE)
+    subject = Subject(op if isinstance(op, Op) else get_op(op), attributes, shapes)
+    dtype, gpu = as_result_dtype(dtype), cuda.gpu(DEVICE)
 
     def tensors(inputs: Sequence[Input]) -> list[Any]:
         return [asarray(x, device=DEVICE) for x in drawn(inputs, dtype, period=PERIOD)]

@@ -25,9 +25,8 @@ def _reduce_by_key(node: Node, values: Array, keys: Array, result: Array) -> Non
     wide, start = np.float64 if dtype.is_floating else np.int64, reduction.start(dtype)
     totals = np.full((slots[-1, -1] + 1, width), start, wide)
     places = slots[rows][..., None] * width + np.arange(width)
-    reduction.ufunc.at(
-        totals.ravel(), places.ravel(), values.astype(wide).ravel()
-    )  # Quick if flat.
+    # It is quick only on flat arrays.
+    reduction.ufunc.at(totals.ravel(), places.ravel(), values.astype(wide).ravel())
     result[...] = start
     kept = np.nonzero(is_named[:, :size])
     result[kept] = totals[slots[kept]]

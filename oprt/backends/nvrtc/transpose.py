@@ -11,7 +11,7 @@ from oprt.backends.loop_nest import LoopNest
 from oprt.backends.nvrtc.source import GeneratedKernel, Launch, Source, braced, call, ceil_div
 from oprt.dtypes import DType
 from oprt.graph.ir import Value
-from oprt.layout import Axis, Shape, Strides, alignment_of, dense_strides, extent
+from oprt.layout import Axis, Shape, Strides, alignment_of, dense_strides, extent, resized
 from oprt.specs import DeviceInfo
 
 THREADS = 256
@@ -138,7 +138,7 @@ class Tiling:
         overlap = ceil_div(self._sector - 1, math.prod(extents[cut + 1 :])) * self._is_skewed(
             extents
         )
-        return (*extents[:cut], extents[cut] + overlap, *extents[cut + 1 :])
+        return resized(extents, cut, extents[cut] + overlap)
 
     def _rows(self, x: Value, extents: Shape) -> Rows:
         steps = zip(extents, self._sizes, self._strides[x], strict=True)
@@ -163,7 +163,7 @@ class Tiling:
                     row_bytes *= extents[axis]
                     if extents[axis] < sizes[axis]:
                         longer = _doubled(extents[axis], sizes[axis], min(itemsizes))
-                        yield row_bytes, (*extents[:axis], longer, *extents[axis + 1 :])
+                        yield row_bytes, resized(extents, axis, longer)
                         break
 
         def fits(extents: Shape) -> bool:

@@ -7,10 +7,10 @@ from oprt import ops
 from oprt.errors import ArgumentValueError, Unsupported
 from oprt.graph.indexing import indexed_shape
 from oprt.graph.ir import Scalar, Value
-from oprt.layout import checked_axes
+from oprt.layout import checked_axes, resized
 from oprt.onnx.operators.table import converts
-from oprt.ops.indexing import Axes, store, take, update, window
-from oprt.ops.rearranging import along, resized
+from oprt.ops.indexing import Axes, Ranges, elements_along, ranges_over, store, take, update, window
+from oprt.ops.rearranging import along
 from oprt.ops.scatter import add_at, maximum_at, minimum_at, multiply_at, put
 from oprt.ops.views import positions
 
@@ -24,13 +24,13 @@ def _gather(x: Value, indices: Value, *, axis: int) -> Any:
     return ops.gather(x, indices, axis)
 
 
-def _reached_by_elements(x: Value, indices: Value, axis: int) -> tuple[tuple[range, ...], Axes]:
+def _reached_by_elements(x: Value, indices: Value, axis: int) -> tuple[Ranges, Axes]:
     """The window of x that the indices span, which on the other axes may be less than all."""
     (axis,) = checked_axes(axis, x.ndim)
     sizes = resized(indices.shape, axis, x.shape[axis])
     if indices.ndim != x.ndim or any(n > most for n, most in zip(sizes, x.shape, strict=True)):
         raise ArgumentValueError(f"indices {indices.shape} do not fit {x.shape} on axis {axis}.")
-    return tuple(map(range, sizes)), tuple(None if at == axis else at for at in range(x.ndim))
+    return ranges_over(sizes), elements_along(axis, x.ndim)
 
 
 @converts("GatherElements")
@@ -88,7 +88,7 @@ def _tensor_scatter(
     if not axis or count > size or rows.shape != resized(cache.shape, axis, count):
         raise ArgumentValueError(f"cannot write {rows.shape} to {cache.shape} along axis {axis}.")
     if starts is None:
-        return update(cache, rows, ranges=tuple(map(range, rows.shape)))
+        return update(cache, rows, ranges=ranges_over(rows.shape))
     at = starts.reshape(len(cache), *[1] * (cache.ndim - 1)) + positions(rows, axis)
     at = at % size if mode == "circular" else ops.where(at < 0, size, at)
-    return store(cache, rows, at, axes=tuple(None if n == axis else n for n in range(cache.ndim)))
+    return store(cache, rows, at, axes=elements_along(axis, cache.ndim))

@@ -3,21 +3,17 @@
 Sums and products wrap, so one whose result fits is exact, whatever its terms do on the way.
 """
 
-import math
 from typing import Any
 
 from oprt import ops
 from oprt.dtypes import DType
 from oprt.graph.ir import Value
-from oprt.onnx.constants import filled
+from oprt.onnx.constants import splat
 from oprt.ops import ufuncs
+from oprt.ops.reductions import count_of_terms
+from oprt.ops.widening import real
 
 Axes = tuple[int, ...]
-
-
-def real(x: Value) -> Any:
-    """x in a floating dtype that loses as little of it as can be."""
-    return x.astype(x.dtype.computed_in if x.dtype.is_floating else DType.float64)
 
 
 def _signs_differ(x: Value, y: Value) -> Any:
@@ -37,10 +33,10 @@ def power(x: Value, y: Value) -> Any:
 
 def mean(x: Value, axes: Axes, keepdims: bool) -> Any:
     """The sum may not fit, but its difference from `count` times an estimate of the mean does."""
-    count = max(math.prod(x.shape[axis] for axis in axes), 1)
+    count = max(count_of_terms(x, axes), 1)
     estimate = (real(x).sum(axes, keepdims) / count).astype(DType.int64)
     excess = x.sum(axes, keepdims) - estimate * count
-    correction = divide(excess, filled((), count, DType.int64))
+    correction = divide(excess, splat((), count, DType.int64))
     whole, rest = estimate + correction, excess - correction * count
     return ops.where(_signs_differ(whole, rest), whole + ops.sign(rest), whole)
 

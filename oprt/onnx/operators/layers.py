@@ -9,10 +9,10 @@ from oprt.graph.ir import Value
 from oprt.layout import checked_axes
 from oprt.onnx.operators.table import convert_all, converts
 from oprt.onnx.tensors import dtype_of
-from oprt.ops.channel_norms import norm_with_moments, per_channel
+from oprt.ops.channel_norms import all_but_channels, norm_with_moments, per_channel
 from oprt.ops.matmul import swapped
-from oprt.ops.norms import wide
 from oprt.ops.sdpa import HEADS_INSIDE
+from oprt.ops.widening import wide
 
 convert_all(MatMul=lambda a, b: a @ b, Einsum=lambda *xs, equation: ops.einsum(equation, *xs))
 
@@ -136,7 +136,7 @@ def _batch_norm(
     scale, bias, *running = per_channel(
         x, **dict(zip(("scale", "B", "mean", "var"), vectors, strict=True))
     )
-    y, *moments = norm_with_moments(x, scale, bias, epsilon, (0, *range(2, x.ndim)))
+    y, *moments = norm_with_moments(x, scale, bias, epsilon, all_but_channels(x))
     return y, *(
         ops.stop_gradient(wide(old) * momentum + new * (1 - momentum)).astype(old.dtype).reshape(-1)
         for old, new in zip(running, moments, strict=True)

@@ -10,11 +10,12 @@ from oprt.dtypes import DType
 from oprt.errors import ArgumentValueError, Unsupported
 from oprt.graph.ir import Scalar, Value
 from oprt.graph.registry import builtins
-from oprt.onnx.constants import filled
+from oprt.onnx.constants import splat
 from oprt.onnx.operators import integers
 from oprt.onnx.operators.table import convert_all, converts
 from oprt.onnx.tensors import dtype_of
 from oprt.ops import ufuncs
+from oprt.ops.widening import real
 
 SAME_AS_OURS = """
     Abs Acos Acosh Add And Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil
@@ -37,7 +38,7 @@ convert_all(
     Min=_variadic(ops.minimum),
     Mean=lambda *inputs: functools.reduce(ops.add, inputs) / len(inputs),
     Div=lambda x, y: x / y if x.dtype.is_floating else integers.divide(x, y),
-    Erf=lambda x: ops.erf(x if x.dtype.is_floating else integers.real(x)).astype(x.dtype),
+    Erf=lambda x: ops.erf(x if x.dtype.is_floating else real(x)).astype(x.dtype),
     Relu=lambda x: ops.relu(x) if x.dtype.is_floating else ops.maximum(x, 0),
     Swish=lambda x, *, alpha: ops.swish(x, beta=alpha),
     PRelu=lambda x, slope: ops.where(x < 0, slope * x, x),
@@ -88,9 +89,9 @@ def _clip(x: Value, low: Value | None = None, high: Value | None = None) -> Any:
 @converts("Shrink")
 def _shrink(x: Value, *, bias: float, lambd: float) -> Any:
     """ONNX's body would truncate the attributes for an integer x, and not the result."""
-    real = integers.real(x)
-    term, step = (x, int(bias)) if bias.is_integer() and not x.dtype.is_floating else (real, bias)
-    shrunk = ops.where(real < -lambd, term + step, ops.where(real > lambd, term - step, 0))
+    number = real(x)
+    term, step = (x, int(bias)) if bias.is_integer() and not x.dtype.is_floating else (number, bias)
+    shrunk = ops.where(number < -lambd, term + step, ops.where(number > lambd, term - step, 0))
     return shrunk.astype(x.dtype)
 
 
@@ -103,4 +104,4 @@ def _is_infinite(x: Value, *, detect_negative: int, detect_positive: int) -> Any
 def _dropout(x: Value, *, ratio: float = 0.5, training_mode: bool = False) -> Any:
     if training_mode and ratio:
         raise Unsupported("oprt does not support Dropout in training mode.")
-    return x, filled(x.shape, True, DType.bool_)
+    return x, splat(x.shape, True, DType.bool_)

@@ -13,6 +13,7 @@ from oprt.ops.matmul import as_matrix
 from oprt.ops.rearranging import along
 from oprt.ops.scans import scan
 from oprt.ops.views import positions
+from oprt.ops.widening import computed, real
 
 Function = Callable[..., Any]
 
@@ -26,10 +27,6 @@ def _reduction(reduce: Function, of_integers: Function | None = None) -> Functio
         return chosen(x, checked_axes(axes, x.ndim), bool(keepdims)).astype(x.dtype)
 
     return convert
-
-
-def _wide(x: Value) -> Any:
-    return x.astype(x.dtype.computed_in)
 
 
 def _position_of(best: Function) -> Function:
@@ -71,7 +68,7 @@ def _along_rows(op: Function) -> Function:
 
 def _log_softmax(x: Value, axis: int) -> Any:
     """ONNX wants a result near 0 to keep its digits, so the peak's 1 stays out of the sum."""
-    shifted = _wide(x) - ops.stop_gradient(x.max(axis, True))
+    shifted = computed(x) - ops.stop_gradient(x.max(axis, True))
     is_peak = shifted == 0
     rest = (ops.exp(shifted) - is_peak).sum(axis, True) + (is_peak.sum(axis, True) - 1)
     return (shifted - ops.log1p(rest)).astype(x.dtype)
@@ -90,9 +87,9 @@ convert_all(
     ReduceMin=_reduction(ops.reduce_min),
     ReduceProd=_reduction(lambda x, axes, keepdims: ops.prod(x, axes, keepdims=keepdims)),
     ReduceL1=_reduction(lambda x, *how: abs(x).sum(*how)),
-    ReduceL2=_reduction(lambda x, *how: ops.sqrt((_wide(x) ** 2).sum(*how)), integers.norm),
-    ReduceSumSquare=_reduction(lambda x, *how: (_wide(x) ** 2).sum(*how)),
-    ReduceLogSum=_reduction(lambda x, *how: ops.log(integers.real(x).sum(*how))),
+    ReduceL2=_reduction(lambda x, *how: ops.sqrt((computed(x) ** 2).sum(*how)), integers.norm),
+    ReduceSumSquare=_reduction(lambda x, *how: (computed(x) ** 2).sum(*how)),
+    ReduceLogSum=_reduction(lambda x, *how: ops.log(real(x).sum(*how))),
     ReduceLogSumExp=_reduction(ops.logsumexp, integers.log_sum_exp),
     ArgMax=_position_of(ops.argmax),
     ArgMin=_position_of(ops.argmin),

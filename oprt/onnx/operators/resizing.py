@@ -11,7 +11,7 @@ from oprt import ops
 from oprt.errors import ArgumentValueError, Unsupported
 from oprt.graph.ir import Value
 from oprt.layout import checked_axes, checked_shape
-from oprt.onnx.constants import constant, filled
+from oprt.onnx.constants import constant, splat
 from oprt.onnx.operators.table import converts
 from oprt.onnx.tensors import Array
 from oprt.ops import filters
@@ -116,7 +116,7 @@ def _resize(
     every = [changed.get(at, Axis(size, size)) for at, size in enumerate(x.shape)]
     shape = checked_shape([each.places for each in every])
     if not all(shape):
-        return filled(shape, 0, x.dtype)
+        return splat(shape, 0, x.dtype)
 
     def stencil(axis: Axis) -> Stencil:
         if axis == Axis(axis.size, axis.size):

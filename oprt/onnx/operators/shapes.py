@@ -11,7 +11,7 @@ from oprt.dtypes import DType, as_dtype
 from oprt.errors import ArgumentValueError, Unsupported
 from oprt.graph.ir import Value
 from oprt.layout import checked_axes
-from oprt.onnx.constants import constant, filled
+from oprt.onnx.constants import constant, splat
 from oprt.onnx.operators.table import convert_all, converts
 from oprt.onnx.tensors import Array, dtype_of
 from oprt.ops.matmul import as_matrix
@@ -50,8 +50,8 @@ def _constant(
 @converts("ConstantOfShape")
 def _constant_of_shape(*, input: Any, value: Any = None) -> Any:
     if value is None:
-        return filled(input, 0, DType.float32)
-    return filled(input, value.item(), as_dtype(value.dtype))
+        return splat(input, 0, DType.float32)
+    return splat(input, value.item(), as_dtype(value.dtype))
 
 
 @converts("Range", ignoring=["stash_type"])

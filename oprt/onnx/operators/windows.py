@@ -9,11 +9,11 @@ from oprt.errors import ArgumentValueError, Unsupported
 from oprt.graph.ir import Value
 from oprt.onnx.operators.table import convert_all, converts
 from oprt.ops.maxima import window_max
-from oprt.ops.norms import wide
 from oprt.ops.pooling import averaged, windows_of
 from oprt.ops.views import iota
+from oprt.ops.widening import wide
 from oprt.ops.windowed import window_sum
-from oprt.sliding import Slide, Slides, per_axis, slides_for
+from oprt.sliding import Slide, Slides, arguments_of, per_axis, slides_for
 
 SAME = ("SAME_UPPER", "SAME_LOWER")
 
@@ -55,11 +55,6 @@ def _slides(
 def _padded_by(total: int, slide: Slide, auto_pad: str) -> Slide:
     before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
     return slide._replace(before=before, after=total - before)
-
-
-def arguments_of(slides: Slides) -> dict[str, Any]:
-    _, stride, before, after, dilation = zip(*slides, strict=True)
-    return {"stride": stride, "padding": (*zip(before, after, strict=True),), "dilation": dilation}
 
 
 @converts("Conv")

@@ -7,8 +7,8 @@ from oprt.graph.ir import Node, Value
 from oprt.graph.tracer import wrap
 from oprt.graph.tracing import current_trace
 from oprt.ops.convolution import conv
-from oprt.ops.norms import wide
 from oprt.ops.pointwise import rsqrt
+from oprt.ops.widening import wide
 from oprt.transforms.recognition import Facts
 
 

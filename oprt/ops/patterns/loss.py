@@ -9,11 +9,11 @@ from oprt.graph.ir import Node, Origin, Scalar, Value
 from oprt.graph.primitives import Reshaping, filled
 from oprt.graph.tracer import unwrap, wrap, wrap_all
 from oprt.graph.tracing import Environment, current_trace, repeat
+from oprt.layout import resized
 from oprt.ops.cross_entropy import is_counted, softmax_cross_entropy, unless_zero
 from oprt.ops.indexing import update, window
 from oprt.ops.linear_loss import Head, linear_cross_entropy, summed_loss
 from oprt.ops.pointwise import where
-from oprt.ops.rearranging import resized
 from oprt.transforms.recognition import Facts
 
 LARGE_LOGITS = 2**24  # Elements. Fewer stay in the L2 cache between kernels.

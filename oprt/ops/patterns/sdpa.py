@@ -6,9 +6,8 @@ from typing import Any
 from oprt.graph.ir import Binding, Node, Value
 from oprt.graph.primitives import Broadcast, Reshaping, expanded
 from oprt.graph.tracing import repeat
-from oprt.layout import padded
+from oprt.layout import padded, resized
 from oprt.ops.patterns.masks import Mask, simplified
-from oprt.ops.rearranging import resized
 from oprt.transforms.recognition import Facts
 
 

@@ -16,6 +16,7 @@ from oprt.torch.aten import (  # noqa: F401
     rearranging,
     reductions,
     transformer,
+    views,
 )
 from oprt.torch.aten.table import CONVERTERS, Call, convert, has_converter
 

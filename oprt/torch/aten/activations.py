@@ -9,6 +9,7 @@ from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph.ir import Value
 from oprt.ops.rearranging import along
+from oprt.ops.widening import computed
 from oprt.torch.aten import kinks
 from oprt.torch.aten.pointwise import scaled
 from oprt.torch.aten.promotion import promote_all, promotes
@@ -56,7 +57,7 @@ def _elu(x: Value, alpha: float, scale: float, input_scale: float) -> Any:
 def _softplus(x: Value, beta: float, threshold: float) -> Any:
     if beta == 1 and threshold >= LINEAR_FROM and x.dtype is not DType.float64:
         return ops.softplus(x)
-    steep = scaled(x.astype(x.dtype.computed_in), beta)
+    steep = scaled(computed(x), beta)
     return ops.where(steep > threshold, x, ops.softplus(steep) / beta)
 
 

@@ -11,10 +11,21 @@ from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph.indexing import indexed_shape
 from oprt.graph.ir import Value
-from oprt.layout import Shape, padded
-from oprt.ops.indexing import Axes, slices_at, store, take, update, window
+from oprt.layout import padded, resized
+from oprt.ops.indexing import (
+    Axes,
+    Ranges,
+    elements_along,
+    ranges_over,
+    slices_at,
+    store,
+    take,
+    update,
+    window,
+)
 from oprt.ops.scatter import add_at, maximum_at, minimum_at, multiply_at
 from oprt.ops.views import iota
+from oprt.torch.aten.pointwise import scaled
 from oprt.torch.aten.promotion import promoted
 from oprt.torch.aten.table import Call, converts
 
@@ -24,10 +35,6 @@ Places = tuple[list[Value], Axes]  # As `take` has them.
 def _with_an_axis(x: Value) -> Any:
     """torch indexes a 0-d tensor as if it had one element."""
     return x.reshape(x.shape or 1)
-
-
-def _ranges(shape: Shape) -> tuple[range, ...]:
-    return tuple(map(range, shape))
 
 
 def _subscripted(x: Value, indices: Sequence[Value | None], call: Call) -> Places:
@@ -49,11 +56,11 @@ def _slices(x: Value, dim: int, index: Value) -> Places:
     return [spaced], axes
 
 
-def _elements(x: Value, dim: int, index: Value) -> tuple[tuple[range, ...], Places]:
+def _elements(x: Value, dim: int, index: Value) -> tuple[Ranges, Places]:
     """The corner of x that the index spans, and the places in that."""
-    axes = tuple(None if axis == dim % x.ndim else axis for axis in range(x.ndim))
-    corner = tuple(x.shape[dim] if axis is None else index.shape[axis] for axis in axes)
-    return _ranges(corner), ([index], axes)
+    axis = dim % x.ndim
+    corner = resized(index.shape, axis, x.shape[axis])
+    return ranges_over(corner), ([index], elements_along(axis, x.ndim))
 
 
 def _read(x: Value, places: Places) -> Any:
@@ -156,7 +163,7 @@ def _index_fill(x: Value, dim: int, index: Value, value: Any) -> Any:
 
 @converts("index_add")
 def _index_add(x: Value, dim: int, index: Value, source: Value, *, alpha: float) -> Any:
-    return _write_slices(add_at, x, dim, index, source if alpha == 1 else source * alpha)
+    return _write_slices(add_at, x, dim, index, scaled(source, alpha))
 
 
 def _write_elements(how: Any, x: Value, dim: int, index: Value, src: Any) -> Any:
@@ -164,7 +171,7 @@ def _write_elements(how: Any, x: Value, dim: int, index: Value, src: Any) -> Any
         return x
     target, index = _with_an_axis(x), _with_an_axis(index)
     if isinstance(src, Value):
-        src = window(_with_an_axis(src), ranges=_ranges(index.shape))
+        src = window(_with_an_axis(src), ranges=ranges_over(index.shape))
     corner, places = _elements(target, dim, index)
     written = _write(how, window(target, ranges=corner), places, src)
     return update(target, written, ranges=corner).reshape(x.shape)

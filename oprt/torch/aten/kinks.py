@@ -13,8 +13,9 @@ from oprt.graph.ir import Value
 from oprt.ops import ufuncs
 from oprt.ops.define import gradient_variant
 from oprt.ops.pointwise import is_tie, pick_slope
-from oprt.ops.reductions import reduced
+from oprt.ops.reductions import reduced_shape
 from oprt.ops.views import positions
+from oprt.ops.widening import computed
 
 
 def _less(x: Any, y: Any) -> Any:
@@ -80,7 +81,7 @@ def elu(x: Value, dy: Value, *, alpha: Any) -> Any:
 
 @gradient_variant(ops.clip)
 def hardtanh(x: Value, dy: Value, *, min: Any, max: Any) -> Any:
-    x = x.astype(x.dtype.computed_in)  # The limits are not rounded to 16 bits.
+    x = computed(x)  # The limits are not rounded to 16 bits.
     return ops.where(_at_most(x, min) | _at_most(max, x), 0, dy)
 
 
@@ -113,7 +114,7 @@ def _among_ties(op: Any) -> Any:
 def _to_the_first(op: Any, find: Any) -> Any:
     @gradient_variant(op)
     def extreme(x: Value, dy: Value, *, axis: Any, keepdims: bool) -> Any:
-        kept = reduced(x, axis, True, x.dtype).shape
+        kept = reduced_shape(x, axis, True)
         first = find(x, *axis, keepdims).reshape(kept)
         return ops.where(positions(x, *axis) == first, dy.reshape(kept), 0)
 

@@ -9,8 +9,8 @@ from oprt.graph.ir import Value
 from oprt.ops.cross_entropy import is_counted, smoothed
 from oprt.ops.indexing import take
 from oprt.ops.losses import binary_cross_entropy, huber
-from oprt.ops.norms import wide
-from oprt.ops.views import size_at_launch
+from oprt.ops.views import channels_last, size_at_launch
+from oprt.ops.widening import wide
 from oprt.torch.aten import kinks
 from oprt.torch.aten.table import converts
 
@@ -28,7 +28,7 @@ def _weighted(x: Value, weight: Value | None) -> Any:
 
 
 def _classes_last(x: Value) -> Any:
-    return wide(x).transpose(0, *range(2, x.ndim), 1) if x.ndim > 2 else wide(x)
+    return channels_last(wide(x)) if x.ndim > 2 else wide(x)
 
 
 def _over_labels(

@@ -5,6 +5,7 @@ from typing import Any
 from oprt import ops
 from oprt.dtypes import DType
 from oprt.graph.ir import Value
+from oprt.torch.aten.pointwise import scaled
 from oprt.torch.aten.promotion import promoted
 from oprt.torch.aten.table import converts
 
@@ -28,8 +29,7 @@ def _addmm(
     alpha, beta = promoted(a.dtype, alpha, beta)
     if alpha != 1 and a.dtype is DType.float16:  # Unscaled, the sums may overflow.
         out_dtype = DType.float32
-    product = ops.matmul(a, b, dtype=out_dtype)
-    product = product if alpha == 1 else product * alpha
+    product = scaled(ops.matmul(a, b, dtype=out_dtype), alpha)
     if beta == 0:  # A NaN in the bias does not spread, and its gradient is zero, not None.
         return product + ops.where(False, bias, 0) if bias.dtype.is_floating else product
-    return product + (bias if beta == 1 else bias * beta)
+    return product + scaled(bias, beta)

@@ -1,4 +1,4 @@
-"""Softmax, the norms and global average pooling."""
+"""Softmax and the norms."""
 
 from collections.abc import Sequence
 from typing import Any

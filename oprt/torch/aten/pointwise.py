@@ -11,6 +11,7 @@ from oprt import ops
 from oprt.dtypes import DType
 from oprt.graph.ir import Value
 from oprt.ops import ufuncs
+from oprt.ops.widening import computed
 from oprt.torch.aten import kinks
 from oprt.torch.aten.promotion import promote_all, promoted, promotes
 from oprt.torch.aten.table import Call, converts
@@ -92,7 +93,7 @@ def _sign(x: Value) -> Any:
 def _round(x: Value, *, decimals: int = 0) -> Any:
     if not decimals:
         return ops.round(kinks.flat(x))
-    x, scale = x.astype(x.dtype.computed_in), 10.0 ** abs(decimals)
+    x, scale = computed(x), 10.0 ** abs(decimals)
     return _round(x * scale) / scale if decimals > 0 else _round(x / scale) * scale
 
 

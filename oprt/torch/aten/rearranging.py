@@ -6,8 +6,8 @@ from typing import Any
 
 from oprt import ops
 from oprt.graph.ir import Value
-from oprt.ops.indexing import update
-from oprt.ops.rearranging import resized
+from oprt.layout import resized
+from oprt.ops.indexing import ranges_over, update
 from oprt.torch.aten.table import Call, converts
 
 PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -103,9 +103,8 @@ def _channel_shuffle(x: Value, groups: int) -> Any:
 def _slice_scatter(
     x: Value, src: Value, dim: int, start: int | None, end: int | None, step: int
 ) -> Any:
-    ranges = list(map(range, x.shape))
-    ranges[dim] = ranges[dim][start:end:step]
-    return update(x, src.astype(x.dtype), ranges=tuple(ranges))
+    taken = {dim % x.ndim: range(x.shape[dim])[start:end:step]}
+    return update(x, src.astype(x.dtype), ranges=ranges_over(x.shape, taken))
 
 
 @converts("select_scatter")

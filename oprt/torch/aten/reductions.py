@@ -12,6 +12,7 @@ from oprt.graph.ir import Value
 from oprt.layout import broadcast_shapes
 from oprt.ops.scans import accumulate, along_one_axis
 from oprt.ops.sorting import sort_with_positions
+from oprt.ops.widening import computed
 from oprt.torch.aten import kinks
 from oprt.torch.aten.promotion import promotes
 from oprt.torch.aten.table import Call, converts
@@ -22,10 +23,6 @@ Formula = Callable[..., Any]
 def _axes(x: Value, dim: Any) -> Any:
     """No dims stand for all of them."""
     return dim if x.ndim and (dim or dim == 0) else None
-
-
-def _wide(x: Value) -> Any:
-    return x.astype(x.dtype.computed_in)
 
 
 def _reduces(name: str, op: Formula, *, casts: bool = True) -> None:
@@ -83,7 +80,7 @@ def _var(x: Value, dim: Any, *, correction: float | None, keepdim: bool) -> Any:
 
 @converts("std.correction")
 def _std(x: Value, dim: Any, **options: Any) -> Any:
-    return kinks.norm_sqrt(_var(_wide(x), dim, **options))
+    return kinks.norm_sqrt(_var(computed(x), dim, **options))
 
 
 @converts("var_mean.correction")
@@ -97,7 +94,7 @@ def _std_mean(x: Value, dim: Any, **options: Any) -> Any:
 
 
 def _length(x: Value, axes: Any, keepdim: bool) -> Any:
-    return kinks.norm_sqrt(ops.reduce_sum(_wide(x) * _wide(x), axes, keepdim))
+    return kinks.norm_sqrt(ops.reduce_sum(computed(x) * computed(x), axes, keepdim))
 
 
 @converts("linalg_vector_norm", "norm")
@@ -112,13 +109,13 @@ def _norm(x: Value, p: Any, dim: Any = None, keepdim: bool = False, *, call: Cal
         return ops.reduce_sum(sizes, axes, keepdim)
     if math.isinf(p):
         return (kinks.amax if p > 0 else kinks.amin)(sizes, axes, keepdim)
-    return kinks.norm_pow(ops.reduce_sum(kinks.norm_pow(_wide(sizes), p), axes, keepdim), 1 / p)
+    return kinks.norm_pow(ops.reduce_sum(kinks.norm_pow(computed(sizes), p), axes, keepdim), 1 / p)
 
 
 @converts("cosine_similarity")
 def _cosine_similarity(x: Value, y: Value, dim: int, eps: float, *, call: Call) -> Any:
     def direction(z: Value) -> Any:
-        z = ops.expand(_wide(z.astype(call.dtype)), broadcast_shapes(x.shape, y.shape))
+        z = ops.expand(computed(z.astype(call.dtype)), broadcast_shapes(x.shape, y.shape))
         length = _length(z, _axes(z, dim), keepdim=True)
         # torch hides the least length from autograd.
         return z / (length + ops.stop_gradient(ops.maximum(eps - length, 0)))

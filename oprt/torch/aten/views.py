@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from oprt import ops
 from oprt.layout import Shape
-from oprt.ops.indexing import update, window
+from oprt.ops.indexing import ranges_over, update, window
 from oprt.torch.aten.table import converts
 
 
@@ -67,7 +67,7 @@ def _detached(old: Shape, shapes: list[Shape]) -> list[Step]:
 
 
 def _part(old: Shape, shape: Shape, dim: int, taken: range) -> Step:
-    ranges = tuple(taken if at == dim % len(old) else range(size) for at, size in enumerate(old))
+    ranges = ranges_over(old, {dim % len(old): taken})
     return Step(
         lambda x: ops.reshape(window(x, ranges=ranges), shape),
         lambda x, new: update(x, ops.reshape(new, tuple(map(len, ranges))), ranges=ranges),

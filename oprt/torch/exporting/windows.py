@@ -36,11 +36,10 @@ def _data_gradient(dy: Any, w: Any, *, slides: Slides, groups: int, sizes: Any) 
     _, stride, before, _, dilation = zip(*slides, strict=True)
     dx = _by_rank("conv_transpose", dy, w, stride=stride, dilation=dilation, groups=groups)
     for axis, (start, size) in enumerate(zip(before, sizes, strict=True), 2):
-        beyond = [0, 0] * (dx.ndim - 1 - axis) + [
-            0,
-            torch.sym_max(start + size - dx.shape[axis], 0),
-        ]
-        dx = functional.pad(dx, beyond).narrow(axis, start, size)
+        beyond = torch.sym_max(start + size - dx.shape[axis], 0)
+        dx = functional.pad(dx, [0, 0] * (dx.ndim - 1 - axis) + [0, beyond]).narrow(
+            axis, start, size
+        )
     return dx
 
 
@@ -59,9 +58,8 @@ WINDOWED: dict[str, Callable[..., Any]] = {
 def windowed_keywords(node: Node) -> Keywords | None:
     """For the node's function. None if that cannot do it, which leaves it to its formula."""
     (x, *_), (y,), given = node.inputs, node.outputs, dict(node.attributes)
-    if not (
-        y.dtype.is_floating and all(v.dtype is y.dtype and all(v.shape[1:]) for v in node.operands)
-    ):
+    is_plain = all(v.dtype is y.dtype and all(v.shape[1:]) for v in node.operands)
+    if not (y.dtype.is_floating and is_plain):
         return None
     match node.builtin:
         case "Convolution" | "ConvolutionTranspose":
@@ -88,10 +86,10 @@ def windowed_keywords(node: Node) -> Keywords | None:
 
 def _with_geometry(keywords: Keywords, slides: Slides) -> Keywords | None:
     _, stride, before, after, dilation = zip(*slides, strict=True)
+    if before != after:
+        return None
     geometry = {"stride": stride, "padding": before, "dilation": dilation}
-    return (
-        {name: geometry.get(name, v) for name, v in keywords.items()} if before == after else None
-    )
+    return {name: geometry.get(name, given) for name, given in keywords.items()}
 
 
 def _interpolation(sizes: Any, *, scale: Any, mode: str, align_corners: bool, **_: Any) -> Keywords:

@@ -87,12 +87,7 @@ def _obstacle(node: Node) -> str | None:
 def _slides(node: Node) -> Slides:
     """A gradient for the data convolves dy with the mirrored filters, and pads the other way."""
     slides: Slides = node.attributes["slides"]
-    if node.builtin == "Convolve":
-        return slides
-    return tuple(
-        each._replace(before=each.extent - 1 - each.before, after=each.extent - 1 - each.after)
-        for each in slides
-    )
+    return slides if node.builtin == "Convolve" else tuple(each.mirrored for each in slides)
 
 
 def _with_taps_as_channels(x: _View, w: _View, slides: Slides) -> tuple[_View, _View, Slides]:
