@@ -16,6 +16,8 @@ Strides = tuple[int, ...]
 MAX_RANK = 16
 MAX_ELEMENTS = 2**38  # What one grid of the generated kernels covers, at one element a thread.
 FULL_ALIGNMENT = 16  # The widest access that a kernel makes, in bytes.
+WORKSPACE_ALIGNMENT = 256  # What libraries ask of a workspace, and of each array in one.
+HEADS_INSIDE = (0, 2, 1, 3)  # Between [batch, heads, length, width] and its like, either way.
 
 
 class Layout(NamedTuple):
@@ -30,6 +32,14 @@ class Axis(NamedTuple):
 
     size: int
     strides: Strides
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def rounded_up(count: int, step: int) -> int:
+    return ceil_div(count, step) * step
 
 
 def alignment_of(*byte_offsets: int) -> int:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import pytest
 
-from oprt.backends.nvrtc.source import HEADERS
+from oprt.backends.nvrtc.cpp import HEADERS
 from oprt.errors import CompileError
 from tests.support import assert_compiles
 

@@ -16,7 +16,7 @@ import pytest
 import oprt
 from oprt.api.trees import traced_results
 from oprt.backends import DeviceInfo
-from oprt.backends.nvrtc.source import HEADERS
+from oprt.backends.nvrtc.cpp import HEADERS
 from oprt.dtypes import DType
 from oprt.graph.closure import Closure
 from oprt.graph.tracer import wrap_all

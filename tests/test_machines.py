@@ -16,7 +16,7 @@ import pytest
 import oprt
 from oprt import cuda, ops
 from oprt.backends import DeviceInfo
-from oprt.backends.nvrtc.source import HEADERS
+from oprt.backends.nvrtc.cpp import HEADERS
 from tests.support import ROOT, assert_close_by_norm, plan_on_gpu, random, run_python, spec, wide
 
 pytest.importorskip("cuda.core")

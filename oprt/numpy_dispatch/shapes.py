@@ -17,7 +17,7 @@ import numpy as np
 from oprt import ops
 from oprt.api.vmap import vmap
 from oprt.errors import ArgumentTypeError, ArgumentValueError
-from oprt.layout import as_integers, checked_axes, checked_shape, padded
+from oprt.layout import as_integers, ceil_div, checked_axes, checked_shape, padded
 from oprt.numpy_dispatch.refusals import sized_by_data
 from oprt.numpy_dispatch.table import (
     Array,
@@ -49,7 +49,7 @@ def _ravel(a: Array, order: str = "C") -> Array:
 @converts("resize")
 def _resize(a: Array, new_shape: Any) -> Array:
     size = math.prod(shape := checked_shape(new_shape))
-    return fresh(np.tile(a.ravel(), -(-size // max(a.size, 1)))[:size].reshape(shape))
+    return fresh(np.tile(a.ravel(), ceil_div(size, max(a.size, 1)))[:size].reshape(shape))
 
 
 @converts("expand_dims")

@@ -8,6 +8,7 @@ from typing import Any
 from oprt.dtypes import DType
 from oprt.graph.ir import Binding, Graph, Node, Scalar, Value
 from oprt.graph.op import Composite
+from oprt.layout import HEADS_INSIDE
 from oprt.ops.define import internal
 from oprt.ops.indexing import concat
 from oprt.ops.pointwise import stop_gradient, where
@@ -16,8 +17,6 @@ from oprt.ops.sdpa_formula import Block, Scoring, blocks_of, is_differentiable, 
 from oprt.ops.views import afresh, expand, iota, positions
 from oprt.ops.visibility import Visibility, if_coarse
 from oprt.transforms.autodiff import spread
-
-HEADS_INSIDE = (0, 2, 1, 3)  # Between [batch, heads, length, width] and its like, either way.
 
 
 def _core(name: str) -> Callable[[Callable[..., Any]], Composite]:

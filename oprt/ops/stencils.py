@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from oprt.affine import Affine
 from oprt.dtypes import DType
-from oprt.layout import Shape
+from oprt.layout import Shape, ceil_div
 from oprt.ops.pointwise import maximum, reciprocal, where
 from oprt.ops.views import affine_iota, size_at_launch
 from oprt.sliding import Slide
@@ -135,7 +135,7 @@ class Holders(_Sliding):
 
     @property
     def taps(self) -> int:
-        return 1 if self._is_global else -(-self.slide.kernel // self._period)
+        return 1 if self._is_global else ceil_div(self.slide.kernel, self._period)
 
     @property
     def _is_global(self) -> bool:

@@ -6,9 +6,9 @@ import bisect
 from collections.abc import Container, Sequence
 
 from oprt.graph.ir import Value
+from oprt.layout import WORKSPACE_ALIGNMENT, rounded_up
 from oprt.planner.steps import Step
 
-GRANULE = 256  # The alignment that libraries ask of a workspace.
 LARGE = 4 << 20  # Writing and reading this much takes a GPU longer than allocating takes the host.
 
 
@@ -36,7 +36,7 @@ class Arena:
 
     def _take(self, size: int) -> int:
         """The first gap that fits."""
-        size, start = -(-size // GRANULE) * GRANULE, 0
+        size, start = rounded_up(size, WORKSPACE_ALIGNMENT), 0
         for begin, end in self._busy:
             if begin - start >= size:
                 break

@@ -20,7 +20,7 @@ from oprt.dtypes import DType, as_result_dtype
 from oprt.errors import ArgumentValueError, OprtError, Unsupported
 from oprt.graph.op import Composite, Op
 from oprt.graph.registry import builtins, get_op
-from oprt.layout import Shape
+from oprt.layout import Shape, ceil_div
 from oprt.pickling import portable
 from oprt.settings import plain_options
 from oprt.testing import launching
@@ -200,7 +200,7 @@ class _Cases:
         if not self.subject.is_pointwise:
             return self.sized(70_000, 8, 8)
         period = drawn(self.subject.alike_inputs(PERIOD), self.dtype)
-        return self.run(period, repeats=-(-LARGE // PERIOD))
+        return self.run(period, repeats=ceil_div(LARGE, PERIOD))
 
     def run(
         self,

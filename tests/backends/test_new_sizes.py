@@ -7,7 +7,7 @@ import pytest
 
 import oprt
 from oprt import ops
-from oprt.backends.nvrtc.source import HEADERS
+from oprt.backends.nvrtc.cpp import HEADERS
 from tests.support import plan_on_gpu, spec
 
 # Every short length, and then each remainder by 8 for each size of team.

@@ -10,7 +10,7 @@ import scipy.stats
 
 import oprt
 from oprt import ops
-from oprt.backends.nvrtc.source import HEADERS
+from oprt.backends.nvrtc.cpp import HEADERS
 from oprt.ops.random import philox
 from oprt.random import bernoulli, categorical, key, normal, split, uniform
 from tests.support import FLOATS, assert_close, plan_on_gpu, random, spec, wide

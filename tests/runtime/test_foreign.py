@@ -9,7 +9,7 @@ import pytest
 
 import oprt
 from oprt import ops
-from oprt.backends.nvrtc.source import MAX_GRID
+from oprt.backends.nvrtc.launches import MAX_GRID
 from tests.runtime.test_replay import W, deep, expected
 from tests.support import plan_on_gpu, random, run_python, spec
 

@@ -28,7 +28,7 @@ def test_importing_and_listing_load_nothing_heavy():
 
 COMPILE = """
     from oprt.cuda import compiler
-    from oprt.backends.nvrtc.source import HEADERS
+    from oprt.backends.nvrtc.cpp import HEADERS
     compiled, run_nvrtc = [], compiler._run_nvrtc
     compiler._run_nvrtc = lambda *arguments: compiled.append(1) or run_nvrtc(*arguments)
     cubin = compiler.compile_cubin('extern "C" __global__ void nothing() {}', (%d, 0), HEADERS)

@@ -26,7 +26,7 @@ from oprt.backends.cublaslt.geometry import Geometry
 from oprt.caching import BoundedCache
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
-from oprt.layout import FULL_ALIGNMENT, extent
+from oprt.layout import FULL_ALIGNMENT, WORKSPACE_ALIGNMENT, extent, rounded_up
 
 WORKSPACE_LIMIT = 32 << 20  # What NVIDIA advises for Hopper. A plan takes only what it needs.
 CANDIDATES = 8  # The algorithms that tuning tries.
@@ -128,7 +128,7 @@ class MatmulKernel(Kernel):
 
         graph, layouts, result = self._region.graph, self._region.layouts, self.matmul.result
         size = max(extent(v.shape, layouts[v].strides)[1] * v.dtype.itemsize for v in layouts)
-        workspace = -(-(size + FULL_ALIGNMENT) // 256) * 256
+        workspace = rounded_up(size + FULL_ALIGNMENT, WORKSPACE_ALIGNMENT)
 
         def launch(address: int, stream: Any) -> None:
             inputs = [address + layouts[value].alignment for value in graph.inputs]

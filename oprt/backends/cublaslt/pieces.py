@@ -20,12 +20,11 @@ from oprt.backends.cublaslt.kernel import MatmulKernel
 from oprt.errors import Unsupported
 from oprt.graph.ir import Graph, Value
 from oprt.graph.primitives import wants_aligned_rows
-from oprt.layout import FULL_ALIGNMENT, Layout, alignment_of
+from oprt.layout import FULL_ALIGNMENT, WORKSPACE_ALIGNMENT, Layout, alignment_of, rounded_up
 
 ALIGNED = FULL_ALIGNMENT // 2  # In elements.
 # The least rows and elements of each of the interleaved matmuls, for it to fill the GPU.
 INTERLEAVED_ROWS, INTERLEAVED_SIZE = 512, 2**23
-GRANULE = 256
 AXES = {"a": "mk", "b": "kn", "result": "mn", "addend": "mn", "aux": "mn"}
 SUMMED = {Epilogue.BGRADA: "n", Epilogue.BGRADB: "m"}  # The axis that the vector lies along.
 
@@ -159,10 +158,6 @@ def _window(matrix: Matrix, rows: range, columns: range, itemsize: int) -> tuple
     return Matrix(*stored, 0, alignment_of(matrix.alignment, offset)), offset
 
 
-def _in_granules(size: int) -> int:
-    return -(-size // GRANULE) * GRANULE
-
-
 class PiecewiseKernel(Kernel):
     """Its workspace has a staged bias, then a sum's remainder, and then what a call needs."""
 
@@ -170,8 +165,8 @@ class PiecewiseKernel(Kernel):
         self.pieces = pieces
         arrays = (*region.graph.inputs, *region.graph.outputs, None)
         self._places = {array: at for at, array in enumerate(arrays)}
-        self._staging_bytes = _in_granules(max(piece.staged for piece in pieces))
-        self._own_bytes = self._staging_bytes + _in_granules(remainder_bytes)
+        self._staging_bytes = rounded_up(max(piece.staged for piece in pieces), WORKSPACE_ALIGNMENT)
+        self._own_bytes = self._staging_bytes + rounded_up(remainder_bytes, WORKSPACE_ALIGNMENT)
         self.source = f"{len(pieces)} calls of {pieces[-1].kernel.source}"
 
     def load(self, device: str) -> None:

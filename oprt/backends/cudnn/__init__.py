@@ -16,9 +16,8 @@ from oprt.backends.cudnn.conv import (
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Value
+from oprt.layout import HEADS_INSIDE
 from oprt.specs import DeviceInfo
-
-HEADS_INSIDE = (0, 2, 1, 3)
 
 
 class CudnnBackend(Backend):

@@ -12,14 +12,24 @@ from oprt.backends.contract import Kernel, Region
 from oprt.backends.cudnn import attention_limits as limits
 from oprt.backends.cudnn import chunks
 from oprt.backends.cudnn.dropout import committed, supported_rate
-from oprt.backends.cudnn.graph import Operand, built_graph, frontend, in_granules
+from oprt.backends.cudnn.graph import Operand, built_graph, frontend
 from oprt.backends.cudnn.scoring import PEAK, Given, Scoring, scoring_of, stretched
 from oprt.backends.cudnn.sequences import RAGGED, Sequences
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Scalar, Value
 from oprt.graph.primitives import read_as
-from oprt.layout import FULL_ALIGNMENT, Layout, Shape, Strides, dense_strides, same_strides
+from oprt.layout import (
+    FULL_ALIGNMENT,
+    HEADS_INSIDE,
+    WORKSPACE_ALIGNMENT,
+    Layout,
+    Shape,
+    Strides,
+    dense_strides,
+    rounded_up,
+    same_strides,
+)
 from oprt.specs import DeviceInfo
 
 OPS = {"SDPA": ("result", "logsumexp"), "SDPABackward": ("dq", "dk", "dv")}  # Their outputs.
@@ -132,7 +142,7 @@ class AttentionKernel(Kernel):
 
     def _reserve(self, name: str, size: int) -> None:
         self._spare_offsets[name] = self._spare_bytes
-        self._spare_bytes += in_granules(size)
+        self._spare_bytes += rounded_up(size, WORKSPACE_ALIGNMENT)
 
     def check(self, scalars: Sequence[Any]) -> None:
         if not 0 < scalars[0] < math.inf:  # It would give NaN.
@@ -218,10 +228,7 @@ def _define_backward(
 
 def _spare_strides(name: str, shape: Shape) -> Strides:
     """A gradient's heads lie inside its length, as they would if it were wanted."""
-    if name == "logsumexp" or len(shape) != 4:
-        return dense_strides(shape)
-    _, heads, length, width = shape
-    return length * heads * width, width, heads * width, 1
+    return dense_strides(shape, None if name == "logsumexp" or len(shape) != 4 else HEADS_INSIDE)
 
 
 def _operand(name: str, value: Value, strides: Strides, is_backward: bool) -> Operand:

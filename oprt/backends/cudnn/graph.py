@@ -14,7 +14,6 @@ from oprt.layout import Shape, Strides
 # `define(graph, given, *settings)` adds operations to the frontend's graph, and gives their results
 # by name. `given(name)` declares that operand as an input, or is None if there is no such operand.
 Define = Callable[..., Mapping[str, Any]]
-GRANULE = 256  # Arrays in a workspace start at multiples of this.
 
 
 class Operand(NamedTuple):
@@ -42,10 +41,6 @@ class Graph:
         with self._lock:
             binding.cudnn.SetStream(self._handle, stream.handle)
             self._execute(dict(enumerate(addresses, 1)), workspace, *self._last)
-
-
-def in_granules(size: int) -> int:
-    return -(-size // GRANULE) * GRANULE
 
 
 @functools.cache

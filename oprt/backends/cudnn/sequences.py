@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from oprt.backends.cudnn.graph import Operand, in_granules
+from oprt.backends.cudnn.graph import Operand
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
-from oprt.layout import FULL_ALIGNMENT
+from oprt.layout import FULL_ALIGNMENT, WORKSPACE_ALIGNMENT, rounded_up
 
 HEADERS, SOURCE = Path(__file__).parent, '#include "sequences.cuh"\n'
 GRADIENTS = ("dq", "dk", "dv")
@@ -29,7 +29,7 @@ class Sequences:
         batch, _, queries, _ = operands["q"].shape
         count, self._capability = batch * max(documents, 1), capability
         self._dense = {name: operands[name] for name in RAGGED if name in operands}
-        self.pitch = in_granules(8 * (count + 1))
+        self.pitch = rounded_up(8 * (count + 1), WORKSPACE_ALIGNMENT)
         self._settings = [count, documents, queries, self.pitch, len(self._dense)]
         self.tables = [_table(f"{each} counts", DType.int32, count) for each in ("query", "key")]
         for name, dense in self._dense.items():

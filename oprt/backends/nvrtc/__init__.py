@@ -8,6 +8,7 @@ from oprt.backends.contract import Backend, Kernel, Region
 from oprt.backends.loop_nest import LoopNest
 from oprt.backends.nvrtc import array_ops
 from oprt.backends.nvrtc.array_ops.sorting import layouts_wanted
+from oprt.backends.nvrtc.cpp import HEADERS
 from oprt.backends.nvrtc.depthwise import depthwise_kernel, depthwise_layouts, is_depthwise
 from oprt.backends.nvrtc.matmul import convolution_kernel, matmul_kernel
 from oprt.backends.nvrtc.matmul.convolution import CONVOLUTIONS, channels_last, is_implicit_matmul
@@ -15,7 +16,6 @@ from oprt.backends.nvrtc.members import JoinedKernel
 from oprt.backends.nvrtc.pointwise import pointwise_kernel
 from oprt.backends.nvrtc.reduce import reduction_kernel
 from oprt.backends.nvrtc.single_query import is_single_query, single_query_kernel
-from oprt.backends.nvrtc.source import HEADERS
 from oprt.caching import BoundedCache
 from oprt.cuda import obstacle_in_card
 from oprt.errors import Unsupported

@@ -3,18 +3,12 @@
 import math
 
 from oprt.backends.loop_nest import LoopNest
-from oprt.backends.nvrtc.source import (
-    FOLLOW,
-    GeneratedKernel,
-    Launch,
-    Source,
-    braced,
-    call,
-    ceil_div,
-)
-from oprt.backends.nvrtc.walks import can_pack
+from oprt.backends.nvrtc.cpp import FOLLOW, braced, call
+from oprt.backends.nvrtc.launches import GeneratedKernel, Launch
+from oprt.backends.nvrtc.packs import can_pack
+from oprt.backends.nvrtc.source import Source
 from oprt.graph.ir import Value
-from oprt.layout import FULL_ALIGNMENT, Axis, dense_strides, same_strides
+from oprt.layout import FULL_ALIGNMENT, Axis, ceil_div, dense_strides, same_strides
 from oprt.specs import DeviceInfo
 
 THREADS, BAND_ROWS = 128, 4
@@ -24,12 +18,8 @@ POINTS_FOR_BANDS = 2**20  # With fewer, there would be too few threads to fill t
 def width_in_bands(nest: LoopNest, operands: list[Value], loops: list[Axis]) -> int | None:
     """If the vectors that rows share take more loads than any array does, as in a batch norm."""
     *_, outer, row = loops
-    if (
-        nest.leaves
-        or nest.accesses
-        or outer.size < BAND_ROWS**2
-        or math.prod(nest.shape) < POINTS_FOR_BANDS
-    ):
+    is_large = outer.size >= BAND_ROWS**2 and math.prod(nest.shape) >= POINTS_FOR_BANDS
+    if nest.leaves or nest.accesses or not is_large:
         return None
     moving = [value for value in operands if nest.varies_along(value, row)]
     sizes = [value.dtype.itemsize for value in moving if nest.varies_along(value, outer)]
@@ -58,9 +48,8 @@ def banded_kernel(
         lanes = width if nest.varies_along(value, row) else 1
         depth = BAND_ROWS if nest.varies_along(value, outer) else 1
         strides = source.strides("space", loops, value, fix_inner=True)
-        return source.holder(value, len(loops), lanes, depth) + braced(
-            source.pointer(value), strides
-        )
+        kind = source.holder(value, len(loops), lanes, depth)
+        return kind + braced(source.pointer(value), strides)
 
     size = outer.size * row.size
     threads = math.prod(nest.shape) // size, ceil_div(outer.size, BAND_ROWS), row.size // width
@@ -70,7 +59,7 @@ def banded_kernel(
     body = [
         FOLLOW,
         source.space("space", loops, index),
-        source.space("threads", [Axis(count, ()) for count in threads], index),
+        source.space_of("threads", threads, index),
         *formula,
         *call(f"{opening}, formula", map(holder, operands)),
     ]

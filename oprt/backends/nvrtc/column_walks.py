@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from oprt.backends.loop_nest import LoopNest
+from oprt.backends.nvrtc.integers import power_of_two_from
+from oprt.backends.nvrtc.packs import pack_width, widest_pack
 from oprt.backends.nvrtc.running import running_results
-from oprt.backends.nvrtc.source import ceil_div, pack_width, power_of_two_from
 from oprt.backends.nvrtc.walks import (
     DEPTH,
     HELD_ELEMENTS,
@@ -15,10 +16,9 @@ from oprt.backends.nvrtc.walks import (
     Walk,
     points,
     split_among_blocks,
-    widest_pack,
 )
 from oprt.graph.primitives import Moment
-from oprt.layout import Axis
+from oprt.layout import Axis, ceil_div
 from oprt.specs import DeviceInfo
 
 MOST_WORDS_HELD = 40  # Of a thread's 64 registers, in a full multiprocessor. More would spill.

@@ -5,20 +5,15 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from oprt.backends.contract import Kernel, Region
+from oprt.backends.nvrtc.cpp import FOLLOW, braced, call, templated
+from oprt.backends.nvrtc.launches import Launch
 from oprt.backends.nvrtc.matmul.problem import epilogue_of
-from oprt.backends.nvrtc.source import (
-    FOLLOW,
-    Launch,
-    Source,
-    braced,
-    call,
-    ceil_div,
-)
+from oprt.backends.nvrtc.source import Source
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Value
-from oprt.layout import FULL_ALIGNMENT, Axis, Shape, dense_strides, padded, same_strides
-from oprt.sliding import Slide, Slides
+from oprt.layout import FULL_ALIGNMENT, Layout, Shape, ceil_div, dense_strides, padded, same_strides
+from oprt.sliding import Slide, Slides, channels_last_order
 from oprt.specs import DeviceInfo
 
 FORWARD, DATA_GRADIENT, FILTER_GRADIENT = OPS = (
@@ -59,18 +54,16 @@ def is_depthwise(node: Node) -> bool:
 def depthwise_layouts(node: Node) -> Mapping[Value, Sequence[int]]:
     """Channels are innermost, but in the filters' gradient."""
     w = _filters(node)
-    spatial = range(2, w.ndim)
-    images = dict.fromkeys((*node.inputs, *node.outputs), (0, *spatial, 1))
-    return images | {w: range(w.ndim) if w in node.outputs else (*spatial, 1, 0)}
+    images = dict.fromkeys((*node.inputs, *node.outputs), channels_last_order(w.ndim))
+    return images | {w: range(w.ndim) if w in node.outputs else (*range(2, w.ndim), 1, 0)}
 
 
 def depthwise_kernel(region: Region, device: DeviceInfo) -> Kernel:
     node = region.graph.nodes[0]
     for x, order in depthwise_layouts(node).items():
-        strides, alignment = region.layouts.get(x, (dense_strides(x.shape, order), FULL_ALIGNMENT))
-        if alignment < FULL_ALIGNMENT or not same_strides(
-            x.shape, strides, dense_strides(x.shape, order)
-        ):
+        wanted = dense_strides(x.shape, order)
+        strides, alignment = region.layouts.get(x, Layout(wanted))
+        if alignment < FULL_ALIGNMENT or not same_strides(x.shape, strides, wanted):
             raise Unsupported("its depthwise convolution needs aligned, channels-last arrays")
     source = _Source(region, tiling_for(node))
     build = _filter_gradient if node.builtin == FILTER_GRADIENT else _convolution
@@ -116,18 +109,12 @@ class _Source(Source):
         self._tile = 1, tiling.rows, tiling.columns
         self.tiles = len(self._results), *map(ceil_div, _extent(self._results), self._tile)
 
-    def pointer(self, operand: Value) -> str:
-        return f"p{self.operands.index(operand)}"
-
-    def integer(self, name: str, value: int) -> str:
-        return f"int({self.number(name, value)})"
-
     def declarations(self) -> list[str]:
         """Of `conv`, which is a `Depthwise`."""
         node = self.node
-        transposed = str(node.builtin == DATA_GRADIENT).lower()
+        transposed = node.builtin == DATA_GRADIENT
         axes = (
-            f"Slide<{slide.kernel}, {slide.stride}, {slide.before}, {tile}, {transposed}>"
+            templated("Slide", slide.kernel, slide.stride, slide.before, tile, transposed)
             for slide, tile in zip(_slides(node), self._tile, strict=True)
         )
         extents = (
@@ -136,8 +123,8 @@ class _Source(Source):
         )
         parameters = self._results.dtype, self.channels, self.tiling.channels, *axes
         return [
-            self.space("tiles", [Axis(count, ()) for count in self.tiles], DType.int32),
-            f"const Depthwise<{', '.join(map(str, parameters))}>",
+            self.space_of("tiles", self.tiles),
+            f"const {templated('Depthwise', *parameters)}",
             f"    conv{braced('tiles', *extents)};",
         ]
 
@@ -170,10 +157,7 @@ def _convolution(source: _Source, device: DeviceInfo) -> Kernel:
         *source.declarations(),
         *formula,
         FOLLOW,
-        *call(
-            f"conv.convolve({images}, {filters}",
-            ["formula", *map(source.operand, operands)],
-        ),
+        *call(f"conv.convolve({images}, {filters}", ["formula", *map(source.operand, operands)]),
     ]
     entry = source.add_entry("depthwise", f"__launch_bounds__({THREADS}, {tiling.resident})", body)
     blocks = ceil_div(math.prod(source.tiles) * packs, THREADS)

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from oprt.backends.loop_nest import Site
+from oprt.backends.nvrtc.cpp import braced, indented
 from oprt.backends.nvrtc.expressions import missing
-from oprt.backends.nvrtc.source import Source, braced, indented
+from oprt.backends.nvrtc.source import Source
 from oprt.graph.indexing import LOAD, Access
 from oprt.graph.ir import Node, Scalar, Value
 from oprt.layout import Axis

@@ -8,23 +8,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from oprt.backends.contract import Kernel
-from oprt.backends.nvrtc.source import (
+from oprt.backends.nvrtc.cpp import HEADERS, indented
+from oprt.backends.nvrtc.launches import (
     ARGUMENT_BYTES,
-    HEADERS,
     MAX_GRID,
     GeneratedKernel,
     Launch,
-    Source,
-    ceil_div,
-    indented,
     moved_by,
     should_launch_dependent,
 )
+from oprt.backends.nvrtc.source import Source
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
+from oprt.layout import WORKSPACE_ALIGNMENT, rounded_up
 from oprt.picking import picker
-
-WORKSPACE_ALIGNMENT = 256
 
 
 class JoinedKernel(Kernel):
@@ -38,10 +35,8 @@ class JoinedKernel(Kernel):
         self._capacity = max((ARGUMENT_BYTES // 8 - 2) // slots, 1)
         self.source: str = self._text(source)
         self.scalars = [*{each.key: each for member in members for each in member.scalars}.values()]
-        sizes = [ceil_div(each.workspace_bytes, WORKSPACE_ALIGNMENT) for each in members]
-        *self._offsets, self.workspace_bytes = itertools.accumulate(
-            (size * WORKSPACE_ALIGNMENT for size in sizes), initial=0
-        )
+        sizes = [rounded_up(each.workspace_bytes, WORKSPACE_ALIGNMENT) for each in members]
+        *self._offsets, self.workspace_bytes = itertools.accumulate(sizes, initial=0)
 
     def _text(self, source: Source) -> str:
         inputs, scalars = set(source.nest.graph.inputs), source.expressions.scalars

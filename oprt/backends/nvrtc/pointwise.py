@@ -5,24 +5,17 @@ from typing import NamedTuple
 
 from oprt.backends.loop_nest import LoopNest
 from oprt.backends.nvrtc.bands import banded_kernel, width_in_bands
+from oprt.backends.nvrtc.cpp import FOLLOW, braced, call
 from oprt.backends.nvrtc.indexing import Indexer, Loops
-from oprt.backends.nvrtc.source import (
-    FOLLOW,
-    STENCIL_LOADS,
-    GeneratedKernel,
-    Launch,
-    Source,
-    braced,
-    call,
-    ceil_div,
-    pack_width,
-)
+from oprt.backends.nvrtc.launches import GeneratedKernel, Launch
+from oprt.backends.nvrtc.packs import pack_width
+from oprt.backends.nvrtc.source import STENCIL_LOADS, Source
 from oprt.backends.nvrtc.transpose import Tiling, inputs_to_stage
 from oprt.backends.nvrtc.walks import WARP
 from oprt.dtypes import DType
 from oprt.graph.indexing import LOAD, axes_followed
 from oprt.graph.ir import Value
-from oprt.layout import Axis, dense_strides, same_strides
+from oprt.layout import Axis, ceil_div, dense_strides, same_strides
 from oprt.specs import DeviceInfo
 
 THREADS = 128
@@ -105,12 +98,8 @@ def _suits_strips(nest: LoopNest, loops: list[Axis]) -> bool:
     """Whether it is a wide stencil: several loads under one range check, which ends along a row."""
     *_, outer, row = loops
     checks = {tuple(nest.guards(value)) for value in nest.accesses}
-    if (
-        len(nest.accesses) < STENCIL_LOADS
-        or len(checks) > 1
-        or outer.size == 1
-        or row.size not in STRIP_LENGTHS
-    ):
+    is_stencil = len(nest.accesses) >= STENCIL_LOADS and len(checks) == 1
+    if not is_stencil or outer.size == 1 or row.size not in STRIP_LENGTHS:
         return False
     return any(row.strides[nest.place[guard]] for guard in checks.pop())
 
@@ -121,7 +110,7 @@ def _strips(source: Source, loops: list[Axis]) -> tuple[list[str], int]:
     grid = ceil_div(rows, STRIP_ROWS), ceil_div(loops[-1].size, WARP * STRIP_DEPTH)
     lines = [
         source.space("whole", loops, index),
-        source.space("grid", [Axis(size, ()) for size in grid], index),
+        source.space_of("grid", grid, index),
         f"const Strip<{index}, {len(loops)}, {STRIP_DEPTH}> space(whole, grid);",
     ]
     return lines, math.prod(grid)

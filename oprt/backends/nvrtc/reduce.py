@@ -10,24 +10,17 @@ from oprt.backends.nvrtc.column_walks import (
     has_short_runs,
     walk_over_parts,
 )
+from oprt.backends.nvrtc.cpp import FOLLOW, braced, call, indented, templated
 from oprt.backends.nvrtc.indexing import Indexer, Loops
+from oprt.backends.nvrtc.launches import GeneratedKernel, Launch
 from oprt.backends.nvrtc.row_walks import held_columns, held_rows, row_shifts, streamed_rows
 from oprt.backends.nvrtc.running import Running, running_results
-from oprt.backends.nvrtc.source import (
-    FOLLOW,
-    GeneratedKernel,
-    Launch,
-    Source,
-    braced,
-    call,
-    ceil_div,
-    indented,
-)
+from oprt.backends.nvrtc.source import Source
 from oprt.backends.nvrtc.walks import HELD_ELEMENTS, WARP, Walk, points
 from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Value
 from oprt.graph.primitives import Moment
-from oprt.layout import Axis
+from oprt.layout import Axis, ceil_div
 from oprt.specs import DeviceInfo
 
 
@@ -107,18 +100,18 @@ class _Writer:
 
     def _opening(self, walk: Walk, kept: str, reduced: str) -> list[str]:
         index = self.source.index_type
-        team = str(0 if walk.sets_team_at_launch else walk.threads)
+        space = templated("Space", index, len(walk.reduced))
+        team = [0 if walk.sets_team_at_launch else walk.threads]
         if walk.kind == "Rows":
-            team += f", {walk.blocks}, {len(self.direct)}, {str(walk.is_full).lower()}"
-        shape = f"Space<{index}, {len(walk.reduced)}>, {team}, {walk.width}, {walk.depth}"
-        shape += f", {self.running_bytes}"
+            team += [walk.blocks, len(self.direct), walk.is_full]
+        settings = space, *team, walk.width, walk.depth, self.running_bytes
         kind, rows = walk.kind, f"{kept}.count()"
         if walk.ragged_like is not None:
             kind, rows = "RaggedRows", f"{kept}, {self._kept_strides(walk.ragged_like)}"
         return [
             self.source.space(kept, walk.kept, index),
             self.source.space(reduced, walk.reduced, index),
-            f"using Walker = {kind}<{shape}>;",
+            f"using Walker = {templated(kind, *settings)};",
             f"const Walker walk({reduced}, {rows});",
         ]
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from oprt.backends.loop_nest import LoopNest
-from oprt.backends.nvrtc.source import ceil_div, pack_width, power_of_two_from
+from oprt.backends.nvrtc.integers import power_of_two_from
+from oprt.backends.nvrtc.packs import can_pack, pack_width, widest_pack
 from oprt.backends.nvrtc.walks import (
     DEPTH,
     HELD_ELEMENTS,
@@ -13,14 +14,12 @@ from oprt.backends.nvrtc.walks import (
     THREADS_TO_FILL,
     WARP,
     Walk,
-    can_pack,
     points,
     split_among_blocks,
-    widest_pack,
 )
 from oprt.graph.ir import Node, Value
 from oprt.graph.primitives import Pointwise
-from oprt.layout import Axis
+from oprt.layout import Axis, ceil_div
 from oprt.specs import DeviceInfo
 
 NARROW_BLOCK = 128  # As in reduce.cuh.

@@ -1,16 +1,9 @@
 """Attention of one query over a cache, around single_query.cuh."""
 
 from oprt.backends.contract import Kernel, Region
-from oprt.backends.nvrtc.source import (
-    FOLLOW,
-    Entry,
-    GeneratedKernel,
-    Launch,
-    braced,
-    call,
-    module_text,
-    power_of_two_from,
-)
+from oprt.backends.nvrtc.cpp import FOLLOW, Entry, braced, call, module_text
+from oprt.backends.nvrtc.integers import power_of_two_from
+from oprt.backends.nvrtc.launches import GeneratedKernel, Launch
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Scalar, Value

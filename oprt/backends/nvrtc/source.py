@@ -1,98 +1,25 @@
-"""The parts that generated kernels share: their signature, their index spaces and their launch."""
+"""A generated kernel's source: its signature, its index spaces and its formulas."""
 
 from __future__ import annotations
 
 import functools
 import math
-import operator
 import re
-import textwrap
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from oprt.backends.contract import Kernel
 from oprt.backends.loop_nest import LoopNest, Site, Sweep
+from oprt.backends.nvrtc.cpp import Entry, braced, indented, module_text
 from oprt.backends.nvrtc.expressions import Expressions, missing
+from oprt.backends.nvrtc.integers import divisor
+from oprt.backends.nvrtc.launches import GeneratedKernel, Launch, moved_by, should_launch_dependent
 from oprt.dtypes import DType
-from oprt.errors import Unsupported
 from oprt.graph.indexing import Access, Outside
 from oprt.graph.ir import Node, Scalar, Value
-from oprt.layout import FULL_ALIGNMENT, Axis, Strides, extent, is_dense
+from oprt.layout import Axis, Strides, extent
 from oprt.specs import DeviceInfo
 
-HEADERS = Path(__file__).parent / "include"
-FOLLOW = "if (is_dependent) follow_previous_kernel();"
-# Programmatic dependent launch saves a microsecond or two, but then starts only a block in 1.2 ns.
-FEW_BLOCKS, BUSY_BLOCK_BYTES = 2048, 8192
-MAX_GRID, ARGUMENT_BYTES = (2**31 - 1, 2**16 - 1), 4096  # CUDA's limits for a launch.
 STENCIL_LOADS = 3  # The fewest in a kernel that is treated as a stencil.
 _INT32_REACH = 2**31 - 2**26  # Leaves room for the threads that start past the end.
-
-
-def indented(lines: Iterable[str]) -> list[str]:
-    return [textwrap.indent(line, "  ") for line in lines]
-
-
-def braced(*items: str) -> str:
-    return f"{{{', '.join(items)}}}"
-
-
-def call(opening: str, arguments: Iterable[str]) -> list[str]:
-    """A call statement, with each further argument on a line of its own."""
-    return [f"{opening},", *indented([",\n".join(arguments) + ");"])]
-
-
-def ceil_div(count: int, step: int) -> int:
-    return -(-count // step)
-
-
-def power_of_two_from(count: int) -> int:
-    return 1 << (count - 1).bit_length()
-
-
-class Divisor(NamedTuple):
-    """As in operands.cuh."""
-
-    size: int
-    magic: int
-    shift: int
-
-
-def divisor(size: int, index: DType = DType.int64) -> Divisor:
-    """Granlund and Montgomery's division by an invariant integer."""
-    shift, bits = (size - 1).bit_length(), 8 * index.itemsize
-    magic = (2**bits * (2**shift - size)) // size + 1
-    return Divisor(size, (magic + 2**63) % 2**64 - 2**63, shift)
-
-
-class Entry(NamedTuple):
-    name: str
-    bounds: str
-    body: list[str]
-
-
-class Launch(NamedTuple):
-    entry: str
-    grid: tuple[int, int]
-    block: tuple[int, int]
-
-
-def should_launch_dependent(launch: Launch, moved: Iterable[Value], device: DeviceInfo) -> bool:
-    blocks, size = math.prod(launch.grid), sum(v.size * v.dtype.itemsize for v in moved)
-    pays = blocks <= FEW_BLOCKS or size >= blocks * BUSY_BLOCK_BYTES
-    return pays and device.capability >= (9, 0)
-
-
-def moved_by(nest: LoopNest) -> list[Value]:
-    """What it surely reads and writes. Loads and windows may all be of one array, so one counts."""
-    reached = [Value(node.attributes["shape"], v.dtype) for v, node in nest.accesses.items()]
-    whole = list[Value]()
-    for value in nest.operands:
-        if value not in nest.indexed_arrays and value not in nest.accesses:
-            is_whole = is_dense(value.shape, nest.region.layouts[value].strides)
-            (whole if is_whole or nest.is_output(value) else reached).append(value)
-    return whole + sorted(reached, key=lambda v: v.size * v.dtype.itemsize)[-1:]
 
 
 def _passed_literals(nest: LoopNest) -> set[Value]:
@@ -116,7 +43,9 @@ class Source:
     """A module under construction. All its entry points take the same arguments."""
 
     def __init__(self, nest: LoopNest, header: str, operands: Sequence[Value] = ()) -> None:
+        """`operands` are the kernel's, where the nest is only its epilogue."""
         self.nest, self.operands = nest, operands or nest.operands
+        self._place: Callable[[Value], int] = operands.index if operands else nest.place.__getitem__
         self.expressions = Expressions(nest.graph.nodes, _passed_literals(nest), self._fetch)
         self.numbers: dict[str, int] = {}  # Sizes and strides: arguments, so that they may change.
         self._by_strides: dict[Strides, int] = {}
@@ -132,6 +61,10 @@ class Source:
         self.numbers[name] = value
         return name
 
+    def integer(self, name: str, value: int) -> str:
+        """A `number` that is read in 32 bits."""
+        return f"int({self.number(name, value)})"
+
     @functools.cached_property
     def index_type(self) -> DType:
         nest, layouts = self.nest, self.nest.region.layouts
@@ -145,12 +78,15 @@ class Source:
 
     def space(self, name: str, loops: Sequence[Axis], index: DType) -> str:
         """Declare the `Space` that walks `loops`."""
-        return f"const Space<{index}, {len(loops)}> {name}{self.space_fields(name, loops, index)};"
+        return self.space_of(name, [loop.size for loop in loops], index)
 
-    def space_fields(self, name: str, loops: Sequence[Axis], index: DType) -> str:
-        count = self.number(f"{name}_count", math.prod(loop.size for loop in loops))
+    def space_of(self, name: str, sizes: Sequence[int], index: DType = DType.int32) -> str:
+        return f"const Space<{index}, {len(sizes)}> {name}{self.space_fields(name, sizes, index)};"
+
+    def space_fields(self, name: str, sizes: Sequence[int], index: DType = DType.int32) -> str:
+        count = self.number(f"{name}_count", math.prod(sizes))
         divisors = []
-        for axis, (size, _) in enumerate(loops[1:], 1):
+        for axis, size in enumerate(sizes[1:], 1):
             parts = divisor(size, index)._asdict()
             names = [self.number(f"{name}_{part}{axis}", value) for part, value in parts.items()]
             divisors.append(braced(*names))
@@ -247,7 +183,7 @@ class Source:
         return f"{'y' if self.nest.is_output(operand) else 'x'}{self.nest.place[operand]}"
 
     def pointer(self, operand: Value) -> str:
-        return f"p{self.nest.place[operand]}"
+        return f"p{self._place(operand)}"
 
     def add_entry(self, suffix: str, bounds: str, body: list[str]) -> str:
         name = f"{self._stem}_{suffix}"
@@ -298,80 +234,3 @@ class Source:
             *more_parameters,
         ]
         return module_text(self.header, parameters, self.entries)
-
-
-def module_text(header: str, parameters: Sequence[str], entries: Iterable[Entry]) -> str:
-    rows = [", ".join(parameters[at : at + 4]) for at in range(0, len(parameters), 4)]
-    signature = "    " + ",\n    ".join(rows)
-    lines = [f'#include "{header}"', "using namespace oprt;"]
-    for name, bounds, body in entries:
-        lines += ["", f'extern "C" __global__ void {bounds} {name}(']
-        lines += [f"{signature}) {{", *indented(body), "}"]
-    return "\n".join(lines) + "\n"
-
-
-def pack_width(nest: LoopNest, operands: Iterable[Value], loop: Axis) -> int:
-    """How many elements along the loop make a 16-byte access of the widest operand."""
-    in_memory = [value for value in operands if value not in nest.iotas]
-    moving = [value for value in in_memory if nest.varies_along(value, loop)]
-    sizes = (value.dtype.itemsize for value in moving or in_memory or nest.operands)
-    return FULL_ALIGNMENT // max(sizes)
-
-
-class GeneratedKernel(Kernel):
-    """Its entry points take the operands' addresses, the scalars, the workspace and `numbers`."""
-
-    origin: Source  # If it has a `join_key`.
-
-    def __init__(
-        self,
-        source: str,
-        device: DeviceInfo,
-        launches: Sequence[Launch],
-        operands: int,
-        numbers: Sequence[int],
-        scalars: Sequence[Scalar] = (),
-        workspace_bytes: int = 0,
-        is_dependent: bool = False,
-    ) -> None:
-        for launch in launches:
-            if any(map(operator.gt, launch.grid, MAX_GRID)):
-                raise Unsupported(f"it would need {launch.grid} blocks, past CUDA's limit")
-        self.is_dependent = is_dependent
-        self.source: str = source
-        self.scalars, self.workspace_bytes = scalars, workspace_bytes
-        self.device, self.launches, self._numbers = device, launches, numbers
-        self.types = [DType.int64] * operands + [scalar.dtype for scalar in scalars]
-        self.types.append(DType.int64)  # The workspace.
-        if 8 * (count := len(self.types) + len(numbers)) > ARGUMENT_BYTES:
-            raise Unsupported(f"it would need {count} arguments, past CUDA's limit")
-
-    def load(self, device: str) -> None:
-        from oprt.cuda.compiler import load_module
-        from oprt.cuda.launching import launcher
-
-        self._module = load_module(self.source, self.device.capability, HEADERS)
-        self._launchers = [
-            launcher(
-                self._module.get_kernel(entry),
-                grid,
-                block,
-                self.types,
-                self._numbers,
-                is_dependent=self.is_dependent,
-            )
-            for entry, grid, block in self.launches
-        ]
-        if len(self._launchers) == 1:  # Saves a call on the hottest path.
-            self.launch = self._launchers[0]  # type: ignore[method-assign]
-
-    def launch(
-        self,
-        inputs: Sequence[int],
-        outputs: Sequence[int],
-        scalars: Sequence[Any],
-        workspace: int,
-        stream: Any,
-    ) -> None:
-        for launch in self._launchers:
-            launch(inputs, outputs, scalars, workspace, stream)

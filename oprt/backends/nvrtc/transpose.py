@@ -8,10 +8,22 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from oprt.backends.loop_nest import LoopNest
-from oprt.backends.nvrtc.source import GeneratedKernel, Launch, Source, braced, call, ceil_div
+from oprt.backends.nvrtc.cpp import braced, call
+from oprt.backends.nvrtc.launches import GeneratedKernel, Launch
+from oprt.backends.nvrtc.source import Source
 from oprt.dtypes import DType
 from oprt.graph.ir import Value
-from oprt.layout import Axis, Shape, Strides, alignment_of, dense_strides, extent, resized
+from oprt.layout import (
+    Axis,
+    Shape,
+    Strides,
+    alignment_of,
+    ceil_div,
+    dense_strides,
+    extent,
+    resized,
+    rounded_up,
+)
 from oprt.specs import DeviceInfo
 
 THREADS = 256
@@ -97,7 +109,7 @@ def _doubled(extent: int, size: int, itemsize: int) -> int:
     """About twice the extent, so that the axis splits evenly, and at whole sectors or chunks."""
     even = ceil_div(size, ceil_div(size, 2 * extent))
     step = min(2 * extent, (CHUNK if size * itemsize % SECTOR else SECTOR) // itemsize)
-    return min(ceil_div(even, step) * step, size)
+    return min(rounded_up(even, step), size)
 
 
 class Tiling:
@@ -135,10 +147,8 @@ class Tiling:
     def _staged_extents(self, extents: Shape) -> Shape:
         """A skewed tile reaches a little into the next."""
         cut = self._cut_of(extents)
-        overlap = ceil_div(self._sector - 1, math.prod(extents[cut + 1 :])) * self._is_skewed(
-            extents
-        )
-        return resized(extents, cut, extents[cut] + overlap)
+        overlap = ceil_div(self._sector - 1, math.prod(extents[cut + 1 :]))
+        return resized(extents, cut, extents[cut] + overlap * self._is_skewed(extents))
 
     def _rows(self, x: Value, extents: Shape) -> Rows:
         steps = zip(extents, self._sizes, self._strides[x], strict=True)
@@ -191,7 +201,7 @@ class Tiling:
         body.append(f"const Tile tile(grid, {self._vector('extent', extents)});")
         body += itertools.chain.from_iterable(map(self._staging, self._strides))
         skew, length = self._sector if self._is_skewed(extents) else 1, math.prod(extents[cut:])
-        packs = ceil_div(length, skew) * skew // self._width
+        packs = rounded_up(length, skew) // self._width
         spares = self._spares() if skew == 1 else skew + self._width - 2
         body += [self._space("packs", (*extents[:cut], packs))]
         body += [self._space("spares", (*extents[:cut], spares))]
@@ -238,7 +248,7 @@ class Tiling:
     def _space(self, name: str, sizes: Sequence[int], index: DType = DType.int32) -> str:
         if 0 in sizes:  # The outermost size is the only one that is no divisor.
             sizes = [0] + [1] * (len(sizes) - 1)
-        return self._source.space(name, [Axis(size, ()) for size in sizes], index)
+        return self._source.space_of(name, sizes, index)
 
     def _numbers(self, name: str, values: Iterable[int]) -> list[str]:
         return [self._source.number(f"{name}{at}", value) for at, value in enumerate(values)]

@@ -4,10 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from oprt.backends.loop_nest import LoopNest
-from oprt.backends.nvrtc.source import ceil_div
 from oprt.graph.ir import Value
-from oprt.layout import FULL_ALIGNMENT, Axis
+from oprt.layout import Axis, ceil_div
 from oprt.specs import DeviceInfo
 
 WARP, THREADS = 32, 256
@@ -54,24 +52,3 @@ def split_among_blocks(walk: Walk, threads: int, device: DeviceInfo) -> Walk:
         # A few long rows, such as one token's logits, would leave most multiprocessors idle.
         splits = max(splits, min(device.multiprocessors // walk.grid[0], batches))
     return replace(walk, may_split=True, grid=(walk.grid[0], splits), resident_blocks=resident)
-
-
-def can_pack(nest: LoopNest, operand: Value, loops: Sequence[Axis], width: int) -> bool:
-    """Whether `width` elements along the last of `loops` are one aligned access, or one element."""
-    if operand in nest.leaves:  # A load finds out as it runs.
-        return True
-    at = nest.place[operand]
-    *outer, inner = (loop.strides[at] for loop in loops)
-    access = min(width * operand.dtype.itemsize, FULL_ALIGNMENT)
-    aligned = nest.region.layouts[operand].alignment >= access
-    return inner == 0 or (inner == 1 and aligned and all(stride % width == 0 for stride in outer))
-
-
-def widest_pack(nest: LoopNest, loops: list[Axis], width: int) -> int:
-    """The widest up to `width` that all operands allow."""
-    operands = nest.swept_operands
-    while width > 1 and (
-        loops[-1].size % width or not all(can_pack(nest, v, loops, width) for v in operands)
-    ):
-        width //= 2
-    return min(width, 8)

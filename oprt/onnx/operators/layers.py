@@ -6,12 +6,11 @@ from oprt import ops
 from oprt.dtypes import DType
 from oprt.errors import ArgumentValueError
 from oprt.graph.ir import Value
-from oprt.layout import checked_axes
+from oprt.layout import HEADS_INSIDE, checked_axes
 from oprt.onnx.operators.table import convert_all, converts
 from oprt.onnx.tensors import dtype_of
 from oprt.ops.channel_norms import all_but_channels, norm_with_moments, per_channel
 from oprt.ops.matmul import swapped
-from oprt.ops.sdpa import HEADS_INSIDE
 from oprt.ops.widening import wide
 
 convert_all(MatMul=lambda a, b: a @ b, Einsum=lambda *xs, equation: ops.einsum(equation, *xs))

@@ -10,19 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oprt.backends.contract import Kernel, Region
-from oprt.backends.nvrtc.source import (
-    ARGUMENT_BYTES,
-    HEADERS,
-    Launch,
-    ceil_div,
-    divisor,
-    should_launch_dependent,
-)
+from oprt.backends.nvrtc.cpp import HEADERS
+from oprt.backends.nvrtc.integers import divisor
+from oprt.backends.nvrtc.launches import ARGUMENT_BYTES, Launch, should_launch_dependent
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph.ir import Scalar, Value
 from oprt.graph.op import MAX_OPERANDS
-from oprt.layout import Axis, alignment_of, collapse, extent, memory_order, sliced
+from oprt.layout import Axis, alignment_of, ceil_div, collapse, extent, memory_order, sliced
 from oprt.specs import DeviceInfo
 
 THREADS = 128

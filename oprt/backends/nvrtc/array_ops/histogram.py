@@ -6,8 +6,9 @@ from typing import NamedTuple
 from oprt.backends.contract import Region
 from oprt.backends.nvrtc.array_ops.by_key import KeyedKernel
 from oprt.backends.nvrtc.array_ops.sequence import Pointer
-from oprt.backends.nvrtc.source import Divisor, ceil_div, divisor, power_of_two_from
-from oprt.layout import FULL_ALIGNMENT
+from oprt.backends.nvrtc.cpp import templated
+from oprt.backends.nvrtc.integers import Divisor, divisor, power_of_two_from, power_of_two_within
+from oprt.layout import FULL_ALIGNMENT, ceil_div
 from oprt.specs import DeviceInfo
 
 BLOCK_WARPS = 4  # As in histogram.cuh.
@@ -37,10 +38,6 @@ class _Histogram(NamedTuple):
     key_bits: int
 
 
-def _power_of_two_within(count: int, most: int) -> int:
-    return 1 << (max(min(count, most), 1).bit_length() - 1)
-
-
 class HistogramKernel(KeyedKernel):
     def __init__(self, region: Region, device: DeviceInfo) -> None:
         super().__init__(region, device, "histogram.cuh")
@@ -53,7 +50,7 @@ class HistogramKernel(KeyedKernel):
         types = self.totals_type(pack), self.values_type(values, pack), result.type_for(pack)
         tasks = self.batch * plan.tiles.size * splits.size
         self.add(
-            f"histogram<{block_bytes}, {depth}, {', '.join(types)}>",
+            templated("histogram", block_bytes, depth, *types),
             f"{32 * BLOCK_WARPS}, {RESIDENT_BLOCKS}",
             ceil_div(tasks << plan.team_bits, 32 * BLOCK_WARPS),
             32 * BLOCK_WARPS,
@@ -71,12 +68,12 @@ class HistogramKernel(KeyedKernel):
         slot_bytes, packs = self.size * pack * self.total.itemsize, self.width // pack
         ample_slots = LARGE_TABLES // BLOCK_WARPS // slot_bytes  # Leave each warp a table.
         wanted = min(max(ample_slots, NARROWEST_TILE // pack), power_of_two_from(packs), 32)
-        lanes = _power_of_two_within(LARGE_TABLES // slot_bytes, wanted)
+        lanes = power_of_two_within(LARGE_TABLES // slot_bytes, wanted)
         steps, tiles = ceil_div(self.count, 32 // lanes), ceil_div(packs, lanes)
         # With more copies of a table, fewer of a step's rows meet in one.
-        slots = lanes * _power_of_two_within(min(ample_slots, 32) // lanes, steps // FEWEST_STEPS)
-        tables = _power_of_two_within(LARGE_TABLES // (slots * slot_bytes), BLOCK_WARPS)
-        warps = _power_of_two_within(steps // DEPTH, tables)
+        slots = lanes * power_of_two_within(min(ample_slots, 32) // lanes, steps // FEWEST_STEPS)
+        tables = power_of_two_within(LARGE_TABLES // (slots * slot_bytes), BLOCK_WARPS)
+        warps = power_of_two_within(steps // DEPTH, tables)
         teams, depth = tables // warps, DEPTH if steps > 2 else 1
 
         wave = self.device.multiprocessors * RESIDENT_BLOCKS * teams
@@ -104,7 +101,7 @@ class HistogramKernel(KeyedKernel):
         return plan, SMALL_TABLES if is_small else LARGE_TABLES, depth
 
     def _join_splits(self, partials: Pointer, splits: int) -> None:
-        down = _power_of_two_within(splits // DEPTH, 32)
+        down = power_of_two_within(splits // DEPTH, 32)
         across = max(JOINING_THREADS // down, 32)
         self.add(
             f"join_splits<{self.totals_type(1)}>",

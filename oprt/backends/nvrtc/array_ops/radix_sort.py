@@ -5,8 +5,9 @@ from typing import NamedTuple
 from oprt.backends.nvrtc.array_ops.rows import RowView, new_rows
 from oprt.backends.nvrtc.array_ops.scan import Scan
 from oprt.backends.nvrtc.array_ops.sequence import LaunchSequence, null
-from oprt.backends.nvrtc.source import ceil_div, divisor
+from oprt.backends.nvrtc.integers import divisor
 from oprt.dtypes import DType
+from oprt.layout import ceil_div
 
 RADIX = 256  # As in radix_sort.cuh.
 RESIDENT_BLOCKS = 3

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from oprt.backends.contract import Region
 from oprt.backends.nvrtc.array_ops.sequence import LaunchSequence, Pointer
-from oprt.backends.nvrtc.source import Divisor, divisor
+from oprt.backends.nvrtc.integers import Divisor, divisor
 from oprt.errors import Unsupported
 from oprt.graph.ir import Value
 from oprt.layout import Axis, collapse, memory_order

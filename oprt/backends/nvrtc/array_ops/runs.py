@@ -6,8 +6,9 @@ from typing import NamedTuple
 from oprt.backends.contract import Region
 from oprt.backends.nvrtc.array_ops.by_key import KeyedKernel, Matrices
 from oprt.backends.nvrtc.array_ops.sequence import Pointer
-from oprt.backends.nvrtc.source import Divisor, ceil_div, divisor
-from oprt.layout import FULL_ALIGNMENT
+from oprt.backends.nvrtc.cpp import templated
+from oprt.backends.nvrtc.integers import Divisor, divisor
+from oprt.layout import FULL_ALIGNMENT, ceil_div
 from oprt.specs import DeviceInfo
 
 LEVEL_BITS = 4  # As in runs.cuh.
@@ -52,7 +53,7 @@ class RunsKernel(KeyedKernel):
         runs = _Runs(values, keys, positions, tree, self.count, self.size, key_batch_stride, levels)
         values_type = self.values_type(values, self._pack)
         types = self.totals_type(self._pack), values_type, keys.type, tree.type_for(self._pack)
-        runs_type = f"Runs<{', '.join(types)}>"
+        runs_type = templated("Runs", *types)
         for level in range(1, levels + 1):
             self._build_level(runs_type, runs, level)
         searches = self.count >= LONG_RUN * self.size

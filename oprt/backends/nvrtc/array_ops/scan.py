@@ -7,11 +7,11 @@ from oprt.backends.contract import Region
 from oprt.backends.nvrtc.array_ops.rows import RowView, new_rows, rows_of
 from oprt.backends.nvrtc.array_ops.sequence import LaunchSequence, Pointer, null
 from oprt.backends.nvrtc.expressions import literal
-from oprt.backends.nvrtc.source import ceil_div, divisor, power_of_two_from
+from oprt.backends.nvrtc.integers import divisor, power_of_two_from
 from oprt.dtypes import DType
 from oprt.graph.primitives import Reduction
 from oprt.graph.registry import builtins
-from oprt.layout import FULL_ALIGNMENT
+from oprt.layout import FULL_ALIGNMENT, ceil_div
 from oprt.specs import DeviceInfo
 
 THREADS = 256  # As in scan.cuh.

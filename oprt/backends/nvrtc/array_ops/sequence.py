@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from oprt.backends.contract import Kernel, Region
-from oprt.backends.nvrtc.source import FOLLOW, HEADERS, braced, ceil_div
+from oprt.backends.nvrtc.cpp import FOLLOW, HEADERS, braced
+from oprt.backends.nvrtc.integers import as_signed
 from oprt.dtypes import DType
 from oprt.graph.ir import Value
-from oprt.layout import FULL_ALIGNMENT
+from oprt.layout import FULL_ALIGNMENT, rounded_up
 from oprt.specs import DeviceInfo
 
 _WORKSPACE, _NULL = -2, -1  # After the operands, among a launch's addresses.
@@ -77,7 +78,7 @@ class LaunchSequence(Kernel):
     def reserve(self, like: Pointer, count: int) -> Pointer:
         """Room in the workspace for `count` such elements."""
         start = self.workspace_bytes
-        self.workspace_bytes += ceil_div(count * like.itemsize, FULL_ALIGNMENT) * FULL_ALIGNMENT
+        self.workspace_bytes += rounded_up(count * like.itemsize, FULL_ALIGNMENT)
         return like._replace(origin=_WORKSPACE, offset=start)
 
     def add(self, function: str, bounds: str, blocks: int, threads: int, **arguments: Any) -> None:
@@ -97,7 +98,7 @@ class LaunchSequence(Kernel):
                 *textwrap.wrap(f"  {call}", 100, subsequent_indent="    "),
             ]
             self.source += "\n" + "\n".join(lines) + "\n}\n"
-        signed = [(number + 2**63) % 2**64 - 2**63 for number in numbers.values()]
+        signed = list(map(as_signed, numbers.values()))
         self._launches.append(
             _Launch(self._entries[call], blocks, threads, [*pointers.values()], signed)
         )

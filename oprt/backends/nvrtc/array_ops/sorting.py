@@ -9,11 +9,11 @@ from oprt.backends.contract import Region
 from oprt.backends.nvrtc.array_ops.radix_sort import SortKeys, add_radix_sort, sort_keys
 from oprt.backends.nvrtc.array_ops.rows import RowView, new_rows, rows_of
 from oprt.backends.nvrtc.array_ops.sequence import LaunchSequence, Pointer
-from oprt.backends.nvrtc.source import ceil_div, divisor
+from oprt.backends.nvrtc.integers import divisor
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Value
-from oprt.layout import FULL_ALIGNMENT, alignment_of
+from oprt.layout import FULL_ALIGNMENT, alignment_of, ceil_div
 from oprt.specs import DeviceInfo
 
 THREADS, ITEMS = 256, 16  # As in sort.cuh.

@@ -17,7 +17,7 @@ template <class T> struct Heads {
 
 struct Sizes { int64 heads, sharing, window, key_width, value_width; };
 
-INLINE float weight_of(float score, float peak) { return exp2f((score - peak) * 1.44269504f); }
+INLINE float weight_of(float score, float peak) { return exp2f((score - peak) * LOG2_E); }
 
 template <class T, int Lanes>
 INLINE void attend(Heads<T> q, Heads<T> k, Heads<T> v, Heads<int32> lengths, Heads<T> result,

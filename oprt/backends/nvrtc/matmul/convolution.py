@@ -18,7 +18,7 @@ from oprt.backends.nvrtc.matmul.problem import (
 )
 from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Value
-from oprt.layout import FULL_ALIGNMENT, Shape, Strides, collapse
+from oprt.layout import FULL_ALIGNMENT, Shape, Strides, collapse, rounded_up
 from oprt.sliding import Slide, Slides, channels_last_order
 
 CONVOLUTIONS = ("Convolve", "ConvolveDataGradient")
@@ -57,7 +57,7 @@ def read_convolution(region: Region) -> Problem:
         strides = tuple(x.strides[axis] if x.shape[axis] > 1 else ALIGNED for axis in axes)
         shape = tuple(x.shape[axis] for axis in axes)
         im2col = Im2col(shape, strides, slides, tap_stride, is_gradient)
-        k = math.prod(w.shape[2:]) * (k + -k % STEP)
+        k = math.prod(w.shape[2:]) * rounded_up(k, STEP)
     m, n, epilogue = y.size // y.shape[1], y.shape[1], epilogue_of(region, [node])
     operands = operands_of(epilogue, sums=1, columns=1)
     return Problem(region, m, n, k, images, [filters], epilogue, operands, im2col)

@@ -11,7 +11,7 @@ from oprt.backends.nvrtc.matmul.convolution import STEP
 from oprt.backends.nvrtc.matmul.estimates import PER_INSTRUCTION, PER_PLAIN_MATRIX, TILE
 from oprt.backends.nvrtc.matmul.problem import Access, Problem
 from oprt.backends.nvrtc.matmul.tilings import SMALL, WIDE, Tiling
-from oprt.backends.nvrtc.source import ceil_div
+from oprt.layout import ceil_div, rounded_up
 from oprt.specs import DeviceInfo
 
 PLAIN = Tiling(128, 128, 2, blocks=1)  # Any epilogue fits it.
@@ -107,7 +107,7 @@ def _loading(problem: Problem, tiling: Tiling) -> float:
     columns = tiling.across(problem) * tiling.blocks_across * tiling.columns
     # convolution.cuh fills in no box that lies wholly past the last filter.
     past = -n % (64 // tiling.blocks_down) if problem.im2col else columns - n
-    zeros = past / columns + 1 - channels / (channels + -channels % STEP)
+    zeros = past / columns + 1 - channels / rounded_up(channels, STEP)
     filters = PER_FILTER_SQUARE_IN_CLUSTER if tiling.blocks > 1 else PER_FILTER_SQUARE
     filters += PER_ZERO_SQUARE * zeros / tiling.blocks_down
     return (PER_IMAGE_SQUARE * tiling.rows / tiling.blocks_across + filters * tiling.columns) / 64

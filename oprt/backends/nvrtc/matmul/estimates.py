@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from oprt.backends.nvrtc.matmul.problem import Access, Problem
 from oprt.backends.nvrtc.matmul.tilings import Tiling
-from oprt.backends.nvrtc.source import ceil_div
+from oprt.layout import ceil_div
 from oprt.specs import DeviceInfo
 
 TILE = 128 * 128

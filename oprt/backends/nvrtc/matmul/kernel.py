@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from oprt.backends.contract import Kernel
+from oprt.backends.nvrtc.cpp import HEADERS, braced, call, templated
 from oprt.backends.nvrtc.matmul.convolution import read_convolution
 from oprt.backends.nvrtc.matmul.convolution_tilings import convolution_drawback, convolution_tilings
 from oprt.backends.nvrtc.matmul.estimates import drawback_of
 from oprt.backends.nvrtc.matmul.problem import Access, Im2col, Matrix, Problem, read_problem
 from oprt.backends.nvrtc.matmul.tilings import Tiling, tilings_for
-from oprt.backends.nvrtc.source import HEADERS, Source, braced, call
-from oprt.dtypes import DType
+from oprt.backends.nvrtc.source import Source
 from oprt.graph.ir import Value
-from oprt.layout import Axis, Shape, Strides
+from oprt.layout import Shape, Strides
 from oprt.sliding import Slides, places_in
 from oprt.specs import DeviceInfo
 
@@ -49,7 +49,7 @@ class MatmulKernel(Kernel):
 
         header = "convolution.cuh" if problem.is_convolution else "matmul.cuh"
         source = Source(problem.epilogue, header)
-        sizes = braced(*(f"int({source.number(name, getattr(problem, name))})" for name in "mnk"))
+        sizes = braced(*(source.integer(name, getattr(problem, name)) for name in "mnk"))
         formula, _ = source.formula("formula", problem.epilogue.sweeps[0], {})
         self._tiled_inputs = sum(access is Access.TiledInput for _, access in problem.operands)
         operands = [self._operand(source, *operand) for operand in problem.operands]
@@ -85,7 +85,7 @@ class MatmulKernel(Kernel):
             if runs := matrix.runs:
                 sizes = runs.size, matrix.rows // runs.size
                 between = source.number(f"{pointer}_between", runs.strides[0])
-                fields[1] = braced(_space(source, pointer, sizes), between, fields[1])
+                fields[1] = braced(source.space_fields(pointer, sizes), between, fields[1])
                 types += ", Runs"
         return f"{access.name}<{types}>{braced('{}', *fields)}"
 
@@ -144,10 +144,6 @@ def _mapped_factors(problem: Problem, tiling: Tiling) -> list[tuple[Value, Boxes
     return [(problem.a.stored.value, windows), (w, stack)]
 
 
-def _space(source: Source, name: str, sizes: Sequence[int]) -> str:
-    return source.space_fields(name, [Axis(size, ()) for size in sizes], DType.int32)
-
-
 def _im2col_fields(source: Source, problem: Problem, im2col: Im2col) -> list[str]:
     """Those of the struct in convolution.cuh."""
     count, *sizes, channels = im2col.shape
@@ -155,8 +151,8 @@ def _im2col_fields(source: Source, problem: Problem, im2col: Im2col) -> list[str
     for axis, slide in enumerate(im2col.slides):
         for name in ("stride", "before", "dilation", "extent"):
             numbers[f"{name}{axis}"] = getattr(slide, name)
-    pixels = _space(source, "pixels", (count, *places_in(tuple(sizes), im2col.slides)))
-    return [pixels, *(f"int({source.number(*each)})" for each in numbers.items())]
+    pixels = source.space_fields("pixels", (count, *places_in(tuple(sizes), im2col.slides)))
+    return [pixels, *(source.integer(*each) for each in numbers.items())]
 
 
 def _add_entry(
@@ -164,9 +160,9 @@ def _add_entry(
 ) -> str:
     a, bs = problem.a, problem.bs
     settings = [a.stored.value.dtype, *tiling, len(bs), a.along_k, bs[0].along_k]
-    kind, fields = f"Tiling<{', '.join(map(str, settings)).lower()}>", [sizes]
+    kind, fields = templated("Tiling", *settings), [sizes]
     if im2col := problem.im2col:
-        kind = f"Im2col<{kind}, {len(im2col.slides)}, {str(im2col.is_mirrored).lower()}>"
+        kind = templated("Im2col", kind, len(im2col.slides), im2col.is_mirrored)
         fields = [braced(sizes), *_im2col_fields(source, problem, im2col)]
     tiles = f"const {kind} tiles{braced(*fields)};"
     cluster = f" __cluster_dims__({tiling.blocks})" * (tiling.blocks > 1)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from oprt.backends.contract import Region
 from oprt.backends.loop_nest import LoopNest
-from oprt.backends.nvrtc.source import ceil_div
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph.ir import Graph, Node, Value
@@ -22,6 +21,7 @@ from oprt.layout import (
     broadcast_strides,
     collapse,
     dense_strides,
+    rounded_up,
 )
 from oprt.sliding import Slides
 
@@ -208,7 +208,7 @@ def laid_out(value: Value, layout: Layout, shape: Shape, columns: int = -1) -> M
 def factor_of(matrix: Matrix) -> Factor | None:
     """`matrix` has k as its columns."""
     if matrix.rows == 1:  # Its stride is never used.
-        matrix = matrix._replace(down=ceil_div(matrix.columns, ALIGNED) * ALIGNED)
+        matrix = matrix._replace(down=rounded_up(matrix.columns, ALIGNED))
     both = Factor(matrix, True), Factor(matrix.transposed, False)
     return next((factor for factor in both if factor.stored.suits_tma), None)
 

@@ -1,9 +1,11 @@
 """The source of a matmul of a few rows, as in decoding, around thin_matmul.cuh."""
 
 from oprt.backends.contract import Kernel
+from oprt.backends.nvrtc.cpp import FOLLOW, braced
+from oprt.backends.nvrtc.launches import Launch
 from oprt.backends.nvrtc.matmul.problem import Access, Matrix, Problem
-from oprt.backends.nvrtc.source import FOLLOW, Launch, Source, braced, ceil_div
-from oprt.graph.ir import Value
+from oprt.backends.nvrtc.source import Source
+from oprt.layout import ceil_div
 from oprt.specs import DeviceInfo
 
 # As in thin_matmul.cuh. The fewest warps give each of a block's results a thread.
@@ -14,9 +16,6 @@ class _Source(Source):
     def __init__(self, problem: Problem) -> None:
         graph = problem.region.graph
         super().__init__(problem.epilogue, "thin_matmul.cuh", graph.inputs + graph.outputs)
-
-    def pointer(self, operand: Value) -> str:
-        return f"p{self.operands.index(operand)}"
 
     def factor(self, name: str, matrix: Matrix) -> str:
         return braced(self.pointer(matrix.value), self.number(f"{name}_down", matrix.down))
@@ -30,7 +29,7 @@ class _Source(Source):
 
 def thin_kernel(problem: Problem, device: DeviceInfo) -> Kernel:
     source, count = _Source(problem), len(problem.bs)
-    sizes = [f"int({source.number(name, getattr(problem, name))})" for name in "mnk"]
+    sizes = [source.integer(name, getattr(problem, name)) for name in "mnk"]
     weights = braced(*(source.factor(f"b{at}", b.stored) for at, b in enumerate(problem.bs)))
     fields = braced(*sizes, source.factor("a", problem.a.stored), weights)
     formula, _ = source.formula("formula", problem.epilogue.sweeps[0], {})

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from oprt.backends.nvrtc.matmul.problem import Access, Problem
-from oprt.backends.nvrtc.source import ceil_div
+from oprt.layout import ceil_div
 from oprt.specs import DeviceInfo
 
 SHARED_BYTES = 227 << 10  # All that a block can have.
