@@ -2,7 +2,8 @@
 
 python examples/dask_cluster.py [SCHEDULER_ADDRESS]
 
-Each worker needs oprt, and runs its blocks on its own GPU if it has one.
+It needs the package dask[array,distributed]. Each worker needs oprt, and runs its blocks on its own
+GPU if it has one.
 """
 
 import sys

@@ -1,4 +1,7 @@
-"""Trains a classifier with PSmish on scikit-learn's digits, on the GPU if there is one."""
+"""Trains a classifier with PSmish on scikit-learn's digits, on the GPU if there is one.
+
+It needs the package scikit-learn.
+"""
 
 import numpy as np
 from sklearn.datasets import load_digits

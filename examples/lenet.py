@@ -1,4 +1,7 @@
-"""Trains LeNet on scikit-learn's digits, as a Caffe2 net, on the GPU if there is one."""
+"""Trains LeNet on scikit-learn's digits, as a Caffe2 net, on the GPU if there is one.
+
+It needs the package scikit-learn.
+"""
 
 import numpy as np
 from sklearn.datasets import load_digits

@@ -1,6 +1,5 @@
 """The backend on the contract's page, and what that page promises it."""
 
-import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,15 +10,14 @@ from oprt import ops
 from oprt.backends import Backend, Kernel
 from oprt.planner.explanation import Explanation
 from tests.support import assert_close, plan_on_gpu, random, spec, wide
-from tests.test_docs import blocks_of, text_of
+from tests.test_docs import CONTRACT, blocks_of, examples_of
 
-PAGE = "docs/backends.md"
 X, W, B = random(2, 8, 5, 3), random(8, 8), random(8)
 
 
 @pytest.fixture
 def page():
-    exec(blocks_of(PAGE)[0], scope := {})
+    exec(blocks_of(CONTRACT)[0], scope := {})
     return scope
 
 
@@ -56,15 +54,14 @@ def ours(function, *inputs):
 def test_the_page_compiles_and_shows_its_own_plan(page):
     pytest.importorskip("cuda.core")
     assert (len(page["pack"].compile()), len(page["conv"].compile())) == (5, 7)
-    exec(blocks_of(PAGE)[1].partition("print")[0], page)
+    exec(blocks_of(CONTRACT)[1].partition("print")[0], page)
     plan = plan_on_gpu(page["layers"], *(spec(*page[name].shape) for name in "xwb"))
-    (shown,) = re.findall(r"```\n(\d launch.*?)\n```", text_of(PAGE), re.S)
-    assert repr(Explanation.of(plan, "cuda:0")) == shown
+    assert repr(Explanation.of(plan, "cuda:0")) == examples_of(CONTRACT)[1][1].strip()
 
 
 @pytest.mark.gpu
 def test_the_page_runs(page):
-    exec(blocks_of(PAGE)[1], page)
+    exec(blocks_of(CONTRACT)[1], page)
     assert (page["layers"](page["x"], page["w"], page["b"]) == 21).all()
 
 
