@@ -19,7 +19,15 @@ from oprt.transforms.autodiff import DerivedGradient
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "operators.md"
 STUB_HEADING = "# Written by tools/generate_reference.py.\n"
-TITLES = {"layers": "Layers: a matmul and its epilogue"}  # Any other is its module's name.
+SECTIONS = {  # Any other module of oprt.ops is a section by itself.
+    "Attention": ("attention", "rope"),
+    "Convolutions and pools": ("convolution", "pooling", "resizing"),
+    "Indexing": ("indexing", "padding", "rearranging", "scatter"),
+    "Losses": ("cross_entropy", "linear_loss"),
+    "Matmuls and linear layers": ("contraction", "layers", "matmul"),
+    "Norms": ("channel_norms", "norms"),
+    "Reductions": ("reductions", "scans", "searching", "statistics"),
+}
 
 INTRODUCTION = """\
 # Operators
@@ -87,10 +95,11 @@ def parameters(function: object) -> str:
 
 
 def page() -> str:
-    sections = [
-        f"## {TITLES.get(module, module.capitalize())}\n\n{table(list(map(row, names)))}"
-        for module, names in names_by_module().items()
-    ]
+    titles = {module: title for title, modules in SECTIONS.items() for module in modules}
+    rows: dict[str, list[dict[str, str]]] = {}
+    for module, names in names_by_module().items():
+        rows.setdefault(titles.get(module, module.capitalize()), []).extend(map(row, names))
+    sections = [f"## {title}\n\n{table(rows[title])}" for title in sorted(rows)]
     by_name = [
         {"Op": f"`{op.name}`", "Parameters": f"`{op.schema}`", "Meaning": escaped(op.doc)}
         for op in vars(caffe2).values()
