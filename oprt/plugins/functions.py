@@ -19,6 +19,7 @@ from oprt.graph.ir import Binding, Node, Scalar, Value
 from oprt.graph.op import Op
 from oprt.graph.registry import get_op, visible
 from oprt.layout import FULL_ALIGNMENT, Layout, dense_strides
+from oprt.plugins.gained import lacked_by, require_unused
 from oprt.specs import DeviceInfo
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -57,6 +58,7 @@ class _Entry:
     contiguous: bool
     tolerance: float
     acceptance: _Acceptance | None
+    lacked: Mapping[str, Any]  # Parameters that the function is not given, and their defaults.
 
 
 class FunctionBackend(Backend):
@@ -141,9 +143,13 @@ class _FunctionKernel(Kernel):
         self._function = function = entry.function
         self._region, self._outputs = region, node.outputs
         self._inputs, attributes = _arguments_of(node)
+        self._lacked = lacked = entry.lacked
+        self._taken = len(self._inputs) - len(lacked.keys() & node.op.schema.input_names)
+        require_unused(lacked, dict(zip(node.op.schema.input_names, self._inputs, strict=False)))
         floats = {name: value for name, value in attributes.items() if isinstance(value, Scalar)}
         self.scalars, self._float_names = list(floats.values()), list(floats)
         self._static = {name: value for name, value in attributes.items() if name not in floats}
+        require_unused(lacked, self._static)
         self._calls: BoundedCache[tuple[int, ...], tuple[Any, ...]] = BoundedCache(16)
         self.source = f"{function.__module__}.{getattr(function, '__qualname__', function)}"
         self._acceptance = entry.acceptance
@@ -156,6 +162,8 @@ class _FunctionKernel(Kernel):
         return self._static | dict(zip(self._float_names, map(float, scalars), strict=True))
 
     def check(self, scalars: Sequence[Any]) -> None:
+        if self._lacked:
+            require_unused(self._lacked, self._attributes(scalars))
         if self._acceptance:
             self._acceptance.require(self._inputs, self._attributes(scalars))
 
@@ -172,8 +180,10 @@ class _FunctionKernel(Kernel):
         bound, on, arrays, keywords = self._calls.get(addresses, _NO_CALL)
         if scalars is not bound or stream is not on:
             by_value: Mapping[Any, Any] = self._region.arrays(inputs, outputs, stream)
-            arrays = tuple(map(by_value.get, (*self._inputs, *self._outputs)))
+            arrays = tuple(map(by_value.get, (*self._inputs[: self._taken], *self._outputs)))
             keywords = self._attributes(scalars) | ({"stream": stream} if stream else {})
+            for name in self._lacked:
+                keywords.pop(name, None)
             self._calls.add(addresses, (scalars, stream, arrays, keywords))
         if (result := self._function(*arrays, **keywords)) is not None:
             _require_no_new_array(result, arrays)
@@ -256,9 +266,10 @@ def register_kernel(
             raise ArgumentValueError(
                 f"the backend {backend!r} is for {known.device_type}. Use another name."
             )
-        _require_signature(function, target, device, ["out"])
+        if not (lacked := lacked_by(function, target, ["stream"] * (device == "cuda"))):
+            _require_signature(function, target, device, ["out"])
         entries = dict(known.entries) if isinstance(known, FunctionBackend) else {}
-        entry = _Entry(function, contiguous, tolerance, acceptance)
+        entry = _Entry(function, contiguous, tolerance, acceptance, lacked)
         entries.update({(target, kind): entry for kind in kinds})
         register_backend(FunctionBackend(backend, device, entries))
         return function
