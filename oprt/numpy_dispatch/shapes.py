@@ -75,6 +75,13 @@ def _moveaxis(a: Array, source: Any, destination: Any) -> Array:
     return a.transpose(order)
 
 
+@converts("rollaxis")
+def _rollaxis(a: Array, axis: int, start: int = 0) -> Array:
+    (source,) = checked_axes(axis, a.ndim)
+    (before,) = (start,) if start == a.ndim else checked_axes(start, a.ndim)
+    return _moveaxis(a, source, before - (source < before))
+
+
 @converts("flip")
 def _flip(m: Array, axis: Any = None) -> Array:
     return ops.flip.function(m, axis=axis)  # Its formula is a subscript, and so gives a view.

@@ -30,7 +30,8 @@ class Activation(torch.nn.Module):  # type: ignore[misc]
     """Any op, or its name, as a module. Each of the op's attributes is one of the module's.
 
     `learnable` makes the float attributes parameters: all of them, or those that it names.
-    `inplace` writes the result over the first input, as in torch's own modules.
+    `inplace` writes the result over the first input, as in torch's own modules, unless the op has
+    an attribute of that name.
     """
 
     _version = 2  # Of the state dict. The first lacks the attributes in `_converted`.
@@ -44,11 +45,13 @@ class Activation(torch.nn.Module):  # type: ignore[misc]
         /,
         *values: Any,
         learnable: bool | Collection[str] = False,
-        inplace: bool = False,
+        inplace: bool | None = None,
         **attributes: Any,
     ) -> None:
         super().__init__()
         self.op = op if isinstance(op, Op) else get_op(op)
+        if inplace is not None and "inplace" in self.op.schema.attributes:
+            attributes["inplace"] = inplace
         with prefix_errors(self.op.name):
             settings = self.op.schema.settings(values, attributes)
         floats = [
@@ -62,9 +65,9 @@ class Activation(torch.nn.Module):  # type: ignore[misc]
             raise ArgumentTypeError(
                 f"{self.op.name}: learnable={learnable!r}, but its float attributes are {floats}."
             )
-        if taken := [name for name in settings if hasattr(self, name)]:
+        if taken := [name for name in settings if name != "inplace" and hasattr(self, name)]:
             raise ArgumentTypeError(f"{self.op.name}: a module has its own use for {taken[0]!r}.")
-        self.inplace, self._names = inplace, tuple(settings)
+        self.inplace, self._names = bool(inplace), tuple(settings)
         self._starts = {name: _start_of(settings[name]) for name in learned}
         self._converted = tuple(
             name for name in learned if not isinstance(settings[name], float | torch.Tensor)
@@ -100,7 +103,9 @@ class Activation(torch.nn.Module):  # type: ignore[misc]
         return {name: getattr(self, name) for name in self._names}
 
     def forward(self, *inputs: Any) -> Any:
-        return self._overwrite(*inputs) if self.inplace else self.op(*inputs, **self.settings())
+        if self.inplace and "inplace" not in self._names:
+            return self._overwrite(*inputs)
+        return self.op(*inputs, **self.settings())
 
     def _overwrite(self, x: Any, *others: Any) -> Any:
         # The backward pass reads the input, so it needs a copy.
@@ -117,7 +122,7 @@ class Activation(torch.nn.Module):  # type: ignore[misc]
             f"{name}={'learnable' if isinstance(value, torch.nn.Parameter) else repr(value)}"
             for name, value in self.settings().items()
         ]
-        shown += ["inplace=True"] * bool(self.inplace)
+        shown += ["inplace=True"] * bool(self.inplace and "inplace" not in self._names)
         return ", ".join([self.op.name] * (type(self) is Activation) + shown)
 
 
