@@ -249,10 +249,8 @@ def _parser() -> argparse.ArgumentParser:
     command(_info, "show the GPU and its libraries, and launch on each backend")
     ops = command(_ops, "show which backend runs which op, or one op's schema")
     ops.add_argument("op", nargs="?")
-    check, bench = (
-        command(_check, "check kernels against float64"),
-        command(_bench, "race the backends"),
-    )
+    check = command(_check, "check kernels against float64")
+    bench = command(_bench, "race the backends")
     for each in (ops, check, bench):
         each.add_argument(
             "--plugin",

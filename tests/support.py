@@ -76,6 +76,15 @@ def spec(*shape, dtype="float32", strides=None, alignment=16):
     return ArraySpec(shape, DType(dtype), strides or dense_strides(shape), "cuda:0", alignment)
 
 
+def halves(*shapes):
+    return [spec(*shape, dtype="bfloat16") for shape in shapes]
+
+
+def channels_last(x):
+    """A copy with the same shape, and axis 1 innermost in memory."""
+    return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
+
+
 def explain_on_gpu(op, *specs, backend=None, prefer=(), **attributes):
     """What a Hopper GPU would launch. This needs no GPU."""
     op = oprt.get_op(op) if isinstance(op, str) else op

@@ -18,7 +18,7 @@ from oprt.errors import ArgumentTypeError, ArgumentValueError, Unsupported
 from oprt.graph.ir import Binding, Node, Scalar, Value
 from oprt.graph.op import Op
 from oprt.graph.registry import get_op, visible
-from oprt.layout import FULL_ALIGNMENT, Layout, dense_strides
+from oprt.layout import FULL_ALIGNMENT, Layout, dense_strides, rounded_up
 from oprt.plugins.gained import lacked_by, require_unused
 from oprt.specs import DeviceInfo
 
@@ -204,7 +204,7 @@ class _KernelWithUnusedOutputs(_FunctionKernel):
         for value in unused:
             self._offsets.append(self.workspace_bytes)
             size = value.size * value.dtype.itemsize
-            self.workspace_bytes += size + -size % FULL_ALIGNMENT
+            self.workspace_bytes += rounded_up(size, FULL_ALIGNMENT)
 
     def launch(
         self,

@@ -243,10 +243,8 @@ class _Cases:
         bits = found.view(f"u{found.itemsize}")
         # Repeats that have the first one's bits need no second look.
         for row in (0, *np.flatnonzero((bits != bits[0]).any(1))[-64:]):
-            wide, rounded = (
-                found[row].astype(np.float64),
-                expected.astype(found.dtype).astype(np.float64),
-            )
+            wide = found[row].astype(np.float64)
+            rounded = expected.astype(found.dtype).astype(np.float64)
             right = (
                 (np.abs(wide - expected) <= allowed)
                 | (wide == rounded)

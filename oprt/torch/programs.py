@@ -120,7 +120,7 @@ class Gradient(Derived[tuple[Flags, Flags]]):
             found = backward(graph, tracing.replay(graph, inputs), cotangents, chosen)
             return tuple(map(or_zeros, found, chosen))
 
-        return _traced(types, record)
+        return traced_on(types, record)
 
 
 class Forward(Derived[tuple[Traced, Flags, tuple[str, ...]]]):
@@ -172,7 +172,7 @@ class Backward(Derived[Flags]):
             pairs = zip(gradients[-count:], operands[:count], strict=True)
             return tuple(or_zeros(dx, x) for dx, x in compress(pairs, self.gives))
 
-        return _traced(types, record)
+        return traced_on(types, record)
 
 
 def reached(graph: Graph, outputs: Sequence[bool]) -> list[bool]:
@@ -200,7 +200,7 @@ class Batched(Derived[Flags]):
             graph, inputs = with_constants(one, operands[: len(flags)])
             return all_batched(*batch(graph, inputs, [*[False] * len(one.constants), *flags]), size)
 
-        return _traced(types, record)
+        return traced_on(types, record)
 
 
 def with_constants(traced: Traced, arrays: Sequence[Value]) -> tuple[Graph, Values]:
@@ -208,6 +208,6 @@ def with_constants(traced: Traced, arrays: Sequence[Value]) -> tuple[Graph, Valu
     return traced.graph, (*constants, *arrays)
 
 
-def _traced(types: Sequence[OperandType], record: Any) -> Traced:
+def traced_on(types: Sequence[OperandType], record: Any) -> Traced:
     graph, captured = record_on(types, record, Closure(Snapshots().of))
     return Traced(graph, [each.array for each in captured.values()])

@@ -12,7 +12,7 @@ from oprt.backends.nvrtc import matmul
 from oprt.backends.nvrtc.matmul.convolution_tilings import PLAIN, TILINGS
 from oprt.layout import dense_strides
 from tests.backends.test_hopper_matmul import assert_right, mish, mish_slope, specs_of
-from tests.support import AMPERE, HOPPER, plan_on_gpu, random, spec, wide
+from tests.support import AMPERE, HOPPER, channels_last, plan_on_gpu, random, spec, wide
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.hopper
@@ -93,10 +93,6 @@ EPILOGUES = {
     "derivative": ("m", lambda y, z: ops.mish_gradient(z, y), lambda y, z: mish_slope(z) * y),
     "scales for each image": ("ei", lambda y, e, i: y * e + i, lambda y, e, i: y * e + i),
 }
-
-
-def channels_last(x):
-    return np.moveaxis(np.ascontiguousarray(np.moveaxis(x, 1, -1)), -1, 1)
 
 
 def operands(layer, kinds, dtype):

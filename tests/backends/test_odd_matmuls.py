@@ -9,13 +9,9 @@ import oprt
 from oprt import ops
 from oprt.backends.cublaslt import pieces
 from oprt.graph import primitives
-from tests.support import assert_close_by_norm, plan_on_gpu, random, spec, wide
+from tests.support import assert_close_by_norm, halves, plan_on_gpu, random, spec, wide
 
 M, K, WORDS = 16_384, 768, [50_257, 30_522]
-
-
-def halves(*shapes):
-    return [spec(*shape, dtype="bfloat16") for shape in shapes]
 
 
 def gradients(x, w, b, dy):

@@ -8,7 +8,7 @@ import pytest
 
 import oprt
 from oprt import ops
-from tests.support import assert_rounded_once
+from tests.support import assert_rounded_once, channels_last
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -54,10 +54,6 @@ def drawn(seed):
         how |= {"align_corners": rng.random() < 0.5} if mode == "linear" else {}
         functions = pair(name, rank, mode=mode, **how)
     return *functions, np.random.default_rng(seed).standard_normal((2, 3, *sizes))
-
-
-def channels_last(x):
-    return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
 
 
 def on(device, x):

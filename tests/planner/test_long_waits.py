@@ -6,13 +6,9 @@ import pytest
 import oprt
 from oprt import ops
 from oprt.planner import compaction, epilogue_regions
-from tests.support import assert_close_by_norm, plan_on_gpu, random, spec, wide
+from tests.support import assert_close_by_norm, halves, plan_on_gpu, random, spec, wide
 
 MIB = 2**20
-
-
-def halves(*shapes):
-    return [spec(*shape, dtype="bfloat16") for shape in shapes]
 
 
 def test_attention_keeps_v_without_the_unrotated_q_and_k():

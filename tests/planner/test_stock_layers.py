@@ -18,13 +18,9 @@ from oprt.planner.steps import Target
 from oprt.runtime.program import record_on
 from oprt.transforms import merging
 from oprt.transforms.residuals import Split
-from tests.support import HOPPER, assert_close_by_norm, plan_on_gpu, random, spec, wide
+from tests.support import HOPPER, assert_close_by_norm, halves, plan_on_gpu, random, spec, wide
 
 TOKENS, WIDTH = (8, 1024), 512
-
-
-def halves(*shapes):
-    return [spec(*shape, dtype="bfloat16") for shape in shapes]
 
 
 def both_passes(function, *specs):

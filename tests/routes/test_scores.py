@@ -90,7 +90,7 @@ def test_the_sweep_passes_on_the_cpu():
     assert swept(small._replace(score="waves", starts=((0, 4), (2, 9))), "cpu") == ([], [])
 
 
-def steps_for(info=HOPPER, length=256, width=64, deterministic=True, **options):
+def steps_for(info=HOPPER, length=256, width=64, **options):
     def loss(q, k, v):
         return ops.attention(q, k, v, **options).sum()
 

@@ -13,17 +13,16 @@ import torch
 from oprt.arrays import torch_internals as internals
 from oprt.backends.registry import is_claimed_by_choice
 from oprt.errors import ArgumentValueError
-from oprt.graph.closure import Closure
 from oprt.graph.ir import Value
 from oprt.layout import Layout, is_dense
 from oprt.picking import picker
 from oprt.runtime import dispatch
 from oprt.runtime.collector import collector_paused
-from oprt.runtime.program import OperandType, Program, Snapshots, Traced, record_on
+from oprt.runtime.program import OperandType, Program, Traced
 from oprt.settings import Leeway, Options, this_thread
 from oprt.specs import ArraySpec
 from oprt.torch.bound_program import donated_by
-from oprt.torch.programs import with_constants
+from oprt.torch.programs import traced_on, with_constants
 from oprt.transforms.autodiff import spread
 from oprt.transforms.residuals import Flags, Split
 
@@ -111,13 +110,12 @@ class _Backward(Program):
             cotangents = spread(operands[len(places) :], self._has_cotangent)
             return [dx for dx in self._split.record_backward(arrays, cotangents) if dx is not None]
 
-        graph, captured = record_on(types, record, Closure(Snapshots().of))
         # Autograd would copy a gradient that lies otherwise than its parameter.
         layouts = [
             Layout(x.strides) if is_dense(x.shape, x.strides) else None
             for x in compress(self._forward.specs, self.gives)
         ]
-        return Traced(graph, [each.array for each in captured.values()], layouts=layouts)
+        return replace(traced_on(types, record), layouts=layouts)
 
 
 class Passes:
