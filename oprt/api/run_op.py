@@ -16,7 +16,7 @@ from oprt.errors import OprtError
 from oprt.graph import seam
 from oprt.graph.ir import frozen
 from oprt.graph.op import Op
-from oprt.graph.registry import get_op, visible
+from oprt.graph.registry import NEWER_NAMES, get_op, visible
 from oprt.planner.explanation import Explanation
 from oprt.runtime.caches import latest_op_calls, op_programs
 from oprt.runtime.dispatch import explain, run
@@ -38,7 +38,9 @@ def run_op(
     A named `backend` runs it or raises. `device` says where NumPy arrays and lists are computed.
     `out` takes the result; a pointwise op may be given one of its inputs.
     """
-    op = visible[name] if type(name) is str and name in visible else get_op(name)
+    # `get_op` may load plugins, which torch.compile cannot follow.
+    is_settled = type(name) is str and (name not in NEWER_NAMES or is_being_compiled())
+    op = visible[name] if is_settled and name in visible else get_op(name)
     if this_thread.trace is None:
         return evaluate(op, inputs, attributes, backend, device, out)
     return op(*inputs, backend=backend, device=device, out=out, **attributes)

@@ -15,6 +15,17 @@ visible: dict[str, Op] = {}
 builtins: dict[str, Op] = {}  # Never shadowed, so a user's op cannot change a built-in formula.
 on_change: list[Callable[[], None]] = []
 load_plugins: Callable[[], object] = object  # Set by oprt.plugins.discovery.
+# Built in since 0.1.0. A plugin written for that release keeps its own op of such a name.
+NEWER_NAMES = frozenset(
+    """
+    AdaptiveAveragePooling All Any Arange ArgMin ArgSort AveragePool AveragePooling
+    BatchNormalization BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Conv Convolution
+    ConvolutionTranspose CumSum Dropout EmptyLike Flatten Flip FloorDivide FullLike
+    GroupNormalization LeftShift LinearCrossEntropy LogSumExp MaxPool MaxPooling Mod OnesLike Prod
+    Repeat Resize RightShift RoPE Roll Scatter ScatterAdd SoftmaxWithLoss Sort SpatialBN Std Sum
+    TakeAlongAxis Tile TopK Tril Triu Var WeightedSum ZerosLike
+    """.split()  # noqa: SIM905
+)
 
 
 def register(op: Op, *aliases: str) -> None:
@@ -33,7 +44,9 @@ def announce_change() -> None:
 
 def get_op(name: str) -> Op:
     """The op with this name. It has a `.schema`, a `.formula` and a `.doc`, and can be called."""
-    if not (isinstance(name, str) and (name in visible or name in list_ops())):
+    if isinstance(name, str) and (name in NEWER_NAMES or name not in visible):
+        load_plugins()
+    if not (isinstance(name, str) and name in visible):
         way_out = hint(name, visible, otherwise="oprt.list_ops() names them all.")
         way_out = "Pass its name, not the op." if callable(name) else way_out
         raise UnknownNameError(f"Unknown op {name!r}. {way_out}")

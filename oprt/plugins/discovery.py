@@ -12,7 +12,7 @@ from oprt.errors import ArgumentValueError
 from oprt.graph import registry
 from oprt.graph.tracing import recording_into
 
-API_VERSION = 1
+API_VERSION = 2  # 1 is that of 0.1.0.
 GROUP = "oprt.plugins"
 
 outcomes: dict[str, str | None] = {}  # Each plugin, and why it did not load, if it did not.
@@ -21,7 +21,7 @@ _has_begun = False
 
 
 def load_installed() -> None:
-    """Once, when a name is first missed or listed, or a plan first made."""
+    """Once, when a name that a plugin may have is first sought, or a plan first made."""
     global _has_begun
     with _lock, recording_into(None):
         if _has_begun:
@@ -31,6 +31,7 @@ def load_installed() -> None:
 
         for entry in sorted(entry_points(group=GROUP), key=lambda each: each.name):
             outcomes[entry.name] = _try_to_load(entry)
+        registry.load_plugins = object  # Later look-ups need not take the lock.
     for name, reason in outcomes.items():
         if reason:
             warnings.warn(f"the oprt plugin {name!r} was not loaded: {reason}", stacklevel=2)
@@ -47,10 +48,10 @@ def _try_to_load(entry: Any) -> str | None:
                 f"its OPRT_API is {version}, and this oprt knows up to {API_VERSION}."
             )
         plugin.register()
-        for table, old in zip(tables, before, strict=True):
-            if taken := [
-                name for name in old if name != REFERENCE and table[name] is not old[name]
-            ]:
+        newer = registry.NEWER_NAMES if version == 1 else ()
+        free = [{name for name in newer if before[0][name].builtin}, {REFERENCE}]
+        for table, old, may_change in zip(tables, before, free, strict=True):
+            if taken := [n for n in old if n not in may_change and table[n] is not old[n]]:
                 raise ArgumentValueError(f"the name {taken[0]!r} is already in use.")
     except Exception as error:  # Undo what it did, and go on with the others.
         for table, old in zip(tables, before, strict=True):

@@ -219,7 +219,7 @@ def test_a_bad_plugin_is_reported_and_stops_nothing(tmp_path):
     assert output[0] == "[4.] True False"
     assert [line.rpartition(": ")[2] for line in output[1:]] == [
         "no licence",
-        "its OPRT_API is 99, and this oprt knows up to 1.",
+        "its OPRT_API is 99, and this oprt knows up to 2.",
         "the name 'Elu' is already in use.",
     ]
 

@@ -1,6 +1,10 @@
 """Programs of 0.1.0 that meet a name or a parameter which oprt has since gained."""
 
 import itertools
+import os
+import re
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +12,8 @@ import scipy.special
 
 import oprt
 from oprt import ops
-from tests.support import assert_close_by_norm, random, wide
+from oprt.graph.registry import NEWER_NAMES
+from tests.support import assert_close_by_norm, random, run_python, wide
 
 Q, K, V = (random(2, 5, 4, seed=seed) for seed in range(3))
 
@@ -102,3 +107,46 @@ def test_rollaxis_is_traced():
     for axis, start in itertools.product(range(-3, 3), range(-3, 4)):
         rolled = oprt.jit(np.rollaxis)(x, axis, start)
         np.testing.assert_array_equal(rolled, np.rollaxis(x, axis, start), strict=True)
+
+
+def run_with_a_plugin(folder, version, code):
+    (info := folder / "plugin-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: plugin\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[oprt.plugins]\nplugin = plugin")
+    (folder / "plugin.py").write_text(
+        f"import oprt\nOPRT_API = {version}\ndef register(): oprt.define_op('CumSum')(lambda x: -x)"
+    )
+    return run_python(code, PYTHONPATH=os.pathsep.join([str(folder), *sys.path]))
+
+
+@pytest.mark.parametrize(
+    "call", ["oprt.run_op('CumSum', x)", "oprt.Net().add('CumSum', 'x', 'y').run({'x': x})['y']"]
+)
+def test_an_installed_plugin_keeps_a_name_that_is_now_built_in(call, tmp_path):
+    code = f"import oprt; x = [1, 2]; print({call}, oprt.ops.cumsum(x))"
+    assert run_with_a_plugin(tmp_path, 1, code) == "[-1 -2] [1 3]"
+
+
+def test_a_plugin_for_this_release_cannot_take_it(tmp_path):
+    code = """
+        import warnings, oprt
+        with warnings.catch_warnings(record=True) as caught:
+            print(oprt.run_op("CumSum", [1, 2]), caught[0].message)
+    """
+    output = run_with_a_plugin(tmp_path, 2, code)
+    assert re.fullmatch(r"\[1 3\] .* the name 'CumSum' is already in use\.", output)
+
+
+def test_every_name_that_was_free_is_left_to_such_plugins():
+    surface = Path(__file__).with_name("0.1.0").joinpath("surface.txt").read_text(encoding="utf-8")
+    built_in = {name for name in oprt.list_ops() if oprt.get_op(name).builtin}
+    assert built_in - set(re.findall(r"^op (\w+)", surface, re.M)) == NEWER_NAMES
+
+
+def test_such_a_name_compiles_whole_before_any_plugin_is_loaded(torch):
+    code = """
+        import oprt, torch
+        f = torch.compile(lambda x: oprt.run_op("CumSum", x), backend="eager", fullgraph=True)
+        print(f(torch.ones(2)).tolist())
+    """
+    assert run_python(code) == "[1.0, 2.0]"
