@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import operator
@@ -49,7 +50,7 @@ def alignment_of(*byte_offsets: int) -> int:
 def as_integers(values: Any, name: str) -> tuple[int, ...]:
     """Read one integer or a sequence of them."""
     try:
-        many = isinstance(values, Sequence) or getattr(values, "ndim", 0) > 0
+        many = isinstance(values, (tuple, list, Sequence)) or getattr(values, "ndim", 0) > 0
         return tuple(map(operator.index, values if many else [values]))
     except TypeError:
         raise ArgumentTypeError(f"{name} must be an integer or several, got {values!r}.") from None
@@ -57,7 +58,7 @@ def as_integers(values: Any, name: str) -> tuple[int, ...]:
 
 def checked_shape(sizes: Any) -> Shape:
     shape = as_integers(sizes, "shape")
-    if any(size < 0 for size in shape):
+    if shape and min(shape) < 0:
         raise ArgumentValueError(f"shape {shape} has a negative size.")
     if len(shape) > MAX_RANK:
         raise ArgumentValueError(f"rank {len(shape)} is past the limit of {MAX_RANK}.")
@@ -109,9 +110,8 @@ def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
+@functools.lru_cache(maxsize=1024)
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    if len(set(shapes)) == 1:
-        return shapes[0]
     rank = max(map(len, shapes))
     result = []
     for sizes in zip(*(padded(shape, rank) for shape in shapes), strict=True):
@@ -141,7 +141,7 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Strides:
     strides, step = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
-        step *= max(shape[axis], 1)
+        step *= shape[axis] or 1
     return tuple(strides)
 
 
@@ -198,6 +198,7 @@ def collapse(shape: Shape, strides: Sequence[Strides], order: Sequence[int]) -> 
     return loops
 
 
+@functools.lru_cache(maxsize=1024)
 def reshaped_strides(shape: Shape, strides: Strides, new: Shape) -> Strides | None:
     """The strides of a reshaped view, or None if it takes a copy."""
     if 0 in shape:

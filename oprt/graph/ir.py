@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import itertools
+import math
 import operator
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
@@ -36,9 +37,11 @@ def users_line() -> str:
 
 def frozen(attribute: Any) -> Any:
     """A key for an attribute, under which 1, 1.0 and True differ."""
+    if type(attribute) is Attributes:
+        return attribute.key
     if isinstance(attribute, dict):
-        return (attribute if type(attribute) is Attributes else Attributes(attribute)).key
-    if isinstance(attribute, list | tuple):
+        return Attributes(attribute).key
+    if isinstance(attribute, (list, tuple)):
         are_integers = {int}.issuperset(map(type, attribute))
         return tuple(attribute if are_integers else map(frozen, attribute))
     return type(attribute), attribute
@@ -58,12 +61,14 @@ class Value(Operators):
     Traced code holds a subclass, whose `==` compares elements.
     """
 
-    __slots__ = ("dtype", "key", "shape", "weak")
+    __slots__ = ("dtype", "key", "ndim", "shape", "size", "weak")
     shape: Shape
+    ndim: int
+    size: int
     _serial = itertools.count()
 
     def __init__(self, shape: Shape, dtype: DType, weak: bool = False) -> None:
-        self.shape = shape
+        self.shape, self.ndim, self.size = shape, len(shape), math.prod(shape)
         self.dtype = dtype
         self.weak = weak  # Whether it has its floats from Python numbers alone, as 0.1 * mask does.
         self.key: Hashable = next(self._serial)  # Equal keys mean equal contents.
@@ -191,10 +196,12 @@ def held_in(dtype: DType, number: Any) -> Any:
 
 def common_dtype(*values: Value) -> DType:
     """Weak values adopt the dtype of the floating array that they meet."""
-    strong, weak = [v.dtype for v in values if not v.weak], [v.dtype for v in values if v.weak]
+    strong = {value.dtype for value in values if not value.weak}
+    if len(strong) == 1 and (dtype := next(iter(strong))).is_floating:
+        return dtype
     if not strong and not all(isinstance(value, Scalar) for value in values):
         return DType.float32
-    return promote(strong, weak)
+    return promote(strong, [value.dtype for value in values if value.weak])
 
 
 class Check(NamedTuple):
@@ -243,9 +250,11 @@ class Node:
     pointwise: bool = False
     origin: Origin = field(default_factory=lambda: Origin(""))
     arrays: list[Value] = field(init=False, repr=False)  # The inputs that live in memory.
+    primitives: int = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         self.arrays = [value for value in self.inputs if type(value) is not Scalar]
+        self.primitives = self.body.primitives if self.body else 1
 
     @property
     def builtin(self) -> str | None:
@@ -256,10 +265,6 @@ class Node:
     def operands(self) -> tuple[Value, ...]:
         """The inputs that fill a parameter. The others, which come last, its body closes over."""
         return self.inputs[: len(self.names) - self.names.count("")]
-
-    @property
-    def primitives(self) -> int:
-        return self.body.primitives if self.body else 1
 
     @property
     def is_all_builtin(self) -> bool:
@@ -275,6 +280,13 @@ class Node:
         if name in self.names:
             return self.inputs[self.names.index(name)]
         return self.attributes.get(name)
+
+
+class _Numbers(dict[Value, Hashable]):
+    """A graph's own values are known by their places in it, and others by their keys."""
+
+    def __missing__(self, value: Value) -> Hashable:
+        return (value.key,)
 
 
 @dataclass(frozen=True, eq=False)
@@ -301,27 +313,23 @@ class Graph:
     @functools.cached_property
     def structure(self) -> Hashable:
         """Equal for graphs that do the same work. It is the key of whatever is derived from one."""
-        made = itertools.chain(self.inputs, *[node.outputs for node in self.nodes])
-        numbers = {value: at for at, value in enumerate(made) if type(value) is not Scalar}
-
-        def named(values: Sequence[Value]) -> Hashable:
-            return tuple([numbers.get(v, (v.key,)) for v in values])
-
+        made = [*self.inputs, *[value for node in self.nodes for value in node.outputs]]
+        numbers = _Numbers({v: at for at, v in enumerate(made) if type(v) is not Scalar})
         nodes = [
             (
                 # A formula is known by its traced body, since transforms make their ops afresh.
                 (node.op.name, node.op.builtin, node.body.structure) if node.body else node.op,
-                named(node.inputs),
                 node.names,
                 frozen(node.attributes),
-                *[value._type for value in node.outputs],
                 node.origin.backend,
+                *map(numbers.__getitem__, node.inputs),
             )
             for node in self.nodes
         ]
         checks = tuple([(check.condition.key, check.message) for check in self.checks])
-        types = tuple([value._type for value in self.inputs])
-        return frozenset([(types, *nodes, named(self.outputs), checks)])  # It keeps its hash.
+        types = tuple([value._type for value in made])
+        outputs = tuple(map(numbers.__getitem__, self.outputs))
+        return frozenset([(types, len(self.inputs), *nodes, outputs, checks)])  # It keeps its hash.
 
     def needed_for(self, wanted: Iterable[Value], given: Collection[Value] = ()) -> list[Node]:
         """The nodes that compute `wanted`, when the `given` values are at hand."""

@@ -206,7 +206,8 @@ class Primitive(Op):
             return (unwrap(result),)
         results = [result] if isinstance(result, Inferred) else result
         outputs = [Value(checked_shape(each.shape), each.dtype) for each in results]
-        binding = Binding(*binding[:2], {**binding.attributes, **results[0].attributes})
+        if spelled := results[0].attributes:
+            binding = Binding(binding.operands, binding.names, {**binding.attributes, **spelled})
         return current_trace().record(self, binding, outputs)
 
 
@@ -240,10 +241,11 @@ class Composite(Op):
 
     def reapply(self, node: Node, binding: Binding) -> Values:
         # From the traced body: the formula may have read its inputs' shapes, or may not be pure.
-        body = node.body
+        body, known = node.body, current_trace().closure.traced
         assert body
-        again = Body.of(lambda *new: tracing.inline(body, new), binding.operands)
-        return self.record_body(again, binding)
+        if (key := (body, *[value._type for value in binding.operands])) not in known:
+            known[key] = Body.of(lambda *new: tracing.inline(body, new), binding.operands)
+        return self.record_body(known[key], binding)
 
     def record_body(self, body: Body, binding: Binding) -> Values:
         recording, inputs = current_trace(), binding.operands + body.free
@@ -251,7 +253,8 @@ class Composite(Op):
             recording.add_checks([check._replace(message=f"{self.name}: {check.message}")])
         if all(type(value) is Scalar for value in inputs):
             return tracing.inline(body.graph, inputs)
-        binding = Binding(inputs, binding.names + ("",) * len(body.free), binding.attributes)
+        if body.free:
+            binding = Binding(inputs, binding.names + ("",) * len(body.free), binding.attributes)
         return recording.record(self, binding, body.graph.outputs, body.graph, body.is_pointwise)
 
 

@@ -82,11 +82,9 @@ class Pointwise(Primitive):
         floats = [value for value in inputs if value.dtype.is_floating]
         weak = typing.result.is_floating and "dtype" not in attributes and bool(floats)
         weak = weak and all(value.weak for value in floats)
-        shape = checked_shape(broadcast_shapes(*(value.shape for value in inputs)))
-        output, binding = (
-            Value(shape, typing.result, weak),
-            Binding(inputs, binding.names, attributes),
-        )
+        shape = checked_shape(broadcast_shapes(*[value.shape for value in inputs]))
+        binding = Binding(inputs, binding.names, attributes)
+        output = Value(shape, typing.result, weak)
         return current_trace().record(self, binding, [output], pointwise=True)
 
     def _of_scalars(

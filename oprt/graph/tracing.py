@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import operator
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -58,8 +58,25 @@ class Trace:
         pointwise: bool = False,
     ) -> Values:
         """Add a node whose outputs have the types of `results`."""
-        inputs, names, attributes = binding
-        origin = self.origin or Origin(op.name)
+        return self._add(op, *binding, results, body, pointwise, self.origin or Origin(op.name))
+
+    def copy(self, node: Node, inputs: Values) -> Values:
+        """Record a node of another graph, on inputs of the same types as its own."""
+        op, names, attributes = node.op, node.names, node.attributes
+        body, pointwise, origin = node.body, node.pointwise, self._origin_for(node.origin)
+        return self._add(op, inputs, names, attributes, node.outputs, body, pointwise, origin)
+
+    def _add(
+        self,
+        op: Op,
+        inputs: Values,
+        names: tuple[str, ...],
+        attributes: Mapping[str, Any],
+        results: Iterable[Value],
+        body: Graph | None,
+        pointwise: bool,
+        origin: Origin,
+    ) -> Values:
         if type(attributes) is not Attributes:
             attributes = Attributes(attributes)
         key = (op, names, attributes.key, origin.backend, *[value.key for value in inputs])
@@ -92,14 +109,14 @@ class Trace:
 
     def within(self, origin: Origin) -> contextlib.AbstractContextManager[None]:
         """Attribute new nodes to `origin`, unless they are already part of an outer call."""
-        outer = self.origin
-        if outer is None or (origin.backend and not outer.backend):
-            return self.instead_within(origin)
-        return _UNCHANGED
+        return _Attribution(self, self._origin_for(origin))
 
     def instead_within(self, origin: Origin) -> contextlib.AbstractContextManager[None]:
-        outer, self.origin = self.origin, origin
-        return _Attribution(self, outer)
+        return _Attribution(self, origin)
+
+    def _origin_for(self, origin: Origin) -> Origin:
+        outer = self.origin
+        return origin if outer is None or (origin.backend and not outer.backend) else outer
 
     def resumed(self) -> contextlib.AbstractContextManager[None]:
         return recording_into(self)
@@ -138,19 +155,19 @@ class Trace:
         return Scalar.parameter(len(parameters) - 1, float)
 
 
-class _Attribution(NamedTuple):
+class _Attribution:
     """Several times quicker than a generator's context manager, and there is one for each node."""
 
-    recording: Trace
-    outer: Origin | None
+    __slots__ = ("_origin", "_outer", "_recording")
 
-    def __enter__(self) -> None: ...
+    def __init__(self, recording: Trace, origin: Origin) -> None:
+        self._recording, self._origin, self._outer = recording, origin, recording.origin
+
+    def __enter__(self) -> None:
+        self._recording.origin = self._origin
 
     def __exit__(self, *_: object) -> None:
-        self.recording.origin = self.outer
-
-
-_UNCHANGED = contextlib.nullcontext()
+        self._recording.origin = self._outer
 
 
 def current_trace() -> Trace:
@@ -225,11 +242,10 @@ def require(condition: Any, message: str, *shown: Any) -> None:
 
 def repeat(node: Node, inputs: Values) -> Values:
     """Record `node` again, on other inputs."""
-    recording, binding = current_trace(), Binding(inputs, node.names, node.attributes)
-    with recording.within(node.origin):
-        if all(map(_interchangeable, node.inputs, inputs)):
-            return recording.record(node.op, binding, node.outputs, node.body, node.pointwise)
-        return node.op.reapply(node, binding)
+    if all(map(_interchangeable, node.inputs, inputs)):
+        return current_trace().copy(node, inputs)
+    with current_trace().within(node.origin):
+        return node.op.reapply(node, Binding(inputs, node.names, node.attributes))
 
 
 def _interchangeable(old: Value, new: Value) -> bool:
@@ -244,8 +260,8 @@ class Environment(dict[Value, Value]):
     def __missing__(self, value: Value) -> Value:
         return value
 
-    def of(self, values: Iterable[Value]) -> Values:
-        return tuple(map(self.__getitem__, values))
+    def of(self, values: Collection[Value]) -> Values:
+        return tuple(map(self.get, values, values))
 
 
 def replay(graph: Graph, inputs: Sequence[Value], rewrite: Rewrite = repeat) -> Environment:
@@ -254,8 +270,9 @@ def replay(graph: Graph, inputs: Sequence[Value], rewrite: Rewrite = repeat) -> 
         current_trace().add_checks(graph.checks)
     environment = Environment(zip(graph.inputs, inputs, strict=True))
     for node in graph.nodes:
-        outputs = rewrite(node, environment.of(node.inputs))
-        environment.update(zip(node.outputs, outputs, strict=True))
+        results = rewrite(node, environment.of(node.inputs))
+        for at, output in enumerate(node.outputs):
+            environment[output] = results[at]
     return environment
 
 

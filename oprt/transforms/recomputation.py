@@ -26,7 +26,7 @@ STORED_AGAIN = 3
 def worth_saving(
     forward: Graph,
     read: Collection[Value],
-    from_memory: Iterable[Value],
+    from_memory: Collection[Value],
     at_hand: Collection[Value],
 ) -> Values:
     """The values from which the backward pass gets those that it has to `read`.
@@ -81,7 +81,7 @@ def _bytes(values: Iterable[Value]) -> int:
 
 class _Prices:
     def __init__(
-        self, forward: Graph, from_memory: Iterable[Value], at_hand: Collection[Value]
+        self, forward: Graph, from_memory: Collection[Value], at_hand: Collection[Value]
     ) -> None:
         self._at_hand, self._bases = at_hand, Environment()
         self._free: set[Value] = set()  # To work out again, and so never saved.

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from oprt.dtypes import DType
 from oprt.errors import ArgumentTypeError, ArgumentValueError, OprtError
 from oprt.graph.ir import Value, users_line
+from oprt.graph.operators import Operators
 from oprt.graph.registry import builtins
 from oprt.graph.tracer.selection import Step, numpy_order
 from oprt.layout import Strides, dense_strides
@@ -46,6 +47,7 @@ class Writable(Value):
         self.value, self._trace = value, this_thread.trace
 
     shape, dtype, weak = fixed("value.shape"), fixed("value.dtype"), fixed("value.weak")
+    ndim, size = Operators.ndim, Operators.size
 
     __iadd__, __isub__, __imul__ = _in_place("Add"), _in_place("Sub"), _in_place("Mul")
     __itruediv__, __ifloordiv__ = _in_place("Div"), _in_place("FloorDivide")
