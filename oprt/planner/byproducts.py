@@ -15,7 +15,9 @@ def epilogue_values(graph: Graph) -> dict[Value, Node]:
     for node in graph.nodes:
         if node.op.takes_epilogue:
             found.update(dict.fromkeys(node.outputs, node))
-        elif isinstance(node.op, Reduction) or (node.pointwise and reduced & {*node.arrays}):
+        elif isinstance(node.op, Reduction) or (
+            node.pointwise and not reduced.isdisjoint(node.arrays)
+        ):
             reduced.update(node.outputs)
         elif node.pointwise and (matmul := next(filter(None, map(found.get, node.arrays)), None)):
             found.update(dict.fromkeys(node.outputs, matmul))

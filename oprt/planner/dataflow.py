@@ -33,10 +33,11 @@ class Dataflow:
         for node in placement.nodes:
             if node.op is WRITE:
                 self.overwriter[self.root(node.inputs[0])] = node
-            for root in dict.fromkeys(map(self.root, node.arrays)):
-                self.readers[root].append(node)
-                if isinstance(node.op, Reduction) and _is_sum(node.op):
-                    self.sums[root].append(node)
+            elif isinstance(node.op, Reduction) and _is_sum(node.op):
+                self.sums[self.root(node.inputs[0])].append(node)
+            for x in node.arrays:
+                if node not in (readers := self.readers[placement.places[x].root])[-1:]:
+                    readers.append(node)
 
     def root(self, value: Value) -> Value:
         return self.placement.places[value].root
@@ -46,15 +47,13 @@ class Dataflow:
 
     def inputs(self, nodes: Sequence[Node]) -> tuple[Value, ...]:
         inside = {value for node in nodes for value in node.outputs}
-        return tuple(dict.fromkeys(v for node in nodes for v in node.arrays if v not in inside))
+        return tuple({x: None for node in nodes for x in node.arrays if x not in inside})
 
     def outputs(self, nodes: Iterable[Node], inside: Collection[Node]) -> tuple[Value, ...]:
         """The results of `nodes` that the caller, or a node that is not `inside`, reads."""
+        results, is_inside = [y for node in nodes for y in node.outputs], inside.__contains__
         return tuple(
-            value
-            for node in nodes
-            for value in node.outputs
-            if value in self.delivered or any(each not in inside for each in self.readers[value])
+            [y for y in results if y in self.delivered or not all(map(is_inside, self.readers[y]))]
         )
 
     def is_stored_anyway(self, value: Value) -> bool:
@@ -115,7 +114,8 @@ class Dataflow:
 
     def views_any(self, read: Iterable[Value], results: Collection[Value]) -> bool:
         """Whether one of `results` is read through a view, for which it must be in memory."""
-        return any(self.root(value) is not value and self.root(value) in results for value in read)
+        places = self.placement.places
+        return any((root := places[x].root) is not x and root in results for x in read)
 
 
 def _is_sum(op: Reduction) -> bool:

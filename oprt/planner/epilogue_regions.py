@@ -43,7 +43,7 @@ def epilogues_behind_anchors(
     awaited: dict[Node, Node | None] = {}  # For other pointwise nodes, what they must follow.
 
     def producers(node: Node) -> Iterator[Node]:
-        return filter(None, (flow.producer.get(flow.root(value)) for value in node.arrays))
+        return filter(None, map(flow.producer.get, map(flow.root, node.arrays)))
 
     def move_up(node: Node, anchor: int) -> None:
         pending = [node]
@@ -57,8 +57,8 @@ def epilogues_behind_anchors(
         if node in anchors:
             fused.add(node)
         elif node.pointwise:
-            fixed = filter(None, (awaited.get(each, each) for each in producers(node)))
-            last = max(fixed, key=places.__getitem__, default=None)
+            fixed = [by for each in producers(node) if (by := awaited.get(each, each))]
+            last = max(fixed, key=places.__getitem__) if fixed else None
             is_next = last in fused and node.outputs[0] not in late
             if (
                 last
@@ -161,6 +161,8 @@ def anchors_of_a_long_wait(
 
 def masks_for(nodes: Sequence[Node], flow: Dataflow) -> list[Node]:
     """The nodes that work out from positions what these read, so that it need not be stored."""
+    if not flow.from_positions:
+        return []
     found: set[Node] = set()
     pending = [x for node in nodes if node.pointwise for x in node.arrays]
     while pending and len(found) <= MAX_EPILOGUE:

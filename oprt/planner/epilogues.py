@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 
+from oprt.backends.contract import Backend
 from oprt.graph.ir import Node
 from oprt.planner import tuning
 from oprt.planner.dataflow import Dataflow
@@ -51,17 +53,24 @@ class _Search:
     ) -> None:
         self._anchor, self._flow, self._selector, self._taken = anchor, flow, selector, taken
         self._anchors = anchors
-        self._takers = takers = anchors[anchor]
         self._last_race: dict[str, float] = {}
-        self._usual = selector.up_to_first_for(anchor) if anchor.op.takes_epilogue else takers
+
+    @functools.cached_property
+    def _usual(self) -> list[Backend]:
+        """Those that would run the bare anchor. To find them is to offer it."""
+        anchor = self._anchor
+        if anchor.op.takes_epilogue:
+            return self._selector.up_to_first_for(anchor)
+        return self._anchors[anchor]
 
     def longest(self) -> tuple[list[Node], Route]:
         refusals: dict[str, str] = {}  # Each backend's first, which is of the longest region.
         for nodes, shown in self._regions():
-            declined: dict[str, str] = {}
-            among = self._takers if (saves := self._saves_work(nodes)) else self._usual
+            saves = self._saves_work(nodes)
             if not saves and _itemsize(nodes[-1]) > _itemsize(self._anchor):
                 continue  # It would only store more, as by a cast that a norm starts with.
+            declined: dict[str, str] = {}
+            among = self._anchors[self._anchor] if saves else self._usual
             route = self._selector.offer(nodes, declined, shown, among)
             if route and not self._loses_to_two_kernels(route, nodes, declined):
                 break

@@ -7,7 +7,6 @@ down to its consumers, or up to just after its last producer, so no cycle can fo
 from __future__ import annotations
 
 import itertools
-import math
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable
 
@@ -53,8 +52,7 @@ class Fuser:
         """All groups, in an order in which they can run."""
         for node in reversed(self._flow.placement.nodes):
             if node not in self._groups_of:
-                readers = (each for y in node.outputs for each in self._flow.readers[y])
-                consumers = set().union(*(self._groups_of[reader] for reader in readers))
+                consumers = self._consumers(node)
                 served = {group for group in consumers if node in group.masks}
                 is_needed = consumers != served or self._flow.delivered.intersection(node.outputs)
                 homes = self._sink(node, consumers - served) if is_needed or not served else set()
@@ -71,18 +69,19 @@ class Fuser:
         readers = self._flow.readers
         return frozenset(v for node in repeated for v in node.outputs if len(readers[v]) > 1)
 
+    def _consumers(self, node: Node) -> set[Group]:
+        readers, groups_of = self._flow.readers, self._groups_of
+        return {group for y in node.outputs for each in readers[y] for group in groups_of[each]}
+
     def _sink(self, node: Node, consumers: set[Group]) -> set[Group]:
         """Put a pointwise node with its consumers, or else start a new group."""
         flow, shape = self._flow, node.outputs[0].shape
         transposes = bool(node.arrays) and flow.placement.transposing.get(node.arrays[0]) is node
         is_alone = self._would_stage_too_many(node)
-        stays = (
-            transposes
-            or is_alone
-            or self._ends_a_reduction(node, consumers)
-            or self._is_a_table(node, consumers)
-        )
-        if is_elementwise(node) and consumers and not stays:
+        may_move = is_elementwise(node) and consumers and not (transposes or is_alone)
+        if may_move and not (
+            self._ends_a_reduction(node, consumers) or self._is_a_table(node, consumers)
+        ):
             is_private = flow.delivered.isdisjoint(node.outputs)
             is_free = len(consumers) == 1 or self._is_worth_repeating(node, consumers)
             if is_private and is_free and all(self._has_room(group, node) for group in consumers):
@@ -116,21 +115,21 @@ class Fuser:
         result = node.outputs[0]
         if (reduction := self._totalled_by.get(result)) is None:
             return False
-        wide = [g for g in consumers if is_widely_broadcast(result, math.prod(g.shape or ()))]
+        wide = [g for g in consumers if is_widely_broadcast(result, g.points)]
         if not (wide and holds_rows(self._flow, reduction)):
             return bool(wide)
-        own = Group([reduction], 0, index_space(reduction))
+        shape = index_space(reduction)
         return not all(
-            g.shape == own.shape and can_reduce_together(self._flow, g, own) for g in wide
+            g.shape == shape and can_reduce_together(self._flow, g, [reduction]) for g in wide
         )
 
     def _is_a_table(self, node: Node, consumers: set[Group]) -> bool:
         """Whether it is costly, and broadcast so widely that it had better be stored, as RoPE's."""
         result, flow = node.outputs[0], self._flow
-        if result.size == 1 or all(each.shape == result.shape for each in consumers):
+        points = sum([group.points for group in consumers])
+        if points < TABLE_POINTS or points < TABLE_REUSE * result.size:
             return False
-        points = sum(math.prod(group.shape or ()) for group in consumers)
-        if points < max(TABLE_POINTS, TABLE_REUSE * result.size):
+        if result.size == 1 or all(each.shape == result.shape for each in consumers):
             return False
         formula = [node]
         for each in itertools.islice(formula, MAX_RECOMPUTATIONS):
@@ -203,11 +202,13 @@ class Fuser:
 
     def _hoist(self, group: Group) -> bool:
         """Merge a group into its last producer, or into a later group with the same input."""
+        if group.shape is None:
+            return False
         flow = self._flow
-        writers = filter(None, (flow.producer.get(flow.root(value)) for value in group.inputs))
-        producers = set().union(*(self._groups_of[node] for node in writers))
-        before = producers | self._readers_of_replaced(group)
-        earliest = max((each.position for each in before), default=-1)
+        writers = filter(None, map(flow.producer.get, map(flow.root, group.inputs)))
+        producers = {each for node in writers for each in self._groups_of[node]}
+        before = producers | self._readers_of_replaced(group) if flow.replaced else producers
+        earliest = max([each.position for each in before], default=-1)
         shared = {self._part(value) for value in group.inputs if value.shape == group.shape}
         siblings = {reader for part in shared for reader in self._last_readers[part]}
         candidates = sorted(producers | siblings, key=lambda each: each.position)
@@ -237,14 +238,14 @@ class Fuser:
 
     def _can_merge(self, target: Group, group: Group) -> bool:
         flow, shape = self._flow, target.shape
-        if shape is None or group.shape is None or target.backend != group.backend:
+        if shape is None or target.backend != group.backend:
             return False
         if target.loads + group.loads > MAX_LOADS:
             return False
         if target.is_closed or group.is_closed or indexes_by_totals(target, group):
             return False
         if group.shape == shape:
-            fits = can_reduce_together(flow, target, group)
+            fits = can_reduce_together(flow, target, group.reductions)
             if (
                 target.revisits_columns
                 or group.revisits_columns

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 from oprt.graph.indexing import LOAD, WRITE, is_elementwise
@@ -29,8 +30,10 @@ class Group:
         masks: Iterable[Node] = (),
     ) -> None:
         self.position, self.shape, self.masks = position, shape, set(masks)
+        self.points = math.prod(shape or ())
         self.nodes: set[Node] = set()
         self.reductions: list[Node] = []
+        self.total_shapes: set[Shape] = set()
         self.inputs: set[Value] = set()
         self.results: set[Value] = set()
         self.primitives = self.exports = self.loads = 0
@@ -40,19 +43,18 @@ class Group:
         self.backend = nodes[0].origin.backend
 
     def add(self, nodes: Iterable[Node]) -> None:
-        for node in set(nodes) - self.nodes:
+        for node in nodes:
+            if node in self.nodes:
+                continue
             self.nodes.add(node)
             self.primitives += node.primitives
             self.loads += node.op is LOAD
             self.results.update(node.outputs)
-            self.inputs.difference_update(node.outputs)
-            self.inputs.update(value for value in node.arrays if value not in self.results)
+            self.inputs.update(node.arrays)
             if isinstance(node.op, Reduction):
                 self.reductions.append(node)
-
-    @property
-    def total_shapes(self) -> set[Shape]:
-        return {node.outputs[0].shape for node in self.reductions}
+                self.total_shapes.add(node.outputs[0].shape)
+        self.inputs -= self.results
 
 
 def terms_of(reduction: Node) -> int:
@@ -68,9 +70,9 @@ def has_rows(flow: Dataflow, group: Group) -> bool:
     return all(holds_rows(flow, node) for node in group.reductions)
 
 
-def can_reduce_together(flow: Dataflow, group: Group, other: Group) -> bool:
+def can_reduce_together(flow: Dataflow, group: Group, others: list[Node]) -> bool:
     """Over the same axes, or along rows and down the columns that cross them."""
-    reductions = group.reductions + other.reductions
+    reductions = group.reductions + others
     if len(axes := {node.attributes["axis"] for node in reductions}) != 2:
         return len(axes) < 2
     columns, rows = sorted(axes)

@@ -33,20 +33,20 @@ class Fused(NamedTuple):
 
 
 def fuse_indexing(graph: Graph, donated: Collection[Value]) -> Fused:
+    indexes = any(isinstance(node.op, _INDEXING) for node in graph.nodes)
     computed = {value for node in graph.nodes if node.pointwise for value in node.outputs}
-    if not any(
-        isinstance(node.op, _INDEXING) or (isinstance(node.op, View) and node.inputs[0] in computed)
-        for node in graph.nodes
-    ):
+    viewed = (node.inputs[0] for node in graph.nodes if isinstance(node.op, View))
+    if not indexes and computed.isdisjoint(viewed):
         return Fused(graph)
     inlining = Inlining(graph, donated)
-    if not (inlining.inlined or any(isinstance(node.op, _INDEXING) for node in graph.nodes)):
+    if not (indexes or inlining.inlined):
         return Fused(graph)
     rewriter = _Rewriter(graph, inlining)
     fused = trace(rewriter.outputs, graph.inputs)
+    if not (copied := {old: new for old, new in rewriter.copies.items() if len(new) > 1}):
+        return Fused(fused)
     readers = Counter(value for node in graph.nodes for value in {*node.arrays})
-    copied = {old: new for old, new in rewriter.copies.items() if len(new) > 1}
-    exact = exact_values(graph) if copied else ()
+    exact = exact_values(graph)
     return Fused(
         fused,
         {value for old, new in copied.items() if readers[old] > 1 for value in new},
@@ -75,6 +75,8 @@ class _Rewriter:
         return tuple(map(self._stored, self._graph.outputs))
 
     def _kept(self, node: Node) -> Values:
+        if self._inlining.inlined.isdisjoint(node.arrays):
+            return current_trace().keep(node, self._whole.of(node.inputs))
         fuses = is_loop(node) or is_written_in_one_loop(node)
         inputs = tuple(map(self._operand if fuses else self._stored, node.inputs))
         return current_trace().keep(node, inputs)

@@ -179,7 +179,7 @@ class Inlining:
         for path, (points, depth, place) in uses.items():
             path = path if through is None else (through, path)
             use = _Use(points, depth + 1, place)
-            known[path] = _Use(*map(max, use, known.get(path, use)))
+            known[path] = _Use(*map(max, use, known[path])) if path in known else use
 
     def _is_worth_inlining(self, node: Node, uses: Uses) -> bool:
         result = node.outputs[0]

@@ -6,6 +6,7 @@ planning goes on as if each kernel would load, and the loads come last.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -19,14 +20,7 @@ from oprt.planner.workers import Workers
 
 class _Refusal(NamedTuple):
     reason: str
-    awkward: list[int]  # The operands, by position, whose layouts are the only obstacle.
-
-
-def structure_of(region: Region) -> Hashable:
-    """Equal for regions that one kernel can run."""
-    computed = [value for node in region.graph.nodes for value in node.outputs]
-    marks = [(value in region.recomputed, value in region.exact) for value in computed]
-    return region.graph.structure, *region.layouts.values(), *marks
+    is_awkward: list[bool]  # For each operand, whether such layouts are the only obstacle.
 
 
 def _checked(kernel: Kernel, backend: Backend) -> Kernel:
@@ -50,6 +44,7 @@ class Kernels:
         self._answers: dict[Offer, Kernel | _Refusal] = {
             offer: _Refusal(reason, []) for offer, reason in target.vetoes.items()
         }
+        self._structures: dict[Hashable, Hashable] = {}
         self._loaded: set[Offer] = set()
         self._put_off: set[Offer] = set()
         self._may_put_off = not target.is_tuning  # Tuning launches kernels as they are offered.
@@ -58,11 +53,18 @@ class Kernels:
     def close(self) -> None:
         self._workers.close()
 
+    def structure_of(self, region: Region) -> Hashable:
+        """One object for all regions that one kernel can run, so that offers compare quickly."""
+        graph, recomputed, exact = region.graph, region.recomputed, region.exact
+        marks = [(y in recomputed, y in exact) for node in graph.nodes for y in node.outputs]
+        structure = graph.structure, *region.layouts.values(), *marks
+        return self._structures.setdefault(structure, structure)
+
     def get(self, backend: Backend, region: Region, offer: Offer, *, load: bool = False) -> Kernel:
         """Raises `Unsupported`, in terms of this region's values."""
-        answer, operands = self._answers.get(offer), list(region.layouts)
-        if isinstance(answer, _Refusal):
-            raise Unsupported(answer.reason, unless_dense=[operands[at] for at in answer.awkward])
+        if isinstance(answer := self._answers.get(offer), _Refusal):
+            awkward = itertools.compress(region.layouts, answer.is_awkward)
+            raise Unsupported(answer.reason, unless_dense=list(awkward))
         try:
             if answer is None:
                 answer = _checked(backend.prepare(region, self.target.info), backend)
@@ -72,8 +74,8 @@ class Kernels:
                 answer.load(self.target.device)
                 self._loaded.add(offer)
         except Unsupported as refusal:
-            awkward = [at for at, value in enumerate(operands) if value in refusal.unless_dense]
-            self._answers[offer] = _Refusal(str(refusal), awkward)
+            is_awkward = [value in refusal.unless_dense for value in region.layouts]
+            self._answers[offer] = _Refusal(str(refusal), is_awkward)
             raise
         return answer
 

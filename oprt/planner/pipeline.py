@@ -62,8 +62,10 @@ def run_passes(
                     repeated = {*repeated, *shared, *map(copies.__getitem__, shared)}
                     exact |= {copy for value, copy in copies.items() if value in exact}
                     flow, anchors = Dataflow(placement), find_anchors(placement.nodes, target)
-                placement.nodes = epilogues_behind_anchors(flow, anchors, {*copies.values()})
-                flow = Dataflow(placement)
+                in_order = epilogues_behind_anchors(flow, anchors, {*copies.values()})
+                if in_order != placement.nodes:
+                    placement.nodes = in_order
+                    flow = Dataflow(placement)
                 selector = Selector(flow, kernels, exact, repeated)
                 with_epilogues = fuse_epilogues(flow, anchors, selector)
                 fuser = Fuser(flow, with_epilogues)

@@ -48,9 +48,7 @@ class Places:
 
     def layout(self, place: Place) -> Layout:
         root, strides, offset = self.in_its_block(place)
-        return Layout(
-            strides, alignment_of(self._alignments.get(root, 0), offset * root.dtype.itemsize)
-        )
+        return _layout(strides, self._alignments.get(root, 0), offset * root.dtype.itemsize)
 
     def innermost(self, value: Value) -> int | None:
         """The axis that its neighbours in memory lie along, unless it is broadcast."""
@@ -91,6 +89,11 @@ class Places:
     def _own(self, value: Value, layout: Layout) -> None:
         self.places[value] = Place(value, layout.strides)
         self._alignments[value] = layout.alignment
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(strides: Strides, alignment: int, bytes_in: int) -> Layout:
+    return Layout(strides, alignment_of(alignment, bytes_in))
 
 
 @functools.lru_cache(maxsize=1024)

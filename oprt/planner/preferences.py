@@ -32,22 +32,24 @@ class Preferences:
         if not (is_elementwise(node) or isinstance(node.op, Concatenation | Reduction)):
             return [None] * len(node.outputs)
         firm, order = self._wishes.firm, self._order_followed(node)
+        return [firm.get(y) or self._unless_copied(y, order) for y in node.outputs]
 
-        def suits(y: Value) -> bool:
-            return bool(order) and self.suits_reshape(y, dense_strides(y.shape, order))
-
-        return [firm.get(y) or (order if suits(y) else None) for y in node.outputs]
+    def _unless_copied(self, y: Value, order: Order | None) -> Order | None:
+        if order and y in self._reshapes:
+            return order if self.suits_reshape(y, dense_strides(y.shape, order)) else None
+        return order or None
 
     def _order_followed(self, node: Node) -> Order | None:
         """That of its full-sized inputs. Where they differ, a wish decides, or else a dense one."""
-        (result, *_), rank = node.outputs, node.outputs[0].ndim
+        result, rank = node.outputs[0], node.outputs[0].ndim
         if node.op is LOAD:
             axes, own = axes_followed(node), self._places[node.inputs[0]].strides
             strides = [offset_of(axes, own, rank).steps] if axes else []
         else:
-            full = (x for x in node.arrays if x.shape == result.shape or not node.pointwise)
-            ordered = (x for x in full if x.ndim == rank and x not in self._unordered)
-            strides = [self._places[x].strides for x in ordered]
+            full = _full_inputs(node) if node.pointwise else node.arrays
+            strides = [
+                self._places[x].strides for x in full if x.ndim == rank and x not in self._unordered
+            ]
         order, is_unanimous = _order_of(result.shape, *strides)
         if not is_unanimous and result in self._wishes.loose:
             return self._wishes.loose[result]

@@ -152,13 +152,15 @@ def _groups_of_loops(graph: Graph) -> _Groups:
     sources = {
         y: x for x, y in _reshapes(graph) if x in producers and _cuts(x.shape) != _cuts(y.shape)
     }
-    if not sources:
+    loops = list(filter(is_loop, graph.nodes)) if sources else []
+    if sources.keys().isdisjoint([x for node in loops for x in node.arrays]):
         return _Groups()
     groups, epilogues = _Groups(), epilogue_values(graph)
-    for node in graph.nodes:
-        if not is_loop(node) or node.origin.backend or node.outputs[0] in epilogues:
+    for node in loops:
+        if node.origin.backend or node.outputs[0] in epilogues:
             continue
-        full = [sources.get(x, x) for x in node.arrays if x.shape == _space(node)]
+        shape = _space(node)
+        full = [sources.get(x, x) for x in node.arrays if x.shape == shape]
         made = [(x, producers[x]) for x in full if x in producers]
         groups.add(node, [by.outputs[0] for _, by in made if by in groups.shapes and by.pointwise])
         indexed = (x for x, by in made if isinstance(by.op, View | Gather | Update | Concatenation))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from oprt.planner.claims import DeclinedError
 from oprt.planner.concatenation import copies_for, writing_windows
 from oprt.planner.dataflow import Dataflow
 from oprt.planner.groups import Group
-from oprt.planner.kernels import Kernels, structure_of
+from oprt.planner.kernels import Kernels
 from oprt.planner.places import Place
 from oprt.planner.steps import Offer, Step
 
@@ -29,6 +29,14 @@ class Route(NamedTuple):
 
     own: Step
     steps: list[Step]
+
+
+class _Work(NamedTuple):
+    """A region, with the places of its operands and the key of its kernels."""
+
+    region: Region
+    places: Places
+    structure: Hashable
 
 
 def named_backend(nodes: Sequence[Node]) -> str | None:
@@ -89,7 +97,8 @@ class Selector:
         name, named, backends = node.origin.name, named_backend([node]), self.target.backends
         is_claimed = node.body and not node.pointwise
         if named:
-            able = [b.name for b in backends if b.name != named and self._answer(b, node)[0]]
+            work = self._bare(node)
+            able = [b.name for b in backends if b.name != named and self._answer(b, work)[0]]
             part = "" if name == node.op.name else f" run its {node.op.name}"
             way_out = f"Backends that can{part}: {', '.join(able) or 'none'}."
             if is_claimed and not able:
@@ -104,24 +113,26 @@ class Selector:
 
     def up_to_first_for(self, node: Node) -> list[Backend]:
         """The backends as far as the first that would run `node` alone, but any that stand back."""
-        found = []
+        found, work = [], self._bare(node)
         for backend in self.target.backends:
-            is_able, stands_back = self._answer(backend, node)
+            is_able, stands_back = self._answer(backend, work)
             if not stands_back:
                 found.append(backend)
                 if is_able:
                     break
         return found
 
-    def _answer(self, backend: Backend, node: Node) -> tuple[bool, bool]:
-        """Whether it can run the node, and whether it would then leave that to another."""
-        graph = self._graph([node], [node])
-        region = self._region(graph, self._places(graph))
+    def _answer(self, backend: Backend, work: _Work) -> tuple[bool, bool]:
+        """Whether it can do the work, and whether it would then leave that to another."""
         try:
-            kernel = self._kernels.get(backend, region, Offer(backend.name, structure_of(region)))
+            kernel = self._kernels.get(backend, work.region, Offer(backend.name, work.structure))
         except Unsupported as refusal:
             return bool(refusal.unless_dense), False
         return True, bool(kernel.drawback) and backend.name not in self.target.preferred
+
+    def _bare(self, node: Node) -> _Work:
+        graph = self._graph([node], [node])
+        return self._work(graph, self._places(graph))
 
     def _graph(self, nodes: Sequence[Node], shown: Sequence[Node]) -> Graph:
         return Graph(self._flow.inputs(shown), tuple(shown), self._flow.outputs(nodes, nodes))
@@ -129,10 +140,11 @@ class Selector:
     def _places(self, graph: Graph) -> dict[Value, Place]:
         return {v: self._flow.placement.places[v] for v in graph.inputs + graph.outputs}
 
-    def _region(self, graph: Graph, places: Places) -> Region:
+    def _work(self, graph: Graph, places: Places) -> _Work:
         layout, leeway = self._flow.placement.layout, self.target.leeway_of(graph.nodes[0])
         layouts = {value: layout(places[value]) for value in graph.inputs + graph.outputs}
-        return Region(graph, layouts, *leeway, self._recomputed, self._exact)
+        region = Region(graph, layouts, *leeway, self._recomputed, self._exact)
+        return _Work(region, places, self._kernels.structure_of(region))
 
     def offer(
         self,
@@ -148,14 +160,14 @@ class Selector:
     def _offer_graph(
         self, graph: Graph, places: Places, declined: dict[str, str], among: Sequence[Backend] = ()
     ) -> Route | None:
-        named, region = named_backend(graph.nodes), self._region(graph, places)
+        named, work = named_backend(graph.nodes), self._work(graph, places)
         backends = [get_backend(named)] if named else among or self.target.backends
         if wish := graph.nodes[0].origin.backend:
             backends = sorted(backends, key=lambda backend: backend.name != wish)
         accepted: dict[str, Route] = {}
         for backend in backends:
             try:
-                accepted[backend.name] = self._with_copies(backend, region, places)
+                accepted[backend.name] = self._with_copies(backend, work)
             except Unsupported as refusal:
                 declined[backend.name] = str(refusal)
             if accepted and not self.target.is_tuning:
@@ -182,20 +194,20 @@ class Selector:
         winner.own.timings = seconds
         return winner
 
-    def _with_copies(self, backend: Backend, region: Region, places: Places) -> Route:
+    def _with_copies(self, backend: Backend, work: _Work) -> Route:
         """Of the operands that it refuses: dense, or failing that with rows that start aligned."""
-        graph, stand_ins = region.graph, dict[Value, Place]()
+        graph, places, stand_ins = work.region.graph, work.places, dict[Value, Place]()
         retries = [_dense, *[_with_aligned_rows] * wants_aligned_rows(graph.nodes[0])]
         while True:
             try:
-                own = self._step(backend, region, {**places, **stand_ins})
+                own = self._step(backend, work)
                 break
             except Unsupported as refusal:
                 awkward = [value for value in places if value in refusal.unless_dense]
                 if not (awkward and retries):
                     raise
             stand_ins.update(zip(awkward, map(retries.pop(0), awkward), strict=True))
-            region = self._region(graph, {**places, **stand_ins})
+            work = self._work(graph, {**places, **stand_ins})
         steps, origin = [own], graph.nodes[0].origin
         for value, stand_in in stand_ins.items():
             if value in graph.inputs:
@@ -215,13 +227,14 @@ class Selector:
             return route.steps
         raise Unsupported(f"it needs a copy, which no backend makes: {declined}")
 
-    def _step(self, backend: Backend, region: Region, places: Places) -> Step:
+    def _step(self, backend: Backend, work: _Work) -> Step:
+        region, places, structure = work
         target, graph = self.target, region.graph
         if backend.device_type != target.info.type:
             raise Unsupported(
                 f"it runs on {backend.device_type}, and the arrays are on {target.info.type}"
             )
-        offer = Offer(backend.name, structure_of(region))
+        offer = Offer(backend.name, structure)
         drawback = self._kernels.get(backend, region, offer).drawback
         is_wanted = backend.name in (graph.nodes[0].origin.backend, *target.preferred)
         if drawback and not (is_wanted or target.is_tuning):
@@ -240,11 +253,11 @@ def _with_aligned_rows(value: Value) -> Place:
 
 
 def _require_named_backends_ran(steps: list[Step]) -> None:
-    ran = {(node.origin, step.backend) for step in steps for node in step.nodes}
-    for step in steps:
-        for origin in (node.origin for node in step.nodes):
-            if origin.backend and (origin, origin.backend) not in ran:
-                raise Unsupported(
-                    f"{origin.name} cannot run on {origin.backend!r}: it has no kernel that "
-                    f"only copies or casts. Backends that can: {step.backend}."
-                )
+    ran = [(node.origin, s.backend) for s in steps for node in s.nodes if node.origin.backend]
+    satisfied = {origin for origin, backend in ran if backend == origin.backend}
+    for origin, backend in ran:
+        if origin not in satisfied:
+            raise Unsupported(
+                f"{origin.name} cannot run on {origin.backend!r}: it has no kernel that "
+                f"only copies or casts. Backends that can: {backend}."
+            )

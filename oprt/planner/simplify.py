@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import operator
 from collections.abc import Callable
 
 from oprt.graph.indexing import is_fetch
@@ -88,14 +87,16 @@ def remapped(node: Node, inputs: Values) -> Values:
 
 def _pointwise(node: Node, inputs: Values) -> Values:
     """Broadcast after the op, not before, so that the smaller operands can fuse with it."""
-    narrow = tuple(_source(value, Broadcast) for value in inputs)
-    if all(map(operator.is_, narrow, inputs)):
-        return _by_own_rule(node, inputs) or _before_reshape(node, inputs) or repeat(node, inputs)
+    makers = {type(by.op) for by in map(current_trace().producers.get, inputs) if by}
+    if Broadcast not in makers:
+        simpler = _by_own_rule(node, inputs)
+        if not simpler and Reshaping in makers:
+            simpler = _before_reshape(node, inputs)
+        return simpler or repeat(node, inputs)
     if node.body:  # On narrower inputs, its outputs may no longer have one shape.
         return inline(node.body, inputs, _simplify)
     narrow = tuple(
-        new if new is old else new.astype(old.dtype)
-        for new, old in zip(narrow, inputs, strict=True)
+        x if (source := _source(x, Broadcast)) is x else source.astype(x.dtype) for x in inputs
     )
     (result,) = _by_own_rule(node, narrow) or repeat(node, narrow)
     return (_expanded(result, node.outputs[0].shape),)

@@ -23,11 +23,12 @@ def work_on_totals(nodes: Iterable[Node], base: Callable[[Value], Value]) -> dic
         elif not found:
             continue
         elif node.pointwise:
-            last = max((waits_for.get(base(x), -1) for x in node.arrays), default=-1)
+            last = max([-1] + [waits_for.get(base(x), -1) for x in node.arrays])
             for x in node.arrays:
                 if x in found and waits_for[x] == last and x.shape == result.shape:
                     found.update(dict.fromkeys(node.outputs, found[x]))
-        waits_for.update(dict.fromkeys(node.outputs, last))
+        for y in node.outputs:
+            waits_for[y] = last
     return found
 
 
