@@ -23,7 +23,7 @@ from oprt.ops.stencils import Stencil
 from oprt.sliding import Slide, arguments_of
 
 DOMAIN = "oprt"
-VERSION = 1
+VERSION = 2  # 1 is that of 0.1.0, whose ops have fewer attributes.
 VERSION_KEY = "oprt.format_version"
 CALL_KEY = "oprt.call"
 RENAMED = {"Assemble": "ConcatPad"}  # Released files have the first name.

@@ -178,6 +178,6 @@ def test_damaged_metadata_is_refused(old, new, path):
 def test_a_newer_format_is_refused(path):
     oprt.onnx.save(ops.relu, path, random(3))
     model = onnx.load(path)
-    onnx.helper.set_model_props(model, {"oprt.format_version": "2"})
-    with pytest.raises(oprt.Unsupported, match=r"format version 2.*Upgrade oprt"):
+    onnx.helper.set_model_props(model, {"oprt.format_version": "3"})
+    with pytest.raises(oprt.Unsupported, match=r"format version 3.*Upgrade oprt"):
         oprt.onnx.load(model)
