@@ -18,6 +18,7 @@ from oprt.arrays.tensor import Tensor
 from oprt.backends.registry import list_backends, register_backend
 from oprt.errors import OprtError, Unsupported
 from oprt.graph.ir import Graph, Value
+from oprt.graph.registry import _builtin as _builtin  # Pickles name it.
 from oprt.graph.registry import get_op, list_ops
 from oprt.ops.define import define_op
 from oprt.pickling import _new as _new  # Pickles name it.

@@ -9,6 +9,7 @@ from typing import Any
 from oprt import pickling
 from oprt.api.arrays import asarray
 from oprt.arrays import tensor
+from oprt.graph import registry
 
 # cloudpickle also imports each submodule whose name a function happens to use, such as `shapes`.
 _MOVED = {
@@ -45,4 +46,5 @@ class _Importer:
 
 sys.meta_path.append(_Importer())
 vars(tensor)["from_numpy_on"] = lambda array, device: asarray(array, device=device)
+vars(registry)["get_builtin"] = registry._builtin
 vars(pickling)["_imported"] = lambda module, name: getattr(importlib.import_module(module), name)

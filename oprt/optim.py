@@ -22,6 +22,7 @@ from oprt.dtypes import DType, as_dtype
 from oprt.errors import ArgumentTypeError, ArgumentValueError, hint, prefix_errors
 from oprt.graph.tracing import as_value, current_trace, require
 from oprt.ops.views import afresh
+from oprt.pickling import with_lambdas
 
 __all__ = ["SGD", "AdamW", "clip_by_global_norm"]
 
@@ -41,6 +42,9 @@ class _Optimizer(abc.ABC):
         # As a branch with no leaves, it is an argument of jit that costs a call nothing.
         register: Any = optree.register_pytree_node
         register(cls, lambda self: ((), self), lambda self, _: self, namespace=trees.NAMESPACE)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return with_lambdas(self, vars(self).values(), super().__reduce_ex__(protocol))
 
     def __post_init__(self) -> None:
         if not callable(self.lr):

@@ -5,6 +5,7 @@ import copyreg
 import importlib
 import sys
 import types
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 Class = TypeVar("Class", bound=type)
@@ -71,3 +72,9 @@ def reduced(holder: Any, function: Any, parts: Any) -> Any:
         return cloudpickle.loads, (cloudpickle.dumps(holder),)
     finally:
         _is_inside_cloudpickle.reset(outer)
+
+
+def with_lambdas(holder: Any, settings: Iterable[Any], parts: Any) -> Any:
+    """`__reduce__` for an object whose `settings` may be functions that pickle cannot look up."""
+    functions = (each for each in settings if isinstance(each, types.FunctionType))
+    return reduced(holder, next((f for f in functions if "<" in f.__qualname__), None), parts)

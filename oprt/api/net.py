@@ -25,7 +25,7 @@ from oprt.graph.registry import builtins, get_op
 from oprt.graph.tracer import wrap
 from oprt.graph.tracing import Environment, as_value, current_trace
 from oprt.ops.random import seeded_key, split_key
-from oprt.pickling import portable
+from oprt.pickling import portable, with_lambdas
 from oprt.settings import this_thread
 from oprt.transforms.autodiff import as_cotangents, backward, or_zeros
 
@@ -65,6 +65,9 @@ class _OpEntry:
     attributes: Mapping[str, Any]
     backend: str | None
     keywords: Names = ()  # The parameters that the last inputs fill by name.
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return with_lambdas(self, self.attributes.values(), super().__reduce_ex__(protocol))
 
     def __str__(self) -> str:
         settings = {**self.attributes, **({"backend": self.backend} if self.backend else {})}

@@ -80,7 +80,7 @@ class Op:  # No ABC, which would slow the planner's many `isinstance` tests.
         if self.__module__ == "oprt.ops":
             return vars(self)["__qualname__"]
         if registry.builtins.get(self.name) is self:
-            return registry.get_builtin, (self.name,)
+            return registry._builtin, (self.name,)
         return reduced(self, self.function, super().__reduce_ex__(protocol))
 
     def __setstate__(self, state: dict[str, Any]) -> None:

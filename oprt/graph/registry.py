@@ -53,8 +53,12 @@ def get_op(name: str) -> Op:
     return visible[name]
 
 
-def get_builtin(name: str) -> Op:
+def _builtin(name: str) -> Op:
+    """Pickles name it, for an op that `oprt.ops` lacks, such as Caffe2's Conv."""
     return builtins[name]
+
+
+_builtin.__module__ = "oprt"
 
 
 def list_ops() -> list[str]:

@@ -1,4 +1,4 @@
-"""Record a release's public surface, pickles and ONNX file, in a folder named after its version.
+"""Record a release's public surface, pickles and ONNX files, in a folder named for its version.
 
     python -m tests.release.record CHECKOUT
 
@@ -23,6 +23,7 @@ def record(checkout):
     folder.mkdir()
     (folder / "surface.txt").write_text("\n".join([*surface.lines(), ""]), encoding="utf-8")
     samples.save_onnx_file(folder / "model.onnx")
+    samples.save_newer_onnx_file(folder / "newer_ops.onnx")
     for name, (make, _, _) in samples.PICKLES.items():
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(make(), protocol=4))
     (folder / "public_names.pkl").write_bytes(pickle.dumps(surface.by_name(), protocol=4))

@@ -3,12 +3,14 @@
 Released pickles name this module and its functions, so those must keep their names and meanings.
 """
 
+import copy
+
 import numpy as np
 import onnx
 import scipy.special
 
 import oprt
-from oprt import nn, ops
+from oprt import nn, ops, optim, random
 
 X = np.float32([[-1.5, -0.25, 0.5], [2, -3, 0.75]])
 W = np.float32([[0.5, -1, 0.25], [1.5, 0.5, -0.75]])
@@ -140,6 +142,187 @@ def torch_activation_results(modules):
     return [module(torch.tensor(X)) for module in modules]
 
 
+IMAGE = np.float32(np.arange(32) * 7 % 11 - 5).reshape(1, 2, 4, 4) / 4
+FILTERS = np.float32(np.arange(36) * 5 % 7 - 3).reshape(2, 2, 3, 3) / 8
+
+
+def windows(x, size):
+    return np.lib.stride_tricks.sliding_window_view(x, (size, size), (2, 3))
+
+
+padded_image = np.pad(IMAGE.astype(np.float64), [(0, 0), (0, 0), (1, 1), (1, 1)])
+convolved = np.einsum("nchwij,kcij->nkhw", windows(padded_image, 3), FILTERS) + b[:, None, None]
+
+
+def pooled(x):
+    return windows(windows(x, 2).max((4, 5)), 2).mean((4, 5))
+
+
+def image_layers():
+    conv = nn.Conv(2, 2, 3, padding=1)
+    conv.weight, conv.bias = oprt.asarray(FILTERS), oprt.asarray(B)
+    pools = nn.MaxPool(2, stride=1), nn.AvgPool(2, stride=1), nn.AdaptiveAvgPool((1, 2))
+    return nn.Sequential(conv, nn.BatchNorm(2, momentum=0.25, epsilon=0.5), *pools)
+
+
+def image_layer_results(model):
+    conv, norm, *_ = model.layers
+    _, (mean, _) = norm(conv(IMAGE), norm.init(), training=True)
+    return [model(IMAGE), mean]
+
+
+def text_layers():
+    embedding, linear = nn.Embedding(2, 3), nn.Linear(3, 2)
+    embedding.weight, linear.weight, linear.bias = map(oprt.asarray, (X, W, B))
+    return nn.Sequential(embedding, nn.RMSNorm(3, epsilon=0.5), linear, nn.Dropout(0.25))
+
+
+def falling_rate(step):
+    return 0.5 / (1 + step)
+
+
+def is_matrix(name, array):
+    return array.ndim == 2
+
+
+def optimizers():
+    """Each with its parameters and its state, after one step."""
+    sgd = optim.SGD(0.5, momentum=0.5, nesterov=True, weight_decay=0.25, decays=is_matrix)
+    adam = optim.AdamW(falling_rate, betas=(0.5, 0.75), eps=0.125, master_weights=True)
+    runs = []
+    for optimizer, dtype in [(sgd, "float32"), (adam, "float16")]:
+        params = {"w": W.astype(dtype)}
+        optimizer.step(params, {"w": X}, state := optimizer.init(params))
+        runs.append((optimizer, params, state))
+    return runs
+
+
+def optimizer_results(runs):
+    for optimizer, params, state in runs:
+        optimizer.step(params, {"w": W}, state)
+    (_, params, sgd), (_, _, adam) = runs
+    moments = sgd["momentum_buffer"], adam["exp_avg"], adam["exp_avg_sq"]
+    return [params["w"], adam["master"]["w"], *(each["w"] for each in moments)]
+
+
+def after_two_steps():
+    by_sgd, by_adam, velocity, mean, square = w, w, 0, 0, 0
+    for step, g in enumerate([x, w], 1):
+        velocity = velocity / 2 + (decayed := g + by_sgd / 4)
+        by_sgd = by_sgd - (decayed + velocity / 2) / 2
+        mean, square = (mean + g) / 2, 0.75 * square + g * g / 4
+        change = mean / (1 - 0.5**step) / (np.sqrt(square / (1 - 0.75**step)) + 0.125)
+        by_adam = by_adam - (0.01 * by_adam + change) / (2 * step)
+    return [by_sgd, by_adam, velocity, mean, square]
+
+
+def draws(key, net):
+    return [
+        random.split(key, 3),
+        random.uniform(key, (8,)),
+        random.normal(key, (8,)),
+        random.bernoulli(key, 0.5, (32,)),
+        random.categorical(key, X, shape=(8, 2)),
+        ops.dropout(IMAGE, key, rate=0.5),
+        net.run({"x": IMAGE})["y"],
+    ]
+
+
+def key_and_its_draws():
+    """With a net that draws its own keys, and has run once."""
+    key, net = random.key(2**32 + 5), oprt.Net().add("Dropout", "x", "y", ratio=0.25)
+    net.run({"x": IMAGE})
+    return key, net, list(map(np.asarray, draws(key, copy.copy(net))))
+
+
+def key_results(saved):
+    key, net, drawn = saved
+    for now, then in zip(draws(key, net), drawn, strict=True):
+        np.testing.assert_allclose(now, then, atol=1e-5, rtol=0)  # For the last bits of `normal`.
+    return [key.astype("float32")]
+
+
+def caffe2_net():
+    net = oprt.Net().add("Conv", ["x", "w", "b"], "c", kernel=3, pad=1)
+    net.add("SpatialBN", ["c", "b", "b", "b", "variance"], "n", is_test=1, epsilon=1.0)
+    net.add("MaxPool", "n", "p", kernel=2).add("AveragePool", "p", "a", kernel=2)
+    net.add("Dropout", "a", "d", is_test=1).add("Flatten", "d", "f").add("Sum", ["f", "f"], "s")
+    net.add("WeightedSum", ["s", "half", "f", "half"], "logits")
+    net.add("SoftmaxWithLoss", ["logits", "label"], ["softmax", "loss"])
+    net.add_gradient_ops("loss")
+    return net
+
+
+def caffe2_results(net):
+    feeds = {"x": IMAGE, "w": FILTERS, "b": B, "variance": np.float32([3, 3])}
+    feeds |= {"half": np.float32([0.5]), "label": np.array([2])}
+    return list(net.run(feeds, ["logits", "f_grad"]).values())
+
+
+def add_to(total, x):
+    total += x
+    return 2 * total
+
+
+@oprt.jit(mutates="x")
+def clear_first_row(x):
+    x[0] = 0
+
+
+def written_results(functions):
+    total, cleared = W.copy(), X.copy()
+    functions[1](cleared)
+    return [functions[0](total, X), total, cleared]
+
+
+def energy_and_double(x):
+    return energy(x), 2 * x
+
+
+def halved_score(s, b, h, i, j):
+    return s / 2
+
+
+def onnx_model_with_ops():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21, "mine": 1]>
+        layer (float[2, 3] x) => (float[2, 3] y) { z = mine.Serf<beta = 0.5>(x) y = mine.Act(z) }
+    """)
+    return oprt.onnx.load(model, ops={"mine.Serf": serf_formula, "mine.Act": ops.elu})
+
+
+def inplace_modules():
+    import torch
+
+    learned = oprt.torch.Activation(ops.elu, alpha=np.float32([0.5, 1, 2]), learnable=["alpha"])
+    return torch.nn.Sequential(oprt.torch.LeakyRelu(0.25, inplace=True), learned)
+
+
+def inplace_results(modules):
+    import torch
+
+    y = modules(written := torch.tensor(X))
+    return [y.detach(), written, modules.state_dict()["1.alpha"]]
+
+
+def compiled_state():
+    """And the backend, which a compiled module's pickle names. The rest of that is torch's."""
+    import torch
+
+    from oprt.torch.backend import compile_graph
+
+    return torch.compile(trained_torch_modules(), backend=compile_graph).state_dict(), compile_graph
+
+
+def compiled_state_results(saved):
+    import torch
+
+    state, backend = saved
+    compiled = torch.compile(torch_modules(), backend=backend)
+    compiled.load_state_dict(state)
+    return [compiled(torch.tensor(X)).detach()]
+
+
 # With their default attributes.
 ACTIVATIONS = {
     "Celu": elu(x),
@@ -162,6 +345,8 @@ ACTIVATIONS = {
 }
 LAYERED = elu(standardised(psmish(z), 0.5), 0.5) * b
 SLOPE = elu_slope(z, 0.5)
+NORMED = standardised(convolved.reshape(2, 16), 0.5).reshape(convolved.shape)
+LOGITS = 1.5 * pooled(((convolved.T - b[:, None]) * b[:, None] / 2 + b[:, None]).T).reshape(1, 8)
 
 # For each file: what is pickled, what is done with it when it is loaded, and the right results.
 PICKLES = {
@@ -223,6 +408,54 @@ PICKLES = {
         torch_activation_results,
         list(ACTIVATIONS.values()),
     ),
+    # Since 0.2.0.
+    "image_layers": (
+        image_layers,
+        image_layer_results,
+        [pooled(NORMED).mean(2, keepdims=True), convolved.mean((0, 2, 3)) / 4],
+    ),
+    "text_layers": (
+        text_layers,
+        lambda model: [model(np.array([1, 0])), np.float32(model.layers[-1].rate)],
+        [(x / np.sqrt((x * x).mean(1, keepdims=True) + 0.5) @ w.T + b)[::-1], 0.25],
+    ),
+    "optimizers": (optimizers, optimizer_results, after_two_steps()),
+    "key": (key_and_its_draws, key_results, [[5, 1]]),
+    "caffe2_net": (
+        caffe2_net,
+        caffe2_results,
+        [LOGITS, 1.5 * (scipy.special.softmax(LOGITS) - np.eye(8)[2])],
+    ),
+    "attention_net": (
+        lambda: oprt.Net().add("Attention", ["x"] * 3, "y", lengths="n", score=halved_score),
+        lambda net: [net.run({"x": X.T, "n": np.array(2)})["y"]],
+        [scipy.special.softmax(x.T @ x[:, :2] / 8**0.5, 1) @ x.T[:2]],
+    ),
+    "mutating": (
+        lambda: [oprt.jit(add_to, mutates="total"), clear_first_row],
+        written_results,
+        [2 * (w + x), w + x, x * [[0], [1]]],
+    ),
+    "checkpoint_and_aux": (
+        lambda: [
+            oprt.grad(oprt.checkpoint(energy)),
+            oprt.grad(energy_and_double, has_aux=True),
+            oprt.value_and_grad(energy_and_double, has_aux=True),
+        ],
+        lambda f: [f[0](X), *f[1](X), *f[2](X)[0]],
+        [2 * x, 2 * x, 2 * x, (x * x).sum(), 2 * x],
+    ),
+    "onnx_model_with_ops": (
+        onnx_model_with_ops,
+        lambda model: [model(x=X)["y"]],
+        [elu(serf(x, 0.5))],
+    ),
+    "torch_inplace": (
+        inplace_modules,
+        inplace_results,
+        [elu(np.maximum(x, x / 4), [0.5, 1, 2]), np.maximum(x, x / 4), [0.5, 1, 2]],
+    ),
+    "torch_compiled_state": (compiled_state, compiled_state_results, torch_expected()[:1]),
 }
 
 
@@ -233,3 +466,46 @@ def save_onnx_file(path):
         return {"y": ops.concat([op(ops.linear(x, weight), beta=0.5), x[:, ::-1]], 1)}
 
     oprt.onnx.save(example, path, np.ones((4, 3), "float32"))
+
+
+def image_ops(image, filters):
+    y = ops.conv(image, filters, B, padding=1)
+    y = ops.conv_transpose(ops.batch_norm(y, B, B, training=True), filters, stride=2)
+    y = ops.avg_pool(ops.max_pool(ops.group_norm(y, groups=1), 2, stride=1), 2)
+    return ops.adaptive_avg_pool(ops.resize(y, size=(5, 5), mode="linear"), 2)
+
+
+def newer_ops(image, filters):
+    """Those of 0.2.0. A file also names the ops that their formulas and gradients use."""
+    rows, picks = image[0, 0], np.array([[3, 0], [1, 1], [2, 0], [0, 3]])
+    flags = (4 * rows).astype("int32")
+
+    def attended(q):
+        return ops.attention(ops.rope(q), q, q, window=2, score=halved_score)
+
+    def loss(q):
+        smoothed = ops.softmax_cross_entropy(q, picks[:, 0], ignore_index=1, label_smoothing=0.25)
+        return smoothed.sum() + ops.linear_cross_entropy(q, q, picks[:, 1]).sum()
+
+    return {
+        "images": image_ops(image, filters),
+        "image_gradients": oprt.grad(lambda *a: energy(image_ops(*a)), (0, 1))(image, filters),
+        "attention": (attended(rows), oprt.grad(lambda q: energy(attended(q)))(rows)),
+        "losses": oprt.value_and_grad(loss)(rows),
+        "caffe2": oprt.run_op("MaxPool", oprt.run_op("Conv", image, filters, pad=1), kernel=2),
+        "sorted": (ops.sort(rows), ops.argsort(rows), *ops.topk(rows, 2), ops.argmin(rows, 0)),
+        "sums": (ops.cumsum(rows, 1), ops.prod(rows, 0), ops.var(rows), ops.logsumexp(rows, 1)),
+        "einsum": ops.einsum("ij,kj->ik", rows, rows),
+        "indexed": (
+            ops.take_along_axis(rows, picks),
+            ops.scatter(rows, picks[:2, 0], rows[:2]),
+            ops.scatter_add(rows, picks[:, 1], rows),
+            oprt.grad(lambda table: energy(table[picks]))(rows),
+        ),
+        "moved": ops.tril(ops.tile(ops.roll(ops.flip(ops.pad(rows, 1, "reflect")), 1), 2)),
+        "integers": (flags % 3, flags // 2, flags << 1 ^ flags, ops.any(flags > 3, 0)),
+    }
+
+
+def save_newer_onnx_file(path):
+    oprt.onnx.save(newer_ops, path, IMAGE, FILTERS)

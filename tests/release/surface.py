@@ -15,16 +15,17 @@ from oprt import cli
 from oprt.onnx.backend import Backend as OnnxBackend
 from tests.release.samples import onnx_model
 
-MODULES = ["", ".ops", ".nn", ".onnx", ".torch", ".testing", ".backends"]
+MODULES = ["", ".ops", ".nn", ".onnx", ".optim", ".random", ".torch", ".testing", ".backends"]
 # These classes are public, but only oprt makes them, and only some of their members are public.
 GIVEN_TO_USERS = ["Graph", "Node", "Region", "Scalar", "Tensor", "Value"]
 UNDOCUMENTED = {
-    *("checks", "free_values", "needed_for", "pruned"),  # Of Graph.
-    *("origin", "pointwise", "primitives"),  # Of Node.
-    *("key", "of", "parameter", "varies", "weak"),  # Of Value and Scalar.
+    *("checks", "free_values", "needed_for", "pruned", "structure"),  # Of Graph.
+    *("operands", "origin", "pointwise"),  # Of Node.
+    *("convolves", "is_all_builtin", "primitives"),  # Of both.
+    *("key", "of", "of_size", "parameter", "varies", "weak"),  # Of Value and Scalar.
     "within",  # Of the errors.
 }
-MACHINERY = re.compile(r"__(init.*|new|repr|hash|reduce.*|.etstate|getnewargs|setattr|delattr)__")
+MACHINERY = re.compile(r"__(.*init.*|new|repr|hash|reduce.*|.etstate|getnewargs|...attr)__")
 
 
 def lines(with_torch=True):
@@ -103,6 +104,11 @@ def _instances():
             ("an nn.FusedLinear", oprt.nn.FusedLinear(2, 2), "activation bias weight"),
             ("an nn.LayerNorm", oprt.nn.LayerNorm(2), "bias epsilon weight"),
             ("an nn.Sequential", oprt.nn.Sequential(), "layers"),
+            ("an nn.Linear", oprt.nn.Linear(2, 2), "bias weight"),
+            ("an nn.Conv", oprt.nn.Conv(1, 1, 1), "bias weight"),
+            ("an nn.BatchNorm", oprt.nn.BatchNorm(2), "bias weight"),
+            ("an nn.RMSNorm", oprt.nn.RMSNorm(2), "weight"),
+            ("an nn.Embedding", oprt.nn.Embedding(2, 2), "weight"),
         ]
 
 

@@ -4,6 +4,7 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import oprt
@@ -42,3 +43,28 @@ def test_an_onnx_file_loads_with_its_ops(path, device):
     assert_close_by_norm(model(x=x)["y"], expected, "float32")
     launched = {op for step in oprt.explain(model, x=x).steps for op in step.ops}
     assert {"Linear", "Serf", "Concat"} <= launched
+
+
+def assert_computes_as_onnxruntime_does(path):
+    session = pytest.importorskip("onnxruntime").InferenceSession(path)
+    model, feeds = oprt.onnx.load(path), {"image": samples.IMAGE, "filters": samples.FILTERS}
+    results = model(feeds)
+    for name, expected in zip(results, session.run(list(results), feeds), strict=True):
+        np.testing.assert_allclose(results[name], expected, 1e-5, 1e-5, err_msg=name, strict=True)
+    launched = {op for step in oprt.explain(model, feeds).steps for op in step.ops}
+    assert {"Attention", "CumSum", "RoPE", "SoftmaxCrossEntropy", "Sort"} <= launched
+
+
+def test_the_newer_ops_load_from_each_releases_file_and_from_todays(tmp_path):
+    samples.save_newer_onnx_file(todays := tmp_path / "newer_ops.onnx")
+    for path in [todays, *Path(__file__).parent.glob("*/newer_ops.onnx")]:
+        with oprt.options(device="cpu"):
+            assert_computes_as_onnxruntime_does(path)
+
+
+def test_a_new_file_has_a_version_that_0_1_0_refuses(tmp_path):
+    """It would stumble over the attributes that ops have gained."""
+    samples.save_onnx_file(path := tmp_path / "model.onnx")
+    assert {each.key: each.value for each in onnx.load(path).metadata_props} == {
+        "oprt.format_version": "2"
+    }

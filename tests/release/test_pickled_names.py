@@ -15,6 +15,9 @@ from tests.release import samples, surface
 from tests.release.test_files import each_file
 from tests.support import assert_close_by_norm, run_python
 
+# The last is the entry point of torch.compile's backend.
+FIXED_PATHS = {"oprt._new", "oprt._builtin", "oprt.torch.backend.compile_graph"}
+
 
 def paths_in(data):
     """Of a pickle of protocol 3 or less, and of those that it holds as bytes."""
@@ -35,7 +38,7 @@ def private_paths_in(monkeypatch):
     def is_public(path):
         module, _, name = path.rpartition(".")
         is_listed = module.removeprefix("oprt") in surface.MODULES
-        return path == "oprt._new" or (is_listed and name in pkgutil.resolve_name(module).__all__)
+        return path in FIXED_PATHS or (is_listed and name in pkgutil.resolve_name(module).__all__)
 
     def private_paths_in(thing):
         ours = {path for path in paths_in(pickle.dumps(thing, 3)) if path.startswith("oprt.")}
@@ -55,8 +58,44 @@ def test_a_new_pickle_names_only_public_paths(name, private_paths_in):
             assert_close_by_norm(result, np.asarray(right, np.float64), "float32")
 
 
+def test_new_pickles_load_in_a_fresh_process(tmp_path, torch):
+    for name, (make, _, _) in samples.PICKLES.items():
+        (tmp_path / f"{name}.pickle").write_bytes(pickle.dumps(make()))
+    code = f"""
+        import pathlib
+        from tests.release.test_files import test_a_pickle_loads_and_gives_the_right_results as load
+        print(len(list(map(load, pathlib.Path({str(tmp_path)!r}).iterdir()))))
+    """
+    assert run_python(code) == str(len(samples.PICKLES))
+
+
+def test_a_compiled_module_pickles_by_public_paths(private_paths_in, torch):
+    compiled = torch.compile(samples.trained_torch_modules(), backend="oprt")
+    compiled(x := torch.tensor(samples.X)).sum().backward()
+    assert private_paths_in(compiled) == set()
+    y = pickle.loads(pickle.dumps(compiled))(x).detach()
+    assert_close_by_norm(y, samples.torch_expected()[0], "float32")
+
+
+def test_a_net_and_an_optimizer_take_their_lambdas_along():
+    net = oprt.Net().add("Attention", ["x"] * 3, "y", score=lambda s, b, h, i, j: 0 * s)
+    sgd = oprt.optim.SGD(lambda step: 0.5 + step, weight_decay=1, decays=lambda name, p: False)
+    net, sgd = pickle.loads(pickle.dumps((net, sgd)))
+    assert net.run({"x": np.float32([[1], [3]])})["y"].tolist() == [[2], [2]]
+    sgd.step(params := [np.ones(1)], [np.ones(1)], sgd.init(params))
+    assert params[0].tolist() == [0.5]
+
+
+def test_the_error_of_a_traced_mask_can_leave_a_worker(private_paths_in):
+    with pytest.raises(IndexError) as caught:
+        oprt.jit(lambda x: x[x > 0])(samples.X)
+    assert private_paths_in(caught.value) == {"oprt.errors.IndexingError"}
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
 def test_functions_and_ops_pickle_as_their_public_paths(private_paths_in):
     functions = [each for each in surface.by_name().values() if not inspect.isclass(each)]
+    functions += [op for op in map(oprt.get_op, oprt.list_ops()) if op.builtin]
     assert private_paths_in(functions) == set()
     assert pickle.loads(pickle.dumps(functions)) == functions
 

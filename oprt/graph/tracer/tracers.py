@@ -218,6 +218,9 @@ class MaskedError(IndexingError):
             "x[mask] = f(x[mask]). Otherwise keep the shape: np.where(mask, x, 0)."
         )
 
+    def __reduce__(self) -> Any:
+        return IndexingError, self.args
+
 
 class MaskedTracer(Tracer):
     """`x[mask]`, for a traced mask. It holds all the elements, and can only be assigned back."""
