@@ -1,6 +1,9 @@
 """A GPU operator runtime: write an op once, as a formula, and run it on the fastest backend."""
 
-from oprt import backends, nn, onnx, ops, optim, random, testing
+import importlib as _importlib
+import typing as _typing
+
+from oprt import backends, nn, onnx, ops, optim, random
 from oprt import old_paths as _old_paths  # noqa: F401  Released pickles need them.
 from oprt.api.arrays import asarray, empty, zeros
 from oprt.api.checkpoint import checkpoint
@@ -28,17 +31,19 @@ from oprt.plugins.cuda_kernel import CudaKernel
 from oprt.plugins.declared import declare_op
 from oprt.plugins.functions import register_kernel
 
+if _typing.TYPE_CHECKING:
+    from oprt import testing
+
 __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> object:
-    if name != "torch":  # It loads PyTorch, so only when it is asked for.
+    if name not in ("testing", "torch"):  # These load only when they are asked for.
         raise AttributeError(f"module 'oprt' has no attribute {name!r}")
     try:
-        import oprt.torch
+        return _importlib.import_module(f"oprt.{name}")
     except ModuleNotFoundError as error:
         raise AttributeError("oprt.torch needs PyTorch.") from error
-    return oprt.torch
 
 
 __all__ = [

@@ -18,7 +18,7 @@ def publish(module: str) -> None:
     """Make a module's exported functions pickle as its own. `inspect` finds them by their code."""
     namespace = vars(sys.modules[module])
     for name in namespace["__all__"]:
-        if isinstance(namespace[name], types.FunctionType):
+        if isinstance(namespace.get(name), types.FunctionType):
             namespace[name].__module__ = module
 
 

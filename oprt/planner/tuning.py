@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import random
-import statistics
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -98,7 +97,7 @@ def measure(candidates: Mapping[str, Sequence[Step]], device: str) -> dict[str, 
         return launch_all
 
     samples = race({name: launches(each) for name, each in candidates.items()}, stream)
-    return {name: statistics.median(each) for name, each in samples.items()}
+    return {name: float(np.median(each)) for name, each in samples.items()}
 
 
 def _described(step: Step) -> Any:

@@ -19,6 +19,7 @@ def test_importing_and_listing_load_nothing_heavy():
         import sys, oprt
         # CUDA 12's bindings import their empty parent packages whenever Python starts.
         heavy = "cuda.bindings.driver", "cuda.core", "torch", "scipy", "ml_dtypes", "jax"
+        heavy += "oprt.testing", "statistics"
         oprt.list_ops(), oprt.list_backends(), oprt.get_op("Gelu").formula
         print([m for m in heavy if m in sys.modules])
         print("libcu" in open("/proc/self/maps").read())
