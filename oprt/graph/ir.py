@@ -311,6 +311,10 @@ class Graph:
         return any(node.convolves for node in self.nodes if not node.pointwise)
 
     @functools.cached_property
+    def producers(self) -> Mapping[Value, Node]:
+        return {value: node for node in self.nodes for value in node.outputs}
+
+    @functools.cached_property
     def structure(self) -> Hashable:
         """Equal for graphs that do the same work. It is the key of whatever is derived from one."""
         made = [*self.inputs, *[value for node in self.nodes for value in node.outputs]]
@@ -348,7 +352,7 @@ class Graph:
     def free_values(self) -> list[Value]:
         """The arrays that the graph uses but neither receives nor computes."""
         used = [value for node in self.nodes for value in node.inputs] + list(self.outputs)
-        known = {*self.inputs, *(value for node in self.nodes for value in node.outputs)}
+        known = {*self.inputs, *[value for node in self.nodes for value in node.outputs]}
         return [v for v in dict.fromkeys(used) if v not in known and not isinstance(v, Scalar)]
 
     def __str__(self) -> str:

@@ -19,7 +19,7 @@ def assemblies(graph: Graph) -> dict[Node, list[Value]]:
     """
     if not (joins := [node for node in graph.nodes if isinstance(node.op, Concatenation)]):
         return {}
-    producers = {value: node for node in graph.nodes for value in node.outputs}
+    producers = graph.producers
     readers: dict[Value, list[Node | None]] = defaultdict(list, {y: [None] for y in graph.outputs})
     for node in graph.nodes:
         for value in node.arrays:

@@ -121,7 +121,7 @@ def _is_allowed(step: Step, old: Value, new: Value, flow: Dataflow) -> bool:
 def _move(steps: Collection[Step], homes: Mapping[Value, Value]) -> None:
     for step in steps:
         for places in (step.inputs, step.outputs):
-            places[:] = [each._replace(root=homes.get(each.root, each.root)) for each in places]
+            places[:] = [x._replace(root=homes[x.root]) if x.root in homes else x for x in places]
 
 
 def _fills_alike(placement: Placement, shape: Shape, first: Place, second: Place) -> bool:

@@ -57,7 +57,7 @@ def fuse_indexing(graph: Graph, donated: Collection[Value]) -> Fused:
 class _Rewriter:
     def __init__(self, graph: Graph, inlining: Inlining) -> None:
         self._graph, self._inlining = graph, inlining
-        self._producers = {value: node for node in graph.nodes for value in node.outputs}
+        self._producers = graph.producers
         self._whole = Environment()
         self._known: dict[Hashable, Values] = {}
         self.copies: dict[Value, set[Value]] = defaultdict(set)

@@ -51,7 +51,7 @@ class Inlining:
         self.inlined: set[Value] = set()
         self.selected: set[Node] = set()
         self.positions_read: dict[Node, tuple[Affine, ...]] = {}
-        self._producers = {value: node for node in graph.nodes for value in node.outputs}
+        self._producers = graph.producers
         self._read_only = set(graph.inputs).difference(donated)
         self._returned = set(graph.outputs)
         self._in_memory = set(graph.outputs)

@@ -35,6 +35,7 @@ class Preferences:
         return [firm.get(y) or self._unless_copied(y, order) for y in node.outputs]
 
     def _unless_copied(self, y: Value, order: Order | None) -> Order | None:
+        """None, if a reshape of y would then need a copy."""
         if order and y in self._reshapes:
             return order if self.suits_reshape(y, dense_strides(y.shape, order)) else None
         return order or None

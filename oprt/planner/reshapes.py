@@ -148,7 +148,7 @@ def _groups_of_rows(graph: Graph) -> _Groups:
 
 def _groups_of_loops(graph: Graph) -> _Groups:
     """Across any reshape, for the work that is no matmul's epilogue."""
-    producers = {value: node for node in graph.nodes for value in node.outputs}
+    producers = graph.producers
     sources = {
         y: x for x, y in _reshapes(graph) if x in producers and _cuts(x.shape) != _cuts(y.shape)
     }

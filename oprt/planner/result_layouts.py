@@ -46,10 +46,9 @@ def _convolved_from_rows(graph: Graph, inputs: Sequence[Layout]) -> Container[Va
 
 def _order_sources(graph: Graph, values: Sequence[Value]) -> list[Value | None]:
     """For each, the earliest value whose order it keeps. None stands for a row-major one."""
-    producers = {y: node for node in graph.nodes for y in node.outputs} if values else {}
 
     def source_of(y: Value) -> Value | None:
-        while (node := producers.get(y)) and not (node.op.keeps_order or node.op.layout_rule):
+        while (node := graph.producers.get(y)) and not (node.op.keeps_order or node.op.layout_rule):
             if isinstance(node.op, Reduction | Concatenation | Gather):
                 return None
             if node.pointwise or isinstance(node.op, Reshaping):

@@ -67,7 +67,7 @@ class _Finder:
     ) -> None:
         self._constants, self._differentiated = constants, differentiated
         self._outputs = set(graph.outputs)
-        self._producers = {value: node for node in graph.nodes for value in node.outputs}
+        self._producers = graph.producers
         self._readers: dict[Value, list[Node]] = defaultdict(list)
         for node in graph.nodes:
             for value in node.arrays:

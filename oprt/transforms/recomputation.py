@@ -35,7 +35,7 @@ def worth_saving(
     """
     prices, sink = _Prices(forward, from_memory, at_hand), object()
     makers: dict[Value, Hashable] = dict.fromkeys(forward.inputs, sink)
-    makers.update({value: node for node in forward.nodes for value in node.outputs})
+    makers.update(forward.producers)
     capacities: dict[tuple[Hashable, Hashable], float] = {
         (value, maker): prices.of_saving(value) for value, maker in makers.items()
     }
