@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 
 from oprt.graph.indexing import Gather
-from oprt.graph.ir import Graph, Value
-from oprt.graph.primitives import Concatenation, Reduction, Reshaping
+from oprt.graph.ir import Graph, Node, Value
+from oprt.graph.primitives import Concatenation, Reduction, Reshaping, View, permutation_of
 from oprt.layout import Layout, dense_strides, memory_order
 
 
@@ -41,16 +41,28 @@ def _convolved_from_rows(graph: Graph, inputs: Sequence[Layout]) -> Container[Va
             permuted.update(node.outputs)
         elif node.convolves or not convolved.isdisjoint(node.arrays):
             convolved.update(node.outputs)
+        elif _gives_channels_last(node):
+            permuted.update(node.outputs)
     return convolved
+
+
+def _gives_channels_last(node: Node) -> bool:
+    """From row-major images (N, ..., C)."""
+    axes = permutation_of(node) or ()
+    return len(axes) > 2 and tuple(axes) == (0, len(axes) - 1, *range(1, len(axes) - 1))
 
 
 def _order_sources(graph: Graph, values: Sequence[Value]) -> list[Value | None]:
     """For each, the earliest value whose order it keeps. None stands for a row-major one."""
 
     def source_of(y: Value) -> Value | None:
+        is_computed = False
         while (node := graph.producers.get(y)) and not (node.op.keeps_order or node.op.layout_rule):
             if isinstance(node.op, Reduction | Concatenation | Gather):
                 return None
+            if isinstance(node.op, View) and node.inputs[0].size != y.size and not is_computed:
+                return None  # A slice is returned as a copy.
+            is_computed |= node.pointwise
             if node.pointwise or isinstance(node.op, Reshaping):
                 earlier = [x for x in node.arrays if x.size == y.size]
             elif node.body:

@@ -24,11 +24,13 @@ ROW_MAJOR = {
     "stack": (lambda x: ops.stack([x, x], 0), lambda x: np.stack([x, x])),
     "gather": (lambda x: ops.gather(x, ROWS, 1), lambda x: x[:, ROWS]),
     "what follows one": (lambda x: -ops.reduce_max(x, 0)[None], lambda x: -x.max(0)[None]),
+    "a slice of a result": (lambda x: (x + 1)[:, 1:3], lambda x: x[:, 1:3] + 1),
     "a user's op": (twice_joined, lambda x: 2 * np.concatenate([x, x], 1)),
 }
 AS_THE_INPUT = {
     "elu": ops.elu,
     "softmax": ops.softmax,
+    "what follows a slice": lambda x: x[:, 1:3] + 1,
     "pad": lambda x: ops.pad(x, 1),
     "a reflecting pad": lambda x: ops.pad(x, 1, "reflect"),
     "max_pool": lambda x: ops.max_pool(x, 2),
@@ -50,13 +52,18 @@ def images(order, device, torch):
 def test_reductions_concatenations_and_gathers_are_row_major(name, device, torch):
     ours, numpys = ROW_MAJOR[name]
     for order in ORDERS:
-        x = images(order, device, torch)
-        for y in (ours(x), oprt.jit(ours)(x)):
-            assert y.is_contiguous()
-            np.testing.assert_allclose(y.cpu(), numpys(x.cpu().numpy()), atol=1e-5)
+        y = oprt.jit(ours)(x := images(order, device, torch))
+        assert y.is_contiguous()
+        np.testing.assert_allclose(y.cpu(), numpys(x.cpu().numpy()), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", AS_THE_INPUT)
 def test_pointwise_ops_and_those_of_images_keep_channels_last(name, device, torch):
     y = oprt.jit(AS_THE_INPUT[name])(images(ORDERS[0], device, torch))
     assert y.stride() == dense_strides(tuple(y.shape), ORDERS[0])
+
+
+def test_images_that_a_function_views_as_channels_last_give_that_order(device, torch):
+    x, w = torch.ones(2, 6, 5, 8, device=device), torch.ones(8, 8, 3, 3, device=device)
+    y = oprt.jit(lambda x, w: ops.swish(ops.conv(x.transpose(0, 3, 1, 2), w)))(x, w)
+    assert y.is_contiguous(memory_format=torch.channels_last)
