@@ -72,7 +72,7 @@ def attention_in(function, *differentiated):
     inputs = [Value(x.shape, as_dtype(x.dtype)) for x in ARRAYS]
     graph = tracing.trace_formula(lambda *own: [function(*own)], inputs)
     graph = recognised(graph, differentiated=[graph.inputs[at] for at in differentiated])
-    return [node for node in graph.nodes if node.op is ops.attention]
+    return [node for node in graph.nodes if node.op.name.endswith("Attention")]
 
 
 @pytest.mark.parametrize("name", SPELLINGS)

@@ -81,6 +81,35 @@ def test_a_kernel_that_takes_todays_arguments_gets_them():
     assert (ops.attention(Q, K, V, window=2, backend="old") == 10).all()
 
 
+def written_out(q, k, v):
+    return ops.softmax(4 * ops.tanh(q @ k.mT)) @ v
+
+
+def under_a_band(q, k, v):
+    return ops.attention(q, k, v, np.tri(64, dtype=bool) & ~np.tri(64, k=-8, dtype=bool))
+
+
+@pytest.mark.parametrize("function", [written_out, under_a_band])
+def test_a_backend_is_offered_no_attention_with_an_argument_that_oprt_inferred(function):
+    class Old(oprt.backends.Backend):
+        name, device_type = "older", "cpu"
+
+        def claims(self, node):
+            if node.op.name == "Attention":
+                seen.extend(filter(node.attributes.get, ["window", "score"]))
+            return False
+
+        def prepare(self, region, device):
+            raise oprt.Unsupported("it only looks")
+
+    seen, q = [], random(2, 64, 16).astype("float16")
+    oprt.register_backend(Old())
+    with oprt.prefer("older"):
+        steps = oprt.explain(function, q, q, q).steps
+    assert not seen
+    assert any("Attention" in step.ops for step in steps)
+
+
 def test_a_gained_float_is_looked_at_in_each_call():
     register("SoftmaxCrossEntropy", lambda logits, labels, out: out.fill(7))
     logits, labels = random(2, 3), np.array([2, 0])

@@ -21,7 +21,7 @@ def _sum(node: Node, facts: Facts) -> Any:
 def set_rules() -> None:
     """Once all the ops are declared."""
     for names, rule in {
-        "Attention": sdpa.leaner,
+        "Attention InferredAttention": sdpa.leaner,
         "MatMul": _matmul,
         "Einsum": written_attention.as_attention,
         "Scan CumSum ReduceMax ReduceMin Any All": closed_forms.as_iota,

@@ -3,12 +3,25 @@
 import math
 from typing import Any
 
-from oprt.graph.ir import Binding, Node, Value
+from oprt.graph.ir import Binding, Node, Origin, Value
+from oprt.graph.op import Composite
 from oprt.graph.primitives import Broadcast, Reshaping, expanded
-from oprt.graph.tracing import repeat
+from oprt.graph.tracing import current_trace, repeat
 from oprt.layout import padded, resized
+from oprt.ops.attention import attention
+from oprt.ops.define import internal
 from oprt.ops.patterns.masks import Mask, simplified
 from oprt.transforms.recognition import Facts
+
+# No plugin claims this twin. One that is older than an argument would ignore it.
+inferred = internal(Composite, "InferredAttention")(attention.function)
+inferred.is_matmul = True
+
+
+def attend(is_inferred: bool, *inputs: Any, **how: Any) -> Any:
+    """`is_inferred` says that it has a window or a score which the user did not pass."""
+    with current_trace().within(Origin(attention.name)):
+        return (inferred if is_inferred else attention)(*inputs, **how)
 
 
 def grouped(facts: Facts, k: Value, v: Value) -> tuple[Value, Value]:
@@ -52,4 +65,5 @@ def leaner(node: Node, facts: Facts) -> Any:
     if (mask, [k, v]) == (given, keys_and_values):
         return None
     how |= {"causal": mask.causal, "window": mask.window}
-    return node.op(q, k, v, mask.array, lengths, starts, key, **how)
+    is_inferred = node.op is inferred or mask.window != given.window
+    return attend(is_inferred, q, k, v, mask.array, lengths, starts, key, **how)

@@ -15,11 +15,10 @@ from oprt.graph.primitives import Broadcast, View, expanded
 from oprt.graph.tracer import unwrap
 from oprt.graph.tracing import repeat
 from oprt.layout import Shape, padded
-from oprt.ops.attention import attention
 from oprt.ops.matmul import matmul
 from oprt.ops.patterns.masks import Mask, is_finite, simplified
 from oprt.ops.patterns.scores import Scores, factor_in, scores_in
-from oprt.ops.patterns.sdpa import grouped
+from oprt.ops.patterns.sdpa import attend, grouped
 from oprt.ops.patterns.softmax import Path
 from oprt.ops.pointwise import not_equal, where
 from oprt.ops.reductions import reduce_mean
@@ -69,27 +68,26 @@ def _attention(node: Node, result: Value, facts: Facts) -> Any:
 
     score = scores.score(padded(batch[-1:], 1)[0])
 
-    def attend(q: Value, mask: Mask) -> Any:
+    def under(q: Value, mask: Mask) -> Any:
         how = {"scale": scale, "causal": mask.causal, "window": mask.window, "score": score}
-        if dropout is None:
-            return attention(q, k, v, mask.array, **how)
-        key, rate = dropout.argument("key"), dropout.argument("rate")
-        return attention(q, k, v, mask.array, key=key, dropout=rate, **how)
+        if dropout:
+            how |= {"key": dropout.argument("key"), "dropout": dropout.argument("rate")}
+        return attend(bool(mask.window or score), q, k, v, mask.array, **how)
 
     if whole is None or mask.array is None:
-        return attend(q, mask).reshape(product.shape)
+        return under(q, mask).reshape(product.shape)
     if (visible := _where_unfilled(path, scores, has_gradient)) is not None:
         visible = expanded(visible, (1, keys))
         has_key, strict = _in_some_column(visible), simplified(facts, Mask(visible, False), keys)
         # A causal mask is worth a pass over the result, as it halves the work.
         if (strict.causal or scores.terms) and not dropout:
-            return _or_mean(has_key, attend(q, strict), v).reshape(product.shape)
+            return _or_mean(has_key, under(q, strict), v).reshape(product.shape)
         if scores.is_filled and scores.terms:
             return None
         if scores.is_filled:  # With q = 0, all of a row's scores are equal.
             q, mask = where.emit(has_key, q, 0.0), Mask(visible | ~has_key, False)
-            return attend(q, simplified(facts, mask, keys)).reshape(product.shape)
-    y = attend(q, mask)
+            return under(q, simplified(facts, mask, keys)).reshape(product.shape)
+    y = under(q, mask)
     return (y if is_guarded else _nan_without_keys(y, whole, facts)).reshape(product.shape)
 
 
