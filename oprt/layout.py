@@ -16,6 +16,7 @@ Strides = tuple[int, ...]
 
 MAX_RANK = 16
 MAX_ELEMENTS = 2**38  # What one grid of the generated kernels covers, at one element a thread.
+INT32_REACH = 2**31 - 2**26  # In elements. It leaves room for the threads that start past the end.
 FULL_ALIGNMENT = 16  # The widest access that a kernel makes, in bytes.
 WORKSPACE_ALIGNMENT = 256  # What libraries ask of a workspace, and of each array in one.
 HEADS_INSIDE = (0, 2, 1, 3)  # Between [batch, heads, length, width] and its like, either way.

@@ -14,7 +14,7 @@ from typing import Any
 from oprt.graph.ir import Graph, Node, Value
 from oprt.graph.op import Composite
 from oprt.graph.tracing import trace_formula
-from oprt.layout import resized
+from oprt.layout import INT32_REACH, resized
 from oprt.ops import im2col, stems
 from oprt.ops.define import internal
 from oprt.ops.indexing import concat
@@ -23,8 +23,7 @@ from oprt.sliding import channels_last_order
 from oprt.transforms.batching import all_batched
 
 IMAGES, FILTERS = 1, 0  # The kinds of array, by the axis that the groups divide.
-# Elements: of an array that the GPU's backends take, and of the patches that the formula stores.
-MOST_ELEMENTS, MOST_PATCHES = 2**31 - 2**26, 2**26
+MOST_PATCHES = 2**26  # Elements of those that the formula stores at once.
 
 
 def _core(name: str, *kinds: int) -> Callable[[Callable[..., Any]], Composite]:
@@ -53,8 +52,8 @@ def _in_pieces(kinds: Sequence[int], node: Node) -> Graph:
         v for v, kind in zip((*node.inputs, *node.outputs), kinds, strict=True) if kind == IMAGES
     )
     taps = math.prod(slide.kernel for slide in node.attributes["slides"])
-    if (size := max(x.size, y.size)) > MOST_ELEMENTS:
-        step = len(x) * MOST_ELEMENTS // size
+    if (size := max(x.size, y.size)) > INT32_REACH:
+        step = len(x) * INT32_REACH // size
     else:
         step = len(x) * MOST_PATCHES // max(size * taps, 1)
     if len(x) <= (step := max(step, 1)) or not size:
@@ -66,7 +65,7 @@ def _in_pieces(kinds: Sequence[int], node: Node) -> Graph:
         if kinds[1] == FILTERS:
             return [concat(*(node.op(a[cut], b, **node.attributes) for cut in cuts))]
         a, wide = afresh(a), a.dtype.computed_in  # Or all the forward pass's patches would be kept.
-        own = a.dtype if size > MOST_ELEMENTS else wide  # A few vast pieces keep the tensor cores.
+        own = a.dtype if size > INT32_REACH else wide  # A few vast pieces keep the tensor cores.
         parts = (node.op(a[cut].astype(own), b[cut].astype(own), **node.attributes) for cut in cuts)
         total = functools.reduce(operator.add, (dw.astype(wide) for dw in parts))
         return [total.astype(a.dtype)]

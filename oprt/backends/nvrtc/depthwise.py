@@ -12,7 +12,16 @@ from oprt.backends.nvrtc.source import Source
 from oprt.dtypes import DType
 from oprt.errors import Unsupported
 from oprt.graph.ir import Node, Value
-from oprt.layout import FULL_ALIGNMENT, Layout, Shape, ceil_div, dense_strides, padded, same_strides
+from oprt.layout import (
+    FULL_ALIGNMENT,
+    INT32_REACH,
+    Layout,
+    Shape,
+    ceil_div,
+    dense_strides,
+    padded,
+    same_strides,
+)
 from oprt.sliding import Slide, Slides, channels_last_order
 from oprt.specs import DeviceInfo
 
@@ -22,7 +31,7 @@ FORWARD, DATA_GRADIENT, FILTER_GRADIENT = OPS = (
     "ConvolveFilterGradient",
 )
 THREADS = 128  # As in depthwise.cuh.
-MOST_TAPS, LONGEST, MOST_STRIDE, MOST_ELEMENTS = 49, 32, 2, 2**31 - 2**26
+MOST_TAPS, LONGEST, MOST_STRIDE = 49, 32, 2
 
 
 class Tiling(NamedTuple):
@@ -44,7 +53,7 @@ def is_depthwise(node: Node) -> bool:
         w.shape[:2] == (node.attributes["groups"], 1)
         and len(w) > 1
         and w.dtype is not DType.float64
-        and all(0 < x.size <= MOST_ELEMENTS for x in arrays)
+        and all(0 < x.size <= INT32_REACH for x in arrays)
         and all(slide.dilation == 1 and slide.stride <= MOST_STRIDE for slide in slides)
         and math.prod(slide.kernel for slide in slides[-2:]) <= MOST_TAPS
         and max(slide.kernel for slide in slides) <= LONGEST

@@ -15,11 +15,10 @@ from oprt.backends.nvrtc.launches import GeneratedKernel, Launch, moved_by, shou
 from oprt.dtypes import DType
 from oprt.graph.indexing import Access, Outside
 from oprt.graph.ir import Node, Scalar, Value
-from oprt.layout import Axis, Strides, extent
+from oprt.layout import INT32_REACH, Axis, Strides, extent
 from oprt.specs import DeviceInfo
 
 STENCIL_LOADS = 3  # The fewest in a kernel that is treated as a stencil.
-_INT32_REACH = 2**31 - 2**26  # Leaves room for the threads that start past the end.
 
 
 def _passed_literals(nest: LoopNest) -> set[Value]:
@@ -73,7 +72,7 @@ class Source:
         for site in nest.place if nest.iotas or nest.accesses else ():
             reach = nest.function(site).reach(nest.shape)
             ends += [reach.start, reach.stop]
-        is_small = max(math.prod(nest.shape), *map(abs, ends)) < _INT32_REACH
+        is_small = max(math.prod(nest.shape), *map(abs, ends)) < INT32_REACH
         return DType.int32 if is_small else DType.int64
 
     def space(self, name: str, loops: Sequence[Axis], index: DType) -> str:
