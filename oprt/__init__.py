@@ -34,7 +34,7 @@ from oprt.plugins.functions import register_kernel
 if _typing.TYPE_CHECKING:
     from oprt import testing
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> object:

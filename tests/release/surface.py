@@ -19,7 +19,7 @@ MODULES = ["", ".ops", ".nn", ".onnx", ".optim", ".random", ".torch", ".testing"
 # These classes are public, but only oprt makes them, and only some of their members are public.
 GIVEN_TO_USERS = ["Graph", "Node", "Region", "Scalar", "Tensor", "Value"]
 UNDOCUMENTED = {
-    *("checks", "free_values", "needed_for", "pruned", "structure"),  # Of Graph.
+    *("checks", "free_values", "needed_for", "producers", "pruned", "structure"),  # Of Graph.
     *("operands", "origin", "pointwise"),  # Of Node.
     *("convolves", "is_all_builtin", "primitives"),  # Of both.
     *("key", "of", "of_size", "parameter", "varies", "weak"),  # Of Value and Scalar.
