@@ -105,6 +105,7 @@ def _alias(x: Value, *, number: int) -> Inferred:
 
 
 _alias.simplification_rule = lambda node, x: x
+_alias.define_strides(lambda x, strides, *, number: (strides, 0))
 _alias.define_gradient(lambda x, dy, *, number: dy)
 _alias.define_batching(lambda batched, x, *, number: _alias(x, number=number))
 
