@@ -96,10 +96,13 @@ def _faulty(problem: Problem) -> list[int]:
         engines.append(47)  # As 32.
     if problem.op == FILTER_GRADIENT and problem.operands[0].dtype is DType.bfloat16:
         engines.append(47)  # It loses accuracy, as its note says only in float16.
+    if problem.op != FORWARD and problem.operands[0].dtype.is_half:
+        engines.append(2 if problem.op == DATA_GRADIENT else 61)  # They lose it too, with no note.
     if problem.op == FILTER_GRADIENT and any(s.before != s.after for s in problem.slides):
         engines += [1, 20]  # They take the padding to be even.
-    if problem.op == DATA_GRADIENT and any(map(_skips_elements, problem.slides)):
-        engines += [40, 56, 57, 58]  # They multiply by zeros for those, which a NaN then reaches.
+    if problem.op == DATA_GRADIENT and any(slide.stride > 1 for slide in problem.slides):
+        # They multiply by zeros for the elements that a window misses, which a NaN then reaches.
+        engines += [56, 57, 58, *[40] * any(map(_skips_elements, problem.slides))]
         engines += [73] * any(map(_skips_between_taps, problem.slides))
     return engines
 
