@@ -269,6 +269,13 @@ def test_the_library_keeps_what_it_does_as_quickly(formula, backend):
     assert backends_for(formula, (128, 64, 60, 60), 256, 1) == [backend]
 
 
+@pytest.mark.parametrize(
+    ("channels", "filters", "backend"), [(64, 64, "nvrtc"), (16, 64, "cudnn"), (256, 256, "cudnn")]
+)
+def test_it_takes_a_bare_convolution_only_if_that_is_narrow(channels, filters, backend):
+    assert backends_for(lambda y, b, r: y, (32, channels, 48, 48), filters, 3) == [backend]
+
+
 def test_many_operands_leave_a_tiling_with_room_for_them(compile_later):
     pytest.importorskip("cuda.bindings")
     layer, whole, vector = Layer((64, 64, 30, 30), 256, (1, 1)), (64, 256, 30, 30), (1, 256, 1, 1)

@@ -39,6 +39,7 @@ PER_LAST_INSTRUCTION, PER_LAST_INPUT = 0.18, 0.9  # Nothing hides the last tile'
 LIBRARY_LAUNCH, LIBRARY_PER_STEP, LIBRARY_LATENCY = 4.0, 0.345, 0.12
 LIBRARY_RESIDUAL = 1.1  # How much longer its kernels take if they add one.
 SECOND_LAUNCH = 2.0
+NARROW = 64  # Columns. For so few, the library's first choice of tile is often not its best.
 
 
 def convolution_tilings(problem: Problem, device: DeviceInfo) -> list[Tiling]:
@@ -50,9 +51,10 @@ def convolution_tilings(problem: Problem, device: DeviceInfo) -> list[Tiling]:
 
 
 def convolution_drawback(problem: Problem, tiling: Tiling, device: DeviceInfo) -> str | None:
-    if len(problem.region.graph.nodes) == 1:
-        return "with no epilogue, the library's convolution is as quick"
     apart = _library_time(problem, device)
+    if len(problem.region.graph.nodes) == 1:
+        is_quicker = problem.n <= NARROW and _time(problem, tiling, device) < apart
+        return None if is_quicker else "with no epilogue, the library's convolution is as quick"
     if not _library_takes_epilogue(problem):
         moved = _full_bytes(problem) + 2 * problem.m * problem.n
         formula = PER_INSTRUCTION * min(problem.instructions, 50) * _tiles(problem, device)
