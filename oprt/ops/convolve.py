@@ -46,16 +46,25 @@ def _as_in_torch(*orders: Sequence[int]) -> list[Sequence[int] | None]:
     return [channels_last_order(len(orders[0])) if is_last else None]
 
 
+def _patch_elements(node: Node, a: Value, b: Value) -> int:
+    """At most. Only at stride 1 may the formula take its patches from the convolution's result."""
+    slides = node.attributes["slides"]
+    taps = math.prod(slide.kernel for slide in slides)
+    if all(slide.stride == 1 for slide in slides):
+        return max(a.size, b.size) * taps
+    x, y = (b, a) if node.op is data_gradient else (a, b)
+    return len(x) * x.shape[1] * math.prod(y.shape[2:]) * taps
+
+
 def _in_pieces(kinds: Sequence[int], node: Node) -> Graph:
     """Its formula or, if that would be too large, the op itself on pieces of the batch."""
     x, y = (
         v for v, kind in zip((*node.inputs, *node.outputs), kinds, strict=True) if kind == IMAGES
     )
-    taps = math.prod(slide.kernel for slide in node.attributes["slides"])
     if (size := max(x.size, y.size)) > INT32_REACH:
         step = len(x) * INT32_REACH // size
     else:
-        step = len(x) * MOST_PATCHES // max(size * taps, 1)
+        step = len(x) * MOST_PATCHES // max(_patch_elements(node, x, y), size, 1)
     if len(x) <= (step := max(step, 1)) or not size:
         assert node.body
         return node.body

@@ -40,6 +40,9 @@ FAULTS = [
     Case(1, 8, 2, (17, 17), (3, 3), SAME, (1, 2), dtype="float16", engine=2),
     Case(3, 16, 12, (17, 17), (3, 3), SAME, (3,), groups=2, engine=1),
     Case(8, 1, 1, (8, 14), (1, 1), ((2, 0), (2, 0)), (2,), groups=8, dtype="float16", engine=3),
+    *(Case(8, 16, 2, (33, 33), (1, 1), ((0, 0), (0, 0)), (3,), engine=n) for n in range(6)),
+    *(Case(1, 16, 33, (14, 14), (5, 5), ((2, 2), (2, 2)), (3,), engine=n) for n in range(6)),
+    Case(3, 1, 16, (8, 8), (5, 7), ((0, 1), (0, 1)), (1,), (2, 1), dtype="float16", engine=5),
     Case(3, 128, 128, (17, 17), (3, 3), SAME, dtype="float32"),
     Case(32, 20, 50, (12, 12), (5, 5), ((2, 2), (2, 2)), dtype="float32"),
 ]
@@ -129,6 +132,29 @@ def test_large_convolutions_without_tensor_cores_may_be_matmuls(dtype, backends)
     x = (16, 64, 28, 28)
     steps = steps_of(gradients_too, x, (64, 64, 3, 3), x, dtype=dtype)
     assert [step.backend for step in steps if step.backend != "nvrtc"] == backends
+
+
+def test_cudnn_is_spared_a_window_that_fits_only_by_uneven_padding():
+    def conv(x, w):
+        return ops.conv(x, w, padding=((0, 1), (0, 1)), dilation=2)
+
+    assert "cudnn" in {step.backend for step in steps_of(conv, (3, 8, 5, 5), (8, 8, 3, 3))}
+    assert "cudnn" not in {step.backend for step in steps_of(conv, (3, 8, 4, 5), (8, 8, 3, 3))}
+
+
+@pytest.mark.parametrize(("channels", "backend"), [(3, "cublaslt"), (8, "cudnn")])
+def test_a_strided_transpose_to_few_channels_is_one_matmul(channels, backend):
+    def widened(x, w):
+        return ops.conv_transpose(x, w, stride=2, padding=1)
+
+    steps = steps_of(widened, (128, 64, 32, 32), (64, channels, 4, 4))
+    assert [step.backend for step in steps if step.backend != "nvrtc"] == [backend]
+
+
+@gpu
+def test_that_matmul():
+    routes, faults = swept(Case(32, 3, 64, (64, 64), (5, 5), ((2, 2), (2, 2)), (2,)))
+    assert (sum("dgrad" in route for route in routes), faults) == (0, [])
 
 
 @gpu

@@ -25,6 +25,7 @@ MAX_ELEMENTS = 2**31 - 1  # Past this, the quick engines are missing or sum in 1
 WORKSPACE_FLOOR = 256 << 20  # Bytes. The limit is this, or twice the operands' size.
 TUNED_ENGINES = 10
 MANY_PRODUCTS, MANY_CHANNELS = 2**27, 128  # From which a matmul is worth the copies around it.
+FEW_CHANNELS = 4
 
 
 def is_convolution(node: Node) -> bool:
@@ -42,10 +43,13 @@ def loses_to_a_matmul(node: Node) -> bool:
         or arrays["y"].size * w.size < MANY_PRODUCTS * len(w)
     ):
         return False
-    if w.dtype is not DType.float32 or how.get("allow_tf32", True):
+    is_strided = any(slide.stride > 1 for slide in how["slides"])
+    if w.dtype.is_half:  # Its tiles would be nearly empty.
+        return node.builtin == DATA_GRADIENT and is_strided and w.shape[1] <= FEW_CHANNELS
+    if w.dtype is DType.float64 or how.get("allow_tf32", True):
         return w.dtype is DType.float64
     if node.builtin == DATA_GRADIENT:
-        return w.shape[1] >= MANY_CHANNELS or any(slide.stride > 1 for slide in how["slides"])
+        return w.shape[1] >= MANY_CHANNELS or is_strided
     return node.builtin == FILTER_GRADIENT
 
 
@@ -78,9 +82,12 @@ class ConvolutionKernel(Kernel):
             raise Unsupported("with so odd a number of filters, cuDNN's epilogue is slow")
         if len(arrays["x"]) > 1 and max(x.size for x in arrays.values()) > MAX_ELEMENTS:
             raise Unsupported("cuDNN takes so large a batch in pieces")
+        slides = node.attributes["slides"]
+        pairs = zip(arrays["x"].shape[2:], slides, strict=True)
+        if any(size + 2 * slide.before < slide.extent for size, slide in pairs):
+            raise Unsupported("cuDNN can crash where a window fits only by its uneven padding")
         self._places = [operands.index(x) for x in arrays.values()]
         size = sum(x.size * x.dtype.itemsize for x in arrays.values())
-        slides = node.attributes["slides"]
         self._problem = Problem(
             node.op.name,
             _described(arrays, region.layouts),

@@ -102,13 +102,9 @@ def _faulty(problem: Problem) -> list[int]:
         engines += [1, 20]  # They take the padding to be even.
     if problem.op == DATA_GRADIENT and any(slide.stride > 1 for slide in problem.slides):
         # They multiply by zeros for the elements that a window misses, which a NaN then reaches.
-        engines += [56, 57, 58, *[40] * any(map(_skips_elements, problem.slides))]
+        engines += [40, 43, 56, 57, 58]
         engines += [73] * any(map(_skips_between_taps, problem.slides))
     return engines
-
-
-def _skips_elements(slide: Slide) -> bool:
-    return slide.stride > slide.kernel or _skips_between_taps(slide)
 
 
 def _skips_between_taps(slide: Slide) -> bool:
@@ -117,6 +113,8 @@ def _skips_between_taps(slide: Slide) -> bool:
 
 def _overrated(problem: Problem) -> list[int]:
     """The engines that the heuristics put first where they are several times slower than others."""
+    if problem.op == DATA_GRADIENT and all(slide.stride == 1 for slide in problem.slides):
+        return [73]
     if problem.op != FILTER_GRADIENT:
         return []
     batch, _, *places = problem.operands[1].shape
