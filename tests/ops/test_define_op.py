@@ -185,3 +185,20 @@ def test_a_gradient_op_of_ones_own_is_kept():
     assert oprt.get_op("FooGradient") is own
     define_op("Bar")(lambda x, dy: (x * dy, x > 0))
     assert [each[0] for each in run_op("BarGradient", [2.0], [3.0], [1.0])] == [3, 2]
+
+
+@pytest.mark.parametrize("axes", [(0,), (1,), (0, 1), (1, 0)])
+def test_a_total_that_a_formula_never_reads(axes, device):
+    second = oprt.define_op("Second")(lambda total, y: 2 * y)
+
+    def function(x, y):
+        unread, *others = (x.sum(axis, keepdims=True) for axis in axes)
+        return second(unread, y), *others
+
+    x = np.arange(40 * 48, dtype="float32").reshape(40, 48) % 7
+    y = x[:, :1] if axes[0] else x[:1]
+    with oprt.options(device=device):
+        results = oprt.jit(function)(x, y)
+    expected = [2 * y, *(x.sum(axis, keepdims=True) for axis in axes[1:])]
+    for result, right in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(result, right)
