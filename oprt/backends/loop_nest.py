@@ -84,7 +84,7 @@ class LoopNest:
 
         graph, chained = _with_chains(in_primitives(region.graph, region.recomputed, region.exact))
         used = {node.attributes["axis"] for node in graph.nodes if isinstance(node.op, Reduction)}
-        if reductions and axes not in used:
+        if any(node.attributes["axis"] not in used for node in reductions):
             raise Unsupported("a formula never reads the total that it is given")
         ready_after: dict[Value, int] = defaultdict(int)  # How many sweeps a value waits for.
         sweeps: dict[int, Sweep] = defaultdict(Sweep)

@@ -9,6 +9,7 @@ from tests.support import (
     assert_close_by_norm,
     assert_rounded_once,
     explain_on_gpu,
+    plan_on_gpu,
     random,
     spec,
     wide,
@@ -202,3 +203,5 @@ def test_a_total_that_a_formula_never_reads(axes, device):
     expected = [2 * y, *(x.sum(axis, keepdims=True) for axis in axes[1:])]
     for result, right in zip(results, expected, strict=True):
         np.testing.assert_array_equal(result, right)
+    steps = plan_on_gpu(function, spec(*x.shape), spec(*y.shape)).steps
+    assert ("Second",) in [step.ops for step in steps]
