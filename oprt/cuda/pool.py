@@ -12,6 +12,7 @@ from cuda.bindings import driver
 
 from oprt.cuda.status import checked
 from oprt.errors import DeviceError, OutOfMemoryError
+from oprt.layout import FULL_ALIGNMENT, rounded_up
 
 if TYPE_CHECKING:
     from oprt.cuda.device import Gpu
@@ -63,7 +64,8 @@ class Pool:
     def spares_for(self, size: int, stream: Stream) -> tuple[int, list[int] | None]:
         """The size to ask for, and the list where blocks of that size wait, if they are small."""
         if size > SMALL_BYTES:
-            return size, None
+            # A kernel may read all of the aligned pack that holds an array's last element.
+            return rounded_up(size, FULL_ALIGNMENT), None
         size = max(1 << (size - 1).bit_length(), 256)
         return size, stream.spares.setdefault(size, [])
 

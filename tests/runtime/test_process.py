@@ -74,6 +74,13 @@ def test_a_pointwise_op_allocates_its_output_alone():
     assert oprt.memory_stats()["peak_allocated"] - before == y.size * 4
 
 
+@pytest.mark.gpu
+def test_an_array_owns_all_of_its_last_sixteen_bytes():
+    before = oprt.memory_stats()["allocated"]
+    x = oprt.empty(400_001, "bfloat16")
+    assert oprt.memory_stats()["allocated"] - before >= 2 * (x.size + 7)
+
+
 def test_the_cpu_keeps_its_temporaries_small():
     import tracemalloc
 
