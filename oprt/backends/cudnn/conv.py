@@ -25,7 +25,7 @@ MAX_ELEMENTS = 2**31 - 1  # Past this, the quick engines are missing or sum in 1
 WORKSPACE_FLOOR = 256 << 20  # Bytes. The limit is this, or twice the operands' size.
 TUNED_ENGINES = 10
 MANY_PRODUCTS, MANY_CHANNELS = 2**27, 128  # From which a matmul is worth the copies around it.
-FEW_CHANNELS = 4
+FEW_CHANNELS = 4  # Up to which a 16-bit strided data gradient is quicker as a matmul.
 
 
 def is_convolution(node: Node) -> bool:
@@ -44,7 +44,7 @@ def loses_to_a_matmul(node: Node) -> bool:
     ):
         return False
     is_strided = any(slide.stride > 1 for slide in how["slides"])
-    if w.dtype.is_half:  # Its tiles would be nearly empty.
+    if w.dtype.is_half:  # With few channels, cuDNN's tiles are nearly empty.
         return node.builtin == DATA_GRADIENT and is_strided and w.shape[1] <= FEW_CHANNELS
     if w.dtype is DType.float64 or how.get("allow_tf32", True):
         return w.dtype is DType.float64

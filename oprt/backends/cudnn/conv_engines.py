@@ -97,7 +97,7 @@ def _faulty(problem: Problem) -> list[int]:
     if problem.op == FILTER_GRADIENT and problem.operands[0].dtype is DType.bfloat16:
         engines.append(47)  # It loses accuracy, as its note says only in float16.
     if problem.op != FORWARD and problem.operands[0].dtype.is_half:
-        engines.append(2 if problem.op == DATA_GRADIENT else 61)  # They lose it too, with no note.
+        engines.append(2 if problem.op == DATA_GRADIENT else 61)  # They lose accuracy.
     if problem.op == FILTER_GRADIENT and any(s.before != s.after for s in problem.slides):
         engines += [1, 20]  # They take the padding to be even.
     if problem.op == DATA_GRADIENT and any(slide.stride > 1 for slide in problem.slides):
