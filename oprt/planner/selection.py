@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from oprt.backends.contract import Backend, Region
-from oprt.backends.registry import get_backend
+from oprt.backends.registry import BUILT_IN, get_backend
 from oprt.errors import Unsupported
 from oprt.graph.ir import Graph, Node, Origin, Value
 from oprt.graph.primitives import Concatenation, copy_node, wants_aligned_rows
@@ -78,7 +78,10 @@ class Selector:
         places = self._places(graph)
         if isinstance(nodes[-1].op, Concatenation):
             graph, places = writing_windows(graph, places)
-        if len(nodes) > 1 and (route := self._offer_graph(graph, places, {})):
+        # A named plugin that takes copies only one at a time must not lose them to another.
+        named = nodes[0].origin.backend
+        among = [get_backend(named)] if named and named not in BUILT_IN else []
+        if len(nodes) > 1 and (route := self._offer_graph(graph, places, {}, among)):
             return route.steps
         return [step for node in nodes for step in self._singly(node)]
 

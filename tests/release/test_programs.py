@@ -130,6 +130,20 @@ def test_a_module_passes_inplace_to_an_op_that_has_that_attribute(torch):
         assert repr(module) == f"Activation(Scaled, inplace={expected == 2})"
 
 
+def test_a_named_backend_makes_each_copy_of_a_batched_split():
+    copied = []
+
+    def copy(x, out):
+        copied.append(x.shape)
+        out[...] = x
+
+    register("Identity", copy)
+    x = random(2, 4, 3)
+    parts = oprt.vmap(lambda example: ops.split(example, 2, backend="old"))(x)
+    np.testing.assert_array_equal(parts, np.split(x, 2, axis=1))
+    assert copied == [(2, 2, 3)] * 2
+
+
 def test_rollaxis_is_traced():
     """NumPy wrote it with `transpose`, which traced values always had."""
     x = random(2, 3, 4)
