@@ -55,10 +55,12 @@ def note_write(array: Any) -> None:
 
 def note_writes(arrays: Sequence[Any]) -> None:
     """The same for many, as an optimizer has, with one call to each library."""
-    owners = [array._owner if isinstance(array, Tensor) else array for array in arrays]
-    for kind in set(map(type, owners)):
-        if native := _native.get(kind):
-            native.note_write(*[owner for owner in owners if type(owner) is kind])
+    for kind in (kinds := set(map(type, arrays))):
+        alike: Any = arrays if len(kinds) == 1 else [x for x in arrays if type(x) is kind]
+        if issubclass(kind, Tensor):
+            note_writes([x._owner for x in alike])
+        elif native := _native.get(kind):
+            native.note_write(*alike)
 
 
 def libraries_in_use() -> list[NativeLibrary]:

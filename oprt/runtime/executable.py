@@ -271,6 +271,8 @@ class MutatingExecutable(Executable):
     def __init__(self, signature: Signature) -> None:
         super().__init__(signature)
         self._check = TargetCheck(signature.inputs, self.traced.targets, self.traced.closed_over)
+        arrays = self._arrays_in(range(len(signature.types)))
+        self._targets_in = picker([arrays[at] for at in self.traced.targets])
 
     def run(
         self,
@@ -284,8 +286,7 @@ class MutatingExecutable(Executable):
             error.within(self.signature.program.name)
             raise
         results = super().run(addresses, operands, hand_back)
-        arrays = self._arrays_in(operands)
-        note_writes([arrays[at] for at in self.traced.targets])
+        note_writes(self._targets_in(operands))
         return results
 
 

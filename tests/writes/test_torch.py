@@ -25,6 +25,24 @@ def test_autograd_notices_a_write_to_what_it_saved(device):
     assert x.tolist() == [1, 8, 8]
 
 
+def test_autograd_notices_writes_to_arrays_of_several_kinds(device):
+    @oprt.jit(mutates="arrays")
+    def double(arrays):
+        for each in arrays:
+            each *= 2
+
+    w = torch.ones(3, device=device, requires_grad=True)
+    saved = [torch.ones(3, device=device) for _ in range(3)]
+    saved[1] = torch.nn.Parameter(saved[1], requires_grad=False)
+    for _ in range(3):
+        losses = [(each * w).sum() for each in saved]
+        double([saved[0], saved[1], oprt.asarray(saved[2])])
+        for loss in losses:
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                loss.backward()
+    assert [each.tolist() for each in saved] == [[8] * 3] * 3
+
+
 def test_a_leaf_is_written_only_without_gradients(device):
     leaf = torch.nn.Parameter(torch.ones(3, device=device))
     for _ in range(2):
