@@ -108,6 +108,15 @@ def test_resize_matches_onnxruntime(convention):
         assert compare("Resize", 19, [random(1, 2, 10, 7)], settings)
 
 
+@pytest.mark.parametrize("convention", CONVENTIONS.split())
+@pytest.mark.parametrize("mode", MODES[:4], ids=lambda mode: mode["nearest_mode"])
+def test_nearest_resize_breaks_ties_as_onnxruntime_does(convention, mode):
+    """Each pair has a position that is whole or a half, but not in float32."""
+    for size, places in [(22, 13), (7, 2), (14, 19), (28, 38), (96, 112), (13, 22), (26, 11)]:
+        settings = mode | {"sizes": [1, 1, places], "coordinate_transformation_mode": convention}
+        assert compare("Resize", 19, [random(1, 1, size)], settings)
+
+
 X, W = random(2, 4, 5, 6), random(4, 4, 2, 3)
 DISPUTED = {"dilations": [2, 2], "strides": [2, 2], "ceil_mode": 1, "count_include_pad": 1}
 

@@ -19,9 +19,10 @@ from oprt.ops.resizing import linear, nearest
 from oprt.ops.stencils import Stencil
 from oprt.ops.windowed import window_sum
 
+TIE = 1e-6  # onnxruntime takes a position this near to a half for one.
 ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5 - TIE),
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5 + TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -44,8 +45,9 @@ class Axis(NamedTuple):
                 return places
             case "half_pixel" | "pytorch_half_pixel":
                 return (places + 0.5) / scale - 0.5
-            case "half_pixel_symmetric":
-                return (size - count / scale) / 2 + (places + 0.5) / scale - 0.5
+            case "half_pixel_symmetric":  # onnxruntime finishes this one in float64.
+                offset = size / 2 * (1 - count / (dtype(scale) * size))
+                return (offset + (places.astype(float) + 0.5) / dtype(scale) - 0.5).astype(dtype)
             case "tf_half_pixel_for_nn":
                 return (places + 0.5) / scale
             case "asymmetric":
@@ -60,7 +62,8 @@ class Axis(NamedTuple):
 
     def nearest(self, convention: str, rounding: str) -> Stencil:
         """In float32, since onnxruntime's rounding decides between two neighbours."""
-        return nearest(self.size, ROUNDINGS[rounding](self.sources(convention, np.float32)))
+        sources = self.sources(convention, np.float32).astype(float)
+        return nearest(self.size, ROUNDINGS[rounding](sources))
 
 
 def _resized(before: list[int], scales: Any, sizes: Any, policy: str) -> list[Axis]:
