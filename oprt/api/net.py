@@ -39,13 +39,16 @@ class _Blobs:
         self.run = run  # How many runs came before, if the net draws keys of its own.
         self.now: dict[str, Value] = {}
         self.first: dict[str, Value] = {}
+        self.why_absent: dict[str, str] = {}
         self._are_distinct = are_distinct
         for name, feed in feeds.items():
             self[name] = as_value(feed)
 
     def __getitem__(self, name: str) -> Value:
         if name not in self.now:
-            way_out = hint(name, self.now, otherwise="Feed it, or add the op that makes it first.")
+            way_out = self.why_absent.get(name) or hint(
+                name, self.now, otherwise="Feed it, or add the op that makes it first."
+            )
             raise UnknownNameError(f"there is no blob {name!r}. {way_out}")
         return self.now[name]
 
@@ -111,10 +114,8 @@ class _DropoutEntry:
         x = wrap(blobs[self.x])
         results = x, (ones := ops.ones_like(x)) != 0
         if not self.is_test:
-            if self.key:
-                key = wrap(blobs[self.key])
-            else:
-                key = split_key(seeded_key(blobs.run.astype("int64")), n=self.number + 1)[-1]
+            shared = wrap(blobs[self.key]) if self.key else seeded_key(blobs.run.astype("int64"))
+            key = split_key(shared, n=self.number + 1)[-1]
             drop = functools.partial(ops.dropout, rate=self.ratio, backend=self.backend)
             results = drop(x, key), drop(ones, key) != 0
         for name, value in zip(self.outputs, as_outputs(results), strict=False):
@@ -146,6 +147,9 @@ class _GradientEntry:
         ]
         first = {name: blobs.first[name] for name in self.gradients}
         wanted = {n: x for n, x in first.items() if x.dtype.is_floating and type(x) is not Scalar}
+        for name in first.keys() - wanted:
+            why = f"Only floating arrays have gradients, and {name!r} is not one."
+            blobs.why_absent[self.gradients[name]] = why
         tape = Graph((), tuple(current_trace().nodes.values()), losses).pruned()
         found = backward(tape, Environment(), as_cotangents(seeds, losses), list(wanted.values()))
         for (name, value), gradient in zip(wanted.items(), found, strict=True):

@@ -101,12 +101,12 @@ def _conv(
     **window: Any,
 ) -> Any:
     """`conv`, with Caffe2's attributes. Under NHWC, the filters have their channels last too."""
+    if w.ndim != x.ndim:
+        raise ArgumentValueError(f"x {x.shape} and w {w.shape} must have the same rank.")
     x, w = _channels_first(x, order), _channels_first(w, order)
     sizes, kernel = spatial_sizes(x), w.shape[2:]
-    if w.ndim != x.ndim or _read(window, "kernel", len(sizes), kernel) != kernel:
-        raise ArgumentValueError(
-            f"the filters' kernel {kernel} must match `kernel`, and x's axes {sizes} in number."
-        )
+    if (named := _read(window, "kernel", len(sizes), kernel)) != kernel:
+        raise ArgumentValueError(f"the filters' kernel {kernel} must match `kernel`, got {named}.")
     if window["legacy_pad"] == AS_CAFFE:
         raise ArgumentValueError("legacy_pad=3 is only for pools.")
     return _in_order(conv(x, w, b, groups=group, **_geometry(window, sizes, kernel)), order)
@@ -196,6 +196,7 @@ def _softmax_with_loss(
     """The softmax over all the axes from `axis` on, and `scale` times the mean cross-entropy.
 
     `labels` has a class for each row, or with `label_prob` probabilities. Rows may have `weights`.
+    Only the logits get a gradient.
     """
     rows = as_matrix(logits, checked_axes(axis, logits.ndim)[0])
     wanted = rows.shape if label_prob else rows.shape[:1]
@@ -204,7 +205,7 @@ def _softmax_with_loss(
             raise ArgumentValueError(
                 f"logits {logits.shape} need {name} {shape}, got {given.shape}."
             )
-    labels = floating(labels) if label_prob else labels
+    labels = stop_gradient(floating(labels)) if label_prob else labels
     losses = softmax_cross_entropy(wide(rows), labels.reshape(wanted))
     if weights is None:
         loss = losses.mean() if len(rows) else losses.sum()

@@ -101,6 +101,17 @@ def test_softmax_with_loss_of_probabilities_and_of_no_weight(device):
     assert float(oprt.run_op("SoftmaxWithLoss", logits, [1], [0.0], device=device)[1]) == 0
 
 
+def test_only_the_logits_of_a_loss_get_a_gradient():
+    net = oprt.Net().add("SoftmaxWithLoss", ["z", "l", "w"], ["p", "loss"], label_prob=1)
+    gradients = net.add_gradient_ops("loss")
+    feeds = {"z": np.log([[1.0, 3], [1, 1]]), "l": np.eye(2), "w": np.array([1.0, 3])}
+    dz, *others = map(np.asarray, net.run(feeds, [gradients[name] for name in "zlw"]).values())
+    np.testing.assert_allclose(dz, np.array([[-3, 3], [6, -6]]) / 16)
+    assert not any(map(np.any, others))
+    with pytest.raises(oprt.OprtError, match="Only floating arrays have gradients, and 'l'"):
+        net.run(feeds | {"l": np.eye(2, dtype=int)}, "l_grad")
+
+
 def test_dropout_draws_a_new_mask_for_each_op_and_run(device):
     net = oprt.Net().add("Dropout", "x", ["y", "mask"], ratio=0.75).add("Dropout", "x", "z")
     net.add_gradient_ops("y")
@@ -118,10 +129,14 @@ def test_dropout_draws_a_new_mask_for_each_op_and_run(device):
 def test_dropout_in_a_test_and_with_a_key():
     x, key = np.arange(1.0, 65), oprt.random.key(3)
     net = oprt.Net().add("Dropout", "x", ["y", "mask"], is_test=1)
-    results = net.add("Dropout", "x", "z", key="key").run({"x": x, "key": key})
+    net.add("Dropout", "x", "z", key="key").add("Dropout", "x", "other", key="key")
+    results, again = net.run({"x": x, "key": key}), oprt.jit(net.run)({"x": x, "key": key})
     assert (np.asarray(results["y"]) == x).all()
     assert np.asarray(results["mask"]).all()
-    assert np.array_equal(results["z"], oprt.ops.dropout(x, key, rate=0.5))
+    assert set(np.asarray(results["z"]) / x) == {0, 2}
+    assert np.array_equal(results["z"], again["z"])
+    assert not np.array_equal(results["z"], results["other"])
+    assert not np.array_equal(results["z"], net.run({"x": x, "key": oprt.random.key(4)})["z"])
     with pytest.raises(ValueError, match="one mask for ever"):
         oprt.jit(oprt.Net().add("Dropout", "x", "y").run)({"x": x})
     with pytest.raises(TypeError, match="ratio, is_test and key"):
@@ -135,7 +150,8 @@ def test_dropout_in_a_test_and_with_a_key():
 @pytest.mark.parametrize(
     ("op", "shapes", "attributes", "message"),
     [
-        ("Conv", [X, W], {"kernel": 3}, r"kernel \(3, 2\) must"),
+        ("Conv", [X, W], {"kernel": 3}, r"kernel \(3, 2\) must match `kernel`, got \(3, 3\)"),
+        ("Conv", [X, W[:3]], {}, r"x \(.*\) and w \(.*\) must have the same rank"),
         ("Conv", [X, W], {"stride": 2, "strides": [2, 2]}, "got both stride and strides"),
         ("Conv", [X, W], {"pad_t": 1}, "give all of pad_t, pad_l, pad_b, pad_r"),
         ("Conv", [X, W], {"pads": [1, 1]}, "pads is one integer or 4"),
