@@ -18,7 +18,7 @@ from oprt import ops
 from oprt.api import trees
 from oprt.api.arrays import asarray, zeros
 from oprt.dtypes import as_dtype
-from oprt.errors import ArgumentValueError, prefix_errors
+from oprt.errors import ArgumentTypeError, ArgumentValueError, prefix_errors
 from oprt.graph.ir import frozen
 from oprt.graph.op import Op
 from oprt.graph.registry import get_op
@@ -212,10 +212,15 @@ class BatchNorm(Layer):
         mean = ops.zeros_like(self.weight, dtype=as_dtype(self.weight.dtype).computed_in)
         return mean, mean + 1
 
-    def __call__(self, x: Any, running: Any = None, *, training: bool = False) -> Any:
+    def __call__(self, x: Any, running: Any = None, *, training: bool | None = None) -> Any:
         norm = functools.partial(ops.batch_norm, x, self.weight, self.bias, epsilon=self.epsilon)
-        if running is None:
+        if running is None and (training or training is None):
             return norm(training=True)
+        if not (isinstance(running, tuple | list) and len(running) == 2):
+            raise ArgumentTypeError(
+                "BatchNorm: running must be a mean and a variance, as from init(), got "
+                f"{running!r:.60}. Only training can do without them."
+            )
         if not training:
             return norm(*running)
         y, mean, variance = norm(*running, training=True, momentum=self.momentum)

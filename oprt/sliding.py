@@ -93,6 +93,8 @@ def _padding(padding: Any, slides: list[Slide]) -> list[Shape]:
         )
     if isinstance(padding, list | tuple) and len(padding) == len(slides):
         return [per_axis(each, 2, "an axis's padding", least=0) for each in padding]
+    if len(slides) == 1 and len(both := as_integers(padding, "padding")) == 2:
+        raise ArgumentValueError(f"padding {both} is for two axes. For one, use [{both}].")
     return [(each, each) for each in per_axis(padding, len(slides), "padding", least=0)]
 
 

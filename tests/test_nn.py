@@ -80,6 +80,12 @@ def test_a_conv_net_gives_torchs_results_and_running_statistics(device):
     assert list(norm.parameters()) == ["weight", "bias"]
 
 
+@pytest.mark.parametrize("how", [{"training": False}, {"running": True}, {"running": [1.0]}])
+def test_a_batch_norm_does_not_train_by_mistake(how):
+    with pytest.raises(TypeError, match="running must be a mean and a variance"):
+        nn.BatchNorm(2)(np.ones((3, 2), np.float32), **how)
+
+
 def test_a_convs_kernel_gives_its_rank_and_its_arguments_are_checked():
     assert nn.Conv(2, 3, (5,), bias=False)(np.ones((1, 2, 8), np.float32)).shape == (1, 3, 4)
     with pytest.raises(ValueError, match="Conv: groups must divide 4 and 6 channels, got 4"):

@@ -34,8 +34,7 @@ def conv(
     There are one to three further axes. `stride`, `padding` and `dilation` are one integer, or one
     for each. `padding` may also be "same", "valid", or a pair for each axis.
     """
-    _check_operands(x, w, groups, "(K, C / groups, ...)")
-    _check_channels(x, w, groups, w.shape[1] * groups)
+    _check_operands(x, w, groups, is_transposed=False)
     slides = slides_for(w.shape[2:], stride, padding, dilation)
     if min(places := places_in(x.shape[2:], slides)) < 1:
         padded = tuple(map(Slide.padded, slides, x.shape[2:]))
@@ -69,8 +68,7 @@ def conv_transpose(
 
     `padding` is cut from both ends of the result, and `output_padding` is added at the far end.
     """
-    _check_operands(x, w, groups, "(C, K / groups, ...)")
-    _check_channels(x, w, groups, len(w))
+    _check_operands(x, w, groups, is_transposed=True)
     slides, places = slides_for(w.shape[2:], stride, padding, dilation), x.shape[2:]
     extras = per_axis(output_padding, len(slides), "output_padding", least=0)
     sizes, reached = list[int](), list[int]()
@@ -93,7 +91,8 @@ def conv_transpose(
     return _plus(_widened(y, checked_shape((*y.shape[:2], *sizes))), b)
 
 
-def _check_operands(x: Value, w: Value, groups: int, filters: str) -> None:
+def _check_operands(x: Value, w: Value, groups: int, *, is_transposed: bool) -> None:
+    filters = "(C, K / groups, ...)" if is_transposed else "(K, C / groups, ...)"
     if not 3 <= x.ndim == w.ndim <= 5:
         way_out = " For one image, use x[None]." if 2 <= x.ndim == w.ndim - 1 else ""
         raise ArgumentValueError(
@@ -104,14 +103,11 @@ def _check_operands(x: Value, w: Value, groups: int, filters: str) -> None:
         raise ArgumentValueError(f"the kernel of w {w.shape} has no elements.")
     if groups < 1 or len(w) % groups:
         raise ArgumentValueError(f"groups must divide the first axis of w {w.shape}, got {groups}.")
-
-
-def _check_channels(x: Value, w: Value, groups: int, needed: int) -> None:
-    if x.shape[1] != needed:
-        way_out = " The channels are axis 1: transpose x." if x.shape[-1] == needed else ""
+    if x.shape[1] != (needed := len(w) if is_transposed else w.shape[1] * groups):
+        way_out = " If x has its channels last, transpose it." * (x.shape[-1] == needed)
         raise ArgumentValueError(
             f"x {x.shape} has {x.shape[1]} channels, but w {w.shape} with groups={groups} takes "
-            f"{needed}.{way_out}"
+            f"{needed}. Its axes are {filters}.{way_out}"
         )
 
 
