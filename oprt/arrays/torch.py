@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _LOWEST_GPU_ADDRESS = 2**32  # Anything less is an offset from no storage.
+_MANY_ARRAYS = 8  # From here on, checking all their addresses at once is quicker than a loop.
 
 
 def _has_plain_storage(array: Any) -> bool:
@@ -85,6 +87,7 @@ class TorchLibrary(NativeLibrary):
         stream = stream_of(gpu) if arrays[0].is_cuda else None
         autocast = internals.is_any_autocast_enabled() and _autocast_state()
         grad_mode, has_mode = is_grad_enabled(), internals.may_have_dispatch_mode
+        are_many = len(arrays) >= _MANY_ARRAYS
 
         def recognise(arrays: Sequence[Any]) -> list[int] | None:
             if (
@@ -96,6 +99,10 @@ class TorchLibrary(NativeLibrary):
                 or dual_level() >= 0
             ):
                 return None
+            if are_many:
+                addresses = list(map(address_of, arrays))
+                if math.gcd(*addresses) % 16 == 0 and min(addresses) >= _LOWEST_GPU_ADDRESS:
+                    return addresses
             addresses = []
             for array in arrays:
                 address = address_of(array)

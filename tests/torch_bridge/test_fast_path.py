@@ -53,6 +53,18 @@ def test_operands_of_the_same_shapes_may_differ_in_all_else(device):
             assert result.requires_grad == expected.requires_grad
 
 
+def test_one_of_many_operands_may_be_misaligned_or_freed(device):
+    jitted, xs = oprt.jit(sum), [torch.randn(64, device=device) for _ in range(12)]
+    shifted, freed = torch.randn(65, device=device)[1:], torch.randn(64, device=device)
+    for last in (xs[-1], xs[-1], shifted, xs[-1]):
+        torch.testing.assert_close(jitted([*xs[:-1], last]), sum([*xs[:-1], last]))
+    assert descriptions_made_by(lambda: jitted(xs)) == 0
+    assert descriptions_made_by(lambda: jitted([*xs[:-1], shifted])) > 0
+    jitted(xs), freed.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="their own storage"):
+        jitted([*xs[:-1], freed])
+
+
 def test_each_tensors_need_of_a_gradient_is_followed(device):
     x, y = leaves(device, (3,), (3,))
     for a, b in [(x, y), (x, y.detach()), (x.detach(), y)] * 2:
