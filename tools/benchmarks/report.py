@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from .timing import Result
+from .timing import Result, quickest
 
 
 def print_row(result: Result) -> None:
@@ -45,7 +45,8 @@ def draw_programs(path: Path, card: str, results: Sequence[Result]) -> None:
 
     races = [result for result in results if result.unit == "µs"]
     figure = Figure(figsize=(8, 1 + 0.26 * len(races)), layout="constrained")
-    axes, ratios = figure.subplots(), [race.ratio for race in races]
+    axes = figure.subplots()
+    ratios = [race.times["oprt"] / race.times[quickest(race.times)] for race in races]
     bars = axes.barh([race.work for race in races], ratios, color="tab:blue")
     axes.bar_label(bars, fmt="%.2f", padding=-26, color="white")
     axes.axvline(1, color="black", linewidth=1)
