@@ -112,7 +112,8 @@ def test_resize_matches_onnxruntime(convention):
 @pytest.mark.parametrize("mode", MODES[:4], ids=lambda mode: mode["nearest_mode"])
 def test_nearest_resize_breaks_ties_as_onnxruntime_does(convention, mode):
     """Each pair has a position that is whole or a half, but not in float32."""
-    for size, places in [(22, 13), (7, 2), (14, 19), (28, 38), (96, 112), (13, 22), (26, 11)]:
+    pairs = [(22, 13), (7, 2), (14, 19), (28, 38), (96, 112), (7, 31), (14, 39), (7, 38)]
+    for size, places in pairs:
         settings = mode | {"sizes": [1, 1, places], "coordinate_transformation_mode": convention}
         assert compare("Resize", 19, [random(1, 1, size)], settings)
 
